@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.22)
+file(STRINGS VERSION accl_version)
+project(accl VERSION ${accl_version} LANGUAGES CXX)
+
+option(ACCL_BUILD_TESTS "Build the C++ tests (needs doctest)" OFF)
+option(ACCL_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${ACCL_WERROR}>:-Werror>)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+find_package(Threads REQUIRED)
+
+include(cmake/rooms.cmake)
+add_subdirectory(csrc)
+
+if(ACCL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,31 @@
+#include "base/error.h"
+
+#include <cerrno>
+#include <system_error>
+
+namespace accl {
+
+std::string errno_text(int number) { return std::generic_category().message(number); }
+
+void fail_errno(std::string_view action) {
+  const int number = errno;
+  fail(ErrorCode::kSystem, "cannot ", action, ": ", errno_text(number),
+       number == EMFILE ? " (raise `ulimit -n`)" : "");
+}
+
+std::string describe_ranks(std::span<const int> ranks) {
+  constexpr int kMostRuns = 16;
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  int runs = 0;
+  for (std::size_t first = 0; first < ranks.size();) {
+    if (runs++ == kMostRuns) return concat(text, " and ", ranks.size() - first, " more");
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += concat(first == 0 ? "" : ", ", ranks[first]);
+    if (last > first) text += concat("-", ranks[last]);
+    first = last + 1;
+  }
+  return text;
+}
+
+}  // namespace accl

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include "accl/error.h"
+
+namespace accl {
+
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <typename... Parts>
+[[noreturn]] void fail(ErrorCode code, const Parts&... parts) {
+  throw Error(code, concat(parts...));
+}
+
+// Throws kSystem with errno's text.
+[[noreturn]] void fail_errno(std::string_view action);
+std::string errno_text(int number);
+
+// Throws kInternal unless the invariant holds.
+inline void require(bool holds, const char* invariant) {
+  if (!holds) fail(ErrorCode::kInternal, "ACCL bug: expected that ", invariant);
+}
+
+// "rank 3", or "ranks 0-2, 5". The ranks must be sorted.
+std::string describe_ranks(std::span<const int> ranks);
+
+}  // namespace accl

@@ -1,0 +1,35 @@
+#include "base/log.h"
+
+#include <cstdio>
+#include <string>
+
+#include "accl/info.h"
+#include "base/error.h"
+
+namespace accl {
+namespace {
+
+const std::string& level() {
+  // Leaked, because progress threads may log while the process exits.
+  static const auto* const kLevel = new std::string(setting("ACCL_LOG"));
+  return *kLevel;
+}
+
+void print(std::string_view label, std::string_view message) {
+  // One write, so that the lines of different ranks do not mix.
+  (void)std::fputs(concat("ACCL ", label, ": ", message, "\n").c_str(), stderr);
+}
+
+}  // namespace
+
+bool logs_info() { return level() == "info"; }
+
+void log_warning(std::string_view message) {
+  if (level() != "none") print("warning", message);
+}
+
+void log_info(std::string_view message) {
+  if (logs_info()) print("info", message);
+}
+
+}  // namespace accl

@@ -1,0 +1,148 @@
+#include "base/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <mutex>
+
+#include "accl/info.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace accl {
+namespace {
+
+enum class Form : std::uint8_t { kChoice, kFlag, kSeconds, kText };
+enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
+
+struct Row {
+  std::string_view name;
+  Form form;
+  Scope scope;
+  std::string_view values;  // For kChoice, the choices joined by ", ".
+  std::string_view default_value;
+  std::string_view help;
+};
+
+constexpr std::array kRows{
+    Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup, "auto, direct, cpu_reduce", "auto",
+        "The algorithm for every call that it can serve. Other calls get the cheapest plan."},
+    Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
+        "Allow only plans that sum by rank within a host, then by host."},
+    Row{"ACCL_TIMEOUT", Form::kSeconds, Scope::kRank, "seconds, above 0", "",
+        "How long start-up or a call may go without progress. Overrides the program's timeout."},
+    Row{"ACCL_SIMD", Form::kChoice, Scope::kRank, "auto, avx512, avx2, portable", "auto",
+        "The widest instruction set that reductions may use. Read once in a process."},
+    Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
+        "What to print on standard error. Read once in a process."},
+};
+
+std::string trimmed(std::string_view text) {
+  const auto first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return {};
+  return std::string(text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1));
+}
+
+std::string lowered(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
+
+std::optional<double> parse_seconds(const std::string& text) {
+  constexpr double kLongest = 1e9;
+  double seconds = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
+  if (error != std::errc() || end != text.data() + text.size() || !(seconds > 0)) return {};
+  return std::min(seconds, kLongest);
+}
+
+// The value in its standard spelling, or nothing if the row does not accept it.
+std::optional<std::string> normalize(const Row& row, const std::string& text) {
+  const std::string word = lowered(text);
+  const auto among = [&](std::string_view choices) {
+    return word.find(',') == std::string::npos &&
+           concat(", ", choices, ",").find(concat(", ", word, ",")) != std::string::npos;
+  };
+  switch (row.form) {
+    case Form::kChoice:
+      if (among(row.values)) return word;
+      break;
+    case Form::kFlag:
+      if (among("1, true, yes, on")) return "1";
+      if (among("0, false, no, off")) return "0";
+      break;
+    case Form::kSeconds:
+      if (parse_seconds(text)) return text;
+      break;
+    case Form::kText:
+      return text;
+  }
+  return {};
+}
+
+std::string value_of(const Row& row) {
+  const char* raw = std::getenv(std::string(row.name).c_str());
+  const std::string text = trimmed(raw != nullptr ? raw : "");
+  if (text.empty()) return std::string(row.default_value);
+  if (auto value = normalize(row, text)) return *value;
+  fail(ErrorCode::kInvalidArgument, row.name, "=", text, " is not valid; it takes: ", row.values);
+}
+
+void warn_about_unknown_names() {
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::string_view name = text.substr(0, text.find('='));
+    if (name.starts_with("ACCL_") && std::ranges::find(kRows, name, &Row::name) == kRows.end()) {
+      log_warning(concat(name, " is not a setting, and is ignored; `accl info` lists them all"));
+    }
+  }
+}
+
+}  // namespace
+
+std::string setting(std::string_view name) {
+  const auto* row = std::ranges::find(kRows, name, &Row::name);
+  if (row == kRows.end()) fail(ErrorCode::kInvalidArgument, name, " is not a setting");
+  return value_of(*row);
+}
+
+std::vector<SettingInfo> list_settings() {
+  check_settings();
+  std::vector<SettingInfo> settings;
+  settings.reserve(kRows.size());
+  for (const Row& row : kRows) {
+    settings.push_back({std::string(row.name), std::string(row.values),
+                        std::string(row.default_value), std::string(row.help), value_of(row)});
+  }
+  return settings;
+}
+
+void check_settings() {
+  for (const Row& row : kRows) value_of(row);
+  static std::once_flag warned;
+  std::call_once(warned, warn_about_unknown_names);
+}
+
+std::string shared_settings() {
+  std::string text;
+  for (const Row& row : kRows) {
+    if (row.scope != Scope::kGroup) continue;
+    text += concat(text.empty() ? "" : " ", row.name, "=", value_of(row));
+  }
+  return text;
+}
+
+bool flag_setting(std::string_view name) { return setting(name) == "1"; }
+
+std::optional<std::chrono::milliseconds> duration_setting(std::string_view name) {
+  const std::optional<double> seconds = parse_seconds(setting(name));
+  if (!seconds) return {};
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(*seconds));
+}
+
+}  // namespace accl

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+// Settings are environment variables, declared once in the table in settings.cpp. They are read
+// afresh for each new group. accl/info.h has the accessors that return text.
+namespace accl {
+
+// Checks every setting, and warns once about ACCL_* names that are not in the table.
+void check_settings();
+
+// The settings that shape plans, which must be the same on all ranks, as "NAME=value ...".
+std::string shared_settings();
+
+bool flag_setting(std::string_view name);
+std::optional<std::chrono::milliseconds> duration_setting(std::string_view name);
+
+}  // namespace accl

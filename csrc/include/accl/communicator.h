@@ -1,0 +1,152 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "accl/error.h"
+#include "accl/export.h"
+#include "accl/types.h"
+#include "accl/work.h"
+
+namespace accl {
+
+namespace runtime {
+class Member;
+}
+
+// Tells the ranks of a new group where to meet, and holds the token that admits them.
+struct ACCL_API UniqueId {
+  std::array<std::byte, 128> bytes{};
+
+  // Opens a meeting point in this process, good for one group. Hand the id to every rank. Rank 0's
+  // process is the one to call this, since errors blame rank 0 for a lost meeting point.
+  static UniqueId create();
+
+  // An id that every rank can work out alone, for launchers that offer no way to pass one round.
+  // `job` must be the same on all ranks, and differ between groups. Rank 0 opens the meeting point
+  // when it joins. If `host` is empty, all ranks are on this machine; otherwise they find rank 0
+  // at `host` and `port`.
+  static UniqueId derive(std::string_view job, std::string_view host = {}, std::uint16_t port = 0);
+};
+
+struct Config {
+  std::string name = "world";  // Names the group in messages.
+  // How long start-up or a call may go without progress. ACCL_TIMEOUT, if set, overrides it.
+  std::chrono::milliseconds timeout = std::chrono::minutes(10);
+  // Called about every 50 ms on a thread that is blocked in start-up or in a wait, with no lock
+  // held. If it throws, the group is aborted and the exception reaches that thread's caller.
+  std::function<void()> interrupt;
+  // Called once when the group fails, under the rules of Work::then, and before any CUDA stream
+  // is released onto the garbage that a failed call leaves. Not called for abort() or close().
+  // `on_stream` says whether CUDA calls were pending, or are captured in a live graph.
+  std::function<void(const Error& error, bool on_stream)> on_failure;
+};
+
+struct CallOptions {
+  // Host buffers: return at once instead of blocking. CUDA calls always return at once.
+  bool async = false;
+  // CUDA buffers: the CUstream that orders the call. Null is the legacy default stream.
+  void* stream = nullptr;
+  std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // Replaces Config::timeout.
+};
+
+// One block for each rank: either a buffer for each, or a single buffer of equal blocks.
+using Blocks = std::span<const Buffer>;
+
+inline constexpr int kAnySource = -1;
+
+struct Transfer {
+  enum class Direction : std::uint8_t { kSend, kReceive };
+
+  Direction direction = Direction::kSend;
+  Buffer buffer;
+  int peer = 0;  // A host receive may name kAnySource.
+  int tag = 0;
+};
+
+// One rank's handle on a group of ranks.
+//
+// All ranks must make the same collective calls in the same order. A call's buffers are all in
+// host memory or all on one GPU. Input and output may be the same memory (for all_gather,
+// reduce_scatter, gather and scatter: this rank's block), but may not otherwise overlap.
+//
+// A bad argument throws kInvalidArgument before any data moves. If every rank's call was rejected,
+// the group goes on. Any other error fails the group on all ranks for good; make a new one.
+//
+// Groups made on one thread, and those split from them, share a progress thread, connections and
+// staging memory, and their CUDA calls run in one order. Ranks that are threads of one process
+// must each be made and called on a thread of their own.
+class ACCL_API Communicator {
+ public:
+  // Blocks until all `size` ranks have joined.
+  Communicator(const UniqueId& id, int rank, int size, Config config = {});
+  Communicator(Communicator&& other) noexcept;
+  Communicator& operator=(Communicator&& other) noexcept;
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();  // Calls close().
+
+  int rank() const;
+  int size() const;
+  const std::string& name() const;
+
+  Work all_reduce(const Buffer& input, const Buffer& output, Reduction reduction = {},
+                  const CallOptions& options = {});
+  Work all_gather(const Buffer& input, Blocks output, const CallOptions& options = {});
+  Work reduce_scatter(Blocks input, const Buffer& output, Reduction reduction = {},
+                      const CallOptions& options = {});
+  // `input` is read on the root only.
+  Work broadcast(const Buffer& input, const Buffer& output, int root,
+                 const CallOptions& options = {});
+  // `output` is used on the root only, in reduce and in gather.
+  Work reduce(const Buffer& input, const Buffer& output, int root, Reduction reduction = {},
+              const CallOptions& options = {});
+  Work gather(const Buffer& input, Blocks output, int root, const CallOptions& options = {});
+  // `input` is used on the root only.
+  Work scatter(Blocks input, const Buffer& output, int root, const CallOptions& options = {});
+  // Blocks may differ in size, and input blocks may overlap each other. In place needs each input
+  // block to be exactly its output block.
+  Work all_to_all(Blocks input, Blocks output, const CallOptions& options = {});
+  // Meets the other ranks' host calls. It does not wait for CUDA calls: see synchronize().
+  Work barrier(const CallOptions& options = {});
+
+  // Starts all the transfers together, so that their order cannot deadlock. Host transfers match
+  // by peer and tag, in posting order; CUDA ones by peer, and tags that differ are an error.
+  Work transfer(std::span<const Transfer> transfers, const CallOptions& options = {});
+  Work send(const Buffer& buffer, int peer, int tag = 0, const CallOptions& options = {});
+  Work receive(const Buffer& buffer, int peer, int tag = 0, const CallOptions& options = {});
+
+  // For adapters that find a collective's arguments bad before they can make the call: takes the
+  // call's place in the sequence, tells the other ranks, and throws kInvalidArgument.
+  [[noreturn]] void reject(Collective collective, const std::string& reason);
+
+  // A collective. Ranks with the same `color` form a group, ordered by `key` and then by rank.
+  // A negative color joins none. The group inherits this one's Config unless given its own.
+  std::optional<Communicator> split(int color, int key, std::optional<Config> config = {});
+
+  // Blocks until every call made so far, CUDA ones too, has completed; throws the group's error.
+  void synchronize();
+  // Null while the group is sound.
+  std::exception_ptr error() const;
+  // Fails the group on all ranks and ends every wait. May be called from any thread.
+  void abort(const std::string& reason = {});
+  // Finishes this rank's pending collectives and sends, cancels its host receives, and leaves. It
+  // does not wait for other ranks to close. Later calls are errors.
+  void close();
+
+ private:
+  explicit Communicator(std::unique_ptr<runtime::Member> member);
+
+  std::unique_ptr<runtime::Member> member_;
+};
+
+}  // namespace accl

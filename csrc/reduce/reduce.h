@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "accl/types.h"
+
+// Elementwise arithmetic on host memory. Every instruction set gives the same bits.
+namespace accl::reduce {
+
+struct Job {
+  DataType type = DataType::kFloat32;
+  // kAverage and kPremulSum add, as kSum does: their scaling is `divisor` and scale().
+  ReduceOp op = ReduceOp::kSum;
+  // One or more arrays, at any alignment, folded from first to last. 16- and 8-bit floats are
+  // folded in fp32 and rounded once.
+  std::span<const std::byte* const> inputs;
+  std::byte* output = nullptr;  // May be exactly one of the inputs.
+  std::size_t count = 0;
+  // For kAverage: divides the total before it is rounded. Integers are then added without
+  // overflow, and the quotient is truncated.
+  double divisor = 1.0;
+};
+
+void combine(const Job& job);
+
+// output = input * factor, rounded once. The two may be the same array.
+void scale(DataType type, const std::byte* input, std::byte* output, std::size_t count,
+           double factor);
+
+}  // namespace accl::reduce
