@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 file(STRINGS VERSION accl_version)
 project(accl VERSION ${accl_version} LANGUAGES CXX)
 
+option(ACCL_BUILD_PYTHON "Build the Python modules (setup.py turns this on)" OFF)
 option(ACCL_BUILD_TESTS "Build the C++ tests (needs doctest)" OFF)
 option(ACCL_WERROR "Treat warnings as errors" OFF)
 
@@ -26,6 +27,20 @@ find_package(Threads REQUIRED)
 
 include(cmake/rooms.cmake)
 add_subdirectory(csrc)
+
+# Under setup.py the install prefix is the `accl` package's folder.
+install(TARGETS accl LIBRARY DESTINATION lib)
+install(DIRECTORY csrc/include/accl DESTINATION include)
+
+if(ACCL_BUILD_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  add_subdirectory(csrc/bindings/python)
+  install(DIRECTORY csrc/bindings/torch/ DESTINATION torch_src OPTIONAL)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/bench/native/CMakeLists.txt)
+    add_subdirectory(bench/native)
+  endif()
+endif()
 
 if(ACCL_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,5 @@
+import sys
+
+from accl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,7 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+# NO_EXTRAS leaves out link-time optimization, which would recompile the module on every edit.
+pybind11_add_module(_core NO_EXTRAS ${sources})
+target_link_libraries(_core PRIVATE accl)
+target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-O2>)
+set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+install(TARGETS _core LIBRARY DESTINATION .)
