@@ -1,5 +1,7 @@
 accl_room(base)
 target_link_libraries(accl_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+accl_room(reduce USES base)
+include(${PROJECT_SOURCE_DIR}/cmake/simd.cmake)
 
 get_property(rooms GLOBAL PROPERTY ACCL_ROOMS)
 add_library(accl SHARED)

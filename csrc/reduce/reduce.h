@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 
 #include "accl/types.h"
 
@@ -24,8 +25,12 @@ struct Job {
 
 void combine(const Job& job);
 
-// output = input * factor, rounded once. The two may be the same array.
+// output = input * factor, rounded once. The two may be the same array. As in torch, the factor
+// of a float type is first rounded to the type that it is folded in.
 void scale(DataType type, const std::byte* input, std::byte* output, std::size_t count,
            double factor);
+
+// The instruction set in use: the widest that the CPU has and ACCL_SIMD allows.
+std::string_view simd_name();
 
 }  // namespace accl::reduce

@@ -1,0 +1,11 @@
+#ifdef __x86_64__
+
+#if !defined(__AVX2__) || !defined(__F16C__)
+#error "this file needs the options in cmake/simd.cmake"
+#endif
+
+#include "reduce/fold.h"
+
+constinit const accl::reduce::KernelTable accl::reduce::kAvx2Kernels = TableBuilder().table();
+
+#endif

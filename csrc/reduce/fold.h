@@ -1,0 +1,185 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "reduce/formats.h"
+#include "reduce/kernel.h"
+
+// The one loop behind every vector kernel. Like formats.h, it is compiled once for each
+// instruction set and must not call into the standard library.
+namespace accl::reduce {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header, google-build-namespaces)
+
+constexpr std::size_t kCacheLine = 64;
+// Inputs usually sit in another core's cache, or in memory after DMA, and the hardware's
+// prefetchers start afresh at every page.
+constexpr std::size_t kPrefetchDistance = 1024;
+
+// Each of the two selections yields its second operand on a tie or a NaN. Merging their bits thus
+// keeps a NaN from either side, and puts -0 below +0 whatever the order of the inputs.
+[[gnu::always_inline]] inline auto float_min(auto a, auto b) {
+  return reinterpret<decltype(a)>(reinterpret<Bits>(a < b ? a : b) |
+                                  reinterpret<Bits>(b < a ? b : a));
+}
+
+template <ReduceOp kOp, typename Lane>
+[[gnu::always_inline]] inline Vector<Lane> apply(Vector<Lane> a, Vector<Lane> b) {
+  if constexpr (kOp == ReduceOp::kSum) return a + b;
+  if constexpr (kOp == ReduceOp::kProduct) return a * b;
+  if constexpr (kIsFloat<Lane>) {
+    if constexpr (kOp == ReduceOp::kMin) return float_min(a, b);
+    if constexpr (kOp == ReduceOp::kMax) return -float_min(-a, -b);
+  } else {
+    if constexpr (kOp == ReduceOp::kMin) return a < b ? a : b;
+    if constexpr (kOp == ReduceOp::kMax) return a > b ? a : b;
+    if constexpr (kOp == ReduceOp::kBitAnd) return a & b;
+    if constexpr (kOp == ReduceOp::kBitOr) return a | b;
+    if constexpr (kOp == ReduceOp::kBitXor) return a ^ b;
+  }
+}
+
+// Folds kVectors vectors from each input. `source(i)` gives input i's first.
+template <typename Format, ReduceOp kOp, int kVectors>
+[[gnu::always_inline]] inline void fold_block(const Task& task, std::byte* output, auto source) {
+  using Lane = typename Format::Lane;
+  constexpr int kParts = Format::kParts;
+  Vector<Lane> totals[kVectors][kParts];
+
+  const std::byte* first = source(0);
+  for (int v = 0; v < kVectors; ++v) Format::load(first + v * kVectorBytes, totals[v]);
+  for (std::size_t i = 1; i < task.input_count; ++i) {
+    const std::byte* input = source(i);
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      Vector<Lane> parts[kParts];
+      Format::load(input + v * kVectorBytes, parts);
+      for (int p = 0; p < kParts; ++p) totals[v][p] = apply<kOp, Lane>(totals[v][p], parts[p]);
+    }
+  }
+
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    if (kOp == ReduceOp::kSum && task.finish != Finish::kNone) {
+      for (Vector<Lane>& total : totals[v]) {
+        if constexpr (kIsFloat<Lane>) {
+          const auto operand = static_cast<Lane>(task.real_operand);
+          total = task.finish == Finish::kDivide ? total / operand : total * operand;
+        } else {
+          total *= static_cast<Lane>(task.integer_operand);
+        }
+      }
+    }
+    Format::store(output + v * kVectorBytes, totals[v]);
+  }
+}
+
+template <typename Format, ReduceOp kOp>
+void fold(const Task& shared) {
+  const Task task = shared;  // A copy, which stores to the output cannot alias.
+  std::size_t offset = 0;
+
+  // 8-bit floats are bound by their conversions, so unrolling them would only add code.
+  if constexpr (Format::kParts <= 2) {
+    constexpr int kVectors = 4;
+    constexpr std::size_t kBlock = kVectors * kVectorBytes;
+    for (; offset + kBlock <= task.bytes; offset += kBlock) {
+      // Never past the end, where another core may be writing.
+      const bool far_from_end = offset + kBlock + kPrefetchDistance <= task.bytes;
+      const std::size_t ahead = far_from_end ? kPrefetchDistance : 0;
+      fold_block<Format, kOp, kVectors>(task, task.output + offset, [&](std::size_t i) {
+        const std::byte* input = task.inputs[i] + offset;
+        for (std::size_t line = 0; line < kBlock; line += kCacheLine) {
+          __builtin_prefetch(input + ahead + line);
+        }
+        return input;
+      });
+    }
+  }
+
+  // A last, partial vector goes through a padded copy, and so through the same arithmetic.
+  std::byte padded[kVectorBytes] = {};
+  for (; offset < task.bytes; offset += kVectorBytes) {
+    const std::size_t left = task.bytes - offset;
+    const bool whole = left >= kVectorBytes;
+    fold_block<Format, kOp, 1>(task, whole ? task.output + offset : padded, [&](std::size_t i) {
+      const std::byte* input = task.inputs[i] + offset;
+      return whole ? input : static_cast<const std::byte*>(__builtin_memcpy(padded, input, left));
+    });
+    if (!whole) __builtin_memcpy(task.output + offset, padded, left);
+  }
+}
+
+class TableBuilder {
+ public:
+  consteval TableBuilder() {
+    using enum DataType;
+    set(kBool, ReduceOp::kSum, fold<Bool, ReduceOp::kBitOr>);
+    set(kBool, ReduceOp::kMax, fold<Bool, ReduceOp::kBitOr>);
+    set(kBool, ReduceOp::kBitOr, fold<Bool, ReduceOp::kBitOr>);
+    set(kBool, ReduceOp::kProduct, fold<Bool, ReduceOp::kBitAnd>);
+    set(kBool, ReduceOp::kMin, fold<Bool, ReduceOp::kBitAnd>);
+    set(kBool, ReduceOp::kBitAnd, fold<Bool, ReduceOp::kBitAnd>);
+    set(kBool, ReduceOp::kBitXor, fold<Bool, ReduceOp::kBitXor>);
+    add_integer<std::int8_t, std::uint8_t>(kInt8);
+    add_integer<std::uint8_t, std::uint8_t>(kUInt8);
+    add_integer<std::int16_t, std::uint16_t>(kInt16);
+    add_integer<std::uint16_t, std::uint16_t>(kUInt16);
+    add_integer<std::int32_t, std::uint32_t>(kInt32);
+    add_integer<std::uint32_t, std::uint32_t>(kUInt32);
+    add_integer<std::int64_t, std::uint64_t>(kInt64);
+    add_integer<std::uint64_t, std::uint64_t>(kUInt64);
+    add_float<Float8E4M3>(kFloat8E4M3);
+    add_float<Float8E5M2>(kFloat8E5M2);
+    add_float<Float8E4M3Fnuz>(kFloat8E4M3Fnuz);
+    add_float<Float8E5M2Fnuz>(kFloat8E5M2Fnuz);
+    add_float<Float8E8M0>(kFloat8E8M0);
+    add_float<Float16>(kFloat16);
+    add_float<BFloat16>(kBFloat16);
+    add_float<Native<float>>(kFloat32);
+    add_float<Native<double>>(kFloat64);
+    add_sums<Float16>(kComplex32);
+    add_sums<Native<float>>(kComplex64);
+    add_sums<Native<double>>(kComplex128);
+  }
+
+  consteval KernelTable table() const { return table_; }
+
+ private:
+  consteval void set(DataType type, ReduceOp op, Kernel kernel) {
+    table_.at[static_cast<int>(type)][static_cast<int>(op)] = kernel;
+  }
+
+  template <typename Format>
+  consteval void add_sums(DataType type) {
+    set(type, ReduceOp::kSum, fold<Format, ReduceOp::kSum>);
+    set(type, ReduceOp::kPremulSum, fold<Format, ReduceOp::kSum>);
+    set(type, ReduceOp::kAverage, fold<Format, ReduceOp::kSum>);
+  }
+
+  template <typename Format>
+  consteval void add_float(DataType type) {
+    add_sums<Format>(type);
+    set(type, ReduceOp::kProduct, fold<Format, ReduceOp::kProduct>);
+    set(type, ReduceOp::kMin, fold<Format, ReduceOp::kMin>);
+    set(type, ReduceOp::kMax, fold<Format, ReduceOp::kMax>);
+  }
+
+  // Sums and products are unsigned, which wraps, and has the same bits as two's complement.
+  template <typename Element, typename Unsigned>
+  consteval void add_integer(DataType type) {
+    add_sums<Native<Unsigned>>(type);
+    set(type, ReduceOp::kAverage, nullptr);  // It must not wrap: see average_integers().
+    set(type, ReduceOp::kProduct, fold<Native<Unsigned>, ReduceOp::kProduct>);
+    set(type, ReduceOp::kMin, fold<Native<Element>, ReduceOp::kMin>);
+    set(type, ReduceOp::kMax, fold<Native<Element>, ReduceOp::kMax>);
+    set(type, ReduceOp::kBitAnd, fold<Native<std::uint8_t>, ReduceOp::kBitAnd>);
+    set(type, ReduceOp::kBitOr, fold<Native<std::uint8_t>, ReduceOp::kBitOr>);
+    set(type, ReduceOp::kBitXor, fold<Native<std::uint8_t>, ReduceOp::kBitXor>);
+  }
+
+  KernelTable table_{};
+};
+
+}  // namespace
+}  // namespace accl::reduce

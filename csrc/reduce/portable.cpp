@@ -1,0 +1,3 @@
+#include "reduce/fold.h"
+
+constinit const accl::reduce::KernelTable accl::reduce::kPortableKernels = TableBuilder().table();
