@@ -13,6 +13,7 @@ from accl.errors import Error
 # `set_defaults(run=function)`. The function takes the parsed arguments and returns the exit status
 # or None. All are imported on every run, so they leave heavy imports to that function.
 SUBCOMMANDS: list[str] = [
+    "accl.bench.command",
     # One module a line.
 ]
 

@@ -1,0 +1,1 @@
+"""`accl bench`: size sweeps of the collectives, beside other libraries and physical limits."""

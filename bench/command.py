@@ -1,0 +1,42 @@
+"""The `accl bench` command. Each benchmark is a subcommand of it."""
+
+import argparse
+import functools
+
+from accl.bench.collectives import COLLECTIVES
+from accl.bench.flags import add_flags
+from accl.bench.options import make_options
+from accl.errors import InvalidArgumentError
+from accl.launcher import detect
+
+HELP = {
+    "all_to_all_v": "all-to-all with blocks of different sizes",
+    "sendrecv": "each rank sends to the next and receives from the one before",
+}
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "time a collective over a range of sizes, beside other libraries"
+    bench = subparsers.add_parser("bench", help=summary, description=summary)
+    benchmarks = bench.add_subparsers(title="benchmarks", metavar="COLLECTIVE", required=True)
+    for collective in COLLECTIVES:
+        joined = collective.replace("_", "")
+        spellings = {joined, f"{joined}_perf", f"{collective}_perf"} - {collective}
+        parser = benchmarks.add_parser(
+            collective,
+            aliases=sorted(spellings),
+            help=HELP.get(collective, ""),
+            usage=f"accl bench {collective} [options]",
+        )
+        add_flags(parser)
+        parser.set_defaults(collective=collective, run=functools.partial(_sweep, parser))
+
+
+def _sweep(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
+    from accl.bench.sweep import sweep  # It imports NumPy, which other commands need not wait for.
+
+    try:
+        options = make_options(flags, detect())
+    except InvalidArgumentError as error:
+        parser.error(str(error))
+    return sweep(options)

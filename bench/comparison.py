@@ -1,0 +1,158 @@
+"""ACCL beside its peers and the physical limits, as a table of comments and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from accl.bench import table
+from accl.bench.limits import Pcie, least_wire_bytes
+from accl.bench.options import HALVES, Options
+from accl.bench.results import Run
+
+
+@dataclass
+class Comparison:
+    options: Options
+    runs: Sequence[Run]  # ACCL's comes first.
+    pcie: Pcie | None
+    links: Sequence[int]  # The GPU of each rank of this machine.
+
+    def lines(self) -> Iterator[str]:
+        """All are comments, so that a parser of the standard table passes over them."""
+        if len(self.runs) == 1 and not (self.pcie or self.options.netns):
+            return
+        yield "#"
+        yield "# Times in us. A ratio is the peer's time over ACCL's: above 1, ACCL is faster."
+        for run in self.runs[1:]:
+            setting = " ".join(f"{name}={value}" for name, value in run.setting.items())
+            facts = [run.version, setting or "default settings", *run.notes]
+            facts += [f"{run.wrong} WRONG values"] if run.wrong else []
+            facts += [f"FAILED: {run.failure}"] if run.failure else []
+            yield f"#   {self._label(run)}: {'; '.join(filter(None, facts))}"
+        if pcie := self.pcie:
+            yield (
+                f"#   pcie: {pcie.to_host / 1e9:.1f} GB/s to the host, {pcie.to_gpu / 1e9:.1f} to "
+                f"the GPU, {pcie.both_ways / 1e9:.1f} each way at once; % is the limit over ACCL"
+            )
+        if rate := self.options.wire_rate:
+            yield f"#   wire: {rate * 8e-9:g} Gbit/s a host; % is the limit over the library's time"
+        if self.options.netns:
+            yield "#   sent: bytes on the hosts' interfaces over the least possible"
+        places = range(len(self.options.trials))
+        rows = [self._cells(i) for half in HALVES for i in places if self._half(i) == half]
+        widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
+        for row in [{title: title for title in widths}, *rows]:
+            yield "# " + "  ".join(row[title].rjust(width) for title, width in widths.items())
+
+    def as_json(self) -> dict[str, Any]:
+        options, ours = self.options, self.runs[0]
+        results = []
+        for places in table.rows(options):
+            trial = options.trials[min(places.values())]
+            results.append(
+                {"size": trial.bytes, "count": trial.count, "type": trial.element.label}
+                | {"redop": trial.op, "root": trial.root}
+                | {half: self._entry(ours, places.get(half, -1)) for half in HALVES}
+            )
+        shown = ("collective", "ranks", "threads", "device", "api", "warmups", "repeats", "checks")
+        shown_too = ("graph_launches", "no_peer_access", "netns", "wire_rate")
+        return {
+            "config": {name: getattr(options, name) for name in (*shown, *shown_too)},
+            "runs": {
+                self._label(run): {
+                    name: getattr(run, name)
+                    for name in ("library", "version", "setting", "notes", "wrong", "failure")
+                }
+                for run in self.runs
+            },
+            "pcie": self.pcie and asdict(self.pcie),
+            "results": results,
+            "out_of_bounds": {"count": ours.wrong, "okay": not (ours.wrong or ours.failure)},
+            "average_bus_bandwidth": {"bandwidth": table.average_bus_bandwidth(options, ours)},
+        }
+
+    def _entry(self, run: Run, index: int) -> dict[str, Any] | None:
+        if not (result := run.results.get(index)):
+            return None
+        algorithm, bus = table.bandwidths(self.options.trials[index], result)
+        entry: dict[str, Any] = {
+            "time": result.seconds * 1e6,
+            "alg_bw": algorithm,
+            "bus_bw": bus,
+            "nwrong": result.wrong if self.options.checks else None,
+            "iterations": result.iterations,
+            "repeats": [seconds * 1e6 for seconds in result.repeats],
+            "sent_over_least": self._sent(run, index),
+        }
+        if run is self.runs[0]:
+            limits = self._limits(index)
+            entry |= {f"{name}_limit": seconds * 1e6 for name, seconds in limits.items()}
+            entry["peers"] = {self._label(peer): self._entry(peer, index) for peer in self.runs[1:]}
+        else:
+            entry["ratio"] = _over(self._time(run, index), self._time(self.runs[0], index))
+        return entry
+
+    def _cells(self, index: int) -> dict[str, str]:
+        trial, ours = self.options.trials[index], self._time(self.runs[0], index)
+        cells = {"size": str(trial.bytes), "type": trial.element.label, "redop": trial.op}
+        cells |= {"root": str(trial.root), "place": trial.half.partition("_")[0]}
+        quickest = {}
+        for library in dict.fromkeys(run.library for run in self.runs):
+            runs = [run for run in self.runs if run.library == library]
+            for run in runs:
+                wrong = index in run.results and run.results[index].wrong
+                cells[self._label(run)] = "wrong" if wrong else _micro(self._time(run, index))
+            best = quickest[library] = min(runs, key=lambda run: self._time(run, index) or 1e300)
+            if library != "accl":
+                first = _over(self._time(runs[0], index), ours)
+                cells[f"{self._label(runs[0])}/accl"] = _text(first, "{:.2f}")
+            if len(runs) > 1:
+                cells[f"best-{library}/accl"] = _text(
+                    _over(self._time(best, index), ours), "{:.2f}"
+                )
+        for name, limit in self._limits(index).items():
+            cells[name] = _micro(limit)
+            # A peer with peer access does not cross PCIe, so only the wire bounds all libraries.
+            for library in quickest if name == "wire" else ["accl"]:
+                share = _over(limit, self._time(quickest[library], index))
+                cells[f"{library}%{name}"] = _text(share, "{:.1%}")
+        if self.options.netns:
+            for library, run in quickest.items():
+                cells[f"{library}-sent"] = _text(self._sent(run, index), "{:.3f}")
+        return cells
+
+    def _limits(self, index: int) -> dict[str, float]:
+        trial, limits = self.options.trials[index], {}
+        if self.pcie:
+            limits["pcie"] = self.pcie.least_seconds(trial, self.links)
+        if rate := self.options.wire_rate:
+            limits["wire"] = least_wire_bytes(trial, self.options.hosts).busiest / rate
+        return limits
+
+    def _sent(self, run: Run, index: int) -> float | None:
+        least = least_wire_bytes(self.options.trials[index], self.options.hosts).total
+        return _over(run.results[index].sent if index in run.results else None, least)
+
+    def _time(self, run: Run, index: int) -> float | None:
+        """None for a wrong result too: its time is no result."""
+        result = run.results.get(index)
+        return result.seconds if result and not result.wrong else None
+
+    def _half(self, index: int) -> str:
+        return self.options.trials[index].half
+
+    def _label(self, run: Run) -> str:
+        same = [id(other) for other in self.runs if other.library == run.library]
+        return run.library + (f".{same.index(id(run)) + 1}" if len(same) > 1 else "")
+
+
+def _over(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
+
+
+def _text(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
+
+
+def _micro(seconds: float | None) -> str:
+    return "-" if seconds is None else table.fit(seconds * 1e6, 7)

@@ -1,0 +1,79 @@
+"""Network namespaces that stand in for hosts."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from accl.errors import InvalidArgumentError
+
+CLONE_NEWNET = 0x40000000
+SIOCGIFADDR = 0x8915
+
+
+class Site(NamedTuple):
+    """How the other hosts reach one."""
+
+    interface: str
+    address: str
+    port: int  # Free a moment ago.
+
+
+def path_of(name: str) -> Path:
+    return Path("/var/run/netns", name)
+
+
+def enter(name: str) -> None:
+    """Moves the calling thread, and so the threads and sockets that it makes."""
+    try:
+        with path_of(name).open("rb") as file:
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot enter the network namespace {name!r}: {error.strerror}. "
+            "It must exist (see tools/test-hosts), and entering it takes root"
+        ) from None
+
+
+def survey(name: str | None) -> Site:
+    """Looks at a namespace, or at this host's loopback."""
+    if name is None:
+        return Site("lo", "127.0.0.1", _free_port("127.0.0.1"))
+    with ThreadPoolExecutor(1) as visitor:
+        return visitor.submit(_survey_inside, name).result()
+
+
+def bytes_sent() -> int:
+    """So far, on the calling thread's interfaces other than loopback."""
+    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
+    rows = [line.replace(":", " ").split() for line in lines if ":" in line]
+    return sum(int(row[9]) for row in rows if row[0] != "lo")
+
+
+def _survey_inside(name: str) -> Site:
+    enter(name)
+    with socket.socket() as probe:
+        for _, interface in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # It has no IPv4 address.
+                reply = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", interface.encode()))
+                if interface != "lo":
+                    address = socket.inet_ntoa(reply[20:24])
+                    return Site(interface, address, _free_port(address))
+    raise InvalidArgumentError(f"the network namespace {name!r} has no IPv4 address but loopback")
+
+
+def _free_port(address: str) -> int:
+    """An even port whose successor is free too: ACCL meets on the one after MASTER_PORT."""
+    while True:
+        with socket.socket() as probe, socket.socket() as neighbour:
+            probe.bind((address, 0))
+            port: int = probe.getsockname()[1]
+            with contextlib.suppress(OSError):
+                neighbour.bind((address, port ^ 1))
+                return port & ~1

@@ -1,0 +1,96 @@
+"""Runs one library's ranks as child processes, so that its crash or hang costs only its results."""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, NamedTuple
+
+from accl.bench.results import Record
+
+PR_SET_PDEATHSIG = 1
+GRACE = 3.0  # Seconds for mpirun to end its ranks and remove their files.
+
+
+class Command(NamedTuple):
+    words: Sequence[str | os.PathLike[str]]
+    environment: Mapping[str, str]
+
+
+def supervise(
+    commands: Sequence[Command],
+    on_record: Callable[[Record], None],
+    timeout: float,
+    log: IO[bytes] | None = None,
+) -> str | None:
+    """Passes on the first process's records until all have ended. Returns what failed, if any."""
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        for command in commands:
+            children.append(
+                subprocess.Popen(
+                    command.words,
+                    env=command.environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL if children else subprocess.PIPE,
+                    stderr=log,
+                    start_new_session=True,
+                    preexec_fn=end_with_parent,
+                )
+            )
+        return _follow(children, on_record, timeout)
+    finally:
+        _end(children)
+
+
+def end_with_parent() -> None:
+    """Covers a parent that is killed before it can end its children."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _follow(
+    children: list[subprocess.Popen[bytes]], on_record: Callable[[Record], None], timeout: float
+) -> str | None:
+    assert children[0].stdout
+    pipes, unread = [children[0].stdout.fileno()], b""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        codes = [child.poll() for child in children]  # First, or a last record could be missed.
+        # Rarely awake: this process must not take a core from a rank that is being timed.
+        if select.select(pipes, [], [], 0.25 if pipes else 0.01)[0]:
+            data = os.read(pipes[0], 1 << 16)
+            pipes = pipes if data else []
+            *lines, unread = (unread + data).split(b"\n")
+            for line in lines:
+                if line.startswith(b"{"):  # mpirun prints here too.
+                    on_record(json.loads(line))
+                    deadline = time.monotonic() + timeout
+        elif any(codes):
+            return ", ".join(_fate(index, code) for index, code in enumerate(codes) if code)
+        elif None not in codes:
+            return None
+    return f"no progress for {timeout:g} s (-T sets the limit)"
+
+
+def _fate(index: int, code: int) -> str:
+    how = f"exited with status {code}" if code > 0 else f"ended: {signal.strsignal(-code)}"
+    return f"process {index} {how}"
+
+
+def _end(children: list[subprocess.Popen[bytes]]) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        running = [child for child in children if child.poll() is None]
+        for child in running:
+            os.killpg(child.pid, number)
+        deadline = time.monotonic() + GRACE
+        for child in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(deadline - time.monotonic())
+    for child in children:
+        if child.stdout:
+            child.stdout.close()
