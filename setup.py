@@ -84,6 +84,7 @@ class CMakeBuild(build_ext):
 
 setup(
     packages=list_packages(),
+    py_modules=["accl_torch_autoload"],
     package_dir={name: folder for name, folder in FOLDERS.items() if (ROOT / folder).is_dir()},
     package_data={"accl": ["py.typed", "*.pyi"]},
     include_package_data=False,

@@ -15,6 +15,7 @@ from accl.errors import Error
 SUBCOMMANDS: list[str] = [
     "accl.bench.command",
     # One module a line.
+    "accl.build_torch",
 ]
 
 

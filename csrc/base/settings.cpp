@@ -38,6 +38,8 @@ constexpr std::array kRows{
         "How long start-up or a call may go without progress. Overrides the program's timeout."},
     Row{"ACCL_SIMD", Form::kChoice, Scope::kRank, "auto, avx512, avx2, portable", "auto",
         "The widest instruction set that reductions may use. Read once in a process."},
+    Row{"ACCL_CACHE_DIR", Form::kText, Scope::kRank, "a folder", "",
+        "Where the compiled torch adapter is kept. Unset: $XDG_CACHE_HOME/accl or ~/.cache/accl."},
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
 };

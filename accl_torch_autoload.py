@@ -1,0 +1,66 @@
+"""Registers backend="accl" with torch. Every `import torch` runs this, through an entry point.
+
+It stands outside the `accl` package so that a job which never asks for the backend loads none of
+ACCL, and cannot be broken by it.
+"""
+
+import atexit
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+NAME = "accl"
+
+
+def register() -> None:
+    """Does nothing the second time, and never raises: that would fail `import torch`."""
+    try:
+        _register()
+    except Exception as error:
+        warnings.warn(f'ACCL could not register backend="{NAME}": {error!r}', stacklevel=2)
+
+
+def _register() -> None:
+    import torch.distributed as dist
+
+    if not dist.is_available() or NAME in dist.Backend.backend_list:
+        return
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    c10d: Any = dist.distributed_c10d
+    c10d._new_process_group_helper = _with_default_backend(c10d._new_process_group_helper)
+    # Registered this early so that it runs after the program's own handlers, which may use a group.
+    atexit.register(_close_groups)
+
+
+def _create(group: Any, options: Any) -> Any:
+    from accl.torch.backend import create_backend
+
+    return create_backend(group)
+
+
+def _close_groups() -> None:
+    if backend := sys.modules.get("accl.torch.backend"):
+        backend.close_groups()
+
+
+def _with_default_backend(make_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Once any plugin is registered, torch gives groups like "cpu:gloo" no default backend.
+
+    They then have no name, and warn when destroyed. This gives them the one they would have had.
+    """
+
+    @functools.wraps(make_group)
+    def make_named_group(*args: Any, **kwargs: Any) -> Any:
+        from torch.distributed import ProcessGroup
+
+        group, store = make_group(*args, **kwargs)
+        if type(group) is ProcessGroup and group.name() == "undefined":
+            names = {group._get_backend(device).name() for device in group._device_types}
+            kinds = ProcessGroup.BackendType
+            ours = NAME in names and "gloo" not in names
+            group._set_default_backend(kinds.CUSTOM if ours else kinds.GLOO)
+        return group, store
+
+    return make_named_group

@@ -1,0 +1,89 @@
+#include "backend.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cuda_work.h"
+
+namespace accl::torch_adapter {
+
+Backend::Backend(Communicator communicator, GroupConfig config)
+    : c10d::Backend(communicator.rank(), communicator.size()),
+      group_(Group::make(std::move(communicator), std::move(config))),
+      options_(c10::make_intrusive<Options>(group_->config().timeout)) {
+  init();
+}
+
+c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {
+  // A copy, because ProcessGroup::splitGroup writes the child's name and timeout into it.
+  return c10::make_intrusive<Options>(*options_);
+}
+
+void Backend::setTimeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) throw_backend_error("a timeout must be above 0");
+  options_->timeout = timeout;
+  group_->set_timeout(timeout);
+}
+
+c10::intrusive_ptr<c10d::Backend> Backend::split(
+    const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+    const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
+  if (store && split_store_.lock() == store) return split_result_.lock();
+  for (const int rank : ranks) {
+    if (rank >= 0 && rank < size_) continue;
+    throw_backend_error(c10::str("cannot split rank ", rank, " from a group of ", size_, " ranks"));
+  }
+  GroupConfig config = group_->config();
+  config.name = opts->group_desc.empty() ? opts->group_name : opts->group_desc;
+  config.timeout = opts->timeout;
+  const auto place = std::ranges::find(ranks, rank_);
+  const int color = place == ranks.end() ? -1 : std::ranges::min(ranks);
+  // Not through the store: torch's name for a split, and so its keys, can differ between ranks.
+  std::optional<Communicator> part = with_torch_errors([&] {
+    return communicator().split(color, static_cast<int>(place - ranks.begin()), config.for_core());
+  });
+
+  c10::intrusive_ptr<c10d::Backend> result;
+  if (part) {
+    if (part->size() != std::ssize(ranks)) {
+      throw_backend_error(c10::str("the ranks disagree about a split: rank ", rank_, " listed ",
+                                   ranks.size(), " members, but ", part->size(), " joined"));
+    }
+    result = c10::make_intrusive<Backend>(std::move(*part), std::move(config));
+  }
+  split_store_ = c10::weak_intrusive_ptr<c10d::Store>(store);
+  split_result_ = c10::weak_intrusive_ptr<c10d::Backend>(result);
+  return result;
+}
+
+c10d::ErrorType Backend::getError() {
+  const std::exception_ptr error = communicator().error();
+  if (!error) return c10d::ErrorType::SUCCESS;
+  return is_timeout(error) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+}
+
+void Backend::abort() {
+  with_torch_errors([&] { communicator().abort("the process group was aborted"); });
+}
+
+void Backend::shutdown() {
+  with_torch_errors([&] { communicator().close(); });
+  group_->finish_copy_backs();
+}
+
+WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
+  WorkPtr work = run(Collective::kBarrier, c10d::OpType::BARRIER, opts, {}, [&](Call& call) {
+    // Torch drops opts.device on the way here, and a plain barrier() arrives as a CPU call.
+    std::optional<c10::Device> device = active_cuda_device();
+    if (bound_device_id_ && bound_device_id_->is_cuda()) device = bound_device_id_;
+    if (!opts.device_ids.empty() && c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
+      device = c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids.front()));
+    }
+    group_->finish_cuda_calls(device);
+    call.add(communicator().barrier(call.options()));
+  });
+  group_->finish_copy_backs();
+  return work;
+}
+
+}  // namespace accl::torch_adapter

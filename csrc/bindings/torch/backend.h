@@ -1,0 +1,144 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
+
+#include "call.h"
+#include "errors.h"
+#include "group.h"
+
+namespace accl::torch_adapter {
+
+inline constexpr const char* kBackendName = "accl";
+
+// Torch's handle on a group, for CPU and CUDA tensors alike.
+class Backend final : public c10d::Backend {
+ public:
+  using TensorLists = std::vector<Tensors>;
+
+  struct Options : c10d::Backend::Options {
+    explicit Options(std::chrono::milliseconds timeout = kBackendDefaultTimeout)
+        : c10d::Backend::Options(kBackendName, timeout) {}
+  };
+
+  Backend(Communicator communicator, GroupConfig config);
+
+  // The group's life: backend.cpp.
+  const std::string getBackendName() const override { return kBackendName; }
+  c10::intrusive_ptr<Options> options() const { return options_; }
+  c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  // Torch asks the ranks to agree on where the count starts. Here it is 0 on all of them.
+  void setSequenceNumberForGroup() override { collectives_ = 0; }
+  std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(
+      const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+      const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
+  c10d::ErrorType getError() override;
+  void abort() override;
+  void shutdown() override;
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+
+  // Collectives that reduce: reductions.cpp.
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) override;
+
+  // sparse.cpp.
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+
+  // Collectives that only move data: movements.cpp.
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& opts) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
+                        std::vector<std::int64_t>& output_splits,
+                        std::vector<std::int64_t>& input_splits,
+                        const c10d::AllToAllOptions& opts) override;
+
+  // Sends, receives and batches: transfers.cpp.
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+ private:
+  struct TensorTransfer {
+    Transfer::Direction direction;
+    Tensors tensors;
+    std::optional<int> peer;  // Empty: any source.
+    int tag;
+  };
+
+  // What one thread has asked for since startCoalescing.
+  struct Batch {
+    std::vector<TensorTransfer> transfers;
+    BatchWork::Parts collectives;
+  };
+
+  Communicator& communicator() { return group_->communicator(); }
+
+  // Runs `body(call)`, which checks all its arguments and then starts the core's calls. What it
+  // throws before the first of those becomes a rejection, so that the other ranks hear of it.
+  template <typename Opts, typename Body>
+  WorkPtr run(Collective collective, c10d::OpType type, const Opts& opts, const Tensors& results,
+              Body body) {
+    ++collectives_;
+    return with_torch_errors([&]() -> WorkPtr {
+      Call call(*group_, opts.asyncOp, opts.timeout);
+      try {
+        body(call);
+      } catch (const c10::Error& error) {
+        if (call.started()) throw;
+        communicator().reject(collective, error.what_without_backtrace());
+      }
+      c10::intrusive_ptr<TorchWork> work = call.finish(type, results);
+      if (work && coalescing()) batch_.collectives.push_back(work);
+      return work;
+    });
+  }
+
+  bool coalescing() const { return batch_owner_ == std::this_thread::get_id(); }
+  WorkPtr post(TensorTransfer transfer);
+  c10::intrusive_ptr<TorchWork> start(const std::vector<TensorTransfer>& transfers,
+                                      c10d::OpType type);
+
+  const std::shared_ptr<Group> group_;
+  const c10::intrusive_ptr<Options> options_;
+  std::atomic<std::uint64_t> collectives_ = 0;
+
+  std::atomic<std::thread::id> batch_owner_;
+  Batch batch_;  // Touched only by its owner.
+
+  // Torch asks for each split once for each device type, with the same store.
+  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> split_result_{c10::intrusive_ptr<c10d::Backend>()};
+};
+
+}  // namespace accl::torch_adapter

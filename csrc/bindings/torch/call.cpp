@@ -1,0 +1,166 @@
+#include "call.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <utility>
+
+#include "callback_pool.h"
+#include "convert.h"
+#include "cuda_work.h"
+
+namespace accl::torch_adapter {
+
+Call::Call(Group& group, bool async, std::chrono::milliseconds timeout)
+    : group_(group), options_{.async = async, .timeout = group.timeout_for(timeout)} {}
+
+Call::~Call() {
+  // Only after an exception between two of the core's calls.
+  if (stream_ || all_done(works_)) return;
+  CallbackPool::instance().run_after(works_, [held = std::move(held_)] {});
+}
+
+void Call::enter(c10::Device device) {
+  device_ = device;
+  if (!device.is_cuda()) return;
+  stream_ = current_stream(device);
+  if (options_.async) {
+    c10::Event inputs_ready(c10::kCUDA);
+    inputs_ready.record(*stream_);
+    stream_ = group_.side_stream(device);
+    inputs_ready.block(*stream_);
+  }
+  // Stand-ins are made, filled and freed on this stream, so the allocator orders their reuse.
+  stream_guard_.reset_stream(*stream_);
+  options_.stream = stream_->native_handle();
+}
+
+void Call::use(const at::Tensor& tensor) {
+  check_tensor(tensor);
+  if (!device_) enter(tensor.device());
+  TORCH_CHECK(tensor.device() == *device_, "a call's tensors must be on one device, but these are ",
+              "on ", *device_, " and ", tensor.device());
+  if (!options_.async) return;
+  if (stream_) {
+    // If the caller frees the tensor now, its memory is not reused before the side stream is done.
+    c10::impl::VirtualGuardImpl(c10::kCUDA)
+        .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
+  } else {
+    held_.push_back(tensor);
+  }
+}
+
+Reduction Call::reduction(const c10d::ReduceOp& op, const at::Tensor& data) {
+  check_tensor(data);
+  TorchReduction converted = to_reduction(op, data);
+  device_factor_ = std::move(converted.device_factor);
+  if (device_factor_.defined()) use(device_factor_);
+  return converted.reduction;
+}
+
+at::Tensor Call::stand_in(const at::Tensor& tensor, bool filled) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  at::Tensor plain = at::empty(tensor.sizes(), tensor.options());
+  if (filled) plain.copy_(tensor);
+  return held_.emplace_back(std::move(plain));
+}
+
+at::Tensor Call::scaled(const at::Tensor& tensor) {
+  at::Tensor plain = stand_in(tensor, /*filled=*/false);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  // Torch has no arithmetic on 8-bit floats.
+  const at::ScalarType wide = tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  return plain.copy_(tensor.to(wide) * device_factor_.to(wide).reshape({}));
+}
+
+Buffer Call::written(const at::Tensor& tensor, const at::Tensor& stand_in) {
+  TORCH_CHECK(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
+              "an output has elements that share memory, as after expand(); clone() it first");
+  copies_.push_back({tensor, stand_in});
+  return to_buffer(stand_in);
+}
+
+Buffer Call::input(const at::Tensor& tensor, bool separate) {
+  use(tensor);
+  if (device_factor_.defined()) return to_buffer(scaled(tensor));
+  if (is_plain(tensor) && !separate) return to_buffer(tensor);
+  return to_buffer(stand_in(tensor, /*filled=*/true));
+}
+
+Buffer Call::output(const at::Tensor& tensor, bool separate) {
+  use(tensor);
+  if (is_plain(tensor) && !separate) return to_buffer(tensor);
+  return written(tensor, stand_in(tensor, /*filled=*/false));
+}
+
+Call::InPlace Call::in_place(const at::Tensor& tensor) {
+  if (device_factor_.defined()) return {input(tensor), output(tensor)};
+  use(tensor);
+  const Buffer buffer =
+      is_plain(tensor) ? to_buffer(tensor) : written(tensor, stand_in(tensor, /*filled=*/true));
+  return {buffer, buffer};
+}
+
+std::vector<Buffer> Call::inputs(const Tensors& tensors) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) buffers.push_back(input(tensor));
+  return buffers;
+}
+
+std::vector<Buffer> Call::outputs(const Tensors& tensors) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) buffers.push_back(output(tensor));
+  return buffers;
+}
+
+void Call::add(Work work) {
+  started_ = true;
+  if (stream_) group_.note_cuda_call(work);
+  if (stream_ || options_.async) {
+    works_.push_back(std::move(work));
+  } else {
+    work.wait();
+  }
+}
+
+c10::intrusive_ptr<TorchWork> Call::finish(c10d::OpType type, const Tensors& results) {
+  started_ = true;
+  return stream_ ? finish_on_stream(type, results) : finish_on_host(type, results);
+}
+
+c10::intrusive_ptr<TorchWork> Call::finish_on_host(c10d::OpType type, const Tensors& results) {
+  if (!options_.async) {
+    copy_back(std::exchange(copies_, {}));
+    // In this mode torch keeps whatever it is given, and later waits on it without a check.
+    if (!c10d::allow_inflight_collective_as_graph_input()) return {};
+  }
+  const bool has_copies = !copies_.empty();
+  auto state = std::make_shared<HostState>(works_, std::move(held_), std::move(copies_));
+  if (has_copies) {
+    // The outputs are due whether or not anyone waits.
+    group_.note_copy_back(state);
+    CallbackPool::instance().run_after(works_, [state] { state->settle(); });
+  }
+  return c10::make_intrusive<HostWork>(group_.communicator().rank(), type,
+                                       std::exchange(works_, {}), results, std::move(state));
+}
+
+c10::intrusive_ptr<TorchWork> Call::finish_on_stream(c10d::OpType type, const Tensors& results) {
+  copy_back(copies_);
+  const bool blocking = group_.config().cuda_failure == CudaFailure::kRaiseInWait;
+  if (!options_.async) {
+    for (const Work& work : works_) {
+      if (blocking || work.done()) work.wait();
+    }
+    if (!c10d::allow_inflight_collective_as_graph_input()) return {};
+  }
+  return c10::make_intrusive<CudaWork>(group_.communicator().rank(), type, std::move(works_),
+                                       results, *stream_, blocking);
+}
+
+}  // namespace accl::torch_adapter

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "accl/error.h"
+
+namespace accl::torch_adapter {
+
+// Reaches Python as torch.distributed.DistBackendError.
+[[noreturn]] inline void throw_backend_error(const std::string& message) {
+  C10_THROW_ERROR(DistBackendError, "ACCL: " + message);
+}
+
+// Runs `body`, turning ACCL's errors into torch's. Others, such as KeyboardInterrupt, pass through.
+template <typename Body>
+decltype(auto) with_torch_errors(Body&& body) {
+  try {
+    return std::forward<Body>(body)();
+  } catch (const Error& error) {
+    throw_backend_error(error.what());
+  }
+}
+
+inline std::exception_ptr to_torch_error(const std::exception_ptr& error) {
+  if (!error) return nullptr;
+  try {
+    with_torch_errors([&] { std::rethrow_exception(error); });
+  } catch (...) {
+    return std::current_exception();
+  }
+  return error;
+}
+
+inline bool is_timeout(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const Error& cause) {
+    return cause.code() == ErrorCode::kTimeout;
+  } catch (...) {
+    return false;
+  }
+}
+
+}  // namespace accl::torch_adapter

@@ -1,0 +1,144 @@
+#include "group.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "cuda_work.h"
+
+namespace accl::torch_adapter {
+namespace {
+
+// TORCH_NCCL_<name>, or else its older spelling, in lower case.
+std::string torch_variable(const std::string& name) {
+  const char* raw = std::getenv(("TORCH_NCCL_" + name).c_str());
+  if (raw == nullptr) raw = std::getenv(("NCCL_" + name).c_str());
+  std::string value = raw != nullptr ? raw : "";
+  std::ranges::transform(value, value.begin(), [](unsigned char c) { return std::tolower(c); });
+  return value;
+}
+
+void end_process_if_on_stream(const Error& error, bool on_stream) {
+  if (!on_stream) return;
+  std::fprintf(stderr,
+               "ACCL: %s\nACCL: ending the process, because a failed CUDA call leaves garbage in "
+               "its output. Set TORCH_NCCL_BLOCKING_WAIT=1 to get an exception instead.\n",
+               error.what());
+  // Not exit(): its handlers would wait for the very streams that are stuck.
+  std::_Exit(EXIT_FAILURE);
+}
+
+struct Listing {
+  pid_t owner;  // A forked child must leave its parent's groups alone.
+  std::weak_ptr<Group> group;
+};
+
+std::mutex listings_mutex;
+std::vector<Listing> listings;
+
+}  // namespace
+
+CudaFailure cuda_failure_from_environment() {
+  const std::string blocking = torch_variable("BLOCKING_WAIT");
+  for (const char* yes : {"1", "y", "yes", "t", "true"}) {
+    if (blocking == yes) return CudaFailure::kRaiseInWait;
+  }
+  // Of torch's four modes, 1 and 3 end the process.
+  const std::string mode = torch_variable("ASYNC_ERROR_HANDLING");
+  return mode == "0" || mode == "2" ? CudaFailure::kRaiseLater : CudaFailure::kEndProcess;
+}
+
+Config GroupConfig::for_core() const {
+  Config config{.name = name, .timeout = timeout, .interrupt = interrupt, .on_failure = {}};
+  if (cuda_failure == CudaFailure::kEndProcess) config.on_failure = end_process_if_on_stream;
+  return config;
+}
+
+Group::Group(Communicator communicator, GroupConfig config)
+    : communicator_(std::move(communicator)), config_(std::move(config)) {}
+
+std::shared_ptr<Group> Group::make(Communicator communicator, GroupConfig config) {
+  std::shared_ptr<Group> group(new Group(std::move(communicator), std::move(config)));
+  const std::lock_guard lock(listings_mutex);
+  std::erase_if(listings, [](const Listing& listing) { return listing.group.expired(); });
+  listings.push_back({getpid(), group});
+  return group;
+}
+
+void Group::close_all(const std::optional<std::string>& failure) {
+  std::vector<std::shared_ptr<Group>> groups;
+  {
+    const std::lock_guard lock(listings_mutex);
+    for (const Listing& listing : listings) {
+      if (listing.owner != getpid()) continue;
+      if (auto group = listing.group.lock()) groups.push_back(std::move(group));
+    }
+  }
+  if (failure) {
+    for (const auto& group : groups) group->communicator_.abort(*failure);
+  }
+  for (const auto& group : groups) group->communicator_.close();
+}
+
+std::optional<std::chrono::milliseconds> Group::timeout_for(
+    std::chrono::milliseconds requested) const {
+  const std::chrono::milliseconds timeout = requested.count() > 0 ? requested : timeout_.load();
+  return timeout.count() > 0 ? std::optional(timeout) : std::nullopt;
+}
+
+c10::Stream Group::side_stream(c10::Device device) {
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(side_streams_, device, &c10::Stream::device);
+  if (found != side_streams_.end()) return *found;
+  // Torch deals its streams out in turn. Those of high priority are seldom shared with compute.
+  const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
+  return side_streams_.emplace_back(cuda.getStreamFromGlobalPool(device, /*isHighPriority=*/true));
+}
+
+void Group::note_cuda_call(const Work& work) {
+  // A captured call is done from the start, and must not hide an eager one that is not.
+  if (work.done()) return;
+  const std::lock_guard lock(mutex_);
+  last_cuda_call_ = work;
+}
+
+void Group::note_copy_back(const std::shared_ptr<HostState>& state) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(copy_backs_, [](const auto& entry) { return entry.expired(); });
+  copy_backs_.push_back(state);
+}
+
+void Group::finish_cuda_calls(std::optional<c10::Device> device) {
+  std::unique_lock lock(mutex_);
+  const Work last = last_cuda_call_;
+  std::vector<c10::Stream> streams = side_streams_;
+  lock.unlock();
+  last.wait();
+  if (device) streams.push_back(current_stream(*device));
+  for (const c10::Stream& stream : streams) {
+    drain(stream, [&] {
+      try {
+        config_.interrupt();
+      } catch (const std::exception&) {
+        communicator_.abort("a barrier was interrupted");
+        throw;
+      }
+    });
+  }
+}
+
+void Group::finish_copy_backs() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::weak_ptr<HostState>> states = copy_backs_;
+  lock.unlock();
+  for (const auto& entry : states) {
+    if (const auto state = entry.lock()) state->settle();
+  }
+}
+
+}  // namespace accl::torch_adapter

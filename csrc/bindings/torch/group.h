@@ -1,0 +1,76 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "accl/communicator.h"
+#include "host_work.h"
+
+namespace accl::torch_adapter {
+
+// What becomes of a failed CUDA call, whose output is garbage that later kernels would read.
+enum class CudaFailure : std::uint8_t {
+  kEndProcess,
+  kRaiseLater,   // From the next call, or a wait that comes late enough.
+  kRaiseInWait,  // Every wait blocks the thread, so it sees the call's outcome.
+};
+
+// From the variables that torch's NCCL backend reads.
+CudaFailure cuda_failure_from_environment();
+
+struct GroupConfig {
+  std::string name;
+  std::chrono::milliseconds timeout;
+  std::function<void()> interrupt;
+  CudaFailure cuda_failure = cuda_failure_from_environment();
+
+  Config for_core() const;
+};
+
+// A communicator, and what torch's calls on it share.
+class Group {
+ public:
+  // The group is listed for close_all().
+  static std::shared_ptr<Group> make(Communicator communicator, GroupConfig config);
+  // Closes this process's groups; with a `failure`, aborts them first instead of finishing calls.
+  static void close_all(const std::optional<std::string>& failure);
+
+  Communicator& communicator() { return communicator_; }
+  const GroupConfig& config() const { return config_; }
+
+  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
+  // `requested` if it is set, or else the last set_timeout().
+  std::optional<std::chrono::milliseconds> timeout_for(std::chrono::milliseconds requested) const;
+
+  // Where asynchronous calls on `device` run.
+  c10::Stream side_stream(c10::Device device);
+
+  void note_cuda_call(const Work& work);
+  void note_copy_back(const std::shared_ptr<HostState>& state);
+  // Blocks until the group's CUDA calls, and the current stream of `device`, have run.
+  void finish_cuda_calls(std::optional<c10::Device> device);
+  // Writes the outputs of finished host calls that nobody has waited for.
+  void finish_copy_backs();
+
+ private:
+  Group(Communicator communicator, GroupConfig config);
+
+  Communicator communicator_;
+  const GroupConfig config_;
+  std::atomic<std::chrono::milliseconds> timeout_{};
+
+  std::mutex mutex_;
+  std::vector<c10::Stream> side_streams_;
+  Work last_cuda_call_;  // CUDA calls run in one order, so it stands for all of them.
+  std::vector<std::weak_ptr<HostState>> copy_backs_;
+};
+
+}  // namespace accl::torch_adapter

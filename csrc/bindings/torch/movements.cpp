@@ -1,0 +1,168 @@
+#include <cstddef>
+#include <span>
+
+#include "arguments.h"
+#include "backend.h"
+
+namespace accl::torch_adapter {
+namespace {
+
+using c10d::OpType;
+
+// An all-gather into a list of tensors, whose sizes may differ.
+class ListGather {
+ public:
+  ListGather(Call& call, const Tensors& outputs, const at::Tensor& input, int rank)
+      : blocks_(call.outputs(outputs)) {
+    for (const at::Tensor& output : outputs) check_same_type(output, input);
+    check_blocks(outputs[rank], input, 1, "output for this rank");
+    // All-to-all does not let an input that goes to every rank be one of its outputs.
+    input_ = call.input(input, /*separate=*/!are_even(blocks_) && aliases_any(input, outputs));
+  }
+
+  Work start(Communicator& communicator, const CallOptions& options) const {
+    if (are_even(blocks_)) return communicator.all_gather(input_, blocks_, options);
+    return communicator.all_to_all(std::vector(blocks_.size(), input_), blocks_, options);
+  }
+
+ private:
+  std::vector<Buffer> blocks_;
+  Buffer input_;
+};
+
+// Cuts `whole`, the buffer of `tensor`, along the first dimension: evenly if there are no `splits`.
+std::vector<Buffer> split_rows(const Buffer& whole, const at::Tensor& tensor,
+                               std::vector<std::int64_t> splits, int size, const char* what) {
+  TORCH_CHECK(tensor.dim() > 0, "the ", what, " has no dimension to split");
+  const std::int64_t rows = tensor.size(0);
+  if (splits.empty()) {
+    TORCH_CHECK(rows % size == 0, "the ", what, " has ", rows, " rows, which do not divide among ",
+                size, " ranks; pass split sizes");
+    splits.assign(size, rows / size);
+  }
+  TORCH_CHECK(std::ssize(splits) == size, "there are ", splits.size(), " ", what,
+              " split sizes, but the group has ", size, " ranks");
+  const std::size_t row_count = rows == 0 ? 0 : whole.count / rows;
+  std::vector<Buffer> blocks;
+  blocks.reserve(size);
+  std::int64_t used = 0;
+  const auto check_sum = [&](bool fits) {
+    TORCH_CHECK(fits, "the ", what, " split sizes ", c10::IntArrayRef(splits),
+                " must be at least 0 and add up to its ", rows, " rows");
+  };
+  for (const std::int64_t split : splits) {
+    check_sum(split >= 0 && split <= rows - used);
+    Buffer& block = blocks.emplace_back(whole);
+    block.data = static_cast<std::byte*>(whole.data) + used * row_count * size_of(whole.type);
+    block.count = split * row_count;
+    used += split;
+  }
+  check_sum(used == rows);
+  return blocks;
+}
+
+}  // namespace
+
+WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
+  return run(Collective::kBroadcast, OpType::BROADCAST, opts, tensors, [&](Call& call) {
+    const int root = checked_root(opts.rootRank, size_);
+    const Buffer buffer = rank_ == root ? call.input(only(tensors)) : call.output(only(tensors));
+    call.add(communicator().broadcast(buffer, buffer, root, call.options()));
+  });
+}
+
+WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                           const c10d::AllgatherOptions& opts) {
+  return run(Collective::kAllGather, OpType::ALLGATHER, opts, flattened(outputs), [&](Call& call) {
+    const ListGather gather(call, one_per_rank(only(outputs), size_, "output"), only(inputs),
+                            rank_);
+    call.add(gather.start(communicator(), call.options()));
+  });
+}
+
+// outputs[r][i] receives rank r's inputs[i].
+WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                     const c10d::AllgatherOptions& opts) {
+  const auto type = OpType::ALLGATHER_COALESCED;
+  return run(Collective::kAllGather, type, opts, flattened(outputs), [&](Call& call) {
+    for (const Tensors& list : one_per_rank(outputs, size_, "output")) check_pairs(list, inputs);
+    std::vector<ListGather> gathers;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      Tensors column;
+      for (const Tensors& list : outputs) column.push_back(list[i]);
+      gathers.emplace_back(call, column, inputs[i], rank_);
+    }
+    for (const ListGather& gather : gathers) call.add(gather.start(communicator(), call.options()));
+  });
+}
+
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                 const c10d::AllgatherOptions& opts) {
+  return run(Collective::kAllGather, OpType::_ALLGATHER_BASE, opts, {output}, [&](Call& call) {
+    check_same_type(output, input);
+    check_blocks(output, input, size_, "output");
+    const Buffer block = call.input(input);
+    const Buffer whole = call.output(output);
+    call.add(communicator().all_gather(block, {&whole, 1}, call.options()));
+  });
+}
+
+WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& opts) {
+  return run(Collective::kAllGather, OpType::COALESCED, opts, outputs, [&](Call& call) {
+    check_pairs(outputs, inputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      check_same_type(outputs[i], inputs[i]);
+      check_blocks(outputs[i], inputs[i], size_, "output");
+    }
+    const std::vector<Buffer> blocks = call.inputs(inputs);
+    const std::vector<Buffer> wholes = call.outputs(outputs);
+    for (std::size_t i = 0; i < blocks.size(); ++i) {
+      call.add(communicator().all_gather(blocks[i], {&wholes[i], 1}, call.options()));
+    }
+  });
+}
+
+WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
+  // A CUDA future takes its device from its tensors, so it cannot be left with none.
+  const Tensors results = rank_ == opts.rootRank ? flattened(outputs) : inputs;
+  return run(Collective::kGather, OpType::GATHER, opts, results, [&](Call& call) {
+    const int root = checked_root(opts.rootRank, size_);
+    const Buffer input = call.input(only(inputs));
+    std::vector<Buffer> blocks;
+    if (rank_ == root) blocks = call.outputs(one_per_rank(only(outputs), size_, "output"));
+    call.add(communicator().gather(input, blocks, root, call.options()));
+  });
+}
+
+WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
+  return run(Collective::kScatter, OpType::SCATTER, opts, outputs, [&](Call& call) {
+    const int root = checked_root(opts.rootRank, size_);
+    const Buffer output = call.output(only(outputs));
+    std::vector<Buffer> blocks;
+    if (rank_ == root) blocks = call.inputs(one_per_rank(only(inputs), size_, "input"));
+    call.add(communicator().scatter(blocks, output, root, call.options()));
+  });
+}
+
+WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
+  return run(Collective::kAllToAll, OpType::ALLTOALL, opts, outputs, [&](Call& call) {
+    const std::vector<Buffer> sent = call.inputs(one_per_rank(inputs, size_, "input"));
+    const std::vector<Buffer> received = call.outputs(one_per_rank(outputs, size_, "output"));
+    call.add(communicator().all_to_all(sent, received, call.options()));
+  });
+}
+
+WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                               std::vector<std::int64_t>& output_splits,
+                               std::vector<std::int64_t>& input_splits,
+                               const c10d::AllToAllOptions& opts) {
+  return run(Collective::kAllToAll, OpType::ALLTOALL_BASE, opts, {output}, [&](Call& call) {
+    check_same_type(output, input);
+    const auto sent = split_rows(call.input(input), input, input_splits, size_, "input");
+    const auto received = split_rows(call.output(output), output, output_splits, size_, "output");
+    call.add(communicator().all_to_all(sent, received, call.options()));
+  });
+}
+
+}  // namespace accl::torch_adapter

@@ -1,0 +1,34 @@
+import importlib.metadata
+from collections.abc import Iterator
+
+import pytest
+
+# Not find_spec: without torch, it would find this folder.
+try:
+    importlib.metadata.version("torch")
+except importlib.metadata.PackageNotFoundError:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def adapter() -> None:
+    """Compiles the adapter before any test's clock starts."""
+    from accl.torch import build
+
+    build.build()
+
+
+@pytest.fixture(scope="session")
+def jobs() -> Iterator[dict]:
+    from torch_ranks import Job
+
+    # Ranks that share a GPU take turns on it, so there are fewer of them.
+    both = {"cpu": Job("cpu", size=4), "cuda": Job("cuda", size=2)}
+    yield both
+    for job in both.values():
+        job.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def job(request: pytest.FixtureRequest, jobs: dict):
+    return jobs[request.param]
