@@ -11,11 +11,6 @@
 namespace accl::reduce {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header, google-build-namespaces)
 
-constexpr std::size_t kCacheLine = 64;
-// Inputs usually sit in another core's cache, or in memory after DMA, and the hardware's
-// prefetchers start afresh at every page.
-constexpr std::size_t kPrefetchDistance = 1024;
-
 // Each of the two selections yields its second operand on a tie or a NaN. Merging their bits thus
 // keeps a NaN from either side, and puts -0 below +0 whatever the order of the inputs.
 [[gnu::always_inline]] inline auto float_min(auto a, auto b) {
@@ -74,6 +69,7 @@ template <typename Format, ReduceOp kOp, int kVectors>
   }
 }
 
+// There is no software prefetch: on AMD EPYC it cost 8 inputs from memory up to half their speed.
 template <typename Format, ReduceOp kOp>
 void fold(const Task& shared) {
   const Task task = shared;  // A copy, which stores to the output cannot alias.
@@ -84,16 +80,8 @@ void fold(const Task& shared) {
     constexpr int kVectors = 4;
     constexpr std::size_t kBlock = kVectors * kVectorBytes;
     for (; offset + kBlock <= task.bytes; offset += kBlock) {
-      // Never past the end, where another core may be writing.
-      const bool far_from_end = offset + kBlock + kPrefetchDistance <= task.bytes;
-      const std::size_t ahead = far_from_end ? kPrefetchDistance : 0;
-      fold_block<Format, kOp, kVectors>(task, task.output + offset, [&](std::size_t i) {
-        const std::byte* input = task.inputs[i] + offset;
-        for (std::size_t line = 0; line < kBlock; line += kCacheLine) {
-          __builtin_prefetch(input + ahead + line);
-        }
-        return input;
-      });
+      fold_block<Format, kOp, kVectors>(task, task.output + offset,
+                                        [&](std::size_t i) { return task.inputs[i] + offset; });
     }
   }
 
@@ -112,7 +100,7 @@ void fold(const Task& shared) {
 
 class TableBuilder {
  public:
-  consteval TableBuilder() {
+  constexpr TableBuilder() {
     using enum DataType;
     set(kBool, ReduceOp::kSum, fold<Bool, ReduceOp::kBitOr>);
     set(kBool, ReduceOp::kMax, fold<Bool, ReduceOp::kBitOr>);
@@ -143,22 +131,22 @@ class TableBuilder {
     add_sums<Native<double>>(kComplex128);
   }
 
-  consteval KernelTable table() const { return table_; }
+  constexpr KernelTable table() const { return table_; }
 
  private:
-  consteval void set(DataType type, ReduceOp op, Kernel kernel) {
+  constexpr void set(DataType type, ReduceOp op, Kernel kernel) {
     table_.at[static_cast<int>(type)][static_cast<int>(op)] = kernel;
   }
 
   template <typename Format>
-  consteval void add_sums(DataType type) {
+  constexpr void add_sums(DataType type) {
     set(type, ReduceOp::kSum, fold<Format, ReduceOp::kSum>);
     set(type, ReduceOp::kPremulSum, fold<Format, ReduceOp::kSum>);
     set(type, ReduceOp::kAverage, fold<Format, ReduceOp::kSum>);
   }
 
   template <typename Format>
-  consteval void add_float(DataType type) {
+  constexpr void add_float(DataType type) {
     add_sums<Format>(type);
     set(type, ReduceOp::kProduct, fold<Format, ReduceOp::kProduct>);
     set(type, ReduceOp::kMin, fold<Format, ReduceOp::kMin>);
@@ -167,7 +155,7 @@ class TableBuilder {
 
   // Sums and products are unsigned, which wraps, and has the same bits as two's complement.
   template <typename Element, typename Unsigned>
-  consteval void add_integer(DataType type) {
+  constexpr void add_integer(DataType type) {
     add_sums<Native<Unsigned>>(type);
     set(type, ReduceOp::kAverage, nullptr);  // It must not wrap: see average_integers().
     set(type, ReduceOp::kProduct, fold<Native<Unsigned>, ReduceOp::kProduct>);
