@@ -6,6 +6,6 @@
 
 #include "reduce/fold.h"
 
-constinit const accl::reduce::KernelTable accl::reduce::kAvx2Kernels = TableBuilder().table();
+constinit const accl::reduce::KernelTable accl::reduce::kAvx2Kernels = make_table();
 
 #endif

@@ -6,6 +6,6 @@
 
 #include "reduce/fold.h"
 
-constinit const accl::reduce::KernelTable accl::reduce::kAvx512Kernels = TableBuilder().table();
+constinit const accl::reduce::KernelTable accl::reduce::kAvx512Kernels = make_table();
 
 #endif

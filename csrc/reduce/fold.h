@@ -98,76 +98,70 @@ void fold(const Task& shared) {
   }
 }
 
-class TableBuilder {
- public:
-  constexpr TableBuilder() {
-    using enum DataType;
-    set(kBool, ReduceOp::kSum, fold<Bool, ReduceOp::kBitOr>);
-    set(kBool, ReduceOp::kMax, fold<Bool, ReduceOp::kBitOr>);
-    set(kBool, ReduceOp::kBitOr, fold<Bool, ReduceOp::kBitOr>);
-    set(kBool, ReduceOp::kProduct, fold<Bool, ReduceOp::kBitAnd>);
-    set(kBool, ReduceOp::kMin, fold<Bool, ReduceOp::kBitAnd>);
-    set(kBool, ReduceOp::kBitAnd, fold<Bool, ReduceOp::kBitAnd>);
-    set(kBool, ReduceOp::kBitXor, fold<Bool, ReduceOp::kBitXor>);
-    add_integer<std::int8_t, std::uint8_t>(kInt8);
-    add_integer<std::uint8_t, std::uint8_t>(kUInt8);
-    add_integer<std::int16_t, std::uint16_t>(kInt16);
-    add_integer<std::uint16_t, std::uint16_t>(kUInt16);
-    add_integer<std::int32_t, std::uint32_t>(kInt32);
-    add_integer<std::uint32_t, std::uint32_t>(kUInt32);
-    add_integer<std::int64_t, std::uint64_t>(kInt64);
-    add_integer<std::uint64_t, std::uint64_t>(kUInt64);
-    add_float<Float8E4M3>(kFloat8E4M3);
-    add_float<Float8E5M2>(kFloat8E5M2);
-    add_float<Float8E4M3Fnuz>(kFloat8E4M3Fnuz);
-    add_float<Float8E5M2Fnuz>(kFloat8E5M2Fnuz);
-    add_float<Float8E8M0>(kFloat8E8M0);
-    add_float<Float16>(kFloat16);
-    add_float<BFloat16>(kBFloat16);
-    add_float<Native<float>>(kFloat32);
-    add_float<Native<double>>(kFloat64);
-    add_sums<Float16>(kComplex32);
-    add_sums<Native<float>>(kComplex64);
-    add_sums<Native<double>>(kComplex128);
-  }
+constexpr void set(KernelTable& table, DataType type, ReduceOp op, Kernel kernel) {
+  table.at[static_cast<int>(table, type)][static_cast<int>(op)] = kernel;
+}
 
-  constexpr KernelTable table() const { return table_; }
+template <typename Format>
+constexpr void add_sums(KernelTable& table, DataType type) {
+  set(table, type, ReduceOp::kSum, fold<Format, ReduceOp::kSum>);
+  set(table, type, ReduceOp::kPremulSum, fold<Format, ReduceOp::kSum>);
+  set(table, type, ReduceOp::kAverage, fold<Format, ReduceOp::kSum>);
+}
 
- private:
-  constexpr void set(DataType type, ReduceOp op, Kernel kernel) {
-    table_.at[static_cast<int>(type)][static_cast<int>(op)] = kernel;
-  }
+template <typename Format>
+constexpr void add_float(KernelTable& table, DataType type) {
+  add_sums<Format>(table, type);
+  set(table, type, ReduceOp::kProduct, fold<Format, ReduceOp::kProduct>);
+  set(table, type, ReduceOp::kMin, fold<Format, ReduceOp::kMin>);
+  set(table, type, ReduceOp::kMax, fold<Format, ReduceOp::kMax>);
+}
 
-  template <typename Format>
-  constexpr void add_sums(DataType type) {
-    set(type, ReduceOp::kSum, fold<Format, ReduceOp::kSum>);
-    set(type, ReduceOp::kPremulSum, fold<Format, ReduceOp::kSum>);
-    set(type, ReduceOp::kAverage, fold<Format, ReduceOp::kSum>);
-  }
+// Sums and products are unsigned, which wraps, and has the same bits as two's complement.
+template <typename Element, typename Unsigned>
+constexpr void add_integer(KernelTable& table, DataType type) {
+  add_sums<Native<Unsigned>>(table, type);
+  set(table, type, ReduceOp::kAverage, nullptr);  // It must not wrap: see average_integers().
+  set(table, type, ReduceOp::kProduct, fold<Native<Unsigned>, ReduceOp::kProduct>);
+  set(table, type, ReduceOp::kMin, fold<Native<Element>, ReduceOp::kMin>);
+  set(table, type, ReduceOp::kMax, fold<Native<Element>, ReduceOp::kMax>);
+  set(table, type, ReduceOp::kBitAnd, fold<Native<std::uint8_t>, ReduceOp::kBitAnd>);
+  set(table, type, ReduceOp::kBitOr, fold<Native<std::uint8_t>, ReduceOp::kBitOr>);
+  set(table, type, ReduceOp::kBitXor, fold<Native<std::uint8_t>, ReduceOp::kBitXor>);
+}
 
-  template <typename Format>
-  constexpr void add_float(DataType type) {
-    add_sums<Format>(type);
-    set(type, ReduceOp::kProduct, fold<Format, ReduceOp::kProduct>);
-    set(type, ReduceOp::kMin, fold<Format, ReduceOp::kMin>);
-    set(type, ReduceOp::kMax, fold<Format, ReduceOp::kMax>);
-  }
-
-  // Sums and products are unsigned, which wraps, and has the same bits as two's complement.
-  template <typename Element, typename Unsigned>
-  constexpr void add_integer(DataType type) {
-    add_sums<Native<Unsigned>>(type);
-    set(type, ReduceOp::kAverage, nullptr);  // It must not wrap: see average_integers().
-    set(type, ReduceOp::kProduct, fold<Native<Unsigned>, ReduceOp::kProduct>);
-    set(type, ReduceOp::kMin, fold<Native<Element>, ReduceOp::kMin>);
-    set(type, ReduceOp::kMax, fold<Native<Element>, ReduceOp::kMax>);
-    set(type, ReduceOp::kBitAnd, fold<Native<std::uint8_t>, ReduceOp::kBitAnd>);
-    set(type, ReduceOp::kBitOr, fold<Native<std::uint8_t>, ReduceOp::kBitOr>);
-    set(type, ReduceOp::kBitXor, fold<Native<std::uint8_t>, ReduceOp::kBitXor>);
-  }
-
-  KernelTable table_{};
-};
+constexpr KernelTable make_table() {
+  KernelTable table{};
+  using enum DataType;
+  set(table, kBool, ReduceOp::kSum, fold<Bool, ReduceOp::kBitOr>);
+  set(table, kBool, ReduceOp::kMax, fold<Bool, ReduceOp::kBitOr>);
+  set(table, kBool, ReduceOp::kBitOr, fold<Bool, ReduceOp::kBitOr>);
+  set(table, kBool, ReduceOp::kProduct, fold<Bool, ReduceOp::kBitAnd>);
+  set(table, kBool, ReduceOp::kMin, fold<Bool, ReduceOp::kBitAnd>);
+  set(table, kBool, ReduceOp::kBitAnd, fold<Bool, ReduceOp::kBitAnd>);
+  set(table, kBool, ReduceOp::kBitXor, fold<Bool, ReduceOp::kBitXor>);
+  add_integer<std::int8_t, std::uint8_t>(table, kInt8);
+  add_integer<std::uint8_t, std::uint8_t>(table, kUInt8);
+  add_integer<std::int16_t, std::uint16_t>(table, kInt16);
+  add_integer<std::uint16_t, std::uint16_t>(table, kUInt16);
+  add_integer<std::int32_t, std::uint32_t>(table, kInt32);
+  add_integer<std::uint32_t, std::uint32_t>(table, kUInt32);
+  add_integer<std::int64_t, std::uint64_t>(table, kInt64);
+  add_integer<std::uint64_t, std::uint64_t>(table, kUInt64);
+  add_float<Float8E4M3>(table, kFloat8E4M3);
+  add_float<Float8E5M2>(table, kFloat8E5M2);
+  add_float<Float8E4M3Fnuz>(table, kFloat8E4M3Fnuz);
+  add_float<Float8E5M2Fnuz>(table, kFloat8E5M2Fnuz);
+  add_float<Float8E8M0>(table, kFloat8E8M0);
+  add_float<Float16>(table, kFloat16);
+  add_float<BFloat16>(table, kBFloat16);
+  add_float<Native<float>>(table, kFloat32);
+  add_float<Native<double>>(table, kFloat64);
+  add_sums<Float16>(table, kComplex32);
+  add_sums<Native<float>>(table, kComplex64);
+  add_sums<Native<double>>(table, kComplex128);
+  return table;
+}
 
 }  // namespace
 }  // namespace accl::reduce

@@ -1,3 +1,3 @@
 #include "reduce/fold.h"
 
-constinit const accl::reduce::KernelTable accl::reduce::kPortableKernels = TableBuilder().table();
+constinit const accl::reduce::KernelTable accl::reduce::kPortableKernels = make_table();
