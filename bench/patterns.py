@@ -16,7 +16,7 @@ PERIOD = 8191
 POISON = 0x7F  # Fills an output before a checked call.
 GUARD = 16  # Elements after the output that must keep the poison.
 
-Numbers = NDArray[Any]
+Numbers = Any  # An array of integers, floats or complex numbers, as the type and op need.
 
 
 @functools.lru_cache(maxsize=1)
@@ -32,14 +32,14 @@ def make_rows(element: Element, op: str, ranks: int) -> NDArray[np.uint8]:
 def encode(element: Element, values: Numbers) -> NDArray[np.uint8]:
     """The bytes of values that the type holds exactly. NumPy lacks bfloat16 and 8-bit floats."""
     if element.kind != "float" or element.size > 2:
-        return values.astype(element.name).view(np.uint8)
+        return np.asarray(values, element.name).view(np.uint8)
     _, exponent = np.frexp(np.abs(values))
     exponent = np.where(values == 0, 1, np.maximum(exponent - 1 + element.bias, 1))
     # A normal number's leading bit carries into the exponent's field; a denormal has none.
     digits = np.ldexp(np.abs(values), element.fraction_bits + element.bias - exponent)
     bits = ((exponent - 1) << element.fraction_bits) + digits.astype(np.int64)
     bits |= (values < 0).astype(np.int64) << (8 * element.size - 1)
-    return bits.astype(f"u{element.size}").view(np.uint8)
+    return np.asarray(bits).astype(f"u{element.size}").view(np.uint8)
 
 
 def _inputs(random: np.random.Generator, element: Element, op: str, ranks: int) -> Numbers:
@@ -88,7 +88,6 @@ def _bits(random: np.random.Generator, op: str, shape: tuple[int, int]) -> Numbe
 
 def _reduce(inputs: Numbers, element: Element, op: str) -> Numbers:
     ranks = len(inputs)
-    result: Numbers
     if op == "mulsum":
         result = np.array([factor_of(rank) for rank in range(ranks)]) @ inputs
     elif op == "avg" and element.is_inexact:

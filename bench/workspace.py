@@ -61,8 +61,8 @@ class Workspace:
         return wrong
 
     def _period(self, trial: Trial, row: int, phase: int) -> Bytes:
-        rows = make_rows(trial.element, trial.op, trial.ranks)
-        return np.roll(rows[row], -(phase + self.shift) * trial.element.size)
+        values: Bytes = make_rows(trial.element, trial.op, trial.ranks)[row]
+        return np.roll(values, -(phase + self.shift) * trial.element.size)
 
 
 def _allocate(size: int) -> Bytes:

@@ -23,6 +23,16 @@ class Arguments:
     output: Bytes
 
 
+def then_copy(call: Call, target: Bytes, source: Bytes) -> Call:
+    """For a call that cannot itself leave its result where the trial wants it."""
+
+    def both() -> None:
+        call()
+        np.copyto(target, source)
+
+    return both
+
+
 class Library(Protocol):
     version: str
 

@@ -10,7 +10,7 @@ import numpy as np
 import accl
 from accl.bench.collectives import Trial
 from accl.bench.elements import Element, accl_op, factor_of
-from accl.bench.libraries import Arguments, Call
+from accl.bench.libraries import Arguments, Call, then_copy
 
 
 class Accl:
@@ -36,7 +36,7 @@ class Accl:
             case "reduce_scatter":
                 return partial(group.reduce_scatter, source, target, op, **factor)
             case "broadcast" if is_root and not trial.in_place:
-                return lambda: (group.broadcast(source, root), np.copyto(target, source))
+                return then_copy(partial(group.broadcast, source, root), target, source)
             case "broadcast":
                 return partial(group.broadcast, target, root)
             case "reduce":

@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import mpi4py
-import numpy as np
 
 from accl.bench.collectives import Trial
 from accl.bench.elements import NO_OP
-from accl.bench.libraries import Arguments, Call
+from accl.bench.libraries import Arguments, Call, then_copy
 from accl.errors import InvalidArgumentError
 from accl.launcher import Launch
 
@@ -75,10 +74,8 @@ class Mpi:
                     return self._reduce_scatter_in_place(arguments, source, op)
                 return partial(world.Reduce_scatter_block, source, target, op)
             case "broadcast" if is_root and not trial.in_place:
-                return lambda: (
-                    world.Bcast(source, root),
-                    np.copyto(arguments.output, arguments.input),
-                )
+                send = partial(world.Bcast, source, root)
+                return then_copy(send, arguments.output, arguments.input)
             case "broadcast":
                 return partial(world.Bcast, target, root)
             case "reduce" if is_root:
@@ -109,8 +106,7 @@ class Mpi:
         reduce = partial(self.world.Reduce_scatter_block, MPI.IN_PLACE, whole, op)
         if self.world.rank == 0:
             return reduce
-        first = arguments.input[: len(arguments.output)]
-        return lambda: (reduce(), np.copyto(arguments.output, first))
+        return then_copy(reduce, arguments.output, arguments.input[: len(arguments.output)])
 
     def barrier(self) -> None:
         self.world.Barrier()

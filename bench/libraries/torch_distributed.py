@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, _make_nccl_premul_sum
+from torch.distributed.rendezvous import rendezvous
 
 from accl.bench.collectives import Trial
 from accl.bench.elements import NO_OP, factor_of
@@ -34,8 +36,8 @@ class TorchDistributed:
     def __init__(self, backend: str, launch: Launch, store_file: Path | None):
         self.backend, self.rank, self.size = backend, launch.rank, launch.size
         self.version = f"torch {torch.__version__}"
-        store = dist.FileStore(str(store_file), self.size) if store_file else _store(launch)
-        store = dist.PrefixStore(f"accl-bench/{backend}", store)
+        store = FileStore(str(store_file), self.size) if store_file else _store(launch)
+        store = PrefixStore(f"accl-bench/{backend}", store)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
     def supports(self, trial: Trial) -> bool:
@@ -107,7 +109,7 @@ class TorchDistributed:
 
     def _op(self, trial: Trial) -> Any:
         if trial.op == "mulsum":
-            return dist._make_nccl_premul_sum(float(factor_of(self.rank)))
+            return _make_nccl_premul_sum(float(factor_of(self.rank)))
         return OPS.get(trial.op)
 
 
@@ -116,10 +118,10 @@ def _gloo_has(trial: Trial) -> bool:
 
 
 @functools.cache
-def _store(launch: Launch) -> dist.Store:
+def _store(launch: Launch) -> Store:
     """One for all backends: a second on the same port would race the first one's end."""
     # ACCL itself meets at launch.port.
     own = f"tcp://{launch.host or '127.0.0.1'}:{launch.port + 1}"
     url = "env://" if launch.name == "torchrun" else own
-    store: dist.Store = next(dist.rendezvous(url, launch.rank, launch.size))[0]
+    store: Store = next(rendezvous(url, launch.rank, launch.size))[0]
     return store
