@@ -99,7 +99,7 @@ void fold(const Task& shared) {
 }
 
 constexpr void set(KernelTable& table, DataType type, ReduceOp op, Kernel kernel) {
-  table.at[static_cast<int>(table, type)][static_cast<int>(op)] = kernel;
+  table.at[static_cast<int>(type)][static_cast<int>(op)] = kernel;
 }
 
 template <typename Format>
