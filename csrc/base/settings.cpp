@@ -17,7 +17,7 @@
 namespace accl {
 namespace {
 
-enum class Form : std::uint8_t { kChoice, kFlag, kSeconds, kText };
+enum class Form : std::uint8_t { kChoice, kFlag, kSeconds, kPorts, kText };
 enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
 
 struct Row {
@@ -30,7 +30,8 @@ struct Row {
 };
 
 constexpr std::array kRows{
-    Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup, "auto, direct, cpu_reduce", "auto",
+    Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup,
+        "auto, direct, cpu_reduce, ring, halving, tree, hybrid", "auto",
         "The algorithm for every call that it can serve. Other calls get the cheapest plan."},
     Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
         "Allow only plans that sum by rank within a host, then by host."},
@@ -42,6 +43,13 @@ constexpr std::array kRows{
         "Where the compiled torch adapter is kept. Unset: $XDG_CACHE_HOME/accl or ~/.cache/accl."},
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
+    Row{"ACCL_PORT_RANGE", Form::kPorts, Scope::kRank, "LOW-HIGH, as 50000-50100", "",
+        "The TCP ports to listen on: one for each rank of a host, and one for each group that is "
+        "starting. Unset: any."},
+    Row{"NCCL_SOCKET_IFNAME", Form::kText, Scope::kRank, "prefixes joined by commas", "",
+        "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
+    Row{"NCCL_SOCKET_FAMILY", Form::kChoice, Scope::kRank, "af_inet, af_inet6", "",
+        "Use only IPv4, or only IPv6."},
 };
 
 std::string trimmed(std::string_view text) {
@@ -63,6 +71,20 @@ std::optional<double> parse_seconds(const std::string& text) {
   return std::min(seconds, kLongest);
 }
 
+std::optional<std::pair<std::uint16_t, std::uint16_t>> parse_ports(const std::string& text) {
+  const auto parse = [](const std::string& digits) {
+    std::uint16_t port = 0;
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), port);
+    return error == std::errc() && end == digits.data() + digits.size() ? port : std::uint16_t{0};
+  };
+  const auto dash = text.find_first_of("-:");
+  if (dash == std::string::npos) return {};
+  const std::uint16_t low = parse(trimmed(text.substr(0, dash)));
+  const std::uint16_t high = parse(trimmed(text.substr(dash + 1)));
+  if (low == 0 || high < low) return {};
+  return std::pair(low, high);
+}
+
 // The value in its standard spelling, or nothing if the row does not accept it.
 std::optional<std::string> normalize(const Row& row, const std::string& text) {
   const std::string word = lowered(text);
@@ -80,6 +102,9 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
       break;
     case Form::kSeconds:
       if (parse_seconds(text)) return text;
+      break;
+    case Form::kPorts:
+      if (parse_ports(text)) return text;
       break;
     case Form::kText:
       return text;
@@ -140,6 +165,10 @@ std::string shared_settings() {
 }
 
 bool flag_setting(std::string_view name) { return setting(name) == "1"; }
+
+std::optional<std::pair<std::uint16_t, std::uint16_t>> port_range_setting(std::string_view name) {
+  return parse_ports(setting(name));
+}
 
 std::optional<std::chrono::milliseconds> duration_setting(std::string_view name) {
   const std::optional<double> seconds = parse_seconds(setting(name));

@@ -1,0 +1,86 @@
+#include "base/fd.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <vector>
+
+#include "base/error.h"
+
+namespace accl {
+namespace {
+
+std::atomic<std::uint32_t> generation{0};
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<bool> owned;
+};
+
+Registry& registry();
+
+void close_all_in_child() {
+  std::vector<bool>& owned = registry().owned;
+  for (std::size_t number = 0; number < owned.size(); ++number) {
+    if (owned[number]) ::close(static_cast<int>(number));
+  }
+  owned.clear();
+  ++generation;
+  registry().mutex.unlock();
+}
+
+Registry& registry() {
+  // Leaked, because descriptors are closed while the process exits.
+  static auto* const kRegistry = [] {
+    auto* made = new Registry;
+    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                   close_all_in_child);
+    return made;
+  }();
+  return *kRegistry;
+}
+
+}  // namespace
+
+std::uint32_t fork_generation() { return generation.load(std::memory_order_relaxed); }
+
+Fd Fd::try_open(const std::function<int()>& open) {
+  const std::scoped_lock lock(registry().mutex);
+  Fd fd;
+  fd.number_ = open();
+  fd.generation_ = fork_generation();
+  if (fd) {
+    std::vector<bool>& owned = registry().owned;
+    const auto index = static_cast<std::size_t>(fd.number_);
+    if (index >= owned.size()) owned.resize(index + 1);
+    owned[index] = true;
+  }
+  return fd;
+}
+
+Fd Fd::open(std::string_view action, const std::function<int()>& open) {
+  Fd fd = try_open(open);
+  if (!fd) fail_errno(action);
+  return fd;
+}
+
+Fd& Fd::operator=(Fd&& other) noexcept {
+  Fd old(std::move(other));
+  std::swap(number_, old.number_);
+  std::swap(generation_, old.generation_);
+  return *this;
+}
+
+Fd::~Fd() {
+  if (number_ < 0 || generation_ != fork_generation()) return;
+  const int saved = errno;
+  const std::scoped_lock lock(registry().mutex);
+  registry().owned[number_] = false;
+  ::close(number_);
+  errno = saved;
+}
+
+}  // namespace accl

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "plan/plan.h"
+
+namespace accl::collectives {
+
+// Some chunks of the message, and where they are.
+struct Region {
+  plan::Ref place;
+  plan::Extent extent;
+
+  int chunks() const { return extent.chunks; }
+  bool empty() const { return extent.chunks == 0; }
+  bool in_slot() const { return place.space == plan::Space::kSlot; }
+  Region part(int first, int count) const;
+  // The same chunks, in `owner`'s slot from `cell` on.
+  Region in_cells(int owner, int cell) const { return {{plan::Space::kSlot, owner, cell}, extent}; }
+  // Whether `next` holds the chunks that follow these, in the memory that follows.
+  bool runs_into(const Region& next) const;
+};
+
+// Writes one rank's plan. Steps on empty regions are left out.
+class Builder {
+ public:
+  // A slot has `fixed_cells` that the algorithm numbers itself, then `scratch_cells`.
+  Builder(const plan::Shape& shape, int rank, int chunks, int fixed_cells, int scratch_cells);
+
+  const plan::Shape& shape() const { return shape_; }
+  int rank() const { return rank_; }
+
+  Region input(int block) const { return whole(plan::Space::kInput, block); }
+  Region output(int block) const { return whole(plan::Space::kOutput, block); }
+  // Cells of this rank's slot that nothing else uses, for the chunks of `like`.
+  Region scratch(const Region& like);
+
+  // Whether the input has to pass through a slot before the CPU or the network may read it.
+  bool stages_input() const { return shape_.on_device || shape_.premultiply; }
+  // Copies input into cells, premultiplying if the shape says so.
+  void stage(const Region& input, const Region& cells);
+
+  // Does nothing if the two are the same place.
+  void copy(const Region& source, const Region& target);
+  void reduce(std::span<const Region> sources, const Region& target, plan::Division division);
+  void signal(int channel);
+  // With an extent, the wait is skipped for slices that hold none of it.
+  void wait(int peer, int channel, const plan::Extent& extent = {});
+  void send(int peer, const Region& source);
+  void receive(int peer, const Region& target);
+
+  plan::Plan finish(bool hears_all_hosts);
+
+ private:
+  Region whole(plan::Space space, int block) const;
+  plan::Step& add(plan::Action action, std::span<const Region> sources, const Region& target);
+  void join_copies();
+
+  plan::Shape shape_;
+  int rank_;
+  int next_cell_;
+  plan::Plan plan_;
+  std::unordered_map<int, int> sends_to_;
+  std::unordered_map<int, int> receives_from_;
+};
+
+}  // namespace accl::collectives

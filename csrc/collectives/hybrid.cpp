@@ -1,0 +1,293 @@
+// A slice is divided into lanes. On each host one rank carries each lane: it sums the lane over the
+// host's slots, runs a flat algorithm with the lane's carriers on the other hosts, and leaves the
+// result in a slot for its neighbours to copy. So a byte crosses a host's link only as often as in
+// the flat algorithm among hosts, and all of a host's ranks share the summing and the sockets.
+//
+// On one host there is no network stage: that is the direct algorithm, or CPU-Reduce for buffers on
+// a GPU. With every rank taken as a host of its own, only the flat algorithm is left.
+
+#include <algorithm>
+#include <utility>
+
+#include "base/numbers.h"
+#include "base/types.h"
+#include "collectives/algorithms.h"
+#include "collectives/network.h"
+
+namespace accl::collectives {
+namespace {
+
+using plan::Division;
+
+constexpr int kStaged = 0;  // The signal that a rank's input is in its slot.
+constexpr int kDone = 1;    // The signal that its lanes' results are in slots.
+
+// Whether there is a block for each rank. Its lane is then the rank's place on its host.
+bool has_blocks(Collective collective) {
+  return collective == Collective::kAllGather || collective == Collective::kReduceScatter;
+}
+
+struct Layout {
+  int lanes = 1;
+  int lane_chunks = 1;
+  int chunks = 1;
+  int lanes_per_rank = 1;
+  FlatCost network;
+
+  Layout(Collective collective, const plan::Topology& topology, const Choice& choice) {
+    const int hosts = choice.flat ? topology.size() : topology.host_count();
+    if (!choice.flat && (has_blocks(collective) || !choice.one_shot)) {
+      lanes = topology.most_per_host();
+      lanes_per_rank = static_cast<int>(divide_up(lanes, topology.fewest_per_host()));
+    }
+    if (collective == Collective::kAllReduce) lane_chunks = all_reduce_parts(choice, hosts);
+    if (!has_blocks(collective)) chunks = lanes * lane_chunks;
+    network = network_cost(collective, choice, hosts);
+  }
+};
+
+class Hybrid {
+ public:
+  Hybrid(const plan::Shape& shape, const plan::Topology& hosts, int rank, const Choice& choice)
+      : shape_(shape),
+        hosts_(hosts),
+        rank_(rank),
+        choice_(choice),
+        layout_(shape.collective, hosts, choice),
+        local_(hosts.ranks_beside(rank)),
+        builder_(shape, rank, layout_.chunks, fixed_cells(),
+                 layout_.lanes_per_rank * layout_.network.scratch) {}
+
+  plan::Plan write() {
+    if (shape_.collective == Collective::kAllGather) {
+      all_gather();
+    } else if (shape_.collective == Collective::kReduceScatter) {
+      reduce_scatter();
+    } else if (shape_.collective == Collective::kBroadcast) {
+      broadcast();
+    } else {
+      reduce();
+    }
+    return builder_.finish(!is_rooted(shape_.collective));
+  }
+
+ private:
+  bool crosses() const { return hosts_.host_count() > 1; }
+  bool alone() const { return local_.size() == 1; }
+  bool on_root_host() const { return hosts_.host_of(rank_) == hosts_.host_of(shape_.root); }
+  bool guards() const { return shape_.guard_range && crosses(); }
+  Division last_division() const { return guards() ? Division::kLate : Division::kWhole; }
+
+  int fixed_cells() const {
+    if (!has_blocks(shape_.collective)) return layout_.chunks;
+    return shape_.collective == Collective::kAllGather && !crosses() ? 1 : hosts_.size();
+  }
+
+  int carrier(int host, int lane) const {
+    const std::span<const int> ranks = hosts_.ranks_on(host);
+    const bool rooted_here = is_rooted(shape_.collective) && host == hosts_.host_of(shape_.root);
+    return ranks[(lane + (rooted_here ? hosts_.local_index(shape_.root) : 0)) % ranks.size()];
+  }
+  int carrier(int lane) const { return carrier(hosts_.host_of(rank_), lane); }
+
+  std::vector<int> my_lanes() const {
+    std::vector<int> lanes;
+    for (int lane = 0; lane < layout_.lanes; ++lane) {
+      if (carrier(lane) == rank_) lanes.push_back(lane);
+    }
+    return lanes;
+  }
+
+  Team team(int lane) const {
+    Team team{.me = hosts_.host_of(rank_)};
+    for (int host = 0; host < hosts_.host_count(); ++host)
+      team.ranks.push_back(carrier(host, lane));
+    return team;
+  }
+
+  // One part for each host: `region_of` its rank in this lane, if it has that many ranks.
+  template <typename RegionOf>
+  std::vector<Region> block_parts(int lane, const RegionOf& region_of) const {
+    std::vector<Region> parts(hosts_.host_count());
+    for (int host = 0; host < hosts_.host_count(); ++host) {
+      const std::span<const int> ranks = hosts_.ranks_on(host);
+      if (std::cmp_less(lane, ranks.size())) parts[host] = region_of(ranks[lane]);
+    }
+    return parts;
+  }
+
+  int lane_cell(int lane) const { return lane * layout_.lane_chunks; }
+  Region lane_of(const Region& block, int lane) const {
+    return block.part(lane_cell(lane), layout_.lane_chunks);
+  }
+
+  // Where a lane's result is left. For a GPU all lanes meet in one slot, to go back in one copy.
+  Region result_of(int lane) const {
+    const Region output = lane_of(builder_.output(0), lane);
+    const bool only_mine = shape_.collective == Collective::kReduce
+                               ? rank_ == shape_.root && carrier(lane) == rank_
+                               : alone();
+    if (only_mine && !shape_.on_device) return output;
+    return output.in_cells(shape_.on_device ? local_.front() : carrier(lane), lane_cell(lane));
+  }
+
+  void offer(const Region& input, int cell, int lane) {
+    if (carrier(lane) != rank_ || builder_.stages_input()) {
+      builder_.stage(input, input.in_cells(rank_, cell));
+    }
+  }
+
+  void meet_after_staging() {
+    if (alone()) return;
+    builder_.signal(kStaged);
+    if (my_lanes().empty()) return;
+    for (const int peer : local_) builder_.wait(peer, kStaged);
+  }
+
+  // Sums what this host's ranks offered in `cell`. Returns where the sum is: in `target`, unless
+  // there was nothing to do.
+  Region sum_on_host(const Region& input, int cell, const Region& target) {
+    std::vector<Region> sources;
+    for (const int peer : local_) {
+      const bool unstaged = peer == rank_ && !builder_.stages_input();
+      sources.push_back(unstaged ? input : input.in_cells(peer, cell));
+    }
+    if (crosses() && alone() && !guards()) return sources.front();
+    const Division partial = guards() ? Division::kEarly : Division::kNone;
+    builder_.reduce(sources, target, crosses() ? partial : Division::kWhole);
+    return target;
+  }
+
+  // Host memory starts with this rank's own lane, which is ready first and still in its cache.
+  void collect_lanes() {
+    const int start = shape_.on_device ? 0 : hosts_.local_index(rank_);
+    for (int offset = 0; offset < layout_.lanes; ++offset) {
+      const int lane = (start + offset) % layout_.lanes;
+      builder_.wait(carrier(lane), kDone);
+      builder_.copy(result_of(lane), lane_of(builder_.output(0), lane));
+    }
+  }
+
+  // Both reduce and all_reduce.
+  void reduce() {
+    const bool to_all = shape_.collective == Collective::kAllReduce;
+    for (int lane = 0; lane < layout_.lanes; ++lane) {
+      offer(lane_of(builder_.input(0), lane), lane_cell(lane), lane);
+    }
+    meet_after_staging();
+    for (const int lane : my_lanes()) {
+      const Region result = result_of(lane);
+      const Region sum = sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane), result);
+      if (!crosses()) continue;
+      if (to_all) {
+        network_all_reduce(builder_, team(lane), choice_, sum, result, last_division());
+      } else {
+        tree_reduce(builder_, team(lane), tree_of(choice_.network), hosts_.host_of(shape_.root),
+                    sum, result, last_division());
+      }
+    }
+    if (!alone()) builder_.signal(kDone);
+    if (to_all || rank_ == shape_.root) collect_lanes();
+  }
+
+  void reduce_scatter() {
+    for (int block = 0; block < hosts_.size(); ++block) {
+      offer(builder_.input(block), block, hosts_.local_index(block));
+    }
+    meet_after_staging();
+    const Region output = builder_.output(0);
+    const Region result = shape_.on_device ? output.in_cells(rank_, rank_) : output;
+    for (const int lane : my_lanes()) {
+      const std::vector<Region> sums = block_parts(lane, [&](int block) {
+        const Region input = builder_.input(block);
+        return sum_on_host(input, block, crosses() ? input.in_cells(rank_, block) : result);
+      });
+      if (!crosses()) continue;
+      scatterer_of(choice_.network)
+          .reduce_scatter(builder_, team(lane), sums,
+                          lane == hosts_.local_index(rank_) ? result : Region{}, last_division());
+    }
+    builder_.copy(result, output);
+  }
+
+  void all_gather() {
+    const auto home_of = [&](int block) {
+      const Region output = builder_.output(block);
+      if (alone() && !shape_.on_device) return output;
+      if (!crosses()) return output.in_cells(block, 0);
+      const bool is_local = hosts_.host_of(block) == hosts_.host_of(rank_);
+      return output.in_cells(is_local ? block : carrier(hosts_.local_index(block)), block);
+    };
+    builder_.stage(builder_.input(0), home_of(rank_));
+    if (crosses()) {
+      for (const int lane : my_lanes()) {
+        scatterer_of(choice_.network).all_gather(builder_, team(lane), block_parts(lane, home_of));
+      }
+    }
+    if (!alone()) builder_.signal(kDone);
+    if (home_of(rank_).in_slot()) builder_.copy(builder_.input(0), builder_.output(rank_));
+    for (int offset = 0; offset < layout_.lanes; ++offset) {
+      const int lane = (hosts_.local_index(rank_) + offset) % layout_.lanes;
+      builder_.wait(carrier(lane), kDone);
+      for (const Region& home : block_parts(lane, home_of)) {
+        const int block = home.extent.first.index;
+        if (!home.empty() && block != rank_) builder_.copy(home, builder_.output(block));
+      }
+    }
+  }
+
+  void broadcast() {
+    const bool is_root = rank_ == shape_.root;
+    Region source = builder_.input(0);
+    if (on_root_host() && (shape_.on_device || !alone())) source = source.in_cells(shape_.root, 0);
+    if (is_root) {
+      builder_.stage(builder_.input(0), source);
+      builder_.signal(kStaged);
+    } else if (on_root_host()) {
+      builder_.wait(shape_.root, kStaged);
+    }
+    for (const int lane : crosses() ? my_lanes() : std::vector<int>()) {
+      tree_broadcast(builder_, team(lane), tree_of(choice_.network), hosts_.host_of(shape_.root),
+                     on_root_host() ? lane_of(source, lane) : result_of(lane));
+    }
+    if (on_root_host()) {
+      builder_.copy(is_root ? builder_.input(0) : source, builder_.output(0));
+    } else {
+      builder_.signal(kDone);
+      collect_lanes();
+    }
+  }
+
+  const plan::Shape& shape_;
+  const plan::Topology& hosts_;
+  int rank_;
+  Choice choice_;
+  Layout layout_;
+  std::span<const int> local_;
+  Builder builder_;
+};
+
+}  // namespace
+
+plan::Plan hybrid_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
+                       const Choice& choice) {
+  if (!choice.flat) return Hybrid(shape, topology, rank, choice).write();
+  return Hybrid(shape, plan::Topology::uniform(topology.size(), 1), rank, choice).write();
+}
+
+plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
+                       const Choice& choice) {
+  const Layout layout(shape.collective, topology, choice);
+  const double local = choice.flat ? 1 : topology.most_per_host();
+  const double blocks = has_blocks(shape.collective) ? topology.size() : 1;
+  // A flat algorithm is charged as if all of a rank's traffic left the host, as it may.
+  const double teams_per_host = choice.flat ? topology.most_per_host() : layout.lanes;
+  const double summed = is_reduction(shape.collective) ? local / layout.lanes : 0;
+  return {.signals = local > 1 ? 2.0 : 0.0,
+          .hops = layout.network.hops,
+          .messages = layout.network.messages * layout.lanes_per_rank,
+          .memory_volume = blocks * (summed + (shape.on_device ? 0 : 2)),
+          .network_volume = layout.network.volume * teams_per_host / layout.chunks};
+}
+
+}  // namespace accl::collectives

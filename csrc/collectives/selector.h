@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "collectives/algorithms.h"
+
+namespace accl::collectives {
+
+// What the settings allow. It is the same on all ranks.
+struct Policy {
+  std::string algorithm = "auto";  // A value of ACCL_ALGO.
+  bool deterministic = false;
+};
+
+// A call, as far as the choice of a plan goes.
+struct Demand {
+  plan::Shape shape;
+  bool rounds_each_hop = false;
+  // An integer average: only a step that sees every rank's input can add it without overflow.
+  bool needs_one_sum = false;
+
+  static Demand of(Collective collective, DataType type, ReduceOp op, int root, bool on_device);
+  auto operator<=>(const Demand&) const = default;
+};
+
+struct Bid {
+  Choice choice;
+  double seconds = 0;
+};
+
+// Every choice that can serve the call and that the policy allows, cheapest first.
+std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topology,
+                              std::size_t block_bytes, const Policy& policy);
+
+plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
+                      const Choice& choice);
+
+// As "hybrid (ring between hosts)".
+std::string describe(const Choice& choice, const plan::Shape& shape,
+                     const plan::Topology& topology);
+
+// One rank's plans, each written on first use and kept for the selector's life.
+class Selector {
+ public:
+  Selector(const plan::Topology& topology, int rank, Policy policy);
+
+  const plan::Plan& select(const Demand& demand, std::size_t block_bytes);
+
+ private:
+  const plan::Topology& topology_;
+  int rank_;
+  Policy policy_;
+  std::map<std::pair<plan::Shape, Choice>, plan::Plan> plans_;
+  std::map<std::pair<Demand, int>, const plan::Plan*> by_size_class_;
+};
+
+}  // namespace accl::collectives

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "plan/plan.h"
+#include "plan/topology.h"
+
+namespace accl::plan {
+
+// What a call asks of the busiest rank and host. Volumes are multiples of a block's size.
+struct Load {
+  double signals = 0;         // Rounds of signals inside a host, one after another.
+  double hops = 0;            // Network messages, one after another.
+  double messages = 0;        // Messages that a rank sends or receives for each slice.
+  double memory_volume = 0;   // What a rank's CPU reads.
+  double network_volume = 0;  // What leaves or enters a host, whichever is more.
+};
+
+// A nominal machine. These are constants, since every rank must reach the same choice.
+struct Rates {
+  double signal_seconds = 0.4e-6;
+  double hop_seconds = 30e-6;
+  double message_seconds = 6e-6;
+  double memory_bytes_per_second = 12e9;
+  double network_bytes_per_second = 1.25e9;
+};
+
+double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& rates = {});
+
+// The least that any algorithm sends out of, or into, the busiest host.
+double least_network_volume(Collective collective, const Topology& topology);
+double lower_bound_seconds(Collective collective, const Topology& topology, std::size_t block_bytes,
+                           const Rates& rates = {});
+
+struct HostTraffic {
+  double sent = 0;
+  double received = 0;
+};
+
+// The volume on each host's link, counted from every rank's plan.
+std::vector<HostTraffic> count_traffic(std::span<const Plan> plans, const Topology& topology);
+
+}  // namespace accl::plan

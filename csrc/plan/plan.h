@@ -1,0 +1,98 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "accl/types.h"
+
+// A call's buffers are lists of blocks: one block, or one for each rank. A slice is the same range
+// of every block, and a plan cuts that range into equal chunks. A slot is cut into cells of a
+// chunk's size. A plan counts only in chunks and cells, so it serves messages of every size.
+namespace accl::plan {
+
+// What a plan depends on, besides the topology and the algorithm.
+struct Shape {
+  Collective collective = Collective::kAllReduce;
+  int root = 0;
+  bool on_device = false;    // Only the device engine may touch the input and the output.
+  bool premultiply = false;  // Each rank scales its input first.
+  bool guard_range = false;  // An average whose partial sums could overflow their type.
+  bool in_place = false;     // Set for all_to_all only. It changes nothing that peers can see.
+
+  auto operator<=>(const Shape&) const = default;
+};
+
+enum class Space : std::uint8_t { kInput, kOutput, kSlot };
+
+struct Ref {
+  Space space = Space::kSlot;
+  int index = 0;  // The block; or the rank that owns the slot, which is on this host.
+  int chunk = 0;  // The first chunk, or cell.
+
+  bool operator==(const Ref&) const = default;
+};
+
+// The chunks of the message that a step carries, wherever they now are. They fix the step's
+// length, which shrinks at a block's end. A step whose length comes to zero is skipped.
+struct Extent {
+  Ref first;
+  int chunks = 0;  // Zero for a step that carries nothing and always runs.
+};
+
+enum class Action : std::uint8_t {
+  kCopy,
+  kScale,    // A copy that multiplies by the rank's factor.
+  kReduce,   // Many sources, in order, in one pass.
+  kSignal,   // Tells this host's ranks that the steps so far are done.
+  kWait,     // For a signal from `peer`.
+  kSend,     // Starts a message. Its source is in use until the peer has received it.
+  kReceive,  // Waits for a message, which may land at any time after it is sent.
+};
+
+// A plan's device steps form two batches, one before all other steps and one after them. Copy
+// engines run them, or a kernel if they are small.
+enum class Engine : std::uint8_t { kCpu, kNetwork, kFromDevice, kToDevice };
+
+// What a reduce step of an average divides by.
+enum class Division : std::uint8_t {
+  kNone,
+  kWhole,  // The number of ranks.
+  kEarly,  // The next power of two, which is exact and keeps later sums in range.
+  kLate,   // What kEarly left.
+};
+
+inline constexpr int kSignalChannels = 2;
+
+struct Step {
+  Action action = Action::kCopy;
+  Engine engine = Engine::kCpu;
+  Division division = Division::kNone;
+  int peer = -1;
+  // For a signal or a wait, which signal. For a message, its number among those between the pair.
+  int channel = 0;
+  Extent extent;
+  Ref target;
+  std::uint32_t first_source = 0;  // In Plan::sources.
+  std::uint32_t source_count = 0;
+};
+
+// One rank's steps for one slice. Each step depends on the one before it, and a receive or a wait
+// also on its peer's send or signal.
+struct Plan {
+  std::vector<Step> steps;
+  std::vector<Ref> sources;
+  // These three are the same on all ranks.
+  int chunks = 1;
+  int cells = 1;
+  // Whether every rank's last step follows from data of every host. If not, hosts compare the
+  // call's signature in an exchange of their own.
+  bool hears_all_hosts = false;
+
+  std::span<const Ref> sources_of(const Step& step) const {
+    return std::span(sources).subspan(step.first_source, step.source_count);
+  }
+};
+
+}  // namespace accl::plan

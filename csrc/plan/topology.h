@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace accl::plan {
+
+// Which ranks share a host, and so can map each other's slots. Hosts are numbered by their lowest
+// rank, and list their ranks in order.
+class Topology {
+ public:
+  // Ranks with equal keys share a host.
+  explicit Topology(std::span<const std::uint64_t> host_keys);
+  // `hosts` hosts, each with `per_host` consecutive ranks.
+  static Topology uniform(int hosts, int per_host);
+
+  int size() const { return static_cast<int>(host_of_.size()); }
+  int host_count() const { return static_cast<int>(hosts_.size()); }
+  int host_of(int rank) const { return host_of_[rank]; }
+  // The rank's place among those of its host.
+  int local_index(int rank) const { return local_index_[rank]; }
+  std::span<const int> ranks_on(int host) const { return hosts_[host]; }
+  std::span<const int> ranks_beside(int rank) const { return ranks_on(host_of(rank)); }
+  int fewest_per_host() const { return fewest_; }
+  int most_per_host() const { return most_; }
+
+ private:
+  std::vector<int> host_of_;
+  std::vector<int> local_index_;
+  std::vector<std::vector<int>> hosts_;
+  int fewest_ = 0;
+  int most_ = 0;
+};
+
+}  // namespace accl::plan
