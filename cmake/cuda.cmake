@@ -1,0 +1,56 @@
+# Gives the cuda room its kernels, or makes it host-only if there is no nvcc. Only the driver API is
+# used, so nothing is linked: the kernels are embedded as one image for all architectures.
+option(ACCL_WITH_CUDA "Build for GPUs if nvcc is found" ON)
+set(ACCL_CUDA_ARCHITECTURES "" CACHE STRING "As 80;90. Empty: all that nvcc supports, from V100 on")
+
+if(ACCL_WITH_CUDA)
+  find_program(ACCL_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+if(ACCL_WITH_CUDA AND ACCL_NVCC)
+  execute_process(COMMAND ${ACCL_NVCC} --version OUTPUT_VARIABLE nvcc_banner)
+  string(REGEX MATCH "release ([0-9]+)" _ "${nvcc_banner}")
+  set(nvcc_major ${CMAKE_MATCH_1})
+endif()
+
+if(NOT nvcc_major GREATER_EQUAL 12)
+  message(STATUS "ACCL: no nvcc of CUDA 12 or later, so this build is host-only")
+  set_property(TARGET accl_cuda PROPERTY SOURCES ${PROJECT_SOURCE_DIR}/csrc/cuda/absent/feeder.cpp)
+  return()
+endif()
+
+set(kernel ${PROJECT_SOURCE_DIR}/csrc/cuda/relay_kernel.cu)
+# nvcc may be a link or a wrapper, so ask it where its headers are.
+execute_process(COMMAND ${ACCL_NVCC} --dryrun -E ${kernel} ERROR_VARIABLE nvcc_steps)
+string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" _ "${nvcc_steps}")
+find_path(ACCL_CUDA_INCLUDE cuda.h HINTS ${CMAKE_MATCH_1} REQUIRED)
+
+set(architectures ${ACCL_CUDA_ARCHITECTURES})
+if(NOT architectures)
+  execute_process(COMMAND ${ACCL_NVCC} --list-gpu-arch OUTPUT_VARIABLE listed)
+  string(REGEX MATCHALL "[0-9]+" architectures "${listed}")
+  list(FILTER architectures INCLUDE REGEX "^([7-9].|...)$")
+endif()
+list(SORT architectures COMPARE NATURAL)
+foreach(architecture IN LISTS architectures)
+  list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+# PTX too, for GPUs newer than the toolkit.
+list(GET architectures -1 newest)
+list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
+
+set(image ${PROJECT_BINARY_DIR}/kernels.fatbin)
+add_custom_command(
+  OUTPUT ${image}
+  COMMAND ${ACCL_NVCC} -std=c++17 -O3 -Wno-deprecated-gpu-targets -ccbin ${CMAKE_CXX_COMPILER}
+          ${targets} -fatbin -MD -MF ${image}.d -o ${image} ${kernel}
+  DEPENDS ${kernel}
+  DEPFILE ${image}.d
+  VERBATIM)
+
+list(JOIN architectures " " architecture_text)
+target_sources(accl_cuda PRIVATE ${image})
+target_include_directories(accl_cuda SYSTEM PRIVATE ${ACCL_CUDA_INCLUDE})
+target_compile_definitions(accl_cuda PRIVATE ACCL_CUDA_ARCHITECTURES="${architecture_text}")
+set_source_files_properties(
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp
+  PROPERTIES OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS ACCL_KERNEL_IMAGE="${image}")

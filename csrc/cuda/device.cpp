@@ -1,0 +1,103 @@
+#include "cuda/device.h"
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+// The kernels, as nvcc compiled them for every architecture.
+asm(".pushsection .rodata\n"
+    ".balign 64\n"
+    ".hidden accl_kernel_image\n"
+    "accl_kernel_image: .incbin \"" ACCL_KERNEL_IMAGE
+    "\"\n"
+    ".popsection");
+extern "C" __attribute__((visibility("hidden"))) const char accl_kernel_image;
+
+namespace accl::cuda {
+namespace {
+
+Device open_device(int ordinal) {
+  const Driver& cu = driver();
+  CUdevice handle = 0;
+  if (cu.cuDeviceGet(&handle, ordinal) != CUDA_SUCCESS) {
+    fail(ErrorCode::kInvalidArgument, "this process has no CUDA device ", ordinal);
+  }
+  const RelaxedCapture relaxed;
+  Device device;
+  check(cu.cuDevicePrimaryCtxRetain(&device.context, handle), "open the GPU");
+  const CurrentDevice current(device.context);
+  CUuuid uuid{};
+  check(cu.cuDeviceGetUuid(&uuid, handle), "identify the GPU");
+  device.id = hash_text({&uuid.bytes[0], sizeof uuid.bytes}) | 1U;
+  CUmodule module = nullptr;
+  check(cu.cuModuleLoadData(&module, &accl_kernel_image), "load ACCL's kernels for this GPU");
+  check(cu.cuModuleGetFunction(&device.relay, module, "accl_relay"), "find ACCL's kernel");
+  // Asking about a kernel loads it now, and not lazily at a launch.
+  int registers = 0;
+  check(cu.cuFuncGetAttribute(&registers, CU_FUNC_ATTRIBUTE_NUM_REGS, device.relay),
+        "load ACCL's kernel");
+  return device;
+}
+
+}  // namespace
+
+const Device& Device::get(int ordinal) {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<int, Device>;
+  const std::scoped_lock lock(mutex);
+  const auto found = devices.find(ordinal);
+  if (found != devices.end()) return found->second;
+  return devices.emplace(ordinal, open_device(ordinal)).first->second;
+}
+
+CurrentDevice::CurrentDevice(CUcontext context) {
+  CUcontext current = nullptr;
+  driver().cuCtxGetCurrent(&current);
+  // If this fails, so does the next call, with a better message.
+  pushed_ = current != context && driver().cuCtxPushCurrent(context) == CUDA_SUCCESS;
+}
+
+CurrentDevice::~CurrentDevice() {
+  CUcontext popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent(&popped);
+}
+
+Stream make_stream() {
+  CUstream stream = nullptr;
+  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  return Stream(stream);
+}
+
+Event make_event() {
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "create an event");
+  return Event(event);
+}
+
+Pinned::Pinned(CUcontext context, std::span<std::byte> memory, std::shared_ptr<const void> owner)
+    : context_(context), memory_(memory), owner_(std::move(owner)) {
+  const RelaxedCapture relaxed;
+  check(driver().cuMemHostRegister(memory.data(), memory.size(),
+                                   CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+        "pin staging memory");
+  check(driver().cuMemHostGetDevicePointer(&start_, memory.data(), 0), "map staging memory");
+}
+
+Pinned::~Pinned() {
+  const RelaxedCapture relaxed;
+  const CurrentDevice current(context_);
+  driver().cuMemHostUnregister(memory_.data());
+}
+
+bool Pinned::holds(const void* address) const {
+  return address >= memory_.data() && address < memory_.data() + memory_.size();
+}
+
+CUdeviceptr Pinned::on_device(const void* address) const {
+  return start_ + (static_cast<const std::byte*>(address) - memory_.data());
+}
+
+}  // namespace accl::cuda

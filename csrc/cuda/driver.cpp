@@ -1,0 +1,64 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include "base/error.h"
+#include "cuda/feeder.h"
+
+namespace accl::cuda {
+namespace {
+
+const char* text_of(const Driver& loaded, CUresult result) {
+  const char* text = nullptr;
+  loaded.cuGetErrorString(result, &text);
+  return text != nullptr ? text : "unknown CUDA error";
+}
+
+Driver load() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    fail(ErrorCode::kUnsupported, "a GPU buffer needs NVIDIA's driver: ", dlerror());
+  }
+  using Lookup = CUresult (*)(const char*, void**, int, cuuint64_t, void*);
+  const auto lookup = reinterpret_cast<Lookup>(dlsym(library, "cuGetProcAddress_v2"));
+  const auto find = [&]<typename Function>(const char* name, Function& function) {
+    void* address = nullptr;
+    if (lookup != nullptr) {
+      lookup(name, &address, kDriverApiVersion, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    }
+    if (address == nullptr) {
+      fail(ErrorCode::kUnsupported, "NVIDIA's driver lacks ", name,
+           "; ACCL needs CUDA 12 or later");
+    }
+    function = reinterpret_cast<Function>(address);
+  };
+
+  Driver loaded;
+#define ACCL_FIND(name) find(#name, loaded.name);
+  ACCL_DRIVER_FUNCTIONS(ACCL_FIND)
+#undef ACCL_FIND
+  find("cuStreamGetCaptureInfo", loaded.get_capture_info);
+  if (const CUresult result = loaded.cuInit(0); result != CUDA_SUCCESS) {
+    fail(ErrorCode::kUnsupported, "cannot start CUDA: ", text_of(loaded, result));
+  }
+  return loaded;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver kDriver = load();
+  return kDriver;
+}
+
+void check(CUresult result, const char* action) {
+  if (result != CUDA_SUCCESS) {
+    fail(ErrorCode::kSystem, "cannot ", action, ": ", text_of(driver(), result));
+  }
+}
+
+std::string toolkit_version() { return concat(CUDA_VERSION / 1000, ".", CUDA_VERSION % 1000 / 10); }
+
+std::string architectures() { return ACCL_CUDA_ARCHITECTURES; }
+
+}  // namespace accl::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cuda.h>
+
+// The CUDA driver, loaded at run time so that one build also runs where there is none.
+namespace accl::cuda {
+
+// The version whose form of each function we use, and so the oldest driver that serves.
+inline constexpr int kDriverApiVersion = 12000;
+
+// clang-format off
+#define ACCL_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetCurrent) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuDeviceGet) \
+  X(cuDevicePrimaryCtxRetain) X(cuDeviceGetUuid) X(cuEventCreate) \
+  X(cuEventDestroy) X(cuEventRecord) X(cuEventRecordWithFlags) X(cuFuncGetAttribute) \
+  X(cuGetErrorString) X(cuGraphRetainUserObject) X(cuInit) X(cuLaunchKernel) \
+  X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyDtoDAsync) \
+  X(cuMemcpyDtoHAsync) X(cuMemcpyHtoDAsync) X(cuModuleGetFunction) X(cuModuleLoadData) \
+  X(cuStreamBatchMemOp) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamGetId) \
+  X(cuStreamIsCapturing) X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode) \
+  X(cuUserObjectCreate)
+// clang-format on
+
+struct Driver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name.
+#define ACCL_DECLARE(name) decltype(&::name) name = nullptr;
+  ACCL_DRIVER_FUNCTIONS(ACCL_DECLARE)
+#undef ACCL_DECLARE
+  // Newer toolkits declare a form with another argument.
+  CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                               const CUgraphNode**, size_t*) = nullptr;
+};
+
+// Throws kUnsupported if there is no driver, or no GPU.
+const Driver& driver();
+
+// Throws "cannot <action>: ..." unless the call succeeded.
+void check(CUresult result, const char* action);
+
+}  // namespace accl::cuda

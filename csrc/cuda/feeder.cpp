@@ -1,0 +1,275 @@
+#include "cuda/feeder.h"
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "cuda/device.h"
+#include "cuda/relay_kernel.h"
+
+namespace accl::cuda {
+namespace {
+
+// Above this, in either direction, copy engines beat the kernel's one block.
+constexpr std::size_t kMostRelayBytes = 256 * kKiB;
+
+CUdeviceptr raw(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
+
+bool fits_relay(const std::vector<Copy>& copies) {
+  std::size_t bytes = 0;
+  for (const Copy& copy : copies) bytes += copy.bytes;
+  return copies.size() <= kMostRelayCopies && bytes <= kMostRelayBytes;
+}
+
+void enqueue_copies(const std::vector<Copy>& copies, CUstream stream) {
+  const Driver& cu = driver();
+  for (const auto& [way, target, source, bytes] : copies) {
+    if (way == Copy::Way::kToHost) {
+      check(cu.cuMemcpyDtoHAsync(target, raw(source), bytes, stream), "copy from a GPU buffer");
+    } else if (way == Copy::Way::kToDevice) {
+      check(cu.cuMemcpyHtoDAsync(raw(target), source, bytes, stream), "copy to a GPU buffer");
+    } else {
+      check(cu.cuMemcpyDtoDAsync(raw(target), raw(source), bytes, stream), "copy a GPU buffer");
+    }
+  }
+}
+
+class StreamFeeder final : public Feeder {
+ public:
+  explicit StreamFeeder(Gates& gates) : gates_(gates) {}
+
+  std::unique_ptr<Scope> enter(int ordinal) override {
+    struct Entered final : Scope {
+      explicit Entered(CUcontext context) : current(context) {}
+      CurrentDevice current;
+    };
+    Lane& lane = lanes_[ordinal];
+    if (lane.device == nullptr) lane.device = &Device::get(ordinal);
+    auto scope = std::make_unique<Entered>(lane.device->context);
+    if (!lane.out) {
+      const RelaxedCapture relaxed;
+      for (Event* event : {&lane.handover, &lane.serial, &lane.captured}) *event = make_event();
+      lane.captured_out = make_stream();
+      lane.out = make_stream();
+    }
+    lane_ = &lane;
+    return scope;
+  }
+
+  std::uint64_t gpu_id() const override { return lane_->device->id; }
+
+  void pin(std::span<std::byte> memory, std::shared_ptr<const void> owner) override {
+    if (find_pinned(memory.data()) != nullptr) return;
+    pinned_.remove_if([](const Pinned& pinned) { return pinned.abandoned(); });
+    pinned_.emplace_back(lane_->device->context, memory, std::move(owner));
+  }
+
+  bool is_capturing(void* stream) override {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    check(driver().cuStreamIsCapturing(static_cast<CUstream>(stream), &status), "use the stream");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  void enqueue(const Program& program, void* handle) override {
+    auto* stream = static_cast<CUstream>(handle);
+    // Unlike its handle, a stream's id is never used again.
+    unsigned long long id = 0;
+    check(driver().cuStreamGetId(stream, &id), "use the stream");
+    if (last_stream_ != std::pair(lane_, id)) apply(stream, {wait(gates_.ended, enqueued_)});
+    // Replays are launched without our knowledge, so an event orders them with other calls.
+    const bool among_graphs = graphs_.use_count() > 1;
+    if (among_graphs) await(stream, lane_->serial);
+    feed(program, stream, lane_->out.get());
+    ++enqueued_;
+    last_stream_ = {lane_, id};
+    if (among_graphs) record(lane_->serial, stream);
+  }
+
+  void capture(const Program& program, void* handle, std::function<void()> on_release) override {
+    const Driver& cu = driver();
+    auto* stream = static_cast<CUstream>(handle);
+    if (graphs_.use_count() == 1) {
+      const RelaxedCapture relaxed;
+      apply(lane_->out.get(), {wait(gates_.ended, enqueued_)});
+      record(lane_->serial, lane_->out.get());
+    }
+    const cuuint64_t capture_id = retain_in_graph(stream, std::move(on_release));
+    if (std::exchange(lane_->last_capture, capture_id) == capture_id) {
+      await(stream, lane_->captured);
+    } else {
+      check(cu.cuStreamWaitEvent(stream, lane_->serial.get(), CU_EVENT_WAIT_EXTERNAL),
+            "order a captured call");
+    }
+    feed(program, stream, lane_->captured_out.get());
+    check(cu.cuEventRecordWithFlags(lane_->serial.get(), stream, CU_EVENT_RECORD_EXTERNAL),
+          "order a captured call");
+    record(lane_->captured, stream);
+  }
+
+ private:
+  struct Lane {
+    const Device* device = nullptr;
+    Stream out;           // Copies out, while the caller's stream copies in.
+    Stream captured_out;  // The same in captures, which hold a stream until they end.
+    Event handover;
+    Event serial;    // The last call or replay.
+    Event captured;  // The last call of the current capture.
+    std::optional<cuuint64_t> last_capture;
+  };
+  using MemOp = CUstreamBatchMemOpParams;
+
+  static void record(const Event& event, CUstream stream) {
+    check(driver().cuEventRecord(event.get(), stream), "record an event");
+  }
+  static void await(CUstream stream, const Event& event) {
+    check(driver().cuStreamWaitEvent(stream, event.get(), 0), "wait for an event");
+  }
+  static void apply(CUstream stream, std::initializer_list<MemOp> ops) {
+    check(driver().cuStreamBatchMemOp(stream, ops.size(), const_cast<MemOp*>(ops.begin()), 0),
+          "enqueue a stream memory operation");
+  }
+
+  const Pinned* find_pinned(const void* address) const {
+    const auto found =
+        std::ranges::find_if(pinned_, [&](const Pinned& pinned) { return pinned.holds(address); });
+    return found == pinned_.end() ? nullptr : &*found;
+  }
+  CUdeviceptr mapped(const void* address) const {
+    const Pinned* pinned = find_pinned(address);
+    require(pinned != nullptr, "staging memory is pinned before use");
+    return pinned->on_device(address);
+  }
+
+  MemOp wait(const std::uint32_t& word, std::uint32_t value,
+             unsigned comparison = CU_STREAM_WAIT_VALUE_GEQ) const {
+    MemOp op{};
+    op.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+    op.waitValue.address = mapped(&word);
+    op.waitValue.value = value;
+    op.waitValue.flags = comparison;
+    return op;
+  }
+  MemOp write(const std::uint32_t& word, std::uint32_t value) const {
+    MemOp op{};
+    op.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+    op.writeValue.address = mapped(&word);
+    op.writeValue.value = value;
+    return op;
+  }
+
+  cuuint64_t retain_in_graph(CUstream stream, std::function<void()> on_release) {
+    struct Hold {
+      std::shared_ptr<int> graphs;
+      std::function<void()> on_release;
+    };
+    const Driver& cu = driver();
+    CUstreamCaptureStatus status{};
+    cuuint64_t capture_id = 0;
+    CUgraph graph = nullptr;
+    check(cu.get_capture_info(stream, &status, &capture_id, &graph, nullptr, nullptr),
+          "inspect a capture");
+    const CUhostFn release = [](void* hold) {
+      const std::unique_ptr<Hold> owned(static_cast<Hold*>(hold));
+      owned->on_release();
+    };
+    CUuserObject object = nullptr;
+    check(cu.cuUserObjectCreate(&object, new Hold{graphs_, std::move(on_release)}, release, 1,
+                                CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+          "capture a call");
+    check(cu.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
+          "capture a call");
+    return capture_id;
+  }
+
+  const SliceCopies& copies_of(const Program& program, std::uint32_t slice) {
+    copies_.out.clear();
+    copies_.in.clear();
+    program.fill(slice, copies_);
+    return copies_;
+  }
+
+  void feed(const Program& program, CUstream stream, CUstream side) {
+    longest_timeout_ = std::max(longest_timeout_, program.timeout);
+    if (program.slices == 1 && program.may_spin) {
+      const SliceCopies& copies = copies_of(program, 0);
+      if (fits_relay(copies.out) && fits_relay(copies.in)) {
+        launch_relay(program.call, copies, stream);
+        return;
+      }
+    }
+    apply(stream,
+          {wait(gates_.holder, 0, CU_STREAM_WAIT_VALUE_EQ), write(gates_.holder, program.call)});
+    if (program.slices == 1) {
+      pipeline(program, stream, stream);
+      return;
+    }
+    record(lane_->handover, stream);
+    await(side, lane_->handover);
+    pipeline(program, stream, side);
+    record(lane_->handover, side);
+    await(stream, lane_->handover);
+  }
+
+  // Streams may share a hardware queue, so this order must work as a serial one: a slice goes out
+  // only after all ranks have enqueued the copies in of the slice whose slot it takes.
+  void pipeline(const Program& program, CUstream in, CUstream out) {
+    const std::uint32_t lead = program.depth - 2;
+    for (std::uint32_t step = 0; step < program.slices + lead; ++step) {
+      if (step < program.slices) {
+        if (step >= program.depth) apply(out, {wait(gates_.may_copy_out, step + 1)});
+        enqueue_copies(copies_of(program, step).out, out);
+        apply(out, {write(gates_.copied_out, step + 1)});
+      }
+      if (step < lead) continue;
+      const std::uint32_t slice = step - lead;
+      if (program.before_wait) program.before_wait(slice);
+      apply(in, {wait(gates_.may_copy_in, slice + 1)});
+      enqueue_copies(copies_of(program, slice).in, in);
+      apply(in, {write(gates_.copied_in, slice + 1)});
+    }
+  }
+
+  void launch_relay(std::uint32_t call, const SliceCopies& copies, CUstream stream) {
+    const auto patience = (2 * longest_timeout_) + std::chrono::minutes(1);
+    RelayArguments arguments{
+        .gates = reinterpret_cast<Gates*>(mapped(&gates_)),  // NOLINT(performance-no-int-to-ptr)
+        .call = call,
+        .patience_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(patience).count())};
+    const auto describe = [&](const std::vector<Copy>& list, RelayBatch& batch) {
+      for (const auto& [way, target, source, bytes] : list) {
+        batch.copies[batch.count++] = {way == Copy::Way::kToHost ? mapped(target) : raw(target),
+                                       way == Copy::Way::kToDevice ? mapped(source) : raw(source),
+                                       bytes};
+      }
+    };
+    describe(copies.out, arguments.out);
+    describe(copies.in, arguments.in);
+    void* parameter = &arguments;
+    check(driver().cuLaunchKernel(lane_->device->relay, 1, 1, 1, kRelayThreads, 1, 1, 0, stream,
+                                  &parameter, nullptr),
+          "launch ACCL's kernel");
+  }
+
+  Gates& gates_;
+  std::list<Pinned> pinned_;
+  std::map<int, Lane> lanes_;
+  Lane* lane_ = nullptr;
+  SliceCopies copies_;
+  std::uint32_t enqueued_ = 0;  // Counts what Gates::ended does.
+  std::pair<Lane*, unsigned long long> last_stream_;
+  std::shared_ptr<int> graphs_ = std::make_shared<int>();  // Each live captured call holds a copy.
+  std::chrono::milliseconds longest_timeout_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Feeder> Feeder::open(Gates& gates) {
+  driver();
+  return std::make_unique<StreamFeeder>(gates);
+}
+
+}  // namespace accl::cuda

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+namespace accl::cuda {
+
+// The words in pinned memory through which a rank's streams and its CPU hand slots back and forth.
+// One call at a time holds them. They count that call's slices from zero, and the CPU resets them
+// afterwards, so a call behaves the same when a graph replays it.
+struct Gates {
+  // A stream waits for zero, then writes its call's number, which announces the call to the CPU.
+  alignas(128) std::uint32_t holder;
+  alignas(128) std::uint32_t may_copy_out;  // CPU: slices whose slot is free.
+  alignas(128) std::uint32_t copied_out;    // Stream: slices that are in their slot.
+  alignas(128) std::uint32_t may_copy_in;   // CPU: slices whose results are ready.
+  alignas(128) std::uint32_t copied_in;     // Stream: slices whose results are on the GPU.
+  // CPU: how many uncaptured calls have ended. Never reset. It orders calls across streams.
+  alignas(128) std::uint32_t ended;
+};
+
+}  // namespace accl::cuda

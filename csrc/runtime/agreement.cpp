@@ -1,0 +1,127 @@
+#include "runtime/agreement.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/wire.h"
+#include "runtime/endpoint.h"
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+using State = transport::Request::State;
+
+constexpr int kTallyChannel = -1;
+
+}  // namespace
+
+std::uint64_t message_tag(const Call& call, std::uint64_t number, std::uint32_t slice, int channel,
+                          std::size_t bytes) {
+  return hash_of(call.signature.hash(), call.lane(), number, slice, channel, bytes);
+}
+
+Agreement::Agreement(Group& group, const Call& call, std::uint64_t number, const Tally& own,
+                     bool between_hosts)
+    : group_(group), call_(call), number_(number), between_hosts_(between_hosts), total_(own) {
+  post(group.marks(group.rank(), call.lane()).notices);
+  if (between_hosts && group.local_index() == 0) open_edges();
+}
+
+void Agreement::post(std::array<Notice, 2>& notices) {
+  Notice& notice = notices[number_ % 2];
+  notice.signature = call_.signature;
+  notice.tally = total_;
+  notice.call.store(number_, std::memory_order_release);
+}
+
+void Agreement::read_notices() {
+  const std::span<const int> local = group_.local_ranks();
+  for (; std::cmp_less(next_local_, local.size()); ++next_local_) {
+    if (local[next_local_] == group_.rank()) continue;
+    const Notice& notice = group_.marks(local[next_local_], call_.lane()).notices[number_ % 2];
+    if (notice.call.load(std::memory_order_acquire) != number_) return;
+    disagrees_ = notice.signature != call_.signature;
+    if (disagrees_) return;
+    total_.add(notice.tally);
+  }
+  if (!between_hosts_) {
+    stage_ = Stage::kReached;
+  } else {
+    stage_ = edges_.empty() ? Stage::kFromAbove : Stage::kFromBelow;
+  }
+}
+
+void Agreement::open_edges() {
+  const plan::Topology& topology = group_.topology();
+  const int host = topology.host_of(group_.rank());
+  std::vector<int> hosts{host < 2 ? 1 - host : (host / 2) - 1};
+  for (const int child : {(2 * host) + 2, (2 * host) + 3}) {
+    if (child < topology.host_count()) hosts.push_back(child);
+  }
+  edges_.resize(hosts.size());
+  for (std::size_t index = 0; index < hosts.size(); ++index) {
+    Edge& edge = edges_[index];
+    edge.send = edge.receive =
+        group_.request(topology.ranks_on(hosts[index]).front(), transport::Channel::kPlan,
+                       message_tag(call_, number_, 0, kTallyChannel, 0));
+    edge.send.data = writable_bytes_of(edge.sent);
+    edge.receive.data = writable_bytes_of(edge.received);
+    group_.messenger().receive(edge.receive);
+  }
+}
+
+void Agreement::send(Edge& edge) {
+  edge.sent = total_;
+  group_.messenger().send(edge.send);
+}
+
+void Agreement::climb() {
+  Edge& parent = edges_.front();
+  const std::span<Edge> children = std::span(edges_).subspan(1);
+  if (stage_ == Stage::kFromBelow && std::ranges::all_of(children, [](const Edge& e) {
+        return e.receive.state == State::kDone;
+      })) {
+    for (const Edge& child : children) total_.add(child.received);
+    send(parent);
+    stage_ = Stage::kFromAbove;
+  }
+  if (stage_ == Stage::kFromAbove && parent.receive.state == State::kDone) {
+    // A root hears the other root's half. Any other host hears the whole.
+    if (group_.topology().host_of(group_.rank()) >= 2) total_ = {};
+    total_.add(parent.received);
+    for (Edge& child : children) send(child);
+    post(group_.marks(group_.rank(), call_.lane()).totals);
+    stage_ = Stage::kToBelow;
+  }
+  if (stage_ == Stage::kToBelow &&
+      std::ranges::all_of(edges_, [](const Edge& e) { return e.send.state == State::kDone; })) {
+    stage_ = Stage::kReached;
+  }
+}
+
+bool Agreement::advance() {
+  const Stage before = stage_;
+  if (stage_ == Stage::kReading) read_notices();
+  if (stage_ == Stage::kReading || stage_ == Stage::kReached) return stage_ != before;
+  if (!edges_.empty()) {
+    climb();
+  } else {
+    const Notice& totals =
+        group_.marks(group_.local_ranks().front(), call_.lane()).totals[number_ % 2];
+    if (totals.call.load(std::memory_order_acquire) == number_) {
+      total_ = totals.tally;
+      stage_ = Stage::kReached;
+    }
+  }
+  return stage_ != before;
+}
+
+bool Agreement::awaits(transport::PeerId peer) const {
+  return std::ranges::any_of(edges_, [&](const Edge& edge) {
+    return edge.send.peer == peer &&
+           (edge.send.state == State::kPending || edge.receive.state == State::kPending);
+  });
+}
+
+}  // namespace accl::runtime

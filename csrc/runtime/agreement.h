@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/board.h"
+#include "transport/messenger.h"
+
+namespace accl::runtime {
+
+class Group;
+
+// Finds out whether all ranks are making the same call, and sums their tallies.
+//
+// Inside a host, every rank reads every other's notice. Between hosts a message's tag holds the
+// signature, so a message from a different call never matches, and Health explains the stall. Where
+// a plan's own messages do not show enough, the hosts' first ranks pass the tally up and down a
+// binary tree with two roots.
+class Agreement {
+ public:
+  Agreement(Group& group, const Call& call, std::uint64_t number, const Tally& own,
+            bool between_hosts);
+
+  // Returns whether anything moved.
+  bool advance();
+
+  bool host_agrees() const { return stage_ > Stage::kReading; }
+  bool host_disagrees() const { return disagrees_; }
+  bool reached() const { return stage_ == Stage::kReached; }
+  const Tally& total() const { return total_; }
+  bool awaits(transport::PeerId peer) const;
+
+ private:
+  enum class Stage : std::uint8_t { kReading, kFromBelow, kFromAbove, kToBelow, kReached };
+  struct Edge {
+    Tally sent;
+    Tally received;
+    transport::Request send;
+    transport::Request receive;
+  };
+
+  void read_notices();
+  void open_edges();
+  void send(Edge& edge);
+  void climb();
+  void post(std::array<Notice, 2>& notices);
+
+  Group& group_;
+  const Call& call_;
+  std::uint64_t number_;
+  bool between_hosts_;
+  Stage stage_ = Stage::kReading;
+  bool disagrees_ = false;
+  int next_local_ = 0;
+  Tally total_;
+  std::vector<Edge> edges_;  // To the parent, then to the children.
+};
+
+// The tag of one of a call's messages.
+std::uint64_t message_tag(const Call& call, std::uint64_t number, std::uint32_t slice, int channel,
+                          std::size_t bytes);
+
+}  // namespace accl::runtime

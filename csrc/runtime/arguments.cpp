@@ -1,0 +1,192 @@
+#include "runtime/arguments.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "base/types.h"
+
+namespace accl::runtime {
+namespace {
+
+constexpr std::size_t kMostBytes = std::size_t{1} << 46;
+
+template <typename... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  fail(ErrorCode::kInvalidArgument, parts...);
+}
+
+std::string describe_memory(int device) {
+  return device == kHostMemory ? "in host memory" : concat("on GPU ", device);
+}
+
+void check_buffer(const Buffer& buffer, std::string_view role) {
+  if (buffer.count > kMostBytes / size_of(buffer.type)) {
+    refuse("the ", role, " has ", buffer.count, " elements, which is over the limit of 64 TiB");
+  }
+  if (buffer.data == nullptr && buffer.count != 0) refuse("the ", role, " is a null pointer");
+  if (buffer.device < kHostMemory) refuse("the ", role, " is on device ", buffer.device);
+}
+
+void check_rank(int rank, int size, std::string_view role) {
+  if (rank < 0 || rank >= size) {
+    refuse(role, " ", rank, " is out of range: the group has ranks 0 to ", size - 1);
+  }
+}
+
+bool overlap(std::span<std::byte> one, std::span<std::byte> other) {
+  return !one.empty() && !other.empty() && one.data() < other.data() + other.size() &&
+         other.data() < one.data() + one.size();
+}
+
+}  // namespace
+
+CallBuilder::CallBuilder(Collective collective, int rank, int size) : rank_(rank), size_(size) {
+  call_.signature.collective = collective;
+}
+
+void CallBuilder::set_root(int root) {
+  check_rank(root, size_, "root");
+  call_.signature.root = root;
+}
+
+void CallBuilder::set_reduction(const Reduction& reduction) {
+  const DataType type = call_.signature.type;
+  if (!supports(type, reduction.op)) {
+    refuse("op ", name_of(reduction.op), " has no meaning for ", name_of(type));
+  }
+  const bool whole =
+      std::trunc(reduction.factor) == reduction.factor && std::abs(reduction.factor) < 0x1p63;
+  if (reduction.op == ReduceOp::kPremulSum && kind_of(type) == TypeKind::kInteger && !whole) {
+    refuse("the factor for ", name_of(type), " must be a whole number, not ", reduction.factor);
+  }
+  call_.signature.op = reduction.op;
+  call_.factor = reduction.factor;
+}
+
+void CallBuilder::adopt(const Buffer& buffer, std::string_view role) {
+  check_buffer(buffer, role);
+  if (!std::exchange(has_type_, true)) {
+    call_.signature.type = buffer.type;
+    call_.device = buffer.device;
+  } else if (buffer.type != call_.signature.type) {
+    refuse("the ", role, " is ", name_of(buffer.type), ", but the call's other data is ",
+           name_of(call_.signature.type));
+  } else if (buffer.device != call_.device) {
+    refuse("the ", role, " is ", describe_memory(buffer.device), ", but the call's other data is ",
+           describe_memory(call_.device));
+  }
+}
+
+void CallBuilder::match_count(std::size_t count, std::string_view role) {
+  if (call_.uneven()) return;
+  if (!std::exchange(has_count_, true)) call_.signature.count = count;
+  if (count != call_.signature.count) {
+    refuse("the ", role, " has ", count, " elements, but must have ", call_.signature.count);
+  }
+}
+
+BlockList CallBuilder::single(const Buffer& buffer, std::string_view role) {
+  adopt(buffer, role);
+  match_count(buffer.count, role);
+  (role == "input" ? input_blocks_ : output_blocks_) = 1;
+  return {buffer.data, buffer.bytes()};
+}
+
+BlockList CallBuilder::per_rank(Blocks blocks, std::string_view role) {
+  (role == "input" ? input_blocks_ : output_blocks_) = size_;
+  if (std::cmp_equal(blocks.size(), size_)) {
+    for (const Buffer& block : blocks) {
+      adopt(block, role);
+      match_count(block.count, role == "input" ? "input block" : "output block");
+    }
+    return BlockList(blocks);
+  }
+  if (blocks.size() != 1) {
+    refuse("the ", role, " has ", blocks.size(), " blocks, but the group has ", size_, " ranks");
+  }
+  const Buffer& whole = blocks.front();
+  adopt(whole, role);
+  if (has_count_ && whole.count != call_.signature.count * size_) {
+    refuse("the ", role, " has ", whole.count, " elements, but must have ",
+           call_.signature.count * size_, ": ", call_.signature.count, " for each of ", size_,
+           " ranks");
+  }
+  if (whole.count % size_ != 0) {
+    refuse("the ", role, " has ", whole.count, " elements, which ", size_,
+           " ranks cannot share equally");
+  }
+  return {whole.data, whole.bytes() / size_};
+}
+
+void CallBuilder::balance_blocks() {
+  for (int peer = 0; peer < size_; ++peer) {
+    const std::size_t sent = call_.input[peer].size();
+    const std::size_t expected = call_.output[peer].size();
+    if (peer == rank_ && sent != expected) {
+      const std::size_t element = size_of(call_.signature.type);
+      refuse("rank ", rank_, " sends itself ", sent / element, " elements, but expects ",
+             expected / element);
+    }
+    call_.balance += hash_of(rank_, peer, sent) - hash_of(peer, rank_, expected);
+    call_.block_bytes = std::max({call_.block_bytes, sent, expected});
+  }
+}
+
+void CallBuilder::check_overlap() {
+  if (input_blocks_ == 0 || output_blocks_ == 0) return;
+  // Comparing every pair would cost the square of the ranks, so that is left for the rare call
+  // whose buffers' spans meet.
+  const auto hull = [](const BlockList& list, int blocks) {
+    std::span<std::byte> all;
+    for (int block = 0; block < blocks; ++block) {
+      const std::span<std::byte> one = list[block];
+      if (all.empty()) all = one;
+      if (one.empty()) continue;
+      all = {std::min(all.data(), one.data()),
+             std::max(all.data() + all.size(), one.data() + one.size())};
+    }
+    return all;
+  };
+  if (!overlap(hull(call_.input, input_blocks_), hull(call_.output, output_blocks_))) return;
+  for (int in = 0; in < input_blocks_; ++in) {
+    for (int out = 0; out < output_blocks_; ++out) {
+      if (!overlap(call_.input[in], call_.output[out])) continue;
+      const bool paired = input_blocks_ == output_blocks_ ? in == out : in + out == rank_;
+      if (!paired || call_.input[in].data() != call_.output[out].data()) {
+        refuse("the input and the output overlap, but not as an in-place call's do");
+      }
+      call_.in_place = call_.uneven();
+    }
+  }
+}
+
+Call CallBuilder::finish() {
+  if (call_.uneven()) {
+    balance_blocks();
+  } else {
+    call_.block_bytes = call_.signature.count * size_of(call_.signature.type);
+  }
+  check_overlap();
+  return std::move(call_);
+}
+
+void check_transfers(std::span<const Transfer> transfers, int size) {
+  for (const Transfer& transfer : transfers) {
+    check_buffer(transfer.buffer, "buffer");
+    const int device = transfer.buffer.device;
+    if (device != transfers.front().buffer.device) {
+      refuse("one buffer of the batch is ", describe_memory(device), ", and another ",
+             describe_memory(transfers.front().buffer.device));
+    }
+    if (transfer.peer != kAnySource || transfer.direction == Transfer::Direction::kSend) {
+      check_rank(transfer.peer, size, "peer");
+    } else if (device != kHostMemory) {
+      refuse("a receive into a GPU buffer must name its source");
+    }
+  }
+}
+
+}  // namespace accl::runtime

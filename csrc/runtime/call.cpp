@@ -1,0 +1,23 @@
+#include "runtime/call.h"
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+namespace accl::runtime {
+
+std::uint64_t Signature::hash() const {
+  return hash_of(count, root, collective, type, op, rejected);
+}
+
+BlockList::BlockList(std::span<const Buffer> buffers) {
+  listed_.reserve(buffers.size());
+  for (const Buffer& buffer : buffers) {
+    listed_.emplace_back(static_cast<std::byte*>(buffer.data), buffer.bytes());
+  }
+}
+
+std::string describe_call(Collective collective, Lane lane, std::uint64_t number) {
+  return concat(lane == Lane::kDevice ? "CUDA " : "", name_of(collective), " #", number);
+}
+
+}  // namespace accl::runtime

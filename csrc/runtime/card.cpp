@@ -1,0 +1,72 @@
+#include "runtime/card.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <fstream>
+
+#include "base/numbers.h"
+
+namespace accl::runtime {
+namespace {
+
+constexpr std::size_t kMostAddresses = 256;
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+// Host names repeat across machines, and differ between containers on one.
+std::uint64_t machine_id() {
+  std::string boot_id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  return hash_text(boot_id.empty() ? host_name() : boot_id);
+}
+
+// Abstract Unix sockets, through which ranks pass their memory, reach only this far.
+std::uint64_t network_namespace() {
+  struct stat status{};
+  return stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
+}
+
+}  // namespace
+
+Card Card::of_this_thread() {
+  static const std::uint64_t kImage = Token::random().words[0];
+  Card card{.machine = machine_id(),
+            .process = hash_of(kImage, getpid()),
+            .host_name = runtime::host_name(),
+            .pid = static_cast<std::uint32_t>(getpid())};
+  card.host = hash_of(card.machine, network_namespace());
+  return card;
+}
+
+Card Card::read(WireReader& reader) {
+  Card card{.endpoint = reader.get<std::uint64_t>(),
+            .secret = reader.get<Token>(),
+            .host = reader.get<std::uint64_t>(),
+            .machine = reader.get<std::uint64_t>(),
+            .process = reader.get<std::uint64_t>(),
+            .host_name = reader.get_text(),
+            .pid = reader.get<std::uint32_t>(),
+            .port = reader.get<std::uint16_t>()};
+  card.addresses.resize(reader.get_below(kMostAddresses + 1));
+  for (transport::Address& address : card.addresses) address = reader.get<transport::Address>();
+  return card;
+}
+
+void Card::write(WireWriter& writer) const {
+  writer.put(endpoint).put(secret).put(host).put(machine).put(process).put_text(host_name);
+  const auto listed = std::span(addresses).first(std::min(addresses.size(), kMostAddresses));
+  writer.put(pid).put(port).put(static_cast<std::uint32_t>(listed.size()));
+  for (const transport::Address& address : listed) writer.put(address);
+}
+
+std::string describe_rank(int rank, const Card& card) {
+  return concat("rank ", rank, " (host ", card.host_name, ", pid ", card.pid, ")");
+}
+
+}  // namespace accl::runtime

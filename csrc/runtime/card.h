@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/token.h"
+#include "base/wire.h"
+#include "transport/address.h"
+
+namespace accl::runtime {
+
+// What the other ranks of a group need to know of one.
+struct Card {
+  std::uint64_t endpoint = 0;
+  Token secret;               // Admits connections to the endpoint.
+  std::uint64_t host = 0;     // Equal for ranks that can map each other's memory.
+  std::uint64_t machine = 0;  // Equal for ranks under one kernel, which may share a GPU.
+  std::uint64_t process = 0;
+  std::string host_name;
+  std::uint32_t pid = 0;
+  std::uint16_t port = 0;
+  std::vector<transport::Address> addresses;
+
+  // This thread's card, without an endpoint's fields.
+  static Card of_this_thread();
+  static Card read(WireReader& reader);
+  void write(WireWriter& writer) const;
+};
+
+// As "rank 3 (host b, pid 911)".
+std::string describe_rank(int rank, const Card& card);
+
+}  // namespace accl::runtime

@@ -1,0 +1,204 @@
+#include "accl/communicator.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/settings.h"
+#include "runtime/arguments.h"
+#include "runtime/member.h"
+#include "runtime/rendezvous.h"
+
+namespace accl {
+namespace {
+
+using runtime::CallBuilder;
+using runtime::Member;
+
+void take_place_of(Member& member, Collective collective, const std::string& reason) {
+  runtime::Call call{.signature = {.collective = collective, .rejected = 1}, .rejection = reason};
+  member.run(std::move(call), {.async = true});
+}
+
+// Runs a collective whose arguments `describe` gives.
+template <typename Describe>
+Work run(Member& member, Collective collective, const CallOptions& options,
+         const Describe& describe) {
+  member.check_usable();
+  runtime::Call call;
+  try {
+    CallBuilder builder(collective, member.group().rank(), member.group().size());
+    describe(builder);
+    call = builder.finish();
+    if (call.device != kHostMemory) member.check_device(call.device);
+  } catch (const Error& error) {
+    take_place_of(member, collective, error.what());
+    fail(error.code(), member.group().place(name_of(collective)), ": ", error.what());
+  }
+  return member.run(std::move(call), options);
+}
+
+}  // namespace
+
+Communicator::Communicator(const UniqueId& id, int rank, int size, Config config) {
+  if (size < 1 || size > runtime::kMostRanks) {
+    fail(ErrorCode::kInvalidArgument, "a group has 1 to ", runtime::kMostRanks, " ranks, not ",
+         size);
+  }
+  if (rank < 0 || rank >= size) {
+    fail(ErrorCode::kInvalidArgument, "rank ", rank, " is out of range for a group of ", size);
+  }
+  check_settings();
+  const runtime::Invitation invitation = runtime::Invitation::read(id);
+  member_ = std::make_unique<Member>(runtime::Endpoint::of_this_thread(), invitation.group_id(),
+                                     std::move(config));
+  member_->form(rank, runtime::meet(invitation, rank, size, member_->endpoint()->card(),
+                                    member_->group().config()));
+}
+
+Communicator::Communicator(std::unique_ptr<Member> member) : member_(std::move(member)) {}
+Communicator::Communicator(Communicator&& other) noexcept = default;
+Communicator& Communicator::operator=(Communicator&& other) noexcept = default;
+Communicator::~Communicator() = default;
+
+int Communicator::rank() const { return member_->group().rank(); }
+int Communicator::size() const { return member_->group().size(); }
+const std::string& Communicator::name() const { return member_->group().config().name; }
+
+Work Communicator::all_reduce(const Buffer& input, const Buffer& output, Reduction reduction,
+                              const CallOptions& options) {
+  return run(*member_, Collective::kAllReduce, options, [&](CallBuilder& call) {
+    call.set_input(input);
+    call.set_output(output);
+    call.set_reduction(reduction);
+  });
+}
+
+Work Communicator::all_gather(const Buffer& input, Blocks output, const CallOptions& options) {
+  return run(*member_, Collective::kAllGather, options, [&](CallBuilder& call) {
+    call.set_input(input);
+    call.set_output(output);
+  });
+}
+
+Work Communicator::reduce_scatter(Blocks input, const Buffer& output, Reduction reduction,
+                                  const CallOptions& options) {
+  return run(*member_, Collective::kReduceScatter, options, [&](CallBuilder& call) {
+    call.set_output(output);
+    call.set_input(input);
+    call.set_reduction(reduction);
+  });
+}
+
+Work Communicator::broadcast(const Buffer& input, const Buffer& output, int root,
+                             const CallOptions& options) {
+  return run(*member_, Collective::kBroadcast, options, [&](CallBuilder& call) {
+    call.set_root(root);
+    if (rank() == root) call.set_input(input);
+    call.set_output(output);
+  });
+}
+
+Work Communicator::reduce(const Buffer& input, const Buffer& output, int root, Reduction reduction,
+                          const CallOptions& options) {
+  return run(*member_, Collective::kReduce, options, [&](CallBuilder& call) {
+    call.set_root(root);
+    call.set_input(input);
+    if (rank() == root) call.set_output(output);
+    call.set_reduction(reduction);
+  });
+}
+
+Work Communicator::gather(const Buffer& input, Blocks output, int root,
+                          const CallOptions& options) {
+  return run(*member_, Collective::kGather, options, [&](CallBuilder& call) {
+    call.set_root(root);
+    call.set_input(input);
+    if (rank() == root) call.set_output(output);
+  });
+}
+
+Work Communicator::scatter(Blocks input, const Buffer& output, int root,
+                           const CallOptions& options) {
+  return run(*member_, Collective::kScatter, options, [&](CallBuilder& call) {
+    call.set_root(root);
+    call.set_output(output);
+    if (rank() == root) call.set_input(input);
+  });
+}
+
+Work Communicator::all_to_all(Blocks input, Blocks output, const CallOptions& options) {
+  return run(*member_, Collective::kAllToAll, options, [&](CallBuilder& call) {
+    call.set_input(input);
+    call.set_output(output);
+  });
+}
+
+Work Communicator::barrier(const CallOptions& options) {
+  return run(*member_, Collective::kBarrier, options, [](CallBuilder&) {});
+}
+
+Work Communicator::transfer(std::span<const Transfer> transfers, const CallOptions& options) {
+  member_->check_usable();
+  if (transfers.empty()) return {};
+  try {
+    runtime::check_transfers(transfers, size());
+  } catch (const Error& error) {
+    fail(error.code(), member_->group().place("a transfer"), ": ", error.what());
+  }
+  if (transfers[0].buffer.device != kHostMemory) member_->check_device(transfers[0].buffer.device);
+  return member_->run(std::vector(transfers.begin(), transfers.end()), options);
+}
+
+Work Communicator::send(const Buffer& buffer, int peer, int tag, const CallOptions& options) {
+  return transfer(std::array{Transfer{Transfer::Direction::kSend, buffer, peer, tag}}, options);
+}
+
+Work Communicator::receive(const Buffer& buffer, int peer, int tag, const CallOptions& options) {
+  return transfer(std::array{Transfer{Transfer::Direction::kReceive, buffer, peer, tag}}, options);
+}
+
+void Communicator::reject(Collective collective, const std::string& reason) {
+  run(*member_, collective, {}, [&](CallBuilder&) { fail(ErrorCode::kInvalidArgument, reason); });
+  fail(ErrorCode::kInternal, "ACCL bug: a rejected call ran");
+}
+
+std::optional<Communicator> Communicator::split(int color, int key, std::optional<Config> config) {
+  member_->check_usable();
+  const runtime::Group& parent = member_->group();
+  const std::uint64_t id = member_->next_split_id(color);
+  // Made before the exchange, after which a quicker rank's messages may arrive.
+  std::unique_ptr<Member> child;
+  if (color >= 0) {
+    if (!config) {
+      config = parent.config();
+      config->name = concat(name(), "/", color);
+    }
+    child = std::make_unique<Member>(member_->endpoint(), id, std::move(*config));
+  }
+
+  std::array own{color, key};
+  std::vector<std::array<int, 2>> all(size());
+  all_gather({own.data(), own.size(), DataType::kInt32},
+             std::array{Buffer{all.data(), all.size() * own.size(), DataType::kInt32}});
+  if (!child) return {};
+
+  std::vector<std::pair<int, int>> order;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (all[peer][0] == color) order.emplace_back(all[peer][1], peer);
+  }
+  std::ranges::sort(order);
+  std::vector<runtime::Card> cards;
+  cards.reserve(order.size());
+  for (const auto& [ignored, peer] : order) cards.push_back(parent.card(peer));
+  const auto place = std::ranges::find(order, std::pair(key, rank())) - order.begin();
+  child->form(static_cast<int>(place), std::move(cards));
+  return Communicator(std::move(child));
+}
+
+void Communicator::synchronize() { member_->synchronize(); }
+std::exception_ptr Communicator::error() const { return member_->group().error(); }
+void Communicator::abort(const std::string& reason) { member_->group().abort(reason); }
+void Communicator::close() { member_->close(); }
+
+}  // namespace accl

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace accl::runtime {
+
+class Group;
+
+// The outcome of one call, which its Work and its operation share.
+class Completion {
+ public:
+  explicit Completion(std::weak_ptr<Group> group) : group_(std::move(group)) {}
+
+  // For the driver. Only the first call counts.
+  void finish(Group& group, const std::exception_ptr& error = nullptr);
+
+  bool done() const { return done_; }
+  std::exception_ptr error() const { return done_ ? error_ : nullptr; }
+  // Returns whether it is done. Throws only what Config::interrupt throws.
+  bool wait(std::optional<std::chrono::milliseconds> limit = {});
+  void then(std::function<void(std::exception_ptr)> callback);
+
+  std::atomic<int> source{-1};
+
+ private:
+  std::weak_ptr<Group> group_;
+  std::atomic<bool> done_{false};
+  std::exception_ptr error_;
+  std::mutex mutex_;
+  std::vector<std::function<void(std::exception_ptr)>> callbacks_;
+};
+
+}  // namespace accl::runtime

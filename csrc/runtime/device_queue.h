@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "cuda/gates.h"
+#include "runtime/operation.h"
+
+namespace accl::runtime {
+
+class Group;
+
+// The CPU's side of a CUDA call that has been enqueued, or captured in a graph.
+struct DeviceJob {
+  std::shared_ptr<Group> group;
+  std::function<std::unique_ptr<Operation>()> start;
+  std::uint32_t slices = 1;
+  std::shared_ptr<Completion> completion;  // Null if it is captured, and so may run many times.
+  std::uint32_t rejections_before = 0;
+};
+
+// Starts whichever job a stream announces through the gates, and resets them when it has ended.
+// It never calls CUDA. Only the driver uses it, but for empty() and spoiled().
+class DeviceQueue {
+ public:
+  explicit DeviceQueue(cuda::Gates& gates) : gates_(gates) {}
+
+  void add(std::uint32_t call, DeviceJob job);
+  // For a graph that is gone, or a call that could not be enqueued.
+  void remove(std::uint32_t call);
+  // Ends the group's jobs with its error. Their streams are released as they arrive.
+  void fail(Group& group);
+  bool advance();
+
+  bool holds(const Group& group) const;
+  bool may_start(const Group& group) const;
+  bool is_unfinished(const Group& group) const;
+
+  bool empty() const { return count_ == 0; }
+  // Whether a rank that did not learn of a failure may yet write into the ring.
+  bool spoiled() const { return spoiled_; }
+  void spoil() { spoiled_ = true; }
+
+ private:
+  static bool must_wait(const DeviceJob& job);
+  bool begin(DeviceJob& job);
+  bool release(const DeviceJob& job);
+  void reset();
+
+  cuda::Gates& gates_;
+  std::map<std::uint32_t, DeviceJob> jobs_;
+  std::uint32_t current_ = 0;
+  bool started_ = false;
+  bool current_removed_ = false;
+  std::optional<Clock::time_point> failed_at_;
+  std::uint32_t ended_ = 0;
+  std::atomic<std::size_t> count_{0};
+  std::atomic<bool> spoiled_{false};
+};
+
+}  // namespace accl::runtime

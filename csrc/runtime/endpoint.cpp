@@ -1,0 +1,138 @@
+#include "runtime/endpoint.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+Card with_identity(Card card) {
+  card.endpoint = Token::random().words[0] | 1U;
+  card.secret = Token::random();
+  return card;
+}
+
+}  // namespace
+
+std::shared_ptr<Endpoint> Endpoint::of_this_thread() {
+  thread_local std::weak_ptr<Endpoint> own;
+  const Card card = Card::of_this_thread();
+  std::shared_ptr<Endpoint> endpoint = own.lock();
+  if (endpoint && !endpoint->inherited() && endpoint->card_.host == card.host &&
+      !endpoint->device_queue_.spoiled()) {
+    return endpoint;
+  }
+  // A forked child has none of its parent's threads or mappings to clean up.
+  endpoint.reset(new Endpoint(card), [](const Endpoint* old) {
+    if (!old->inherited()) delete old;
+  });
+  endpoint->engine_.start();
+  own = endpoint;
+  return endpoint;
+}
+
+void Endpoint::release(std::shared_ptr<Endpoint> endpoint) {
+  if (endpoint->inherited()) return;
+  static std::mutex mutex;
+  static auto& lingering = *new std::vector<std::shared_ptr<Endpoint>>;
+  std::vector<std::shared_ptr<Endpoint>> unused;  // Destroyed outside the lock.
+  const std::scoped_lock lock(mutex);
+  if (std::ranges::find(lingering, endpoint) == lingering.end()) {
+    lingering.push_back(std::move(endpoint));
+  }
+  const auto idle = std::ranges::partition(
+      lingering, [](const auto& one) { return one->inherited() || !one->device_queue_.empty(); });
+  std::ranges::move(idle, std::back_inserter(unused));
+  lingering.erase(idle.begin(), idle.end());
+}
+
+Endpoint::Endpoint(Card card)
+    : card_(with_identity(std::move(card))),
+      messenger_(card_.endpoint),
+      shm_(poller_, messenger_, card_.endpoint, card_.secret),
+      gates_(*reinterpret_cast<cuda::Gates*>(shm_.arena().pinned().data())),
+      device_queue_(gates_),
+      engine_(*this, poller_, shm_.arena().asleep()) {}
+
+Endpoint::~Endpoint() = default;
+
+void Endpoint::check_process() const {
+  if (inherited()) {
+    fail(ErrorCode::kInvalidArgument,
+         "this group belongs to the parent process, and cannot be used after a fork");
+  }
+}
+
+void Endpoint::run(const std::function<void()>& task) {
+  check_process();
+  std::atomic<bool> done = false;
+  std::exception_ptr error;
+  engine_.post(
+      [&, this] {
+        try {
+          task();
+        } catch (...) {
+          error = std::current_exception();
+        }
+        Engine& engine = engine_;  // The caller's frame may be gone once it sees `done`.
+        done = true;
+        engine.notify();
+      },
+      true);
+  while (!engine_.wait(done, Engine::kTick)) {
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+void Endpoint::add(const std::shared_ptr<Group>& group) {
+  messenger_.open(group->id(), *group);
+  groups_.push_back(group);
+}
+
+void Endpoint::flush_briefly() {
+  const Clock::time_point deadline = Clock::now() + (4 * Engine::kTick);
+  do {
+    advance_transports();
+  } while (!messenger_.flushed() && Clock::now() < deadline &&
+           (poller_.poll(std::chrono::milliseconds(1)), true));
+}
+
+bool Endpoint::advance_transports() {
+  bool moved = false;
+  try {
+    moved = shm_.progress();
+  } catch (const Error& error) {
+    // Only a group that is waiting for connections can be hurt by a failure to accept one.
+    for (const auto& group : groups_) {
+      if (group->busy()) group->fail(error);
+    }
+  }
+  return messenger_.progress() || moved;
+}
+
+bool Endpoint::advance() {
+  bool moved = advance_transports();
+  moved |= device_queue_.advance();
+  for (const auto& group : groups_) moved |= group->advance();
+  if (moved) {
+    device_queue_.advance();
+    std::erase_if(groups_, [](const auto& group) { return group->closed() && !group->busy(); });
+  }
+  return moved;
+}
+
+void Endpoint::tick(Clock::time_point now) {
+  for (const auto& group : groups_) group->tick(now);
+}
+
+Engine::Pending Endpoint::pending() const {
+  if (!device_queue_.empty()) return Engine::Pending::kPolled;
+  const bool busy = std::ranges::any_of(groups_, [](const auto& group) { return group->busy(); });
+  return busy || !messenger_.flushed() ? Engine::Pending::kWakes : Engine::Pending::kNothing;
+}
+
+bool Endpoint::uses_sockets() const { return false; }
+
+}  // namespace accl::runtime

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "cuda/feeder.h"
+#include "runtime/card.h"
+#include "runtime/device_queue.h"
+#include "runtime/engine.h"
+#include "transport/shm_transport.h"
+
+namespace accl::runtime {
+
+class Group;
+
+// What one rank's groups share: the engine, the transports, staging memory and the order of CUDA
+// calls. Each thread that makes groups has one, so ranks may be processes or threads.
+class Endpoint final : private Engine::Machine {
+ public:
+  static std::shared_ptr<Endpoint> of_this_thread();
+  // Lets go of an endpoint. One that streams or graphs still refer to is kept until they are done.
+  static void release(std::shared_ptr<Endpoint> endpoint);
+
+  explicit Endpoint(Card card);
+  ~Endpoint() override;
+
+  // For any thread.
+  const Card& card() const { return card_; }
+  Engine& engine() { return engine_; }
+  cuda::Gates& gates() const { return gates_; }
+  // Has the driver run `task`, and returns when it has. Its exception is thrown here.
+  void run(const std::function<void()>& task);
+  bool inherited() const { return generation_ != fork_generation(); }
+  // Throws in a forked child.
+  void check_process() const;
+
+  // The callers' side of CUDA calls, under its mutex.
+  struct Feeding {
+    std::mutex mutex;
+    std::unique_ptr<cuda::Feeder> feeder;
+    std::uint32_t last_call = 0;
+  };
+  Feeding& feeding() { return feeding_; }
+
+  // For the driver.
+  transport::Messenger& messenger() { return messenger_; }
+  transport::ShmTransport& shm() { return shm_; }
+  DeviceQueue& device_queue() { return device_queue_; }
+  std::vector<const std::byte*>& reduce_inputs() { return reduce_inputs_; }
+  void add(const std::shared_ptr<Group>& group);
+  // The pool is never waited for, since ranks may run their groups in different orders.
+  bool borrow_pool() { return !std::exchange(pool_lent_, true); }
+  void return_pool() { pool_lent_ = false; }
+  // Gives queued notes a moment to leave.
+  void flush_briefly();
+
+ private:
+  bool advance() override;
+  void tick(Clock::time_point now) override;
+  Engine::Pending pending() const override;
+  bool uses_sockets() const override;
+  bool advance_transports();
+
+  std::uint32_t generation_ = fork_generation();
+  Card card_;
+  transport::Poller poller_;
+  transport::Messenger messenger_;
+  transport::ShmTransport shm_;
+  cuda::Gates& gates_;
+  Feeding feeding_;
+  bool pool_lent_ = false;
+  std::vector<const std::byte*> reduce_inputs_;
+  DeviceQueue device_queue_;
+  std::vector<std::shared_ptr<Group>> groups_;
+  Engine engine_;  // Last, so that its thread stops first.
+};
+
+}  // namespace accl::runtime

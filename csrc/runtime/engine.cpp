@@ -1,0 +1,193 @@
+#include "runtime/engine.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "base/spin.h"
+#include "transport/bell.h"
+
+namespace accl::runtime {
+namespace {
+
+using std::chrono::microseconds;
+
+// A wait spins, then yields so that a rank on the same core can run, then sleeps.
+constexpr auto kSpin = microseconds(2);
+constexpr auto kYield = microseconds(400);
+// After a CUDA call the next is often close behind, and waking up would cost more than the call.
+constexpr auto kDeviceYield = microseconds(1500);
+constexpr auto kLongestDeviceNap = microseconds(2000);
+constexpr int kPassesPerClockReading = 8;
+
+}  // namespace
+
+Engine::Engine(Machine& machine, transport::Poller& poller, std::atomic<std::uint32_t>& asleep)
+    : machine_(machine), poller_(poller), asleep_(asleep) {}
+
+void Engine::start() {
+  // The thread inherits this mask, so that signals go to the program's own threads.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  thread_ = std::thread([this] { serve(); });
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+Engine::~Engine() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  for_thread_.notify_one();
+  transport::wake(poller_.waker());
+  if (thread_.joinable()) thread_.join();
+}
+
+void Engine::post(std::function<void()> task, bool will_wait) {
+  std::unique_lock lock(mutex_);
+  inbox_.push_back(std::move(task));
+  has_mail_.store(true, std::memory_order_relaxed);
+  if (has_driver_) {
+    lock.unlock();
+    transport::Bell::fence();
+    if (asleep_.load(std::memory_order_relaxed) != 0) transport::wake(poller_.waker());
+  } else if (!will_wait) {
+    wants_thread_ = true;
+    lock.unlock();
+    for_thread_.notify_one();
+  }
+}
+
+bool Engine::pass() {
+  const bool had_mail = has_mail_.load(std::memory_order_relaxed);
+  if (had_mail) {
+    {
+      const std::scoped_lock lock(mutex_);
+      mail_.swap(inbox_);
+      has_mail_.store(false, std::memory_order_relaxed);
+    }
+    for (const std::function<void()>& task : mail_) task();
+    mail_.clear();
+  }
+  return machine_.advance() || had_mail;
+}
+
+void Engine::sleep(Clock::duration limit) {
+  asleep_.store(1, std::memory_order_relaxed);
+  transport::Bell::fence();
+  if (pass()) {
+    last_move_ = Clock::now();
+  } else {
+    poller_.poll(limit);
+  }
+  asleep_.store(0, std::memory_order_relaxed);
+}
+
+void Engine::drive(const std::atomic<bool>* done, Clock::duration limit) {
+  const auto finished = [&] { return done != nullptr && done->load(std::memory_order_relaxed); };
+  Clock::time_point deadline{};
+  for (;;) {
+    bool moved = false;
+    for (int passes = 0; passes < kPassesPerClockReading && !moved; ++passes) {
+      moved = pass();
+      if (finished()) return;
+      if (machine_.uses_sockets()) {
+        poller_.poll({});
+        break;
+      }
+      cpu_relax();
+    }
+    const Clock::time_point now = Clock::now();
+    if (deadline == Clock::time_point{}) {
+      deadline = now + limit;
+      if (done != nullptr) last_move_ = now;
+    }
+    if (moved) last_move_ = now;
+    if (now >= next_tick_) {
+      next_tick_ = now + kTick;
+      poller_.poll({});
+      pass();
+      machine_.tick(now);
+      if (finished()) return;
+    }
+    if (now >= deadline || stopping_) return;
+
+    const Pending pending = machine_.pending();
+    if (pending == Pending::kPolled) last_polled_ = now;
+    const bool near_device = now - last_polled_ < kDeviceYield;
+    if (done == nullptr && pending == Pending::kNothing && !near_device) return;
+    const Clock::duration idle = now - last_move_;
+    if (idle < kSpin) continue;
+    if (idle < (near_device ? kDeviceYield : kYield)) {
+      sched_yield();
+      continue;
+    }
+    Clock::duration nap = std::min(deadline, next_tick_) - now;
+    // A nap is a small part of the time already waited, which bounds the delay that it adds.
+    if (near_device) nap = std::min({nap, idle / 32, Clock::duration(kLongestDeviceNap)});
+    sleep(nap);
+    if (finished()) return;
+  }
+}
+
+void Engine::resign(std::unique_lock<std::mutex>& lock) {
+  const bool unfinished = machine_.pending() != Pending::kNothing;
+  lock.lock();
+  has_driver_ = false;
+  wants_thread_ = unfinished || !inbox_.empty();
+  if (followers_ != 0) for_followers_.notify_all();
+  if (wants_thread_) for_thread_.notify_one();
+}
+
+bool Engine::wait(const std::atomic<bool>& done, Clock::duration limit) {
+  std::unique_lock lock(mutex_);
+  if (has_driver_) {
+    const Clock::time_point start = Clock::now();
+    const auto can_go_on = [&] { return done || !has_driver_; };
+    while (!can_go_on() && Clock::now() - start < microseconds(30)) {
+      lock.unlock();
+      sched_yield();
+      lock.lock();
+    }
+    ++followers_;
+    const bool in_time = for_followers_.wait_until(lock, start + limit, can_go_on);
+    --followers_;
+    if (!in_time) return false;
+    limit -= Clock::now() - start;
+  }
+  if (done) return true;
+  has_driver_ = true;
+  lock.unlock();
+  drive(&done, limit);
+  resign(lock);
+  return done;
+}
+
+void Engine::notify() {
+  // Both this and the flag are sequentially consistent: a follower that we miss sees the flag.
+  if (followers_ == 0) return;
+  const std::scoped_lock lock(mutex_);
+  for_followers_.notify_all();
+}
+
+void Engine::serve() {
+  pthread_setname_np(pthread_self(), "accl-progress");
+  prctl(PR_SET_TIMERSLACK, 1000);  // In nanoseconds. The default would double the shortest naps.
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    // An idle rank still answers its peers' questions, once a tick.
+    for_thread_.wait_for(lock, kTick, [&] { return stopping_ || (wants_thread_ && !has_driver_); });
+    if (has_driver_ || stopping_) continue;
+    has_driver_ = true;
+    lock.unlock();
+    drive(nullptr, std::chrono::hours(1));
+    resign(lock);
+  }
+}
+
+}  // namespace accl::runtime

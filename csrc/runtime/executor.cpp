@@ -1,0 +1,270 @@
+#include "runtime/executor.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#include "reduce/reduce.h"
+#include "runtime/endpoint.h"
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+using plan::Action;
+using State = transport::Request::State;
+
+double divisor_of(plan::Division division, int ranks) {
+  const double power = std::bit_ceil(static_cast<unsigned>(ranks));
+  switch (division) {
+    case plan::Division::kWhole:
+      return ranks;
+    case plan::Division::kEarly:
+      return power;
+    case plan::Division::kLate:
+      return ranks / power;
+    case plan::Division::kNone:
+      break;
+  }
+  return 1;
+}
+
+}  // namespace
+
+Executor::Executor(Group& group, Call call)
+    : Operation(call.timeout),
+      group_(group),
+      call_(std::move(call)),
+      on_device_(call_.lane() == Lane::kDevice) {}
+
+Executor::~Executor() {
+  if (holds_pool_) group_.endpoint().return_pool();
+}
+
+std::string Executor::describe() const {
+  return describe_call(call_.signature.collective, call_.lane(), number_);
+}
+
+void Executor::begin() {
+  LaneHistory& history = group_.history(call_.lane());
+  number_ = ++history.number;
+  history.signature = call_.signature;
+  follows_single_slice_ = std::exchange(history.was_single_slice, false);
+
+  const bool wants = wants_pool(group_, call_);
+  holds_pool_ = wants && group_.endpoint().borrow_pool();
+  const bool data_shows_agreement = call_.plan->hears_all_hosts && call_.block_bytes != 0 && !wants;
+  agreement_.emplace(group_, call_, number_, Tally{call_.balance, holds_pool_ ? 0U : 1U},
+                     group_.topology().host_count() > 1 && !data_shows_agreement);
+  just_begun_ = true;
+}
+
+bool Executor::choose_layout() {
+  if (on_device_) {
+    layout_.emplace(group_, call_, Staging::kDeviceRing);
+    return true;
+  }
+  if (wants_pool(group_, call_)) {
+    if (!agreement_->reached()) return false;
+    if (agreement_->total().without_pool == 0) {
+      layout_.emplace(group_, call_, Staging::kPool);
+      return true;
+    }
+    if (std::exchange(holds_pool_, false)) group_.endpoint().return_pool();
+  }
+  // Each call starts in the next slot, so a run of short calls never waits for a slot.
+  layout_.emplace(group_, call_, Staging::kBoard, number_ % Board::kSlots);
+  group_.history(Lane::kHost).was_single_slice = layout_->slicing().slices == 1 && !call_.uneven();
+  return true;
+}
+
+bool Executor::host_has_retired(std::uint64_t number, std::uint32_t slices) const {
+  return std::ranges::all_of(group_.local_ranks(), [&](int rank) {
+    return group_.marks(rank, call_.lane()).retired.reached(number, slices);
+  });
+}
+
+bool Executor::can_admit() const {
+  const plan::Slicing& slicing = layout_->slicing();
+  if (admitted_ == slicing.slices || admitted_ - retired_ == slicing.depth) return false;
+  if (admitted_ >= slicing.depth) return host_has_retired(number_, admitted_ - slicing.depth + 1);
+  // Large slots are handed over clean. Small ones may still be read for the call before.
+  return layout_->staging() != Staging::kBoard || (admitted_ == 0 && follows_single_slice_) ||
+         agreement_->host_agrees() || host_has_retired(number_, 0);
+}
+
+void Executor::admit() {
+  const std::uint32_t slice = admitted_++;
+  Flight& flight = flight_of(slice);
+  flight.step = flight.next_request = 0;
+  flight.requests.clear();
+  if (on_device_) write_gate(group_.endpoint().gates().may_copy_out, admitted_);
+  for (const plan::Step& step : call_.plan->steps) {
+    if (step.engine != plan::Engine::kNetwork) continue;
+    const std::size_t bytes = layout_->length(step.extent, slice);
+    if (bytes == 0) continue;
+    const bool sends = step.action == Action::kSend;
+    transport::Request& request = flight.requests.emplace_back(
+        group_.request(step.peer, transport::Channel::kPlan,
+                       message_tag(call_, number_, slice, step.channel, bytes)));
+    request.data = {layout_->address(sends ? call_.plan->sources_of(step)[0] : step.target, slice),
+                    bytes};
+    // Marks a receive, until the list has stopped growing.
+    if (!sends) request.state = State::kPending;
+  }
+  for (transport::Request& request : flight.requests) {
+    if (request.state == State::kPending) group_.messenger().receive(request);
+  }
+}
+
+void Executor::reduce(const plan::Step& step, std::uint32_t slice, std::size_t bytes) const {
+  std::vector<const std::byte*>& inputs = group_.endpoint().reduce_inputs();
+  inputs.clear();
+  for (const plan::Ref& source : call_.plan->sources_of(step)) {
+    inputs.push_back(layout_->address(source, slice));
+  }
+  const Signature& signature = call_.signature;
+  const bool averages = signature.op == ReduceOp::kAverage;
+  reduce::combine({.type = signature.type,
+                   .op = signature.op,
+                   .inputs = inputs,
+                   .output = layout_->address(step.target, slice),
+                   .count = bytes / size_of(signature.type),
+                   .divisor = averages ? divisor_of(step.division, group_.size()) : 1});
+}
+
+// A neighbour that has failed may have put its large slots to another use under us.
+bool Executor::slots_are_sound() const {
+  return layout_->staging() == Staging::kBoard || !group_.neighbour_failed();
+}
+
+bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) {
+  if (step.engine == plan::Engine::kFromDevice) {
+    return read_gate(group_.endpoint().gates().copied_out) > slice;
+  }
+  if (step.engine == plan::Engine::kToDevice) return true;  // Retiring the slice opens their gate.
+  const std::size_t bytes = layout_->length(step.extent, slice);
+  if (bytes == 0 && step.extent.chunks != 0) return true;
+
+  const auto source = [&] { return layout_->address(call_.plan->sources_of(step)[0], slice); };
+  switch (step.action) {
+    case Action::kCopy:
+      if (std::byte* target = layout_->address(step.target, slice); target != source()) {
+        std::memcpy(target, source(), bytes);
+      }
+      return true;
+    case Action::kScale:
+      reduce::scale(call_.signature.type, source(), layout_->address(step.target, slice),
+                    bytes / size_of(call_.signature.type), call_.factor);
+      return true;
+    case Action::kReduce:
+      reduce(step, slice, bytes);
+      return true;
+    case Action::kSignal:
+      group_.marks(group_.rank(), call_.lane()).signals[step.channel].set(number_, slice + 1);
+      return true;
+    case Action::kWait:
+      return group_.marks(step.peer, call_.lane())
+                 .signals[step.channel]
+                 .reached(number_, slice + 1) &&
+             agreement_->host_agrees();
+    case Action::kSend:
+      // A message vouches for its whole host's signatures.
+      if (!agreement_->host_agrees() || !slots_are_sound()) return false;
+      group_.messenger().send(flight.requests[flight.next_request++]);
+      return true;
+    case Action::kReceive:
+      if (flight.requests[flight.next_request].state != State::kDone) return false;
+      ++flight.next_request;
+      return true;
+  }
+  return false;
+}
+
+bool Executor::run_steps(std::uint32_t slice) {
+  const std::vector<plan::Step>& steps = call_.plan->steps;
+  const std::size_t limit = slice == retired_ ? steps.size() : flight_of(slice - 1).step;
+  Flight& flight = flight_of(slice);
+  const std::size_t first = flight.step;
+  while (flight.step < limit && run(steps[flight.step], slice, flight)) ++flight.step;
+  return flight.step != first;
+}
+
+bool Executor::agreed() const { return agreement_->reached() && agreement_->total().balance == 0; }
+
+// The last slice releases the stream, so it waits for everything that could still fail the call.
+bool Executor::open_to_device(std::uint32_t slice) {
+  if (slice == admitted_ || flight_of(slice).step < call_.plan->steps.size()) return false;
+  if (slice + 1 == layout_->slicing().slices && !(agreed() && slots_are_sound())) return false;
+  write_gate(group_.endpoint().gates().may_copy_in, ++opened_);
+  return true;
+}
+
+bool Executor::retire() {
+  if (retired_ == admitted_) return false;
+  const Flight& flight = flight_of(retired_);
+  const auto is_done = [](const transport::Request& r) { return r.state == State::kDone; };
+  if (flight.step < call_.plan->steps.size() || !std::ranges::all_of(flight.requests, is_done)) {
+    return false;
+  }
+  cuda::Gates& gates = group_.endpoint().gates();
+  if (on_device_ && read_gate(gates.copied_in) <= retired_) return false;
+  const bool last = retired_ + 1 == layout_->slicing().slices;
+  if (last && !(agreed() && slots_are_sound())) return false;
+  ++retired_;
+  // The next call's zero stands for every slice of this one, however many a peer has.
+  group_.marks(group_.rank(), call_.lane())
+      .retired.set(number_ + (last ? 1 : 0), last ? 0 : retired_);
+  return true;
+}
+
+// Large slots go on to other groups, so they are kept until no neighbour uses them.
+bool Executor::can_finish() const {
+  if (retired_ < layout_->slicing().slices) return false;
+  return layout_->staging() == Staging::kBoard ||
+         std::ranges::all_of(group_.local_ranks(), [&](int rank) {
+           return group_.marks(rank, call_.lane()).retired.reached(number_ + 1, 0) ||
+                  group_.has_departed(rank);
+         });
+}
+
+bool Executor::advance() {
+  if (!agreement_) begin();
+  bool progressed = std::exchange(just_begun_, false);
+  // A first slice is staged before any notice is read, so that those misses overlap the copy.
+  if (!progressed) progressed = agreement_->advance();
+  if (!disputed && (agreement_->host_disagrees() || (agreement_->reached() && !agreed()))) {
+    disputed = true;
+    group_.health().dispute(*this, !agreement_->host_disagrees());
+  }
+  if (layout_ || choose_layout()) {
+    for (std::uint32_t slice = retired_; slice < admitted_; ++slice) progressed |= run_steps(slice);
+    if (can_admit()) {
+      admit();
+      run_steps(admitted_ - 1);
+      progressed = true;
+    }
+    while (on_device_ && open_to_device(opened_)) progressed = true;
+    while (retire()) progressed = true;
+    finished = can_finish();
+  }
+  if (progressed) group_.ring_neighbours();
+  return progressed || finished;
+}
+
+bool Executor::needs(int rank) const {
+  if (!agreement_) return false;
+  if (group_.is_local(rank)) {
+    return retired_ < (layout_ ? layout_->slicing().slices : 1) &&
+           !group_.marks(rank, call_.lane()).retired.reached(number_ + 1, 0);
+  }
+  const transport::PeerId peer = group_.card(rank).endpoint;
+  return agreement_->awaits(peer) || std::ranges::any_of(flights_, [&](const Flight& flight) {
+           return std::ranges::any_of(flight.requests, [&](const transport::Request& request) {
+             return request.peer == peer && request.state != State::kDone;
+           });
+         });
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "runtime/agreement.h"
+#include "runtime/layout.h"
+#include "runtime/operation.h"
+
+namespace accl::runtime {
+
+// Runs a collective: its plan once for each slice, with several slices in flight.
+//
+// Slices pass every step in order, so one count for each signal says how far a rank has come. A
+// slice takes its slot once every rank of the host has retired the slice that had it before.
+class Executor final : public Operation {
+ public:
+  static constexpr std::uint32_t kMostDepth = 16;
+
+  Executor(Group& group, Call call);
+  ~Executor() override;
+
+  bool advance() override;
+  bool needs(int rank) const override;
+  std::string describe() const override;
+  const Call* call() const override { return &call_; }
+
+ private:
+  struct Flight {
+    std::size_t step = 0;
+    std::vector<transport::Request> requests;  // In the order of the plan's network steps.
+    std::size_t next_request = 0;
+  };
+
+  void begin();
+  bool choose_layout();
+  bool can_admit() const;
+  void admit();
+  bool run_steps(std::uint32_t slice);
+  bool run(const plan::Step& step, std::uint32_t slice, Flight& flight);
+  void reduce(const plan::Step& step, std::uint32_t slice, std::size_t bytes) const;
+  bool open_to_device(std::uint32_t slice);
+  bool retire();
+  bool can_finish() const;
+  bool host_has_retired(std::uint64_t number, std::uint32_t slices) const;
+  bool agreed() const;
+  bool slots_are_sound() const;
+  Flight& flight_of(std::uint32_t slice) { return flights_[slice % layout_->slicing().depth]; }
+
+  Group& group_;
+  Call call_;
+  bool on_device_;
+  std::uint64_t number_ = 0;
+  bool follows_single_slice_ = false;
+  bool holds_pool_ = false;
+  std::optional<Agreement> agreement_;
+  std::optional<Layout> layout_;
+  std::array<Flight, kMostDepth> flights_;
+  std::uint32_t admitted_ = 0;
+  std::uint32_t opened_ = 0;  // Slices that the stream may copy in.
+  std::uint32_t retired_ = 0;
+  bool just_begun_ = false;
+};
+
+}  // namespace accl::runtime

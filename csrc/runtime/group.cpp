@@ -1,0 +1,271 @@
+#include "runtime/group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/endpoint.h"
+
+namespace accl::runtime {
+namespace {
+
+// How long closing waits to learn whether the other ranks rejected a call too.
+constexpr auto kRejectionPatience = std::chrono::milliseconds(2500);
+// How long closing waits for its last words to leave.
+constexpr auto kFlushPatience = std::chrono::milliseconds(3000);
+
+bool is_rejected(const Operation& operation) {
+  return operation.call() != nullptr && operation.call()->signature.rejected != 0;
+}
+
+}  // namespace
+
+Group::Group(const std::shared_ptr<Endpoint>& endpoint, std::uint64_t id, Config config)
+    : endpoint_(*endpoint), weak_endpoint_(endpoint), id_(id), config_(std::move(config)) {}
+
+bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milliseconds> limit) {
+  const std::shared_ptr<Endpoint> endpoint = weak_endpoint_.lock();
+  if (!endpoint) return done;
+  endpoint->check_process();
+  Clock::time_point deadline = Clock::time_point::max();
+  if (limit)
+    deadline = Clock::now() + std::min<std::chrono::milliseconds>(*limit, std::chrono::years(10));
+  Clock::duration turn = limit ? std::min(*limit, Engine::kTick) : Engine::kTick;
+  while (!endpoint->engine().wait(done, turn)) {
+    try {
+      if (config_.interrupt) config_.interrupt();
+    } catch (...) {
+      abort("interrupted");
+      throw;
+    }
+    turn = std::min<Clock::duration>(Engine::kTick, deadline - Clock::now());
+    if (turn <= Clock::duration::zero()) return done;
+  }
+  return true;
+}
+
+// Returns only once the driver has let go of every buffer.
+void Group::abort(const std::string& reason) {
+  endpoint_.run([&] {
+    const std::string who = cards_.empty() ? "this rank" : describe(rank_);
+    fail(Error(ErrorCode::kAborted, concat("group \"", config_.name, "\" was aborted by ", who,
+                                           reason.empty() ? "" : ": ", reason)),
+         true);
+  });
+}
+
+std::string Group::place(std::string_view what) const {
+  return concat(what, " in group \"", config_.name, "\"");
+}
+
+std::optional<int> Group::rank_of(transport::PeerId peer) const {
+  const auto found = ranks_.find(peer);
+  return found == ranks_.end() ? std::nullopt : std::optional(found->second);
+}
+
+const transport::Arena& Group::arena(int rank) const {
+  return rank == rank_ ? endpoint_.shm().arena() : neighbour(rank)->arena;
+}
+
+bool Group::neighbour_failed() const {
+  // Orders our reads of their slots before these.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return std::ranges::any_of(local_ranks_, [&](int rank) { return has_failed(rank); });
+}
+
+void Group::ring_neighbours() const {
+  transport::Bell::fence();
+  for (const auto& neighbour : neighbours_) {
+    if (neighbour) neighbour->bell.ring();
+  }
+}
+
+transport::Messenger& Group::messenger() const { return endpoint_.messenger(); }
+
+transport::Request Group::request(int peer, transport::Channel channel, std::uint64_t tag) const {
+  return {.peer = peer == kAnySource ? transport::kAnyPeer : cards_[peer].endpoint,
+          .group = id_,
+          .channel = channel,
+          .tag = tag};
+}
+
+void Group::submit(std::unique_ptr<Operation> operation) {
+  if (failed_) {
+    operation->completion->finish(*this, error_);
+  } else if (operation->call() == nullptr) {
+    transfers_.push_back(std::move(operation));
+  } else {
+    if (is_rejected(*operation)) ++rejections_;
+    collectives_.push_back(std::move(operation));
+  }
+}
+
+Operation* Group::running(Lane lane) const {
+  if (lane == Lane::kDevice) return on_device_.get();
+  return collectives_.empty() ? nullptr : collectives_.front().get();
+}
+
+void Group::for_each_running(const std::function<void(Operation&)>& visit) {
+  for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
+    if (Operation* operation = running(lane)) visit(*operation);
+  }
+  for (const auto& transfer : transfers_) visit(*transfer);
+}
+
+bool Group::expects_calls(Lane lane) const {
+  return lane == Lane::kHost ? !collectives_.empty() : endpoint_.device_queue().may_start(*this);
+}
+
+template <typename Action>
+void Group::guarded(const Action& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    fail(error);
+  } catch (const std::exception& error) {
+    fail(Error(ErrorCode::kSystem,
+               concat(place("a call"), " failed on rank ", rank_, ": ", error.what())));
+  }
+}
+
+bool Group::step(Operation& operation) {
+  const bool moved = operation.advance();
+  operation.moved |= moved;
+  if (operation.finished && operation.completion) operation.completion->finish(*this);
+  return moved;
+}
+
+bool Group::advance_calls() {
+  bool moved = false;
+  while (!collectives_.empty()) {
+    moved |= step(*collectives_.front());
+    if (!collectives_.front()->finished) break;
+    if (is_rejected(*collectives_.front())) ++settled_rejections_;
+    collectives_.pop_front();
+  }
+  for (auto transfer = transfers_.begin(); transfer != transfers_.end();) {
+    moved |= step(**transfer);
+    transfer = (*transfer)->finished ? transfers_.erase(transfer) : std::next(transfer);
+  }
+  if (on_device_) {
+    moved |= step(*on_device_);
+    if (on_device_->finished) on_device_.reset();
+  }
+  return moved;
+}
+
+bool Group::advance() {
+  bool moved = false;
+  if (!failed_) {
+    guarded([&] {
+      if (formed_) moved = advance_forming();
+      if (!formed_) moved |= advance_calls();
+      if (reported_) throw *reported_;
+    });
+    moved |= failed_;
+  }
+  return drains_.empty() ? moved : advance_drains() || moved;
+}
+
+void Group::tick(Clock::time_point now) {
+  if (!failed_ && !formed_ && topology_) guarded([&] { health_.tick(now); });
+}
+
+bool Group::busy() const {
+  return formed_ || !collectives_.empty() || !transfers_.empty() || !drains_.empty();
+}
+
+void Group::drain(std::shared_ptr<Completion> drained, bool closing) {
+  drains_.push_back({std::move(drained), closing, Clock::now()});
+}
+
+bool Group::advance_drains() {
+  Drain& drain = drains_.front();
+  const Clock::duration waited = Clock::now() - drain.started;
+  const Operation* front = running(Lane::kHost);
+  if (drain.closing && front != nullptr && is_rejected(*front) && waited > kRejectionPatience) {
+    fail(Error(ErrorCode::kMismatch, concat(describe(*front), ": ", describe(rank_),
+                                            " made a bad call (", front->call()->rejection, ")")),
+         true);
+  }
+  const auto is_awaited = [&](const auto& one) {
+    return !(drain.closing && one->is_only_listening());
+  };
+  if (!failed_ && (!collectives_.empty() || std::ranges::any_of(transfers_, is_awaited) ||
+                   endpoint_.device_queue().is_unfinished(*this))) {
+    return false;
+  }
+  if (drain.closing && !closed_) {
+    leave();
+    drain.started = Clock::now();
+    return true;
+  }
+  if (drain.closing && !messenger().flushed() && waited < kFlushPatience) return false;
+  drain.completion->finish(*this, drain.closing ? nullptr : error());
+  drains_.pop_front();
+  return true;
+}
+
+void Group::end_calls(const std::exception_ptr& error) {
+  error_ = error;
+  failed_ = true;
+  messenger().drop(id_);
+  const auto end = [&](auto& operations) {
+    for (const auto& operation : std::exchange(operations, {})) {
+      operation->completion->finish(*this, error);
+    }
+  };
+  end(collectives_);
+  end(transfers_);
+  on_device_.reset();
+  endpoint_.device_queue().fail(*this);
+  if (formed_) std::exchange(formed_, nullptr)->finish(*this, error);
+}
+
+void Group::leave() {
+  closed_ = true;
+  if (!failed_) {
+    end_calls(std::make_exception_ptr(
+        Error(ErrorCode::kAborted, concat("group \"", config_.name, "\" is closed"))));
+  }
+  std::vector<transport::PeerId> members;
+  for (const Card& card : cards_) members.push_back(card.endpoint);
+  messenger().close(id_, members);
+  endpoint_.shm().take(id_);
+}
+
+void Group::fail(const Error& error, bool by_own_wish) {
+  if (failed_) return;
+  if (board_) board_->failed(local_index()) = true;
+  health_.announce(error);
+  if (!by_own_wish && !formed_ && config_.on_failure) {
+    // The callback may end the process, so the news goes out first.
+    endpoint_.flush_briefly();
+    config_.on_failure(error, endpoint_.device_queue().holds(*this));
+  }
+  end_calls(std::make_exception_ptr(error));
+}
+
+void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) {
+  if (!topology_) {
+    early_news_.emplace_back(
+        [this, peer, copy = std::vector(note.begin(), note.end())] { on_control(peer, copy); });
+    return;
+  }
+  const std::optional<int> from = rank_of(peer);
+  if (!from || reported_) return;
+  try {
+    if (!failed_) health_.on_note(*from, note);
+  } catch (const Error& error) {
+    reported_ = error;
+  }
+}
+
+void Group::on_departure(transport::PeerId peer, const std::string& loss) {
+  if (!topology_) {
+    early_news_.emplace_back([this, peer, loss] { on_departure(peer, loss); });
+  } else if (const std::optional<int> rank = rank_of(peer)) {
+    departures_.try_emplace(*rank, Departure{Clock::now(), loss});
+  }
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,169 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "accl/communicator.h"
+#include "plan/topology.h"
+#include "runtime/board.h"
+#include "runtime/card.h"
+#include "runtime/health.h"
+#include "transport/shm_transport.h"
+
+namespace accl::runtime {
+
+class Endpoint;
+
+struct LaneHistory {
+  std::uint64_t number = 0;  // Of the last collective begun. The first is 1.
+  Signature signature;
+  bool was_single_slice = false;  // On every rank, in the small slots.
+};
+
+struct Departure {
+  Clock::time_point time;
+  std::string loss;  // Empty if the rank left in good order.
+
+  std::string what() const { return loss.empty() ? "has closed the group" : loss; }
+};
+
+// One rank's state in a group. What is fixed once it has formed may be read from any thread, as may
+// the first block of methods; the rest is the driver's.
+class Group final : public transport::GroupListener, public std::enable_shared_from_this<Group> {
+ public:
+  Group(const std::shared_ptr<Endpoint>& endpoint, std::uint64_t id, Config config);
+
+  std::uint64_t id() const { return id_; }
+  const Config& config() const { return config_; }
+  Endpoint& endpoint() const { return endpoint_; }
+  bool failed() const { return failed_; }
+  std::exception_ptr error() const { return failed_ ? error_ : nullptr; }
+  // Waits for the driver to set `done`, and heeds Config::interrupt. Returns false after `limit`.
+  bool wait(const std::atomic<bool>& done, std::optional<std::chrono::milliseconds> limit);
+  void abort(const std::string& reason);
+  // As 'all_reduce #4 in group "dp"'.
+  std::string place(std::string_view what) const;
+
+  // Starts to connect to the ranks on this host. `formed` finishes when that is done.
+  void form(int rank, std::vector<Card> cards, std::shared_ptr<Completion> formed);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(cards_.size()); }
+  const plan::Topology& topology() const { return *topology_; }
+  const Card& card(int rank) const { return cards_[rank]; }
+  std::optional<int> rank_of(transport::PeerId peer) const;
+  std::span<const int> local_ranks() const { return local_ranks_; }
+  int local_index() const { return topology_->local_index(rank_); }
+  bool is_local(int rank) const { return topology_->host_of(rank) == topology_->host_of(rank_); }
+  // Whether another process on this machine counts as a different host.
+  bool has_hidden_neighbour() const { return has_hidden_neighbour_; }
+  std::string describe(int rank) const { return describe_rank(rank, cards_[rank]); }
+  std::string describe(const Operation& operation) const { return place(operation.describe()); }
+
+  // These take a rank on this host.
+  LaneMarks& marks(int rank, Lane lane) const {
+    return board_->marks(topology_->local_index(rank), lane);
+  }
+  std::byte* small_slots(int rank) const { return board_->slots(topology_->local_index(rank)); }
+  const transport::Arena& arena(int rank) const;
+  // Null for this rank.
+  const std::shared_ptr<transport::Neighbour>& neighbour(int rank) const {
+    return neighbours_[topology_->local_index(rank)];
+  }
+  bool has_failed(int rank) const { return board_->failed(topology_->local_index(rank)); }
+
+  bool neighbour_failed() const;
+  void ring_neighbours() const;
+  transport::Messenger& messenger() const;
+  transport::Request request(int peer, transport::Channel channel, std::uint64_t tag) const;
+  Health& health() { return health_; }
+  LaneHistory& history(Lane lane) { return history_[static_cast<std::size_t>(lane)]; }
+  const std::map<int, Departure>& departures() const { return departures_; }
+  bool has_departed(int rank) const { return departures_.contains(rank); }
+
+  // Host collectives run one after another, and transfers all at once.
+  void submit(std::unique_ptr<Operation> operation);
+  // The CUDA call that holds the endpoint's gates, if it is this group's.
+  void run_on_device(std::unique_ptr<Operation> operation) { on_device_ = std::move(operation); }
+  Operation* running(Lane lane) const;
+  void for_each_running(const std::function<void(Operation&)>& visit);
+  bool expects_calls(Lane lane) const;
+  // Rejected calls that this rank has made, and those that all ranks turned out to have rejected.
+  std::uint32_t rejections() const { return rejections_; }
+  std::uint32_t settled_rejections() const { return settled_rejections_; }
+  // Finishes `drained` once the calls submitted so far have. If `closing`, then leaves the group.
+  void drain(std::shared_ptr<Completion> drained, bool closing);
+
+  bool advance();
+  void tick(Clock::time_point now);
+  bool busy() const;
+  bool closed() const { return closed_; }
+  // Ends every call with `error`, here and on the other ranks. Only the first failure counts.
+  void fail(const Error& error, bool by_own_wish = false);
+
+  void on_control(transport::PeerId peer, std::span<const std::byte> note) override;
+  void on_departure(transport::PeerId peer, const std::string& loss) override;
+
+ private:
+  struct Drain {
+    std::shared_ptr<Completion> completion;
+    bool closing = false;
+    Clock::time_point started;
+  };
+
+  // Runs `action`, and fails the group with whatever it throws.
+  template <typename Action>
+  void guarded(const Action& action);
+  bool step(Operation& operation);
+  bool advance_forming();
+  bool advance_calls();
+  bool advance_drains();
+  void end_calls(const std::exception_ptr& error);
+  void leave();
+
+  Endpoint& endpoint_;
+  std::weak_ptr<Endpoint> weak_endpoint_;
+  std::uint64_t id_;
+  Config config_;
+
+  int rank_ = 0;
+  std::vector<Card> cards_;
+  std::unordered_map<transport::PeerId, int> ranks_;
+  std::optional<plan::Topology> topology_;
+  std::span<const int> local_ranks_;
+  std::vector<std::shared_ptr<transport::Neighbour>> neighbours_;
+  std::optional<Board> board_;
+  bool has_hidden_neighbour_ = false;
+
+  // While it forms.
+  std::shared_ptr<Completion> formed_;
+  Clock::time_point forming_since_;
+  Fd board_memory_;
+  std::size_t boards_given_ = 1;
+  std::vector<std::function<void()>> early_news_;  // From ranks that formed sooner.
+
+  std::deque<std::unique_ptr<Operation>> collectives_;
+  std::list<std::unique_ptr<Operation>> transfers_;
+  std::unique_ptr<Operation> on_device_;
+  std::list<Drain> drains_;
+  std::array<LaneHistory, kLaneCount> history_;
+  std::uint32_t rejections_ = 0;
+  std::uint32_t settled_rejections_ = 0;
+
+  Health health_{*this};
+  std::map<int, Departure> departures_;
+  std::optional<Error> reported_;  // A failure heard inside the messenger, which we act on outside.
+  std::atomic<bool> failed_{false};
+  std::exception_ptr error_;
+  bool closed_ = false;
+};
+
+}  // namespace accl::runtime

@@ -1,0 +1,114 @@
+#include "runtime/layout.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+using transport::Arena;
+
+static std::size_t knob(const char* name, std::size_t fallback) {
+  const char* v = getenv(name);
+  return v ? atol(v) : fallback;
+}
+
+constexpr std::uint32_t kRingSlots = 4;
+constexpr std::uint32_t kNetworkSlots = 8;
+
+bool crosses_hosts(const Group& group) { return group.topology().host_count() > 1; }
+
+// A pipeline of n slices wastes about one slice's time filling and draining, and pays a fixed cost
+// for each. Their sum is least where the slice is the geometric mean of the message and the bytes
+// that move in that fixed time.
+std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
+  const plan::Plan& plan = *call.plan;
+  if (call.uneven()) return Arena::kBytes;
+  const double in_slot = static_cast<double>(call.block_bytes) / plan.chunks * plan.cells;
+  const double slices =
+      std::max(1.0, std::round(std::sqrt(in_slot / static_cast<double>(bytes_per_fixed_cost))));
+  return std::max<std::size_t>(
+      1, divide_up(call.block_bytes, plan.chunks * static_cast<std::size_t>(slices)));
+}
+
+plan::SlotBudget budget_for(const Group& group, const Call& call, Staging staging) {
+  static const std::size_t kDeviceCost = knob("K_DEVCOST", 256) * kKiB;
+  static const std::size_t kDeviceSlots = knob("K_DEVSLOTS", kRingSlots);
+  static const std::size_t kBoardChunk = knob("K_BCHUNK", 64) * kKiB;
+  static const std::size_t kPoolChunk = knob("K_PCHUNK", 128) * kKiB;
+  static const std::size_t kPoolDepth = knob("K_PDEPTH", 2);
+  static const std::size_t kNetCost = knob("K_NETCOST", 32) * kKiB;
+  static const std::size_t kNetSlots = knob("K_NETSLOTS", kNetworkSlots);
+  const bool crosses = crosses_hosts(group);
+  if (staging == Staging::kDeviceRing) {
+    const std::uint32_t depth = crosses ? kNetSlots : kDeviceSlots;
+    return {Arena::kDeviceRingBytes / depth, depth, balanced_chunk(call, kDeviceCost)};
+  }
+  if (staging == Staging::kBoard) {
+    return {Board::kSlotBytes, Board::kSlots, crosses ? Board::kSlotBytes : kBoardChunk};
+  }
+  if (crosses)
+    return {Arena::kPoolBytes / kNetSlots, static_cast<std::uint32_t>(kNetSlots),
+            balanced_chunk(call, kNetCost)};
+  // Inside a host, slots that stay in the cache matter more than fewer slices.
+  return {std::min(Arena::kPoolBytes / kPoolDepth, kPoolChunk * call.plan->cells),
+          static_cast<std::uint32_t>(kPoolDepth), kPoolChunk};
+}
+
+}  // namespace
+
+bool wants_pool(const Group& group, const Call& call) {
+  if (call.lane() == Lane::kDevice || call.signature.rejected != 0 || group.size() == 1)
+    return false;
+  static const std::size_t kFrom = knob("K_POOLFROM", 4);
+  const std::size_t in_slot = call.block_bytes / call.plan->chunks * call.plan->cells;
+  return call.uneven() || in_slot > kFrom * Board::kSlotBytes;
+}
+
+Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint32_t first_slot)
+    : group_(group),
+      call_(call),
+      staging_(staging),
+      first_slot_(first_slot),
+      slicing_(plan::cut(*call.plan, call.block_bytes, call.uneven(),
+                         budget_for(group, call, staging))) {}
+
+std::span<std::byte> Layout::block(const plan::Ref& ref) const {
+  return (ref.space == plan::Space::kInput ? call_.input : call_.output)[ref.index];
+}
+
+std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
+  const plan::Slice range = slicing_.slice(slice);
+  const std::size_t within = ref.chunk * range.chunk_bytes;
+  if (ref.space != plan::Space::kSlot) return block(ref).data() + range.offset + within;
+  const std::size_t offset =
+      ((first_slot_ + slice) % slicing_.depth * slicing_.slot_bytes) + within;
+  if (staging_ == Staging::kBoard) return group_.small_slots(ref.index) + offset;
+  const Arena& arena = group_.arena(ref.index);
+  return (staging_ == Staging::kPool ? arena.pool() : arena.device_ring()).data() + offset;
+}
+
+std::size_t Layout::length(const plan::Extent& extent, std::uint32_t slice) const {
+  if (extent.chunks == 0) return 0;
+  return slicing_.slice(slice).length(
+      extent, call_.uneven() ? block(extent.first).size() : call_.block_bytes);
+}
+
+void Layout::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {
+  using Way = cuda::Copy::Way;
+  for (const plan::Step& step : call_.plan->steps) {
+    const bool goes_in = step.engine == plan::Engine::kToDevice;
+    if (!goes_in && step.engine != plan::Engine::kFromDevice) continue;
+    cuda::Copy copy{.way = Way::kToDevice, .bytes = length(step.extent, slice)};
+    if (copy.bytes == 0) continue;
+    copy.target = address(step.target, slice);
+    copy.source = address(call_.plan->sources_of(step).front(), slice);
+    if (!goes_in)
+      copy.way = step.target.space == plan::Space::kSlot ? Way::kToHost : Way::kOnDevice;
+    if (copy.target != copy.source) (goes_in ? copies.in : copies.out).push_back(copy);
+  }
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/feeder.h"
+#include "plan/slicing.h"
+#include "runtime/call.h"
+
+namespace accl::runtime {
+
+class Group;
+
+enum class Staging : std::uint8_t {
+  kBoard,       // The group's own small slots.
+  kPool,        // Large slots that every rank has borrowed for this call.
+  kDeviceRing,  // The pinned slots, which CUDA calls take in turn.
+};
+
+// Whether a host call gains from large slots. It is the same on all ranks.
+bool wants_pool(const Group& group, const Call& call);
+
+// Turns a plan's references into addresses and lengths, for one call.
+class Layout {
+ public:
+  // The slot of slice 0 is `first_slot`.
+  Layout(const Group& group, const Call& call, Staging staging, std::uint32_t first_slot = 0);
+
+  Staging staging() const { return staging_; }
+  const plan::Slicing& slicing() const { return slicing_; }
+
+  std::byte* address(const plan::Ref& ref, std::uint32_t slice) const;
+  std::size_t length(const plan::Extent& extent, std::uint32_t slice) const;
+
+  // The plan's device steps for one slice.
+  void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
+
+ private:
+  std::span<std::byte> block(const plan::Ref& ref) const;
+
+  const Group& group_;
+  const Call& call_;
+  Staging staging_;
+  std::uint32_t first_slot_;
+  plan::Slicing slicing_;
+};
+
+}  // namespace accl::runtime

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/numbers.h"
+#include "runtime/call.h"
+#include "runtime/completion.h"
+
+namespace accl::runtime {
+
+// A call in progress, as the driver sees it. The group drops its requests before it destroys an
+// unfinished operation.
+class Operation {
+ public:
+  explicit Operation(std::chrono::milliseconds limit) : timeout(limit) {}
+  Operation(const Operation&) = delete;
+  Operation& operator=(const Operation&) = delete;
+  virtual ~Operation() = default;
+
+  // Returns whether anything moved. Throws accl::Error to fail the group.
+  virtual bool advance() = 0;
+  // Whether it cannot finish unless `rank` does more.
+  virtual bool needs(int rank) const = 0;
+  // As "all_reduce #412".
+  virtual std::string describe() const = 0;
+  // Null for a transfer.
+  virtual const Call* call() const { return nullptr; }
+  // Whether closing the group ends it, instead of waiting for it.
+  virtual bool is_only_listening() const { return false; }
+
+  bool finished = false;
+  std::shared_ptr<Completion> completion;
+
+  // What Health keeps about it.
+  std::chrono::milliseconds timeout;
+  bool moved = true;
+  bool disputed = false;  // Ranks are known to disagree about it.
+  bool warned = false;
+  Clock::time_point still_since;
+};
+
+// The words of cuda::Gates are plain, for the GPU's sake.
+inline std::uint32_t read_gate(std::uint32_t& word) {
+  return std::atomic_ref(word).load(std::memory_order_acquire);
+}
+inline void write_gate(std::uint32_t& word, std::uint32_t value) {
+  std::atomic_ref(word).store(value, std::memory_order_release);
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "runtime/board.h"
+
+namespace accl::runtime {
+
+class Group;
+
+// Keeps ranks that are threads of one process in step while they enqueue a collective.
+//
+// Their streams may share a hardware queue, where a wait blocks whatever was enqueued behind it. So
+// no rank enqueues a wait until its siblings have enqueued what that wait depends on.
+class Pacer {
+ public:
+  // Null if the rank has no sibling.
+  static std::unique_ptr<Pacer> of(Group& group);
+
+  Pacer(Group& group, std::shared_ptr<std::vector<Mark>> marks, std::size_t own);
+
+  // Before the call enqueues anything, so that a sibling that is still freeing memory or loading a
+  // kernel is not blocked by it. Gives up after a moment: only a running call can be diagnosed.
+  void arrive();
+  void reach(std::uint32_t slice) { meet(slice + 2, false); }
+  // After the call's last stream operation.
+  void leave();
+
+ private:
+  void meet(std::uint32_t round, bool briefly);
+
+  Group& group_;
+  std::shared_ptr<std::vector<Mark>> marks_;
+  std::size_t own_;
+  std::uint64_t call_ = 0;
+};
+
+}  // namespace accl::runtime

@@ -1,0 +1,215 @@
+#include "runtime/rendezvous.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "base/settings.h"
+#include "transport/local_socket.h"
+
+namespace accl {
+namespace runtime {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr std::uint32_t kIdMagic = 0x4c434341;
+constexpr std::size_t kMostIdAddresses = 5;
+constexpr std::size_t kMostHostBytes = 96;
+constexpr std::size_t kMostRosterBytes = 64 * kMiB;
+constexpr auto kTurn = milliseconds(20);
+// The meeting point keeps the time, and names who is missing. This lets its word arrive.
+constexpr auto kVerdictTime = milliseconds(3000);
+
+// One rank's visit to the meeting point.
+class Visit {
+ public:
+  Visit(const Invitation& invitation, const Config& config)
+      : invitation_(invitation), config_(config), deadline_(Clock::now() + config.timeout) {}
+
+  std::vector<Card> make(const Entry& entry) {
+    socket_ = call();
+    deadline_ += kVerdictTime;
+    WireWriter body;
+    body.put_text(entry.version).put(entry.rank).put(entry.size).put(entry.timeout_ms);
+    entry.card.write(body.put_text(entry.settings));
+    const WireWriter record = make_record(body);
+    RecordReader answer(kMostRosterBytes);
+    for (std::span<const std::byte> rest = record.bytes();; pause()) {
+      try {
+        rest = rest.subspan(transport::send_some(*socket_, rest));
+        if (answer.read(*socket_)) break;
+      } catch (const Error& error) {
+        fail(ErrorCode::kPeerLost, "rank 0 has died or given up (", error.what(), ")");
+      }
+      if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, "rank 0 has stopped answering");
+    }
+    WireReader reader(answer.record());
+    if (reader.get<std::uint32_t>() != 0) {
+      const auto code = reader.get_below(static_cast<std::size_t>(ErrorCode::kInternal) + 1);
+      fail(static_cast<ErrorCode>(code), reader.get_text());
+    }
+    std::vector<Card> cards(entry.size);
+    for (Card& card : cards) card = Card::read(reader);
+    return cards;
+  }
+
+ private:
+  void pause() {
+    poller_.poll(kTurn);
+    if (config_.interrupt) config_.interrupt();
+  }
+
+  std::unique_ptr<transport::Socket> dial() {
+    const transport::Hello hello{.token = invitation_.token};
+    std::optional<transport::Dialer> dialer;
+    if (Fd local = connect_locally(invitation_.socket_name(), transport::Framing::kStream)) {
+      dialer.emplace(poller_, std::move(local), hello);
+    } else if (invitation_.port == 0) {
+      fail(ErrorCode::kPeerLost, "it is not listening on this host");
+    } else {
+      const std::vector<transport::Address> addresses =
+          invitation_.derived ? transport::resolve(invitation_.host) : invitation_.addresses;
+      dialer.emplace(poller_, transport::plan_routes(transport::usable_interfaces(), addresses),
+                     invitation_.port, hello);
+    }
+    for (;; pause()) {
+      if (auto socket = dialer->progress()) return socket;
+      if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
+    }
+  }
+
+  std::unique_ptr<transport::Socket> call() {
+    // A created id's meeting point was open before we got the id, so only a full queue or a network
+    // that is still coming up is worth a retry.
+    const Clock::time_point give_up =
+        invitation_.derived ? deadline_ : std::min(deadline_, Clock::now() + milliseconds(500));
+    for (;; pause()) {
+      try {
+        return dial();
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::kTimeout && Clock::now() < give_up) continue;
+        fail(invitation_.derived ? ErrorCode::kTimeout : error.code(), "cannot reach rank 0 (",
+             error.what(), "). It has died or not started, or the group has already formed",
+             invitation_.port == 0
+                 ? ""
+                 : "; or the network is at fault: see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE");
+      }
+    }
+  }
+
+  const Invitation& invitation_;
+  const Config& config_;
+  Clock::time_point deadline_;
+  transport::Poller poller_;
+  std::unique_ptr<transport::Socket> socket_;
+};
+
+}  // namespace
+
+Invitation Invitation::read(const UniqueId& id) {
+  WireReader reader(id.bytes);
+  if (reader.get<std::uint32_t>() != kIdMagic) {
+    fail(ErrorCode::kInvalidArgument, "this is not a unique id that ACCL made");
+  }
+  Invitation invitation{.token = reader.get<Token>(),
+                        .derived = reader.get<std::uint8_t>() != 0,
+                        .port = reader.get<std::uint16_t>(),
+                        .host = reader.get_text()};
+  invitation.addresses.resize(reader.get_below(kMostIdAddresses + 1));
+  for (transport::Address& address : invitation.addresses)
+    address = reader.get<transport::Address>();
+  return invitation;
+}
+
+UniqueId Invitation::write() const {
+  WireWriter writer;
+  writer.put(kIdMagic).put(token).put(static_cast<std::uint8_t>(derived)).put(port).put_text(host);
+  writer.put(static_cast<std::uint32_t>(addresses.size()));
+  for (const transport::Address& address : addresses) writer.put(address);
+  UniqueId id;
+  require(writer.bytes().size() <= id.bytes.size(), "an invitation fits an id");
+  std::ranges::copy(writer.bytes(), id.bytes.begin());
+  return id;
+}
+
+// Names that others can see hold too few bits to give the token away.
+std::uint64_t Invitation::group_id() const { return hash_of(token.words[0], token.words[1]); }
+std::uint64_t Invitation::socket_name() const { return hash_of(group_id(), getuid()); }
+
+bool RecordReader::read(transport::Socket& socket) {
+  constexpr std::size_t kPrefix = sizeof(std::uint32_t);
+  while (received_ < bytes_.size()) {
+    const std::size_t more = transport::receive_some(socket, std::span(bytes_).subspan(received_));
+    if (more == 0) return false;
+    received_ += more;
+    if (received_ == kPrefix) bytes_.resize(kPrefix + WireReader(bytes_).get_below(limit_));
+  }
+  return true;
+}
+
+WireWriter make_record(const WireWriter& body) {
+  WireWriter record;
+  record.put(static_cast<std::uint32_t>(body.bytes().size())).append(body.bytes());
+  return record;
+}
+
+std::vector<Card> meet(const Invitation& invitation, int rank, int size, const Card& card,
+                       const Config& config) {
+  try {
+    // If the name is taken, there are two ranks 0, and the first will say so.
+    if (Fd local = invitation.derived && rank == 0
+                       ? listen_locally(invitation.socket_name(), transport::Framing::kStream)
+                       : Fd()) {
+      open_meeting(invitation.token, std::move(local),
+                   invitation.port == 0
+                       ? Fd()
+                       : listen_on_tcp(transport::usable_interfaces(), invitation.port).fd);
+    }
+    return Visit(invitation, config)
+        .make({.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
+               .rank = static_cast<std::uint32_t>(rank),
+               .size = static_cast<std::uint32_t>(size),
+               .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
+               .settings = shared_settings(),
+               .card = card});
+  } catch (const Error& error) {
+    fail(error.code(), "start-up in group \"", config.name, "\": ", error.what());
+  }
+}
+
+}  // namespace runtime
+
+UniqueId UniqueId::create() {
+  check_settings();
+  runtime::Invitation invitation{.token = Token::random()};
+  Fd local = listen_locally(invitation.socket_name(), transport::Framing::kStream);
+  require(static_cast<bool>(local), "a random socket name is free");
+  const std::vector<transport::Interface> interfaces = transport::usable_interfaces();
+  transport::TcpListener tcp;
+  if (!interfaces.empty()) tcp = transport::listen_on_tcp(interfaces, 0);
+  invitation.port = tcp.port;
+  for (const transport::Interface& interface : interfaces) {
+    if (invitation.addresses.size() == runtime::kMostIdAddresses) break;
+    invitation.addresses.push_back(interface.address);
+  }
+  runtime::open_meeting(invitation.token, std::move(local), std::move(tcp.fd));
+  return invitation.write();
+}
+
+UniqueId UniqueId::derive(std::string_view job, std::string_view host, std::uint16_t port) {
+  if (host.size() > runtime::kMostHostBytes) {
+    fail(ErrorCode::kInvalidArgument, "the host name \"", host, "\" is longer than the limit of ",
+         runtime::kMostHostBytes, " bytes; give its address instead");
+  }
+  if (!host.empty() && port == 0) fail(ErrorCode::kInvalidArgument, "a host needs a port, not 0");
+  return runtime::Invitation{.token = {{hash_text(job, 1), hash_text(job, 2)}},
+                             .derived = true,
+                             .port = host.empty() ? std::uint16_t{0} : port,
+                             .host = std::string(host)}
+      .write();
+}
+
+}  // namespace accl

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "accl/communicator.h"
+#include "runtime/card.h"
+#include "transport/handshake.h"
+
+// How a group's ranks find each other: each calls a meeting point and hands in its card, and gets
+// everyone's once all have come and agree about the job.
+namespace accl::runtime {
+
+// Beyond this, a group's small slots cannot hold an element for every rank.
+inline constexpr int kMostRanks = 4096;
+
+// A UniqueId, decoded.
+struct Invitation {
+  Token token;
+  bool derived = false;
+  std::uint16_t port = 0;  // Zero if the meeting point can be reached on its own machine only.
+  std::string host;        // For a derived id.
+  std::vector<transport::Address> addresses;
+
+  static Invitation read(const UniqueId& id);
+  UniqueId write() const;
+
+  std::uint64_t group_id() const;
+  std::uint64_t socket_name() const;
+};
+
+// What a rank tells the meeting point. Every version starts it with the version.
+struct Entry {
+  std::string version;
+  std::uint32_t rank = 0;
+  std::uint32_t size = 0;
+  std::uint64_t timeout_ms = 0;
+  std::string settings;
+  Card card;
+};
+
+// Reads one length-prefixed record from a stream, a little at a time.
+class RecordReader {
+ public:
+  explicit RecordReader(std::size_t limit) : limit_(limit) {}
+  // Returns whether the record is whole. Throws if the stream ends or the record is too long.
+  bool read(transport::Socket& socket);
+  std::span<const std::byte> record() const {
+    return std::span(bytes_).subspan(sizeof(std::uint32_t));
+  }
+
+ private:
+  std::size_t limit_;
+  std::vector<std::byte> bytes_ = std::vector<std::byte>(sizeof(std::uint32_t));
+  std::size_t received_ = 0;
+};
+
+WireWriter make_record(const WireWriter& body);
+
+// Serves the meeting on a thread of its own, which ends with it. `tcp` may be empty.
+void open_meeting(const Token& token, Fd local, Fd tcp);
+
+// Returns all ranks' cards.
+std::vector<Card> meet(const Invitation& invitation, int rank, int size, const Card& card,
+                       const Config& config);
+
+}  // namespace accl::runtime

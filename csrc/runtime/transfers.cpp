@@ -1,0 +1,254 @@
+#include "runtime/transfers.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <utility>
+
+#include "runtime/endpoint.h"
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+using transport::Request;
+
+bool sends(const Transfer& transfer) { return transfer.direction == Transfer::Direction::kSend; }
+
+// What the two sides compare: the count, then the tag and the type.
+transport::Label label_of(const Transfer& transfer) {
+  return {transfer.buffer.count, (std::uint64_t{static_cast<std::uint32_t>(transfer.tag)} << 32) |
+                                     static_cast<std::uint8_t>(transfer.buffer.type)};
+}
+
+std::string describe_label(const transport::Label& label) {
+  return concat(label[0], " elements of ", name_of(static_cast<DataType>(label[1] & 0xff)),
+                " with tag ", static_cast<std::int32_t>(label[1] >> 32));
+}
+
+// What host and CUDA batches have in common.
+class Batch : public Operation {
+ public:
+  Batch(Group& group, std::chrono::milliseconds limit) : Operation(limit), group_(group) {}
+
+  std::string describe() const override {
+    if (transfers().size() != 1) return concat("a batch of ", transfers().size(), " transfers");
+    const Transfer& only = transfers().front();
+    return concat(sends(only) ? "send to " : "receive from ",
+                  only.peer == kAnySource ? "any rank" : concat("rank ", only.peer), " with tag ",
+                  only.tag);
+  }
+
+ protected:
+  virtual std::span<const Transfer> transfers() const = 0;
+  Group& group() const { return group_; }
+
+  void post(Request& request, const Transfer& transfer, std::span<std::byte> data) {
+    const bool on_host = transfer.buffer.device == kHostMemory;
+    request = on_host
+                  ? group_.request(transfer.peer, transport::Channel::kHostTransfer, transfer.tag)
+                  : group_.request(transfer.peer, transport::Channel::kDeviceTransfer, 0);
+    request.label = label_of(transfer);
+    request.data = data;
+    if (!sends(transfer)) {
+      group_.messenger().receive(request);
+    } else if (group_.has_departed(transfer.peer)) {
+      request.state = Request::State::kPending;  // An eager send would pass for delivered.
+    } else {
+      group_.messenger().send(request);
+    }
+  }
+
+  bool is_done(const Request& request) const {
+    if (request.state != Request::State::kRefused) return request.state == Request::State::kDone;
+    fail(ErrorCode::kMismatch, group_.describe(*this), ": ", group_.describe(source_of(request)),
+         " sent ", describe_label(request.sent_label), ", ", group_.describe(group_.rank()),
+         " expected ", describe_label(request.label));
+  }
+
+  int source_of(const Request& request) const {
+    const std::optional<int> rank = group_.rank_of(request.peer);
+    if (!rank) fail(ErrorCode::kMismatch, group_.describe(*this), ": a stranger sent the message");
+    return *rank;
+  }
+
+  bool awaits(const Request& request, int rank) const {
+    if (request.state != Request::State::kPending) return false;
+    if (request.peer != transport::kAnyPeer) return request.peer == group_.card(rank).endpoint;
+    // Any rank could have been the sender, unless it left in good order.
+    return group_.has_departed(rank) && !group_.departures().at(rank).loss.empty();
+  }
+
+ private:
+  Group& group_;
+};
+
+class HostBatch final : public Batch {
+ public:
+  HostBatch(Group& group, std::vector<Transfer> list, std::chrono::milliseconds limit)
+      : Batch(group, limit), transfers_(std::move(list)) {}
+
+  bool advance() override {
+    const bool starts = requests_.size() != transfers_.size();
+    if (starts) {
+      requests_.resize(transfers_.size());
+      for (std::size_t index = 0; index < requests_.size(); ++index) {
+        const Buffer& buffer = transfers_[index].buffer;
+        post(requests_[index], transfers_[index],
+             {static_cast<std::byte*>(buffer.data), buffer.bytes()});
+      }
+    }
+    std::size_t done = 0;
+    std::size_t landed = 0;
+    for (const Request& request : requests_) {
+      done += is_done(request) ? 1 : 0;
+      landed += request.landed_bytes;
+    }
+    finished = done == requests_.size();
+    if (finished && done == 1 && !sends(transfers_[0]))
+      completion->source = source_of(requests_[0]);
+    return std::exchange(progress_, done + landed) != done + landed || starts || finished;
+  }
+
+  bool needs(int rank) const override {
+    return std::ranges::any_of(requests_, [&](const Request& r) { return awaits(r, rank); });
+  }
+
+  bool is_only_listening() const override {
+    for (std::size_t index = 0; index < transfers_.size(); ++index) {
+      const bool done = index < requests_.size() && requests_[index].state == Request::State::kDone;
+      if (sends(transfers_[index]) && !done) return false;
+    }
+    return true;
+  }
+
+ private:
+  std::span<const Transfer> transfers() const override { return transfers_; }
+
+  std::vector<Transfer> transfers_;
+  std::vector<Request> requests_;
+  std::size_t progress_ = 0;
+};
+
+class DeviceBatch final : public Batch {
+ public:
+  DeviceBatch(Group& group, std::shared_ptr<const DeviceTransfers> batch,
+              std::chrono::milliseconds limit)
+      : Batch(group, limit), batch_(std::move(batch)), gates_(group.endpoint().gates()) {}
+
+  bool advance() override {
+    const std::uint32_t before = admitted_ + sent_ + opened_ + retired_;
+    while (admitted_ < batch_->slices() && admitted_ - retired_ < DeviceTransfers::kDepth) {
+      Flight& flight = flight_of(admitted_);
+      flight.pieces = batch_->pieces(admitted_);
+      flight.requests.assign(flight.pieces.size(), {});
+      post_all(flight, false);
+      write_gate(gates_.may_copy_out, ++admitted_);
+    }
+    while (sent_ < admitted_ && read_gate(gates_.copied_out) > sent_)
+      post_all(flight_of(sent_++), true);
+    // A neighbour's pieces are read from its ring, which it gives up if it fails.
+    while (opened_ < sent_ && all_done(flight_of(opened_)) && !group().neighbour_failed()) {
+      write_gate(gates_.may_copy_in, ++opened_);
+    }
+    while (retired_ < opened_ && read_gate(gates_.copied_in) > retired_) ++retired_;
+    finished = retired_ == batch_->slices();
+    return admitted_ + sent_ + opened_ + retired_ != before;
+  }
+
+  bool needs(int rank) const override {
+    return std::ranges::any_of(flights_, [&](const Flight& flight) {
+      return std::ranges::any_of(flight.requests,
+                                 [&](const Request& r) { return awaits(r, rank); });
+    });
+  }
+
+ private:
+  struct Flight {
+    std::vector<DeviceTransfers::Piece> pieces;
+    std::vector<Request> requests;
+  };
+
+  std::span<const Transfer> transfers() const override { return batch_->transfers(); }
+  Flight& flight_of(std::uint32_t slice) { return flights_[slice % flights_.size()]; }
+
+  void post_all(Flight& flight, bool sending) {
+    for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
+      const DeviceTransfers::Piece& piece = flight.pieces[index];
+      if (sends(*piece.transfer) == sending)
+        post(flight.requests[index], *piece.transfer, piece.cell);
+    }
+  }
+
+  // Looks at every request, so that a pending one cannot hide a refusal.
+  bool all_done(const Flight& flight) const {
+    return std::ranges::count_if(flight.requests, [&](const Request& r) { return !is_done(r); }) ==
+           0;
+  }
+
+  std::shared_ptr<const DeviceTransfers> batch_;
+  cuda::Gates& gates_;
+  std::array<Flight, DeviceTransfers::kDepth> flights_;
+  std::uint32_t admitted_ = 0;
+  std::uint32_t sent_ = 0;
+  std::uint32_t opened_ = 0;
+  std::uint32_t retired_ = 0;
+};
+
+}  // namespace
+
+// Both sides must cut alike without knowing each other's batch, so a piece is sized for a batch
+// that sends to and receives from every rank.
+DeviceTransfers::DeviceTransfers(const Group& group, std::vector<Transfer> transfers)
+    : ring_(group.arena(group.rank()).device_ring()),
+      piece_bytes_(round_down(ring_.size() / kDepth / 2 / group.size(), 256)),
+      transfers_(std::move(transfers)) {
+  std::map<std::pair<int, bool>, Course> next;
+  for (const Transfer& transfer : transfers_) {
+    Course& course =
+        next.try_emplace({transfer.peer, sends(transfer)}, Course{next.size()}).first->second;
+    course.first_slice += course.slices;
+    course.slices = std::max<std::size_t>(1, divide_up(transfer.buffer.bytes(), piece_bytes_));
+    courses_.push_back(course);
+    slices_ = std::max(slices_, course.first_slice + course.slices);
+  }
+}
+
+std::vector<DeviceTransfers::Piece> DeviceTransfers::pieces(std::uint32_t slice) const {
+  const std::span<std::byte> slot = ring_.subspan(slice % kDepth * (ring_.size() / kDepth));
+  std::vector<Piece> pieces;
+  for (std::size_t index = 0; index < transfers_.size(); ++index) {
+    const Course& course = courses_[index];
+    if (slice < course.first_slice || slice - course.first_slice >= course.slices) continue;
+    const Buffer& buffer = transfers_[index].buffer;
+    const std::size_t offset = (slice - course.first_slice) * piece_bytes_;
+    pieces.push_back({&transfers_[index], static_cast<std::byte*>(buffer.data) + offset,
+                      slot.subspan(course.cell * piece_bytes_,
+                                   std::min(piece_bytes_, buffer.bytes() - offset))});
+  }
+  return pieces;
+}
+
+void DeviceTransfers::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {
+  for (const auto& [transfer, on_device, cell] : pieces(slice)) {
+    if (cell.empty()) continue;
+    if (sends(*transfer)) {
+      copies.out.push_back({cuda::Copy::Way::kToHost, cell.data(), on_device, cell.size()});
+    } else {
+      copies.in.push_back({cuda::Copy::Way::kToDevice, on_device, cell.data(), cell.size()});
+    }
+  }
+}
+
+std::unique_ptr<Operation> start_host_transfers(Group& group, std::vector<Transfer> transfers,
+                                                std::chrono::milliseconds timeout) {
+  return std::make_unique<HostBatch>(group, std::move(transfers), timeout);
+}
+
+std::unique_ptr<Operation> start_device_transfers(Group& group,
+                                                  std::shared_ptr<const DeviceTransfers> transfers,
+                                                  std::chrono::milliseconds timeout) {
+  return std::make_unique<DeviceBatch>(group, std::move(transfers), timeout);
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "accl/communicator.h"
+#include "cuda/feeder.h"
+#include "runtime/operation.h"
+
+// Sends and receives. They take no sequence number, and so are not ordered with collectives.
+namespace accl::runtime {
+
+class Group;
+
+std::unique_ptr<Operation> start_host_transfers(Group& group, std::vector<Transfer> transfers,
+                                                std::chrono::milliseconds timeout);
+
+// Cuts a batch of CUDA transfers into slices. A slice holds the next piece for each peer and
+// direction, so that a batch that sends and receives cannot block itself.
+class DeviceTransfers {
+ public:
+  static constexpr std::uint32_t kDepth = 4;
+
+  struct Piece {
+    const Transfer* transfer;
+    std::byte* on_device;
+    std::span<std::byte> cell;
+  };
+
+  DeviceTransfers(const Group& group, std::vector<Transfer> transfers);
+
+  std::uint32_t slices() const { return slices_; }
+  std::span<const Transfer> transfers() const { return transfers_; }
+  std::vector<Piece> pieces(std::uint32_t slice) const;
+  void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
+
+ private:
+  struct Course {
+    std::size_t cell = 0;
+    std::uint32_t first_slice = 0;
+    std::uint32_t slices = 0;
+  };
+
+  std::span<std::byte> ring_;
+  std::size_t piece_bytes_;
+  std::vector<Transfer> transfers_;
+  std::vector<Course> courses_;
+  std::uint32_t slices_ = 1;
+};
+
+std::unique_ptr<Operation> start_device_transfers(Group& group,
+                                                  std::shared_ptr<const DeviceTransfers> transfers,
+                                                  std::chrono::milliseconds timeout);
+
+}  // namespace accl::runtime

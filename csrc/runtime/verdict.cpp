@@ -1,0 +1,142 @@
+#include "runtime/verdict.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/types.h"
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+const LaneStatus& in(const Status& status, Lane lane) {
+  return status.lanes[static_cast<int>(lane)];
+}
+
+std::string name_ranks(const Group& group, const std::vector<int>& ranks) {
+  return ranks.size() == 1 ? group.describe(ranks.front()) : describe_ranks(ranks);
+}
+
+// Joins "<ranks> <deed>" for each deed, the rarest first, as the likeliest to be the mistake.
+std::string list_deeds(const Group& group, const std::map<std::string, std::vector<int>>& deeds) {
+  constexpr std::size_t kMostDeeds = 8;
+  std::vector<std::pair<std::string, std::vector<int>>> sorted(deeds.begin(), deeds.end());
+  std::ranges::sort(sorted, {},
+                    [](const auto& d) { return std::pair(d.second.size(), d.second[0]); });
+  std::string text;
+  for (const auto& [deed, ranks] : std::span(sorted).first(std::min(sorted.size(), kMostDeeds))) {
+    text += concat(text.empty() ? "" : ", ", name_ranks(group, ranks), " ", deed);
+  }
+  return sorted.size() > kMostDeeds ? text + ", and others differ too" : text;
+}
+
+// What a rank did, naming only the fields in which the calls differ.
+std::string describe_deed(const Status& status, Lane lane, const std::vector<Signature>& all) {
+  const Signature& own = in(status, lane).signature;
+  const auto differ = [&](auto field) {
+    return std::ranges::any_of(all, [&](const Signature& s) { return s.*field != own.*field; });
+  };
+  if (own.rejected != 0) {
+    return concat("made a bad call to ", name_of(own.collective), " (", status.rejection, ")");
+  }
+  if (differ(&Signature::collective) || differ(&Signature::rejected)) {
+    return concat("called ", name_of(own.collective));
+  }
+  std::string text;
+  const auto add = [&](const auto&... parts) {
+    text += concat(text.empty() ? "passed " : " and ", parts...);
+  };
+  if (differ(&Signature::count)) add(own.count, " elements");
+  if (differ(&Signature::type)) add(name_of(own.type));
+  if (differ(&Signature::op)) add("op ", name_of(own.op));
+  if (differ(&Signature::root)) add("root ", own.root);
+  return text;
+}
+
+std::optional<std::string> mismatch_within(const Group& group, const Statuses& statuses,
+                                           Lane lane) {
+  std::map<std::uint64_t, std::vector<int>> by_number;
+  for (const auto& [rank, status] : statuses) {
+    if (in(status, lane).running != 0) by_number[in(status, lane).number].push_back(rank);
+  }
+  for (const auto& [number, ranks] : by_number) {
+    std::vector<Signature> all;
+    for (const int rank : ranks) all.push_back(in(statuses.at(rank), lane).signature);
+    const auto agrees = [&](const Signature& s) { return s == all.front(); };
+    if (std::ranges::all_of(all, agrees)) continue;
+    std::map<std::string, std::vector<int>> deeds;
+    for (const int rank : ranks) deeds[describe_deed(statuses.at(rank), lane, all)].push_back(rank);
+    return concat(group.place(describe_call(all.front().collective, lane, number)), ": ",
+                  list_deeds(group, deeds));
+  }
+  return {};
+}
+
+// Two ranks wait for each other in different lanes, and neither has made the other's call.
+std::optional<std::string> mismatch_across(const Group& group, const Statuses& statuses) {
+  const auto stuck_in = [&](Lane lane, Lane other) {
+    return std::ranges::find_if(statuses, [=](const auto& entry) {
+      return in(entry.second, lane).running != 0 && in(entry.second, other).expected == 0;
+    });
+  };
+  const auto host = stuck_in(Lane::kHost, Lane::kDevice);
+  const auto device = stuck_in(Lane::kDevice, Lane::kHost);
+  if (host == statuses.end() || device == statuses.end()) return {};
+  const LaneStatus& on_host = in(host->second, Lane::kHost);
+  const LaneStatus& on_device = in(device->second, Lane::kDevice);
+  if (on_host.number <= in(device->second, Lane::kHost).number ||
+      on_device.number <= in(host->second, Lane::kDevice).number) {
+    return {};
+  }
+  const std::string deed =
+      on_host.signature.rejected != 0
+          ? describe_deed(host->second, Lane::kHost, {})
+          : concat("called ", name_of(on_host.signature.collective), " on host memory");
+  return concat(
+      group.place(describe_call(on_device.signature.collective, Lane::kDevice, on_device.number)),
+      ": ", group.describe(host->first), " ", deed, ", ", group.describe(device->first), " called ",
+      name_of(on_device.signature.collective), " on a GPU buffer");
+}
+
+}  // namespace
+
+Status Status::read(WireReader& reader) {
+  return {reader.get<std::array<LaneStatus, kLaneCount>>(), reader.get_text()};
+}
+
+void Status::write(WireWriter& writer) const { writer.put(lanes).put_text(rejection); }
+
+std::optional<std::string> find_mismatch(const Group& group, const Statuses& statuses) {
+  for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
+    if (auto found = mismatch_within(group, statuses, lane)) return found;
+  }
+  return mismatch_across(group, statuses);
+}
+
+std::string describe_silent(const std::string& who) {
+  return who + " gave no answer (frozen or cut off)";
+}
+
+std::string find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
+  std::uint64_t newest = 0;
+  for (const auto& [rank, status] : statuses) newest = std::max(newest, in(status, lane).number);
+  std::vector<int> silent;
+  std::map<std::string, std::vector<int>> deeds;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const auto answer = statuses.find(rank);
+    if (group.has_departed(rank)) {
+      deeds[group.departures().at(rank).what()].push_back(rank);
+    } else if (answer == statuses.end()) {
+      silent.push_back(rank);
+    } else if (const LaneStatus& last = in(answer->second, lane); last.number < newest) {
+      const std::string previous =
+          last.number == 0 ? "none" : describe_call(last.signature.collective, lane, last.number);
+      deeds[concat("did not make this call (last operation: ", previous, ")")].push_back(rank);
+    }
+  }
+  if (!silent.empty()) return describe_silent(name_ranks(group, silent));
+  if (deeds.empty()) return "every rank has made the call, but no data moves; check the network";
+  return list_deeds(group, deeds);
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,171 @@
+#include "transport/address.h"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <memory>
+#include <ranges>
+
+#include "accl/info.h"
+#include "base/error.h"
+
+namespace accl::transport {
+namespace {
+
+constexpr std::array<std::uint8_t, 12> kMappedV4{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+
+bool is_ip(const sockaddr* address) {
+  return address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6);
+}
+
+// These need a scope, which means nothing on another host.
+bool is_link_local(const Address& address) {
+  return address.bytes[0] == 0xfe && (address.bytes[1] & 0xc0) == 0x80;
+}
+
+std::uint8_t prefix_of(const sockaddr& netmask) {
+  const Address mask = Address::from(netmask);
+  int ones = mask.is_v4() ? 80 : 0;  // The mapped form supplies 16 more.
+  for (const std::uint8_t byte : mask.bytes) ones += std::popcount(byte);
+  return static_cast<std::uint8_t>(ones);
+}
+
+// Lower is likelier to be the cluster's network.
+int standing(const Interface& interface) {
+  if (interface.address.is_loopback()) return 4;
+  const bool is_side_network = matches_interface(
+      "docker,br-,virbr,veth,cni,flannel,cali,lxc,lxd,tun,tap,wg,tailscale,zt,kube,nodelocal",
+      interface.name);
+  return (is_side_network ? 2 : 0) + (interface.address.is_v4() ? 0 : 1);
+}
+
+}  // namespace
+
+Address Address::from(const sockaddr& address) {
+  Address result;
+  if (address.sa_family == AF_INET) {
+    std::ranges::copy(kMappedV4, result.bytes.begin());
+    std::memcpy(&result.bytes[12], &reinterpret_cast<const sockaddr_in&>(address).sin_addr, 4);
+  } else {
+    std::memcpy(result.bytes.data(), &reinterpret_cast<const sockaddr_in6&>(address).sin6_addr, 16);
+  }
+  return result;
+}
+
+bool Address::is_v4() const { return std::ranges::equal(kMappedV4, std::span(bytes).first(12)); }
+
+bool Address::is_loopback() const {
+  return is_v4() ? bytes[12] == 127 : std::memcmp(bytes.data(), &in6addr_loopback, 16) == 0;
+}
+
+bool Address::reaches_directly(const Address& other) const {
+  for (int bit = 0; bit < std::min<int>(prefix, 128); ++bit) {
+    if (((bytes[bit / 8] ^ other.bytes[bit / 8]) & (0x80 >> (bit % 8))) != 0) return false;
+  }
+  return true;
+}
+
+std::string Address::text() const {
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(is_v4() ? AF_INET : AF_INET6, &bytes[is_v4() ? 12 : 0], text.data(), text.size());
+  return text.data();
+}
+
+socklen_t Address::to_sockaddr(std::uint16_t port, sockaddr_storage& storage) const {
+  storage = {};
+  if (is_v4()) {
+    auto& v4 = reinterpret_cast<sockaddr_in&>(storage);
+    v4.sin_family = AF_INET;
+    v4.sin_port = htons(port);
+    std::memcpy(&v4.sin_addr, &bytes[12], 4);
+    return sizeof v4;
+  }
+  auto& v6 = reinterpret_cast<sockaddr_in6&>(storage);
+  v6.sin6_family = AF_INET6;
+  v6.sin6_port = htons(port);
+  std::memcpy(&v6.sin6_addr, bytes.data(), 16);
+  return sizeof v6;
+}
+
+bool matches_interface(std::string_view filter, std::string_view name) {
+  const auto strip = [&](char mark) {
+    const bool present = filter.starts_with(mark);
+    if (present) filter.remove_prefix(1);
+    return present;
+  };
+  const bool excludes = strip('^');
+  const bool exact = strip('=');
+  bool listed = false;
+  for (const auto piece : std::views::split(filter, ',')) {
+    std::string_view word(piece.begin(), piece.end());
+    while (word.starts_with(' ')) word.remove_prefix(1);
+    while (word.ends_with(' ')) word.remove_suffix(1);
+    listed |= !word.empty() && (exact ? name == word : name.starts_with(word));
+  }
+  return listed != excludes;
+}
+
+std::vector<Interface> usable_interfaces() {
+  const std::string filter = setting("NCCL_SOCKET_IFNAME");
+  const std::string family = setting("NCCL_SOCKET_FAMILY");
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) fail_errno("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+
+  std::vector<Interface> interfaces;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    constexpr unsigned kWorking = IFF_UP | IFF_RUNNING;
+    if (!is_ip(entry->ifa_addr) || (entry->ifa_flags & kWorking) != kWorking) continue;
+    Interface interface{entry->ifa_name, Address::from(*entry->ifa_addr)};
+    if (is_ip(entry->ifa_netmask)) interface.address.prefix = prefix_of(*entry->ifa_netmask);
+    if (is_link_local(interface.address)) continue;
+    if (!filter.empty() && !matches_interface(filter, interface.name)) continue;
+    if (!family.empty() && interface.address.is_v4() != (family == "af_inet")) continue;
+    interfaces.push_back(std::move(interface));
+  }
+  std::ranges::stable_sort(interfaces, {}, standing);
+  return interfaces;
+}
+
+std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const Address> theirs) {
+  const auto is_ours = [&](const Address& address) {
+    return address.is_loopback() || std::ranges::any_of(own, [&](const Interface& interface) {
+             return interface.address.same_host_as(address);
+           });
+  };
+  std::vector<Route> routes;
+  for (const Address& to : theirs) {
+    const auto near = std::ranges::find_if(
+        own, [&](const Interface& interface) { return interface.address.reaches_directly(to); });
+    routes.push_back({to, near == own.end() ? std::nullopt : std::optional(near->address)});
+  }
+  // An address that we have too, as every host has docker0's, leads back to this machine.
+  std::ranges::stable_sort(routes, {}, [&](const Route& route) {
+    if (is_ours(route.to)) return route.to.is_loopback() ? 2 : 3;
+    return route.from ? 0 : 1;
+  });
+  return routes;
+}
+
+std::vector<Address> resolve(const std::string& host) {
+  const addrinfo hints{.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  const int status = getaddrinfo(host.c_str(), nullptr, &hints, &first);
+  if (status != 0) {
+    fail(ErrorCode::kSystem, "cannot find the address of \"", host, "\": ", gai_strerror(status));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
+  std::vector<Address> addresses;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    if (is_ip(entry->ai_addr)) addresses.push_back(Address::from(*entry->ai_addr));
+  }
+  return addresses;
+}
+
+}  // namespace accl::transport

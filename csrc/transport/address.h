@@ -1,0 +1,55 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace accl::transport {
+
+// An IPv6 address, or an IPv4 one in its mapped form, with the length of its network's prefix.
+struct Address {
+  std::array<std::uint8_t, 16> bytes{};
+  std::uint8_t prefix = 128;
+
+  static Address from(const sockaddr& address);
+
+  bool is_v4() const;
+  bool is_loopback() const;
+  bool same_host_as(const Address& other) const { return bytes == other.bytes; }
+  // Whether `other` is on this address's network.
+  bool reaches_directly(const Address& other) const;
+  std::string text() const;
+  socklen_t to_sockaddr(std::uint16_t port, sockaddr_storage& storage) const;
+};
+
+struct Interface {
+  std::string name;
+  Address address;
+};
+
+// Applies NCCL_SOCKET_IFNAME's syntax: a comma list of prefixes, which a leading ^ excludes and a
+// leading = makes exact names.
+bool matches_interface(std::string_view filter, std::string_view name);
+
+// The addresses at which other hosts may find this one, the likeliest first: those of interfaces
+// that are up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow. May be empty.
+std::vector<Interface> usable_interfaces();
+
+struct Route {
+  Address to;
+  std::optional<Address> from;  // Our address on the same network, if we have one.
+};
+
+// The ways to try to another host's addresses, the likeliest first.
+std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const Address> theirs);
+
+// Every address of a host name or a numeric address. Throws if it has none.
+std::vector<Address> resolve(const std::string& host);
+
+}  // namespace accl::transport

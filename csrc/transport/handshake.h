@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/token.h"
+#include "transport/address.h"
+#include "transport/link.h"
+#include "transport/poller.h"
+
+// How every stream connection starts: the caller sends a Hello, and the callee answers with one
+// byte if the token is its own. Anyone else is dropped without a word.
+namespace accl::transport {
+
+// Its layout never changes, so that any two versions can tell each other apart.
+struct Hello {
+  Token token;
+  std::uint64_t sender = 0;
+  std::uint32_t protocol = kProtocolVersion;
+  std::uint32_t purpose = 0;  // The caller's and the callee's own business.
+};
+
+// Sends what fits. Returns the bytes sent, and throws kPeerLost if the connection has ended.
+std::size_t send_some(Socket& socket, std::span<const std::byte> bytes);
+// The same for receiving.
+std::size_t receive_some(Socket& socket, std::span<std::byte> bytes);
+
+struct TcpListener {
+  Fd fd;
+  std::uint16_t port = 0;
+};
+
+// Listens on all addresses, or on loopback alone if `interfaces` holds nothing else. Port 0 asks
+// for a free one within ACCL_PORT_RANGE.
+TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_t port);
+
+// Admits callers to listening sockets. A caller that is silent or slow delays no other.
+class Doorman {
+ public:
+  struct Guest {
+    std::unique_ptr<Socket> socket;
+    Hello hello;
+  };
+
+  Doorman(Poller& poller, const Token& token) : poller_(poller), token_(token) {}
+
+  void guard(Fd listener);
+  // The next caller with the right token, if any is ready.
+  std::optional<Guest> admit();
+
+ private:
+  struct Caller {
+    Guest guest;
+    std::size_t received = 0;
+    Clock::time_point arrived;
+  };
+
+  Poller& poller_;
+  Token token_;
+  std::list<Socket> listeners_;
+  std::list<Caller> callers_;
+};
+
+// Tries several routes to one listener, each a little after the one before, and keeps the first
+// that is admitted. An address that is dead, or is someone else's, thus costs only that delay.
+class Dialer {
+ public:
+  Dialer(Poller& poller, std::vector<Route> routes, std::uint16_t port, const Hello& hello);
+  // Greets over a stream that is already connected.
+  Dialer(Poller& poller, Fd connected, const Hello& hello);
+
+  // The connection, once it is admitted. Throws kPeerLost, listing what was tried, if all failed.
+  std::unique_ptr<Socket> progress();
+  // Which of the routes it took.
+  const Route& route() const { return attempts_[winner_].route; }
+  // Whether the listener's host has accepted a connection, though its process may not have.
+  bool reached() const;
+  // As "198.18.0.2: Connection refused; 10.8.0.2: no answer".
+  std::string report() const;
+
+ private:
+  struct Attempt {
+    Route route;
+    std::unique_ptr<Socket> socket;
+    bool greeted = false;
+    std::string failure;
+  };
+
+  void start(Attempt& attempt);
+  bool admitted(Attempt& attempt);
+
+  Poller& poller_;
+  std::uint16_t port_ = 0;
+  Hello hello_;
+  std::vector<Attempt> attempts_;
+  std::size_t started_ = 0;
+  std::size_t winner_ = 0;
+  Clock::time_point next_start_;
+};
+
+}  // namespace accl::transport

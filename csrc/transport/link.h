@@ -1,0 +1,87 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/numbers.h"
+
+// The interface that each transport implements. A link only carries frames to one peer; matching,
+// credits, grants and acknowledgements are the Messenger's, and so are the same on all transports.
+namespace accl::transport {
+
+// Raised with any change to what ranks send each other, or keep in shared memory.
+inline constexpr std::uint32_t kProtocolVersion = 1;
+
+// Channels have separate credits and never match each other's messages.
+enum class Channel : std::uint8_t { kPlan, kHostTransfer, kDeviceTransfer };
+inline constexpr std::size_t kChannelCount = 3;
+
+enum class FrameKind : std::uint8_t {
+  kEager,    // A whole message.
+  kOffer,    // Announces a message that waits for a grant.
+  kGrant,    // Its receiver is ready.
+  kData,     // Part of a granted message.
+  kAck,      // All of it has landed.
+  kCredit,   // Room for more eager messages.
+  kControl,  // A note between the ranks of a group, outside any channel.
+  kClosed,   // The sender is not, or no longer, in the group.
+};
+
+// What the two sides of a message compare. The transport does not interpret it.
+using Label = std::array<std::uint64_t, 2>;
+
+struct Frame {
+  FrameKind kind = FrameKind::kEager;
+  Channel channel = Channel::kPlan;
+  std::uint16_t link_bits = 0;  // For the link's own use.
+  std::uint32_t length = 0;     // Of the payload that follows.
+  std::uint64_t group = 0;
+  std::uint64_t tag = 0;
+  std::uint64_t message = 0;  // The sender's number for an offered message.
+  std::uint64_t amount = 0;   // kOffer: its size. kData: the offset in it. kCredit: bytes.
+  Label label{};
+};
+
+// The largest payload of a frame other than kData.
+inline constexpr std::size_t kMostNoteBytes = 32 * kKiB;
+
+// Where a link delivers. These throw accl::Error for a frame that breaks the protocol.
+class LinkListener {
+ public:
+  virtual ~LinkListener() = default;
+
+  // Any frame but kData, in the order it was posted.
+  virtual void on_note(const Frame& frame, std::span<const std::byte> payload) = 0;
+  // Where these bytes of a message belong, or null if they are no longer wanted. The answer holds
+  // only until Link::progress returns.
+  virtual std::byte* landing(std::uint64_t message, std::uint64_t offset, std::size_t bytes) = 0;
+  virtual void landed(std::uint64_t message, std::size_t bytes) = 0;
+};
+
+// No method blocks, and post() and write() only queue. One thread at a time uses a link. Memory
+// that a transport may register, or let its peer read, is given to it when it is made.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // Queues a note behind earlier ones. The payload is copied.
+  virtual void post(const Frame& frame, std::span<const std::byte> payload) = 0;
+  // Queues a granted message, to go as kData frames in any order. `data` stays valid until the
+  // peer has acknowledged the message or it is withdrawn, so that it can be sent again.
+  virtual void write(std::uint64_t message, std::span<const std::byte> data) = 0;
+  // After this the link does not touch the message's data, and no false byte of it lands.
+  virtual void withdraw(std::uint64_t message) = 0;
+  // Tells a link that connects on first use that a message is awaited.
+  virtual void expect() = 0;
+
+  // Moves what it can, and returns whether anything moved. Throws accl::Error once the peer is
+  // lost and all that it sent has been delivered.
+  virtual bool progress(LinkListener& listener) = 0;
+  // Whether every note posted would still reach the peer if this process ended now.
+  virtual bool flushed() const = 0;
+};
+
+}  // namespace accl::transport

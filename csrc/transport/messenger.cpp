@@ -1,0 +1,294 @@
+#include "transport/messenger.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "transport/self_link.h"
+
+namespace accl::transport {
+namespace {
+
+constexpr std::size_t kCreditBytes = 256 * kKiB;  // For each peer and channel.
+
+std::size_t credit_for(std::size_t payload) { return payload + sizeof(Frame); }
+
+[[noreturn]] void fail_protocol(const char* what) { fail(ErrorCode::kPeerLost, "sent ", what); }
+
+}  // namespace
+
+// The state of the protocol with one peer.
+class Messenger::Peer final : public LinkListener {
+ public:
+  Peer(Messenger& owner, PeerId id, std::unique_ptr<Link> link)
+      : owner_(owner), id_(id), link_(std::move(link)) {}
+
+  PeerId id() const { return id_; }
+  Link& link() const { return *link_; }
+
+  void send(Request& request) {
+    Frame frame{.channel = request.channel,
+                .group = request.group,
+                .tag = request.tag,
+                .label = request.label};
+    std::size_t& spent = credit_spent_[static_cast<std::size_t>(request.channel)];
+    const std::size_t cost = credit_for(request.data.size());
+    if (request.data.size() <= kMostNoteBytes && spent + cost <= kCreditBytes) {
+      spent += cost;
+      link_->post(frame, request.data);
+      request.state = Request::State::kDone;
+      return;
+    }
+    frame.kind = FrameKind::kOffer;
+    frame.message = ++owner_.last_message_;
+    frame.amount = request.data.size();
+    offered_.emplace(frame.message, &request);
+    link_->post(frame, {});
+  }
+
+  void grant(Request& request, std::uint64_t message) {
+    granted_.emplace(message, Landing{&request, request.data.size()});
+    if (request.data.empty()) {
+      landed(message, 0);
+    } else {
+      link_->post({.kind = FrameKind::kGrant, .message = message}, {});
+    }
+  }
+
+  // An eager message has been used or dropped.
+  void repay(const Frame& frame) {
+    std::size_t& owed = credit_owed_[static_cast<std::size_t>(frame.channel)];
+    owed += credit_for(frame.length);
+    if (owed < kCreditBytes / 4) return;
+    link_->post({.kind = FrameKind::kCredit, .channel = frame.channel, .amount = owed}, {});
+    owed = 0;
+  }
+
+  void drop(std::uint64_t group) {
+    std::erase_if(granted_,
+                  [&](const auto& entry) { return entry.second.request->group == group; });
+    std::erase_if(offered_, [&](const auto& entry) {
+      if (entry.second->group == group) link_->withdraw(entry.first);
+      return entry.second->group == group;
+    });
+  }
+
+  void on_note(const Frame& frame, std::span<const std::byte> payload) override {
+    const auto channel = static_cast<std::size_t>(frame.channel);
+    if (channel >= kChannelCount) fail_protocol("a frame on an unknown channel");
+    switch (frame.kind) {
+      case FrameKind::kGrant:
+        if (const auto offer = offered_.find(frame.message); offer != offered_.end()) {
+          link_->write(frame.message, offer->second->data);
+        }
+        return;
+      case FrameKind::kAck:
+        if (const auto offer = offered_.extract(frame.message)) {
+          link_->withdraw(frame.message);
+          offer.mapped()->state = Request::State::kDone;
+        }
+        return;
+      case FrameKind::kCredit:
+        if (frame.amount > credit_spent_[channel]) fail_protocol("credit that it did not owe");
+        credit_spent_[channel] -= frame.amount;
+        return;
+      case FrameKind::kEager:
+      case FrameKind::kOffer:
+      case FrameKind::kControl:
+      case FrameKind::kClosed:
+        owner_.arrive(*this, frame, payload);
+        return;
+      case FrameKind::kData:
+        break;
+    }
+    fail_protocol("a frame of an unknown kind");
+  }
+
+  std::byte* landing(std::uint64_t message, std::uint64_t offset, std::size_t bytes) override {
+    const auto found = granted_.find(message);
+    if (found == granted_.end()) return nullptr;
+    const std::span<std::byte> data = found->second.request->data;
+    if (bytes > found->second.missing || offset > data.size() - bytes) {
+      fail_protocol("data past the end of a message");
+    }
+    return data.data() + offset;
+  }
+
+  void landed(std::uint64_t message, std::size_t bytes) override {
+    Landing& landing = granted_.at(message);
+    landing.missing -= bytes;
+    landing.request->landed_bytes += bytes;
+    if (landing.missing != 0) return;
+    landing.request->state = Request::State::kDone;
+    granted_.erase(message);
+    link_->post({.kind = FrameKind::kAck, .message = message}, {});
+  }
+
+ private:
+  struct Landing {
+    Request* request;
+    std::size_t missing;
+  };
+
+  Messenger& owner_;
+  PeerId id_;
+  std::unique_ptr<Link> link_;
+  std::array<std::size_t, kChannelCount> credit_spent_{};
+  std::array<std::size_t, kChannelCount> credit_owed_{};
+  std::unordered_map<std::uint64_t, Request*> offered_;
+  std::unordered_map<std::uint64_t, Landing> granted_;
+};
+
+Messenger::Messenger(PeerId self) { add(self, make_self_link()); }
+
+Messenger::~Messenger() = default;
+
+void Messenger::add(PeerId peer, std::unique_ptr<Link> link) {
+  peers_.emplace(peer, std::make_unique<Peer>(*this, peer, std::move(link)));
+}
+
+Messenger::Peer* Messenger::find(PeerId id) const {
+  const auto found = peers_.find(id);
+  return found == peers_.end() ? nullptr : found->second.get();
+}
+
+Messenger::Peer* Messenger::reach(PeerId id) {
+  if (Peer* known = find(id); known != nullptr || !make_link) return known;
+  if (std::unique_ptr<Link> link = make_link(id)) add(id, std::move(link));
+  return find(id);
+}
+
+void Messenger::open(std::uint64_t group, GroupListener& listener) {
+  if (!groups_.emplace(group, &listener).second) {
+    fail(ErrorCode::kInvalidArgument, "this thread already has a rank in the group with this id");
+  }
+}
+
+void Messenger::drop(std::uint64_t group) {
+  for (const auto& [id, peer] : peers_) peer->drop(group);
+  auto queue = queues_.lower_bound({group, Channel::kPlan, 0});
+  for (; queue != queues_.end() && std::get<0>(queue->first) == group;
+       queue = queues_.erase(queue)) {
+    for (const Arrival& arrival : queue->second.unmatched) {
+      Peer* peer = find(arrival.peer);
+      if (peer != nullptr && arrival.frame.kind == FrameKind::kEager) peer->repay(arrival.frame);
+    }
+  }
+}
+
+void Messenger::close(std::uint64_t group, std::span<const PeerId> members) {
+  drop(group);
+  groups_.erase(group);
+  for (const PeerId id : members) {
+    if (const Peer* peer = find(id)) {
+      peer->link().post({.kind = FrameKind::kClosed, .group = group}, {});
+    }
+  }
+}
+
+void Messenger::send(Request& request) {
+  request.state = Request::State::kPending;
+  if (Peer* peer = reach(request.peer)) peer->send(request);
+}
+
+void Messenger::send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note) {
+  require(note.size() <= kMostNoteBytes, "a control note is small");
+  if (const Peer* reached = reach(peer)) {
+    reached->link().post({.kind = FrameKind::kControl, .group = group}, note);
+  }
+}
+
+void Messenger::receive(Request& request) {
+  request.state = Request::State::kPending;
+  const auto entry = queues_.try_emplace({request.group, request.channel, request.tag}).first;
+  Queue& queue = entry->second;
+  const auto found = std::ranges::find_if(queue.unmatched, [&](const Arrival& arrival) {
+    return request.peer == kAnyPeer || request.peer == arrival.peer;
+  });
+  if (found == queue.unmatched.end()) {
+    queue.posted.push_back(&request);
+    if (request.peer == kAnyPeer) return;
+    if (const Peer* peer = reach(request.peer)) peer->link().expect();
+    return;
+  }
+  const Arrival arrival = std::move(*found);
+  queue.unmatched.erase(found);
+  if (queue.unmatched.empty() && queue.posted.empty()) queues_.erase(entry);
+  match(request, arrival.peer, arrival.frame, arrival.payload);
+}
+
+void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte> payload) {
+  const auto group = groups_.find(frame.group);
+  if (group == groups_.end()) {
+    if (frame.kind == FrameKind::kEager) peer.repay(frame);
+    if (frame.kind != FrameKind::kClosed) {
+      peer.link().post({.kind = FrameKind::kClosed, .group = frame.group}, {});
+    }
+    return;
+  }
+  if (frame.kind == FrameKind::kClosed) {
+    group->second->on_departure(peer.id(), {});
+    return;
+  }
+  if (frame.kind == FrameKind::kControl) {
+    group->second->on_control(peer.id(), payload);
+    return;
+  }
+  const auto entry = queues_.try_emplace({frame.group, frame.channel, frame.tag}).first;
+  Queue& queue = entry->second;
+  const auto found = std::ranges::find_if(queue.posted, [&](const Request* request) {
+    return request->peer == kAnyPeer || request->peer == peer.id();
+  });
+  if (found == queue.posted.end()) {
+    queue.unmatched.push_back({peer.id(), frame, {payload.begin(), payload.end()}});
+    return;
+  }
+  Request& request = **found;
+  queue.posted.erase(found);
+  if (queue.unmatched.empty() && queue.posted.empty()) queues_.erase(entry);
+  match(request, peer.id(), frame, payload);
+}
+
+void Messenger::match(Request& request, PeerId from, const Frame& frame,
+                      std::span<const std::byte> payload) {
+  const bool eager = frame.kind == FrameKind::kEager;
+  Peer* peer = find(from);  // Null if it was lost after it sent this.
+  if (eager && peer != nullptr) peer->repay(frame);
+  request.peer = from;
+  request.sent_bytes = eager ? payload.size() : frame.amount;
+  request.sent_label = frame.label;
+  if (request.sent_bytes != request.data.size() || frame.label != request.label) {
+    request.state = Request::State::kRefused;
+  } else if (eager) {
+    std::ranges::copy(payload, request.data.begin());
+    request.state = Request::State::kDone;
+  } else if (peer != nullptr) {
+    peer->grant(request, frame.message);
+  }
+}
+
+void Messenger::lose(PeerId id, const std::string& loss) {
+  peers_.erase(id);
+  for (const auto& [group, listener] : groups_) listener->on_departure(id, loss);
+}
+
+bool Messenger::progress() {
+  bool moved = false;
+  for (auto entry = peers_.begin(); entry != peers_.end();) {
+    Peer& peer = *(entry++)->second;
+    try {
+      moved |= peer.link().progress(peer);
+    } catch (const Error& error) {
+      lose(peer.id(), error.what());
+      moved = true;
+    }
+  }
+  return moved;
+}
+
+bool Messenger::flushed() const {
+  return std::ranges::all_of(peers_,
+                             [](const auto& entry) { return entry.second->link().flushed(); });
+}
+
+}  // namespace accl::transport

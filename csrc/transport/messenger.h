@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "transport/link.h"
+
+namespace accl::transport {
+
+using PeerId = std::uint64_t;
+inline constexpr PeerId kAnyPeer = 0;
+
+// One message, from the side of its sender or its receiver. The Messenger refers to it until it is
+// done or its group is dropped.
+struct Request {
+  enum class State : std::uint8_t {
+    kIdle,
+    kPending,
+    kDone,
+    kRefused,  // A receive whose match has another size or label. Nothing has landed.
+  };
+
+  PeerId peer = kAnyPeer;
+  std::uint64_t group = 0;
+  Channel channel = Channel::kPlan;
+  std::uint64_t tag = 0;
+  Label label{};
+  std::span<std::byte> data;
+
+  State state = State::kIdle;
+  // What the sender passed, once a receive has matched. `peer` is then the sender.
+  std::size_t sent_bytes = 0;
+  Label sent_label{};
+  std::size_t landed_bytes = 0;  // Of a granted receive, so far.
+};
+
+// What a group hears apart from its messages.
+class GroupListener {
+ public:
+  virtual ~GroupListener() = default;
+  virtual void on_control(PeerId peer, std::span<const std::byte> note) = 0;
+  // `peer` sends no more in this group. `loss` says what happened, or is empty if it left in good
+  // order. The peer need not be a member.
+  virtual void on_departure(PeerId peer, const std::string& loss) = 0;
+};
+
+// Matches messages by group, channel, tag and peer, in posting order, over any links.
+//
+// A small message goes eagerly while its channel has credit, and is done at once, because it has
+// been copied. Any other is offered, moves when its receiver grants it, and is done when it is
+// acknowledged. So what a receiver must hold is bounded, and no message blocks another.
+class Messenger {
+ public:
+  // `self` gets a link that loops back.
+  explicit Messenger(PeerId self);
+  Messenger(const Messenger&) = delete;
+  Messenger& operator=(const Messenger&) = delete;
+  ~Messenger();
+
+  void add(PeerId peer, std::unique_ptr<Link> link);
+  bool knows(PeerId peer) const { return peers_.contains(peer); }
+  // Makes links to peers that have none when they are first used. It may return null.
+  std::function<std::unique_ptr<Link>(PeerId)> make_link;
+
+  // Frames of a group that is not open are answered with kClosed, so open it before any can come.
+  void open(std::uint64_t group, GroupListener& listener);
+  bool is_open(std::uint64_t group) const { return groups_.contains(group); }
+  // Forgets the group's requests and unmatched messages. Their buffers are not touched again.
+  void drop(std::uint64_t group);
+  // Drops the group, and tells those of `members` that are connected.
+  void close(std::uint64_t group, std::span<const PeerId> members);
+
+  // Requests with a peer that has departed stay pending.
+  void send(Request& request);
+  void receive(Request& request);
+  void send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note);
+
+  bool progress();
+  bool flushed() const;
+
+ private:
+  class Peer;
+  using Key = std::tuple<std::uint64_t, Channel, std::uint64_t>;
+  struct Arrival {
+    PeerId peer = 0;
+    Frame frame;
+    std::vector<std::byte> payload;
+  };
+  struct Queue {
+    std::vector<Request*> posted;
+    std::vector<Arrival> unmatched;
+  };
+
+  Peer* find(PeerId id) const;
+  Peer* reach(PeerId id);
+  void arrive(Peer& peer, const Frame& frame, std::span<const std::byte> payload);
+  void match(Request& request, PeerId from, const Frame& frame, std::span<const std::byte> payload);
+  void lose(PeerId id, const std::string& loss);
+
+  std::map<PeerId, std::unique_ptr<Peer>> peers_;
+  std::unordered_map<std::uint64_t, GroupListener*> groups_;
+  std::map<Key, Queue> queues_;
+  std::uint64_t last_message_ = 0;
+};
+
+}  // namespace accl::transport

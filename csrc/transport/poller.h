@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "base/fd.h"
+#include "base/numbers.h"
+
+namespace accl::transport {
+
+// Lets one thread sleep until a socket has news or someone wakes it.
+class Poller {
+ public:
+  Poller();
+
+  // Raises the flags of sockets that have become ready. Returns whether anything happened.
+  bool poll(Clock::duration limit);
+
+  // An eventfd. Any thread, or any process that it is passed to, may wake the poller through it.
+  const Fd& waker() const { return waker_; }
+
+ private:
+  friend class Socket;
+
+  Fd epoll_;
+  Fd waker_;
+};
+
+void wake(const Fd& waker);
+
+// A non-blocking socket that a poller watches. The poller raises the flags; whoever finds that a
+// call would block lowers them.
+class Socket {
+ public:
+  Socket(Poller& poller, Fd fd);
+  Socket(const Socket&) = delete;
+  Socket& operator=(const Socket&) = delete;
+  ~Socket();
+
+  int fd() const { return fd_.get(); }
+
+  bool readable = false;
+  bool writable = false;
+  bool hung_up = false;  // No further event will come, so a short read does not mean "drained".
+
+ private:
+  Poller& poller_;
+  Fd fd_;
+};
+
+}  // namespace accl::transport

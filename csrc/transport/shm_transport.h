@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "base/token.h"
+#include "transport/messenger.h"
+#include "transport/shm_link.h"
+
+namespace accl::transport {
+
+// Connects this rank to the others on its host. Of each pair, the one with the lower id calls the
+// other, and they swap their arenas and wakers. The connection then serves every group of theirs.
+class ShmTransport {
+ public:
+  // Only callers that know `secret` are admitted.
+  ShmTransport(Poller& poller, Messenger& messenger, std::uint64_t id, const Token& secret);
+
+  const Arena& arena() const { return arena_; }
+
+  // The connection to `peer`, or null while it is being made: ask again after progress(). `crowd`
+  // is the number of ranks on the host, which share a budget for rings. Throws kPeerLost if the
+  // peer cannot be reached.
+  std::shared_ptr<Neighbour> connect(std::uint64_t peer, const Token& secret, std::size_t crowd);
+
+  // Passes a group's shared memory to a neighbour. Returns false if that must be tried again.
+  static bool give(const Neighbour& neighbour, std::uint64_t group, const Fd& memory);
+  // The memory that a neighbour gave for `group`, or an empty descriptor if it has not come.
+  Fd take(std::uint64_t group);
+
+  bool progress();
+
+ private:
+  struct Greeting;
+  struct Handshake {
+    std::unique_ptr<Socket> socket;
+    Clock::time_point started;
+    // These are set on the calling side only.
+    std::uint64_t callee = 0;
+    Fd rings;
+    std::size_t ring_bytes = 0;
+  };
+
+  // Returns whether the handshake is over, whatever its outcome.
+  bool advance(Handshake& handshake);
+  bool greet(const Handshake& handshake, const Token& secret);
+  void read_gifts(Neighbour& neighbour);
+
+  Poller& poller_;
+  Messenger& messenger_;
+  std::uint64_t id_;
+  Token secret_;
+  Fd arena_memory_;
+  Arena arena_;
+  Socket listener_;
+  std::list<Handshake> handshakes_;
+  std::map<std::uint64_t, std::shared_ptr<Neighbour>> neighbours_;
+  std::map<std::uint64_t, Fd> gifts_;
+};
+
+}  // namespace accl::transport

@@ -1,0 +1,165 @@
+// The runtime through the public API, with threads as ranks.
+
+#include <array>
+#include <filesystem>
+#include <random>
+
+#include "thread_ranks.h"
+
+namespace accl::test {
+namespace {
+
+using Values = std::vector<std::int32_t>;
+
+// What `rank` puts in its block number `block`.
+Values block_of(int rank, int block, std::size_t count) {
+  Values values(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    values[i] = static_cast<std::int32_t>(((i * 7) + (i >> 9)) % 1000) * (rank + 1) + (block * 31);
+  }
+  return values;
+}
+
+Values sum_of(int size, int block, std::size_t count) {
+  Values total(count);
+  for (int rank = 0; rank < size; ++rank) {
+    const Values values = block_of(rank, block, count);
+    for (std::size_t i = 0; i < count; ++i) total[i] += values[i];
+  }
+  return total;
+}
+
+Values joined(int size, const std::function<Values(int)>& part) {
+  Values all;
+  for (int index = 0; index < size; ++index) {
+    const Values values = part(index);
+    all.insert(all.end(), values.begin(), values.end());
+  }
+  return all;
+}
+
+void check_every_collective(Communicator& comm, std::size_t count, int root) {
+  const int rank = comm.rank();
+  const int size = comm.size();
+  Values mine = block_of(rank, 0, count);
+  Values blocks = joined(size, [&](int block) { return block_of(rank, block, count); });
+  const Values gathered = joined(size, [&](int from) { return block_of(from, 0, count); });
+  Values one(count, -1);
+  Values many(count * size, -1);
+
+  one = mine;
+  comm.all_reduce(buffer_of(one), buffer_of(one));
+  CHECK(one == sum_of(size, 0, count));
+  comm.all_gather(buffer_of(mine), std::array{buffer_of(many)});
+  CHECK(many == gathered);
+  comm.reduce_scatter(std::array{buffer_of(blocks)}, buffer_of(one));
+  CHECK(one == sum_of(size, rank, count));
+  comm.broadcast(buffer_of(mine), buffer_of(one), root);
+  CHECK(one == block_of(root, 0, count));
+  comm.reduce(buffer_of(mine), buffer_of(one), root, {ReduceOp::kPremulSum, 1.0});
+  CHECK(one == (rank == root ? sum_of(size, 0, count) : block_of(root, 0, count)));
+  comm.scatter(std::array{buffer_of(blocks)}, buffer_of(one), root);
+  CHECK(one == block_of(root, rank, count));
+  comm.all_to_all(std::array{buffer_of(blocks)}, std::array{buffer_of(blocks)});
+  CHECK(blocks == joined(size, [&](int from) { return block_of(from, rank, count); }));
+  comm.gather(buffer_of(mine), std::array{buffer_of(blocks)}, root);
+  if (rank == root) CHECK(blocks == gathered);
+  comm.transfer(std::array{
+      Transfer{Transfer::Direction::kSend, buffer_of(mine), (rank + 1) % size},
+      Transfer{Transfer::Direction::kReceive, buffer_of(one), (rank + size - 1) % size}});
+  CHECK(one == block_of((rank + size - 1) % size, 0, count));
+  comm.barrier();
+}
+
+void check_random_sizes(int size) {
+  run_ranks(size, [&](Communicator& comm) {
+    std::mt19937 random(size);
+    for (const std::size_t most : {1, 4, 300, 20'000, 400'000}) {
+      const std::size_t count = (most / 2) + (random() % ((most + 1) / 2));
+      check_every_collective(comm, count, static_cast<int>(random() % size));
+    }
+  });
+}
+
+std::ptrdiff_t count_entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+}  // namespace
+
+TEST_CASE("every collective is right with every algorithm") {
+  for (const char* algorithm : {"auto", "ring", "halving", "tree"}) {
+    const ScopedSetting forced("ACCL_ALGO", algorithm);
+    for (const int size : {1, 2, 3, 6}) {
+      CAPTURE(algorithm);
+      check_random_sizes(size);
+    }
+  }
+}
+
+TEST_CASE("groups that contend for the large slots in different orders complete") {
+  run_ranks(3, [](Communicator& world) {
+    constexpr std::size_t kCount = 1'000'000;
+    std::vector<Communicator> groups;
+    std::vector<Values> values(3, block_of(world.rank(), 0, kCount));
+    for (std::size_t i = 0; i < values.size(); ++i) groups.push_back(world.split(0, 0).value());
+    for (int turn = 0; turn < 3; ++turn) {
+      const int index = (turn + world.rank()) % 3;
+      groups[index].all_reduce(buffer_of(values[index]), buffer_of(values[index]), {},
+                               {.async = true});
+    }
+    for (Communicator& group : groups) group.synchronize();
+    for (const Values& result : values) CHECK(result == sum_of(3, 0, kCount));
+  });
+}
+
+TEST_CASE("a call that all ranks reject leaves the group sound") {
+  run_ranks(2, [](Communicator& comm) {
+    Values values{comm.rank() + 1};
+    CHECK_THROWS_WITH(comm.broadcast(buffer_of(values), buffer_of(values), 2),
+                      doctest::Contains("root 2 is out of range"));
+    comm.all_reduce(buffer_of(values), buffer_of(values));
+    CHECK(values == Values{3});
+  });
+}
+
+TEST_CASE("counts that differ are an error on every rank, with both counts") {
+  const auto errors = try_ranks(4, [](Communicator& comm) {
+    Values values(comm.rank() == 3 ? 409'600 : 409'598);
+    comm.all_reduce(buffer_of(values), buffer_of(values));
+  });
+  for (const std::string& error : errors) {
+    CHECK(error.starts_with("all_reduce #1 in group \"world\": rank 3 (host "));
+    CHECK(error.ends_with("passed 409600 elements, ranks 0-2 passed 409598 elements"));
+  }
+}
+
+TEST_CASE("a rank that never calls is named at the timeout") {
+  const auto errors = try_ranks(
+      3,
+      [](Communicator& comm) {
+        comm.barrier();
+        if (comm.rank() != 1) comm.barrier();
+        while (!comm.error()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      },
+      std::chrono::seconds(1));
+  for (const int rank : {0, 2}) {
+    CHECK(errors[rank].find("timed out after 1 s: rank 1 (host") != std::string::npos);
+    CHECK(errors[rank].ends_with("did not make this call (last operation: barrier #1)"));
+  }
+}
+
+TEST_CASE("groups give back their descriptors and threads") {
+  const auto cycle = [] {
+    run_ranks(3, [](Communicator& world) {
+      for (int round = 0; round < 50; ++round) world.split(world.rank() % 2, 0).value().barrier();
+    });
+    // The meeting point's thread ends on its own.
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    return std::pair(count_entries("/proc/self/fd"), count_entries("/proc/self/task"));
+  };
+  const auto before = cycle();
+  CHECK(cycle() == before);
+}
+
+}  // namespace accl::test
