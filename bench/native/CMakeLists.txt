@@ -1,7 +1,3 @@
-if(NOT TARGET accl_runtime)
-  return()
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(accl-bench-driver ${sources})
 target_link_libraries(accl-bench-driver PRIVATE accl Threads::Threads ${CMAKE_DL_LIBS})
