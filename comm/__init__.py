@@ -1,6 +1,7 @@
 """ACCL moves and reduces tensors between the ranks of a training job."""
 
-from accl._core import setting
+from accl._core import VERSION, Work, build_info, list_settings, reduce_local, setting
+from accl.communicator import Communicator, unique_id
 from accl.errors import (
     AbortedError,
     Error,
@@ -12,16 +13,27 @@ from accl.errors import (
     TimedOutError,
     UnsupportedError,
 )
+from accl.transfers import Recv, Send
+
+__version__ = VERSION
 
 __all__ = [
     "AbortedError",
+    "Communicator",
     "Error",
     "InternalError",
     "InvalidArgumentError",
     "MismatchError",
     "PeerLostError",
+    "Recv",
+    "Send",
     "SystemCallError",
     "TimedOutError",
     "UnsupportedError",
+    "Work",
+    "build_info",
+    "list_settings",
+    "reduce_local",
     "setting",
+    "unique_id",
 ]

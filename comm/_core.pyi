@@ -1,1 +1,284 @@
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, overload
+
+from typing_extensions import Unpack
+
+from accl.transfers import Recv, Send
+
+# A NumPy, CuPy or torch array, a DLPack tensor, or a buffer. They have no common type.
+_Array: TypeAlias = Any
+_Blocks: TypeAlias = _Array | Sequence[_Array]
+_Op: TypeAlias = str
+_Splits: TypeAlias = Iterable[int] | None
+
+class _Options(TypedDict, total=False):
+    stream: Any
+    timeout: float | None
+
+class _ReduceOptions(_Options, total=False):
+    factor: float | None
+
+VERSION: str
+
+class BuildInfo:
+    version: str
+    compiler: str
+    cuda_toolkit: str
+    cuda_architectures: str
+    simd: str
+
+class SettingInfo:
+    name: str
+    values: str
+    default: str
+    help: str
+    value: str
+
+class Joined: ...
+
+class Work:
+    @property
+    def source(self) -> int | None: ...
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> bool: ...
+
+class Group:
+    def __init__(self, joined: Joined, /) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def closed(self) -> bool: ...
+    @overload
+    def all_reduce(
+        self,
+        array: _Array,
+        op: _Op = "sum",
+        out: _Array = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_ReduceOptions],
+    ) -> Work: ...
+    @overload
+    def all_reduce(
+        self,
+        array: _Array,
+        op: _Op = "sum",
+        out: _Array = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_ReduceOptions],
+    ) -> None: ...
+    @overload
+    def all_gather(
+        self, array: _Array, out: _Blocks, *, async_op: Literal[True], **options: Unpack[_Options]
+    ) -> Work: ...
+    @overload
+    def all_gather(
+        self,
+        array: _Array,
+        out: _Blocks,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def reduce_scatter(
+        self,
+        array: _Blocks,
+        out: _Array,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_ReduceOptions],
+    ) -> Work: ...
+    @overload
+    def reduce_scatter(
+        self,
+        array: _Blocks,
+        out: _Array,
+        op: _Op = "sum",
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_ReduceOptions],
+    ) -> None: ...
+    @overload
+    def broadcast(
+        self, array: _Array, root: int = 0, *, async_op: Literal[True], **options: Unpack[_Options]
+    ) -> Work: ...
+    @overload
+    def broadcast(
+        self,
+        array: _Array,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def reduce(
+        self,
+        array: _Array,
+        root: int = 0,
+        op: _Op = "sum",
+        out: _Array = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_ReduceOptions],
+    ) -> Work: ...
+    @overload
+    def reduce(
+        self,
+        array: _Array,
+        root: int = 0,
+        op: _Op = "sum",
+        out: _Array = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_ReduceOptions],
+    ) -> None: ...
+    @overload
+    def gather(
+        self,
+        array: _Array,
+        out: _Blocks = None,
+        root: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def gather(
+        self,
+        array: _Array,
+        out: _Blocks = None,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def scatter(
+        self,
+        array: _Blocks,
+        out: _Array,
+        root: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def scatter(
+        self,
+        array: _Blocks,
+        out: _Array,
+        root: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def all_to_all(
+        self,
+        array: _Blocks,
+        out: _Blocks = None,
+        splits: _Splits = None,
+        out_splits: _Splits = None,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def all_to_all(
+        self,
+        array: _Blocks,
+        out: _Blocks = None,
+        splits: _Splits = None,
+        out_splits: _Splits = None,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def barrier(self, *, async_op: Literal[True], **options: Unpack[_Options]) -> Work: ...
+    @overload
+    def barrier(self, *, async_op: Literal[False] = False, **options: Unpack[_Options]) -> None: ...
+    @overload
+    def send(
+        self,
+        array: _Array,
+        peer: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def send(
+        self,
+        array: _Array,
+        peer: int,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
+    def recv(
+        self,
+        array: _Array,
+        peer: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def recv(
+        self,
+        array: _Array,
+        peer: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> int | None: ...
+    @overload
+    def batch(
+        self,
+        transfers: Iterable[Send | Recv],
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def batch(
+        self,
+        transfers: Iterable[Send | Recv],
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> int | None: ...
+    def synchronize(self) -> None: ...
+    def abort(self, reason: str = "") -> None: ...
+    def close(self) -> None: ...
+    def _busy(self) -> bool: ...
+    def _split(
+        self, color: int | None, key: int, name: str, timeout: float | None, /
+    ) -> Joined | None: ...
+
+def join(id: bytes, rank: int, size: int, name: str, timeout: float | None, /) -> Joined: ...
+def create_id() -> bytes: ...
+def derive_id(job: str, host: str, port: int, /) -> bytes: ...
+def read_dlpack(
+    capsule: object, /
+) -> tuple[int, int, int, tuple[int, ...], tuple[int, ...] | None, bool]: ...
+def reduce_local(
+    arrays: Iterable[_Array], out: _Array, op: _Op = "sum", *, factor: float | None = None
+) -> None: ...
+def build_info() -> BuildInfo: ...
 def setting(name: str) -> str: ...
+def list_settings() -> list[SettingInfo]: ...

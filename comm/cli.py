@@ -14,8 +14,8 @@ from accl.errors import Error
 # or None. All are imported on every run, so they leave heavy imports to that function.
 SUBCOMMANDS: list[str] = [
     "accl.bench.command",
-    # One module a line.
     "accl.build_torch",
+    "accl.info",
 ]
 
 

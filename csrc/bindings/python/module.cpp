@@ -1,18 +1,162 @@
 #include <pybind11/pybind11.h>
 
-#include "accl/error.h"
-#include "accl/info.h"
+#include <cstring>
 
-namespace py = pybind11;
+#include "accl/info.h"
+#include "accl/reduce.h"
+#include "bind.h"
+#include "group.h"
+
+namespace accl::python {
+namespace {
+
+// A group that has been joined. It lets Python pick the class of the object that will own it.
+struct Joined {
+  std::optional<Communicator> communicator;
+};
+
+void translate_error(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    const py::tuple classes = py::module_::import("accl.errors").attr("BY_CODE");
+    // A message may quote a setting or a host name, which need not be UTF-8.
+    const auto text = py::bytes(error.what()).attr("decode")("utf-8", "replace");
+    py::set_error(classes[static_cast<std::size_t>(error.code())], text);
+  }
+}
+
+py::bytes to_bytes(const UniqueId& id) {
+  return {reinterpret_cast<const char*>(id.bytes.data()), id.bytes.size()};
+}
+
+Config make_config(py::handle name, py::handle timeout) {
+  if (!py::isinstance<py::str>(name)) refuse("name must be a string");
+  Config config{.name = name.cast<std::string>(), .interrupt = check_signals};
+  config.timeout = read_timeout(timeout).value_or(config.timeout);
+  return config;
+}
+
+Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle name,
+            py::handle timeout) {
+  UniqueId id;
+  if (!py::isinstance<py::bytes>(id_bytes) || py::len(id_bytes) != id.bytes.size()) {
+    refuse("the id must be the bytes that accl.unique_id() returned");
+  }
+  std::memcpy(id.bytes.data(), PyBytes_AsString(id_bytes.ptr()), id.bytes.size());
+  Joined joined;
+  without_gil([&, rank = read_int(rank, "rank"), size = read_int(size, "size"),
+               config = make_config(name, timeout)] {
+    joined.communicator.emplace(id, rank, size, config);
+  });
+  return joined;
+}
+
+py::object split(Group& group, py::handle color_argument, py::handle key_argument, py::handle name,
+                 py::handle timeout) {
+  int color = -1;
+  int key = 0;
+  Config config;
+  try {
+    if (!color_argument.is_none()) color = read_int(color_argument, "color");
+    key = read_int(key_argument, "key");
+    config = make_config(name, timeout);
+  } catch (...) {
+    group.reject(Collective::kAllGather);  // The call that the other ranks' split begins with.
+  }
+  Joined joined;
+  group.use([&](Communicator& core) { joined.communicator = core.split(color, key, config); });
+  return joined.communicator ? py::cast(std::move(joined)) : py::none();
+}
+
+void bind_group(py::module_& module) {
+  py::class_<Call, std::shared_ptr<Call>>(module, "Work", "A call that may still be running.")
+      .def("done", &Call::done, "Whether the call has ended, in success or in failure.")
+      .def(
+          "wait", [](Call& call, py::handle timeout) { return call.wait(read_timeout(timeout)); },
+          py::arg("timeout") = py::none(),
+          "Blocks until the call ends, and raises its error. Returns False if it is still running "
+          "after `timeout` seconds.")
+      .def_property_readonly(
+          "source",
+          [](const Call& call) {
+            return call.source() < 0 ? py::object(py::none()) : py::int_(call.source());
+          },
+          "The rank whose message a finished host receive took.");
+
+  const py::class_<Joined> joined(module, "Joined");
+  module.def("join", join);
+  module.def("create_id", [] { return to_bytes(UniqueId::create()); });
+  module.def("derive_id", [](const std::string& job, const std::string& host, std::uint16_t port) {
+    return to_bytes(UniqueId::derive(job, host, port));
+  });
+
+  py::class_<Group> group(module, "Group");
+  group
+      .def(py::init([](Joined& from) {
+        return std::make_unique<Group>(std::exchange(from.communicator, std::nullopt).value());
+      }))
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def_property_readonly("name", &Group::name)
+      .def_property_readonly("closed", &Group::closed)
+      .def("_busy", &Group::busy)
+      .def("_split", split)
+      .def("synchronize", &Group::synchronize,
+           "Blocks until every call made so far has ended, and raises the group's error.")
+      .def("abort", &Group::abort, py::arg("reason") = "",
+           "Fails the group on all ranks and ends every wait. Any thread may call it.")
+      .def("close", &Group::close,
+           "Finishes this rank's collectives and sends, cancels its host receives, and leaves.");
+  bind_calls(group);
+}
+
+void reduce_arrays(py::handle arrays, py::handle out, py::handle op, py::handle factor) {
+  const Reduction reduction = read_reduction(op, factor);
+  Call call;
+  std::vector<Buffer> inputs;
+  for (const py::handle array : arrays) inputs.push_back(call.add(array, Access::kRead, "arrays"));
+  const Buffer output = call.add(out, Access::kWrite, "out");
+  without_gil([&] { reduce_local(inputs, output, reduction); });
+  call.wait();
+}
+
+void bind_info(py::module_& module) {
+  py::class_<BuildInfo>(module, "BuildInfo")
+      .def_readonly("version", &BuildInfo::version)
+      .def_readonly("compiler", &BuildInfo::compiler)
+      .def_readonly("cuda_toolkit", &BuildInfo::cuda_toolkit)
+      .def_readonly("cuda_architectures", &BuildInfo::cuda_architectures)
+      .def_readonly("simd", &BuildInfo::simd);
+  py::class_<SettingInfo>(module, "SettingInfo")
+      .def_readonly("name", &SettingInfo::name)
+      .def_readonly("values", &SettingInfo::values)
+      .def_readonly("default", &SettingInfo::default_value)
+      .def_readonly("help", &SettingInfo::help)
+      .def_readonly("value", &SettingInfo::value);
+  module.def("build_info", build_info, "How this copy of ACCL was built.");
+  module.def("setting", setting, py::arg("name"), "One setting's checked value.");
+  module.def(
+      "list_settings",
+      [] {
+        py::list rows;
+        for (SettingInfo& row : list_settings()) rows.append(std::move(row));
+        return rows;
+      },
+      "Every setting, with its checked value.");
+}
+
+}  // namespace
+}  // namespace accl::python
 
 PYBIND11_MODULE(_core, module) {
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      if (thrown) std::rethrow_exception(thrown);
-    } catch (const accl::Error& error) {
-      const py::tuple classes = py::module_::import("accl.errors").attr("BY_CODE");
-      py::set_error(classes[static_cast<std::size_t>(error.code())], error.what());
-    }
-  });
-  module.def("setting", &accl::setting, py::arg("name"));
+  using namespace accl::python;
+  py::register_local_exception_translator(translate_error);
+  bind_info(module);
+  bind_group(module);
+  bind_dlpack(module);
+  module.attr("VERSION") = ACCL_VERSION;
+  module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),
+             py::arg("op") = "sum", py::kw_only(), py::arg("factor") = py::none(),
+             "Reduces host arrays into `out` as all_reduce would, were array r on rank r.");
 }

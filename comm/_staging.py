@@ -1,0 +1,107 @@
+"""Presents any array to the core as contiguous memory, for the length of one call.
+
+csrc/bindings/python/call.cpp is the only user, and handles contiguous NumPy arrays itself.
+"""
+
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accl._gpu_libraries import Library, find_library, stream_handle
+from accl._layout import HOST, Layout, layout_of, library_of
+from accl.errors import InvalidArgumentError
+
+
+class _GpuStandIn(NamedTuple):
+    library: Library
+    device: int
+    strided: Any
+    contiguous: Any
+    is_output: bool
+
+
+class Staging:
+    def __init__(self, stream: Any) -> None:
+        self._stream = None if stream is None else stream_handle(stream)
+        self._kept: list[object] = [stream]
+        self._host_outputs: list[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []
+        self._gpu_stand_ins: list[_GpuStandIn] = []
+        self._events: list[tuple[Library, Any]] = []
+        self._delivering = threading.RLock()
+
+    @property
+    def stream(self) -> int:
+        return self._stream or 0
+
+    def add(
+        self, array: Any, name: str, reads: bool, writes: bool
+    ) -> tuple[int, int, str, int, int]:
+        """Returns the address, count, dtype, device and first axis' length to give the core."""
+        try:
+            layout = layout_of(array, self.stream)
+            self._kept.append(layout)
+            if writes and not layout.writable:
+                raise InvalidArgumentError("is read-only")
+            if layout.device != HOST and self._stream is None:
+                library = library_of(array)
+                self._stream = find_library(library).current_stream(layout.device) if library else 0
+            if layout.is_contiguous():
+                address = layout.address
+            elif writes and layout.repeats_elements():
+                raise InvalidArgumentError("has elements that share memory, so cannot be written")
+            elif layout.device == HOST:
+                address = self._stand_in_on_host(layout, reads, writes)
+            else:
+                address = self._stand_in_on_gpu(array, layout.device, reads, writes)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{name} {error}") from None
+        rows = layout.shape[0] if layout.shape else 1
+        return address, layout.count, layout.dtype, layout.device, rows
+
+    def enqueue_copies(self) -> list[object] | None:
+        """Follows a CUDA call on its stream. Returns the memory that a graph has captured."""
+        captured: list[object] = []
+        for library, device, strided, contiguous, is_output in self._gpu_stand_ins:
+            with library.on(device, self.stream):
+                if is_output:
+                    library.copy(strided, contiguous)
+                if library.capturing():
+                    captured.append(contiguous)
+                elif is_output:
+                    self._events.append((library, library.record_event()))
+        return captured or None
+
+    def ready(self) -> bool:
+        """Whether deliver() would return without waiting for the GPU."""
+        # Querying an event would break a capture that has begun since.
+        return all(
+            not library.capturing() and library.happened(event) for library, event in self._events
+        )
+
+    def deliver(self) -> None:
+        """Follows the call's success. Returns once the user's arrays hold the result."""
+        with self._delivering:  # A second waiter must not return before the copies are made.
+            while self._host_outputs:
+                np.copyto(*self._host_outputs[-1])
+                self._host_outputs.pop()
+        for _, event in self._events:
+            event.synchronize()
+
+    def _stand_in_on_host(self, layout: Layout, reads: bool, writes: bool) -> int:
+        strided = layout.host_view()
+        contiguous = strided.copy("C") if reads else np.empty(strided.shape, strided.dtype)
+        self._kept.append(contiguous)
+        if writes:
+            self._host_outputs.append((strided, contiguous))
+        return contiguous.ctypes.data
+
+    def _stand_in_on_gpu(self, array: Any, device: int, reads: bool, writes: bool) -> int:
+        library = find_library(library_of(array))
+        with library.on(device, self.stream):
+            strided = library.as_bits(array)
+            contiguous, address = library.empty_like(strided)
+            if reads:
+                library.copy(contiguous, strided)
+        self._gpu_stand_ins.append(_GpuStandIn(library, device, strided, contiguous, writes))
+        return address

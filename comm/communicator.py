@@ -1,0 +1,125 @@
+"""Starting, splitting and ending groups. The calls that move data are in C++, for speed."""
+
+import atexit
+import itertools
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from accl import _core, launcher
+from accl.errors import Error, InvalidArgumentError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
+_groups_from_env = itertools.count()
+
+
+def unique_id() -> bytes:
+    """Opens a meeting point for one group. Call it on rank 0, and hand the id to every rank."""
+    return _core.create_id()
+
+
+class Communicator(_core.Group):
+    """One rank's handle on a group of ranks.
+
+    `name` names the group in errors. `timeout` is how many seconds start-up or a call may go
+    without progress; the default is 600, and ACCL_TIMEOUT overrides both.
+    """
+
+    def __init__(
+        self, id: bytes, rank: int, size: int, *, name: str = "world", timeout: float | None = None
+    ) -> None:
+        """Joins the group that `id` was made for, and blocks until all `size` ranks have."""
+        self._adopt(_core.join(id, rank, size, name, timeout), timeout)
+
+    @classmethod
+    def from_mpi(cls, comm: Any, *, name: str = "world", timeout: float | None = None) -> "Self":
+        """A group of the ranks of an mpi4py communicator, which is used for one broadcast."""
+        if comm.Is_inter():
+            raise InvalidArgumentError("from_mpi needs an intracommunicator; call Merge() first")
+        message: bytes | Error = b""
+        if comm.Get_rank() == 0:
+            try:
+                message = unique_id()
+            except Error as error:
+                message = error  # The others are waiting in the broadcast.
+        message = comm.bcast(message, root=0)
+        if isinstance(message, Error):
+            raise message
+        return cls(message, comm.Get_rank(), comm.Get_size(), name=name, timeout=timeout)
+
+    @classmethod
+    def from_env(cls, *, name: str = "world", timeout: float | None = None) -> "Self":
+        """A group of all the ranks that torchrun, mpirun or srun started.
+
+        Every rank's nth call joins the same group.
+        """
+        number = next(_groups_from_env)
+        launch = launcher.detect()
+        if launch is None:
+            raise InvalidArgumentError(
+                "found no launcher: start this program with torchrun, mpirun or srun, "
+                "or set RANK and WORLD_SIZE"
+            )
+        if launch.local_size != launch.size and not launch.host:
+            raise InvalidArgumentError(
+                f"the job spans hosts, and {launch.name} does not say where rank 0 is: "
+                "set MASTER_ADDR, or use Communicator.from_mpi"
+            )
+        id = _core.derive_id(f"{launch.job}/{number}", launch.host, launch.port)
+        return cls(id, launch.rank, launch.size, name=name, timeout=timeout)
+
+    def split(
+        self,
+        color: int | None,
+        key: int = 0,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> "Self | None":
+        """A collective. Ranks with the same `color` form a group, ordered by `key`, then by rank.
+
+        A rank whose color is None or negative joins none.
+        """
+        timeout = self._timeout if timeout is None else timeout
+        joined = self._split(color, key, f"{self.name}/{color}" if name is None else name, timeout)
+        if joined is None:
+            return None
+        group = type(self).__new__(type(self))
+        group._adopt(joined, timeout)
+        return group
+
+    def _adopt(self, joined: _core.Joined, timeout: float | None) -> None:
+        super().__init__(joined)
+        self._timeout = timeout
+        _open.add(self)
+
+    def _leave(self, error: BaseException | None) -> None:
+        # After an exception the peers may never match the pending calls that close() waits for.
+        if error is not None and not self.closed and self._busy():
+            self.abort(f"leaving after {error!r}")
+        self.close()
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._leave(error)
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<accl.Communicator {self.name!r}: rank {self.rank} of {self.size}{state}>"
+
+
+@atexit.register
+def _close_all() -> None:
+    """Leaves while Python and CUDA still work, so that peers get what this rank owes them."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for communicator in list(_open):
+        communicator._leave(uncaught)
+
+
+os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,103 @@
+#include "arguments.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "accl/error.h"
+
+namespace accl::python {
+namespace {
+
+[[noreturn]] void refuse_value(const char* name, const std::string& wanted, py::handle value) {
+  PyErr_Clear();
+  refuse(std::string(name) + " must be " + wanted + ", not " + std::string(py::repr(value)));
+}
+
+template <typename Enum>
+std::optional<Enum> find_named(std::string_view name, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (name_of(static_cast<Enum>(i)) == name) return static_cast<Enum>(i);
+  }
+  return {};
+}
+
+template <typename Enum>
+std::string list_names(int count) {
+  std::string names;
+  for (int i = 0; i < count; ++i) {
+    names.append(i == 0 ? "" : ", ").append(name_of(static_cast<Enum>(i)));
+  }
+  return names;
+}
+
+std::int64_t read_integer(py::handle value, const char* name) {
+  const Py_ssize_t number = PyNumber_AsSsize_t(value.ptr(), PyExc_OverflowError);
+  if (number == -1 && PyErr_Occurred() != nullptr) refuse_value(name, "a 64-bit integer", value);
+  return number;
+}
+
+double read_real(py::handle value, const char* name) {
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) refuse_value(name, "a real number", value);
+  return number;
+}
+
+ReduceOp read_op(py::handle op) {
+  Py_ssize_t length = 0;
+  if (const char* text = PyUnicode_AsUTF8AndSize(op.ptr(), &length)) {
+    const std::string_view name(text, static_cast<std::size_t>(length));
+    if (const auto found = find_named<ReduceOp>(name, kReduceOpCount)) return *found;
+  }
+  refuse_value("op", "one of " + list_names<ReduceOp>(kReduceOpCount), op);
+}
+
+}  // namespace
+
+void refuse(const std::string& reason) { throw Error(ErrorCode::kInvalidArgument, reason); }
+
+std::int64_t read_count(py::handle value, const char* name) {
+  const std::int64_t count = read_integer(value, name);
+  if (count < 0) refuse_value(name, "0 or more", value);
+  return count;
+}
+
+int read_int(py::handle value, const char* name) {
+  const std::int64_t number = read_integer(value, name);
+  if (number < std::numeric_limits<int>::min() || number > std::numeric_limits<int>::max()) {
+    refuse_value(name, "a 32-bit integer", value);
+  }
+  return static_cast<int>(number);
+}
+
+bool read_flag(py::handle value) {
+  const int truth = PyObject_IsTrue(value.ptr());
+  if (truth < 0) throw py::error_already_set();
+  return truth != 0;
+}
+
+std::optional<std::chrono::milliseconds> read_timeout(py::handle value) {
+  if (value.is_none()) return {};
+  constexpr double kLongest = 1e9;  // Over 30 years, and still safe to add to a clock.
+  const double seconds = read_real(value, "timeout");
+  if (!(seconds > 0)) refuse_value("timeout", "a number of seconds above 0", value);
+  return std::chrono::milliseconds(std::llround(std::ceil(std::min(seconds, kLongest) * 1000)));
+}
+
+Reduction read_reduction(py::handle op, py::handle factor) {
+  Reduction reduction{read_op(op)};
+  if (reduction.op != ReduceOp::kPremulSum) {
+    if (!factor.is_none()) refuse("factor goes only with op=\"premul_sum\"");
+    return reduction;
+  }
+  reduction.factor = read_real(factor, "premul_sum's factor");
+  return reduction;
+}
+
+DataType type_named(std::string_view name) {
+  if (const auto found = find_named<DataType>(name, kDataTypeCount)) return *found;
+  refuse("the dtype is " + std::string(name) + ", but must be one of " +
+         list_names<DataType>(kDataTypeCount));
+}
+
+}  // namespace accl::python

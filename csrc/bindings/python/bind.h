@@ -1,0 +1,12 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace accl::python {
+
+class Group;
+
+void bind_calls(pybind11::class_<Group>& group);
+void bind_dlpack(pybind11::module_& module);
+
+}  // namespace accl::python

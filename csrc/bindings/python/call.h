@@ -1,0 +1,62 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "accl/communicator.h"
+
+namespace accl::python {
+
+namespace py = pybind11;
+
+enum class Access : std::uint8_t { kRead, kWrite, kReadWrite };
+
+// One call's arrays, from reading them until the core is done with them. Use it under the GIL.
+//
+// Contiguous NumPy arrays are read here. Any other array goes to accl._staging.Staging, which
+// finds its address or stands a contiguous copy in for it.
+class Call {
+ public:
+  // `stream` must live until the last array has been added.
+  explicit Call(py::handle stream = Py_None) : stream_(stream) {}
+
+  // `name` is the argument's, for errors.
+  Buffer add(py::handle array, Access access, const char* name);
+  // A list of arrays, or a single one. `splits` is None, or cuts a single one along its first axis.
+  std::vector<Buffer> add_blocks(py::handle arrays, Access access, const char* name,
+                                 py::handle splits = Py_None);
+
+  bool on_gpu() const { return on_gpu_; }
+  void* cuda_stream() const;
+
+  // Follows the core's call. Returns an object that a CUDA graph will use, or None.
+  py::object started(Work work);
+  // Whether wait() would return at once.
+  bool done();
+  // Waits, delivers strided outputs and lets the arrays go. Returns false if `limit` passed first.
+  bool wait(std::optional<std::chrono::milliseconds> limit = {});
+  // As wait(), if that would not block, but keeps an error for the caller of wait(). Returns
+  // whether the call can be forgotten.
+  bool try_release();
+  int source() const { return work_.source(); }
+
+ private:
+  struct Array {
+    Buffer buffer;
+    std::size_t rows;  // The length of the first axis.
+  };
+
+  Array read(py::handle array, Access access, const char* name);
+  void release();
+
+  py::handle stream_;
+  std::vector<py::object> arrays_;
+  py::object staging_;
+  Work work_;
+  bool on_gpu_ = false;
+};
+
+}  // namespace accl::python
