@@ -1,5 +1,7 @@
 #include "base/log.h"
 
+#include <strings.h>
+
 #include <cstdio>
 #include <string>
 
@@ -11,7 +13,13 @@ namespace {
 
 const std::string& level() {
   // Leaked, because progress threads may log while the process exits.
-  static const auto* const kLevel = new std::string(setting("ACCL_LOG"));
+  static const auto* const kLevel = new std::string([] {
+    const std::string nccl = setting("NCCL_DEBUG");
+    const bool verbose =
+        strcasecmp(nccl.c_str(), "info") == 0 || strcasecmp(nccl.c_str(), "trace") == 0;
+    const std::string own = setting("ACCL_LOG");
+    return own == "warn" && verbose ? "info" : own;
+  }());
   return *kLevel;
 }
 

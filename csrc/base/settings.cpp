@@ -33,6 +33,8 @@ constexpr std::array kRows{
     Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup,
         "auto, direct, cpu_reduce, ring, halving, tree, hybrid", "auto",
         "The algorithm for every call that it can serve. Other calls get the cheapest plan."},
+    Row{"ACCL_TRANSPORT", Form::kChoice, Scope::kGroup, "auto, tcp", "auto",
+        "With tcp, every rank counts as a host of its own, and uses no shared memory."},
     Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
         "Allow only plans that sum by rank within a host, then by host."},
     Row{"ACCL_TIMEOUT", Form::kSeconds, Scope::kRank, "seconds, above 0", "",
@@ -50,6 +52,12 @@ constexpr std::array kRows{
         "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
     Row{"NCCL_SOCKET_FAMILY", Form::kChoice, Scope::kRank, "af_inet, af_inet6", "",
         "Use only IPv4, or only IPv6."},
+    Row{"NCCL_HOSTID", Form::kText, Scope::kRank, "any text", "",
+        "Ranks with different values count as different hosts. It names the host in messages."},
+    Row{"NCCL_SHM_DISABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
+        "This rank counts as a host of its own, and uses no shared memory."},
+    Row{"NCCL_DEBUG", Form::kText, Scope::kRank, "NCCL's levels", "",
+        "INFO or TRACE raises ACCL_LOG from warn to info."},
 };
 
 std::string trimmed(std::string_view text) {

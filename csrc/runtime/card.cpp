@@ -6,7 +6,9 @@
 #include <array>
 #include <fstream>
 
+#include "accl/info.h"
 #include "base/numbers.h"
+#include "base/settings.h"
 
 namespace accl::runtime {
 namespace {
@@ -40,7 +42,12 @@ Card Card::of_this_thread() {
             .process = hash_of(kImage, getpid()),
             .host_name = runtime::host_name(),
             .pid = static_cast<std::uint32_t>(getpid())};
-  card.host = hash_of(card.machine, network_namespace());
+  const std::string host_id = setting("NCCL_HOSTID");
+  card.host = hash_text(host_id, hash_of(card.machine, network_namespace()));
+  if (!host_id.empty()) card.host_name = host_id;
+  if (setting("ACCL_TRANSPORT") == "tcp" || flag_setting("NCCL_SHM_DISABLE")) {
+    card.host = hash_of(card.host, card.process, gettid());
+  }
   return card;
 }
 

@@ -50,11 +50,26 @@ void Endpoint::release(std::shared_ptr<Endpoint> endpoint) {
 
 Endpoint::Endpoint(Card card)
     : card_(with_identity(std::move(card))),
+      tcp_(poller_, card_.endpoint, card_.secret, [this](auto peer) { return contact_of(peer); }),
       messenger_(card_.endpoint),
       shm_(poller_, messenger_, card_.endpoint, card_.secret),
       gates_(*reinterpret_cast<cuda::Gates*>(shm_.arena().pinned().data())),
       device_queue_(gates_),
-      engine_(*this, poller_, shm_.arena().asleep()) {}
+      engine_(*this, poller_, shm_.arena().asleep()) {
+  card_.port = tcp_.contact().port;
+  card_.addresses = tcp_.contact().addresses;
+  messenger_.make_link = [this](transport::PeerId peer) { return tcp_.make_link(peer); };
+}
+
+std::optional<transport::Contact> Endpoint::contact_of(transport::PeerId peer) const {
+  for (const auto& group : groups_) {
+    const std::optional<int> rank = group->rank_of(peer);
+    if (!rank || group->is_local(*rank) || group->has_departed(*rank)) continue;
+    const Card& card = group->card(*rank);
+    return transport::Contact{card.secret, card.port, card.addresses};
+  }
+  return {};
+}
 
 Endpoint::~Endpoint() = default;
 
@@ -93,16 +108,18 @@ void Endpoint::add(const std::shared_ptr<Group>& group) {
 
 void Endpoint::flush_briefly() {
   const Clock::time_point deadline = Clock::now() + (4 * Engine::kTick);
-  do {
+  advance_transports();
+  while (!messenger_.flushed() && Clock::now() < deadline) {
+    poller_.poll(std::chrono::milliseconds(1));
     advance_transports();
-  } while (!messenger_.flushed() && Clock::now() < deadline &&
-           (poller_.poll(std::chrono::milliseconds(1)), true));
+  }
 }
 
 bool Endpoint::advance_transports() {
   bool moved = false;
   try {
     moved = shm_.progress();
+    moved |= tcp_.progress(messenger_);
   } catch (const Error& error) {
     // Only a group that is waiting for connections can be hurt by a failure to accept one.
     for (const auto& group : groups_) {
@@ -117,6 +134,8 @@ bool Endpoint::advance() {
   moved |= device_queue_.advance();
   for (const auto& group : groups_) moved |= group->advance();
   if (moved) {
+    // Sends what the calls have just posted, before a caller whose call is done stops driving.
+    if (tcp_.has_links()) messenger_.progress();
     device_queue_.advance();
     std::erase_if(groups_, [](const auto& group) { return group->closed() && !group->busy(); });
   }
@@ -130,9 +149,12 @@ void Endpoint::tick(Clock::time_point now) {
 Engine::Pending Endpoint::pending() const {
   if (!device_queue_.empty()) return Engine::Pending::kPolled;
   const bool busy = std::ranges::any_of(groups_, [](const auto& group) { return group->busy(); });
-  return busy || !messenger_.flushed() ? Engine::Pending::kWakes : Engine::Pending::kNothing;
+  return busy || messenger_.attention() != transport::Attention::kNone ? Engine::Pending::kWakes
+                                                                       : Engine::Pending::kNothing;
 }
 
-bool Endpoint::uses_sockets() const { return false; }
+bool Endpoint::is_throttled() const {
+  return tcp_.has_links() && messenger_.attention() == transport::Attention::kSoon;
+}
 
 }  // namespace accl::runtime

@@ -10,6 +10,7 @@
 #include "runtime/device_queue.h"
 #include "runtime/engine.h"
 #include "transport/shm_transport.h"
+#include "transport/tcp_transport.h"
 
 namespace accl::runtime {
 
@@ -60,12 +61,15 @@ class Endpoint final : private Engine::Machine {
   bool advance() override;
   void tick(Clock::time_point now) override;
   Engine::Pending pending() const override;
-  bool uses_sockets() const override;
+  bool is_throttled() const override;
+  bool uses_sockets() const override { return tcp_.has_links(); }
+  std::optional<transport::Contact> contact_of(transport::PeerId peer) const;
   bool advance_transports();
 
   std::uint32_t generation_ = fork_generation();
   Card card_;
   transport::Poller poller_;
+  transport::TcpTransport tcp_;
   transport::Messenger messenger_;
   transport::ShmTransport shm_;
   cuda::Gates& gates_;

@@ -21,6 +21,7 @@ constexpr auto kYield = microseconds(400);
 // After a CUDA call the next is often close behind, and waking up would cost more than the call.
 constexpr auto kDeviceYield = microseconds(1500);
 constexpr auto kLongestDeviceNap = microseconds(2000);
+constexpr auto kThrottledNap = microseconds(500);
 constexpr int kPassesPerClockReading = 8;
 
 }  // namespace
@@ -123,13 +124,16 @@ void Engine::drive(const std::atomic<bool>* done, Clock::duration limit) {
     if (done == nullptr && pending == Pending::kNothing && !near_device) return;
     const Clock::duration idle = now - last_move_;
     if (idle < kSpin) continue;
-    if (idle < (near_device ? kDeviceYield : kYield)) {
+    // With the wire full, nothing is gained by looking at it all the time.
+    const bool throttled = machine_.is_throttled();
+    if (idle < (near_device ? kDeviceYield : kYield) && (near_device || !throttled)) {
       sched_yield();
       continue;
     }
     Clock::duration nap = std::min(deadline, next_tick_) - now;
     // A nap is a small part of the time already waited, which bounds the delay that it adds.
     if (near_device) nap = std::min({nap, idle / 32, Clock::duration(kLongestDeviceNap)});
+    if (throttled) nap = std::min(nap, std::max<Clock::duration>(kThrottledNap, idle / 8));
     sleep(nap);
     if (finished()) return;
   }

@@ -22,7 +22,8 @@ class Engine {
 
   enum class Pending : std::uint8_t {
     kNothing,
-    kWakes,   // Whatever is awaited will wake the poller.
+    kWakes,  // Whatever is awaited will wake the poller.
+
     kPolled,  // A GPU is awaited, which can wake no one.
   };
 
@@ -35,6 +36,8 @@ class Engine {
     // Runs about every kTick, busy or not.
     virtual void tick(Clock::time_point now) = 0;
     virtual Pending pending() const = 0;
+    // Whether a link has data queued, and no event will say when there is room for it.
+    virtual bool is_throttled() const = 0;
     // Whether data may arrive on sockets, so that each pass must ask the poller.
     virtual bool uses_sockets() const = 0;
   };

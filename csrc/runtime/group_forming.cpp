@@ -36,6 +36,12 @@ bool Group::advance_forming() {
     accl::fail(code, place("start-up"), ": ", describe(rank), " ", what);
   };
   transport::ShmTransport& shm = endpoint_.shm();
+  for (int rank = 0; topology_->host_count() > 1 && rank < size(); ++rank) {
+    if (!cards_[rank].addresses.empty()) continue;
+    blame(ErrorCode::kSystem, rank,
+          "has no network interface that is up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY "
+          "allow");
+  }
   std::optional<int> awaited;
   for (std::size_t local = 0; local < local_ranks_.size(); ++local) {
     const int rank = local_ranks_[local];

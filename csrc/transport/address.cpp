@@ -141,8 +141,14 @@ std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const A
   };
   std::vector<Route> routes;
   for (const Address& to : theirs) {
-    const auto near = std::ranges::find_if(
-        own, [&](const Interface& interface) { return interface.address.reaches_directly(to); });
+    const auto is_near = [&](const Interface& one) { return one.address.reaches_directly(to); };
+    // Where several cards share one network, each of the peer's addresses gets a card of ours.
+    auto near = std::ranges::find_if(own, [&](const Interface& one) {
+      return is_near(one) && std::ranges::none_of(routes, [&](const Route& route) {
+               return route.from && route.from->same_host_as(one.address);
+             });
+    });
+    if (near == own.end()) near = std::ranges::find_if(own, is_near);
     routes.push_back({to, near == own.end() ? std::nullopt : std::optional(near->address)});
   }
   // An address that we have too, as every host has docker0's, leads back to this machine.
@@ -151,6 +157,19 @@ std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const A
     return route.from ? 0 : 1;
   });
   return routes;
+}
+
+std::size_t count_parallel_routes(std::span<const Interface> own, std::span<const Route> routes) {
+  std::vector<std::string_view> cards;
+  for (const Route& route : routes) {
+    const auto card = std::ranges::find_if(own, [&](const Interface& interface) {
+      return route.from && interface.address.same_host_as(*route.from);
+    });
+    if (card == own.end() || standing(*card) > 1 || std::ranges::count(cards, card->name) != 0)
+      break;
+    cards.push_back(card->name);
+  }
+  return cards.size();
 }
 
 std::vector<Address> resolve(const std::string& host) {

@@ -49,6 +49,9 @@ struct Route {
 // The ways to try to another host's addresses, the likeliest first.
 std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const Address> theirs);
 
+// How many of those routes, from the first, leave by network cards of their own.
+std::size_t count_parallel_routes(std::span<const Interface> own, std::span<const Route> routes);
+
 // Every address of a host name or a numeric address. Throws if it has none.
 std::vector<Address> resolve(const std::string& host);
 

@@ -61,8 +61,11 @@ class LinkListener {
   virtual void landed(std::uint64_t message, std::size_t bytes) = 0;
 };
 
-// No method blocks, and post() and write() only queue. One thread at a time uses a link. Memory
-// that a transport may register, or let its peer read, is given to it when it is made.
+// When a link next needs Link::progress for the sake of what it has queued.
+enum class Attention : std::uint8_t { kNone, kOnEvent, kSoon };
+
+// No method blocks, and post() and write() never call the listener. One thread at a time uses a
+// link. Memory that a transport may register, or let its peer read, is given to it when it is made.
 class Link {
  public:
   virtual ~Link() = default;
@@ -80,6 +83,7 @@ class Link {
   // Moves what it can, and returns whether anything moved. Throws accl::Error once the peer is
   // lost and all that it sent has been delivered.
   virtual bool progress(LinkListener& listener) = 0;
+  virtual Attention attention() const = 0;
   // Whether every note posted would still reach the peer if this process ended now.
   virtual bool flushed() const = 0;
 };

@@ -286,6 +286,12 @@ bool Messenger::progress() {
   return moved;
 }
 
+Attention Messenger::attention() const {
+  Attention most = Attention::kNone;
+  for (const auto& [id, peer] : peers_) most = std::max(most, peer->link().attention());
+  return most;
+}
+
 bool Messenger::flushed() const {
   return std::ranges::all_of(peers_,
                              [](const auto& entry) { return entry.second->link().flushed(); });

@@ -84,6 +84,7 @@ class Messenger {
   void send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note);
 
   bool progress();
+  Attention attention() const;
   bool flushed() const;
 
  private:

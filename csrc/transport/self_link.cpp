@@ -40,6 +40,9 @@ class SelfLink final : public Link {
     return moved;
   }
 
+  Attention attention() const override {
+    return notes_.empty() ? Attention::kNone : Attention::kSoon;
+  }
   bool flushed() const override { return true; }
 
  private:

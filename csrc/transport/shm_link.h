@@ -43,6 +43,9 @@ class ShmLink final : public Link {
   // The link was connected when the group formed.
   void expect() override {}
   bool progress(LinkListener& listener) override;
+  Attention attention() const override {
+    return notes_.empty() ? Attention::kNone : Attention::kOnEvent;
+  }
   bool flushed() const override { return notes_.empty(); }
 
  private:

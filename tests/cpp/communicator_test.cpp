@@ -97,6 +97,11 @@ TEST_CASE("every collective is right with every algorithm") {
   }
 }
 
+TEST_CASE("every collective is right over TCP") {
+  const ScopedSetting tcp("ACCL_TRANSPORT", "tcp");
+  for (const int size : {2, 5, 10}) check_random_sizes(size);
+}
+
 TEST_CASE("groups that contend for the large slots in different orders complete") {
   run_ranks(3, [](Communicator& world) {
     constexpr std::size_t kCount = 1'000'000;
