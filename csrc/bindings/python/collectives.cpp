@@ -1,9 +1,12 @@
 // Communicator's calls. comm/_core.pyi has their types, and docs/python.md their meaning.
 
+#include <array>
+#include <utility>
 #include <vector>
 
 #include "bind.h"
 #include "group.h"
+#include "method.h"
 
 namespace accl::python {
 namespace {
@@ -157,62 +160,90 @@ auto batch(Group&, Call& call, handle transfers) {
   };
 }
 
-// Binds `prepare` as a method that also takes the keywords common to all calls. `declared` names
-// its arguments, and has the py::kw_only mark.
-template <typename Start, typename... Handles, typename... Declared>
-void define(py::class_<Group>& type, const char* name, std::optional<Collective> collective,
-            Start (*prepare)(Group&, Call&, Handles...), const char* doc,
-            const Declared&... declared) {
-  const auto method = [=](Group& group, Handles... arguments, handle async_op, handle stream,
-                          handle timeout) {
-    return group.run(collective, {async_op, stream, timeout},
-                     [&](Call& call) { return prepare(group, call, arguments...); });
-  };
-  type.def(name, method, doc, declared..., py::arg("async_op") = false,
-           py::arg("stream") = py::none(), py::arg("timeout") = py::none());
+template <typename Start, typename... Handles>
+constexpr std::size_t count_arguments(Start (*)(Group&, Call&, Handles...)) {
+  return sizeof...(Handles);
+}
+
+// The method that calls kPrepare with its own arguments, and also takes the common Keywords.
+template <auto kPrepare>
+struct Binding {
+  static constexpr std::size_t kOwn = count_arguments(kPrepare);
+  static inline const Method* method = nullptr;
+  static inline std::optional<Collective> collective;
+
+  static PyObject* enter(PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
+                         PyObject* keywords) {
+    return call_from_python([&] {
+      auto& group = handle(self).cast<Group&>();
+      std::array<handle, kOwn + 3> values;
+      try {
+        method->read(arguments, positional, keywords, values);
+      } catch (...) {
+        group.reject(collective);
+      }
+      const auto prepare = [&]<std::size_t... kIndex>(Call& call, std::index_sequence<kIndex...>) {
+        return kPrepare(group, call, values[kIndex]...);
+      };
+      return group.run(collective, {values[kOwn], values[kOwn + 1], values[kOwn + 2]},
+                       [&](Call& call) { return prepare(call, std::make_index_sequence<kOwn>()); });
+    });
+  }
+};
+
+template <auto kPrepare>
+void define(handle type, const char* name, std::optional<Collective> collective, const char* doc,
+            std::vector<Parameter> positional, std::vector<Parameter> keyword_only = {}) {
+  keyword_only.insert(
+      keyword_only.end(),
+      {{"async_op", py::bool_(false)}, {"stream", py::none()}, {"timeout", py::none()}});
+  Binding<kPrepare>::collective = collective;
+  Binding<kPrepare>::method =
+      new Method(type, name, doc, std::move(positional), keyword_only, Binding<kPrepare>::enter);
 }
 
 }  // namespace
 
 void bind_calls(py::class_<Group>& type) {
   using enum Collective;
-  const py::arg array("array");
-  const py::arg out("out");
-  const auto optional = [](const char* name) { return py::arg(name) = py::none(); };
-  const auto op = py::arg("op") = "sum";
-  const auto root = py::arg("root") = 0;
-  const auto tag = py::arg("tag") = 0;
-  const py::kw_only keywords;
+  const auto optional = [](const char* name) { return Parameter{name, py::none()}; };
+  const Parameter array{"array"};
+  const Parameter out{"out"};
+  const Parameter op{"op", py::str("sum")};
+  const Parameter root{"root", py::int_(0)};
+  const Parameter tag{"tag", py::int_(0)};
+  const Parameter factor = optional("factor");
 
-  define(type, "all_reduce", kAllReduce, all_reduce,
-         "Reduces every rank's array into every rank's out, or in place.", array, op,
-         optional("out"), keywords, optional("factor"));
-  define(type, "all_gather", kAllGather, all_gather,
-         "Puts rank r's array in block r of every rank's out.", array, out, keywords);
-  define(type, "reduce_scatter", kReduceScatter, reduce_scatter,
-         "Reduces block r of every rank's array into rank r's out.", array, out, op, keywords,
-         optional("factor"));
-  define(type, "broadcast", kBroadcast, broadcast, "Copies the root's array into the others'.",
-         array, root, keywords);
-  define(type, "reduce", kReduce, reduce,
-         "Reduces every rank's array into the root's out, or in place.", array, root, op,
-         optional("out"), keywords, optional("factor"));
-  define(type, "gather", kGather, gather, "Puts rank r's array in block r of the root's out.",
-         array, optional("out"), root, keywords);
-  define(type, "scatter", kScatter, scatter, "Puts block r of the root's array in rank r's out.",
-         array, out, root, keywords);
-  define(type, "all_to_all", kAllToAll, all_to_all,
-         "Puts block j of rank i's array in block i of rank j's out, or exchanges in place.", array,
-         optional("out"), optional("splits"), optional("out_splits"), keywords);
-  define(type, "barrier", kBarrier, barrier, "Waits until every rank has called it.", keywords);
-  define(type, "send", std::nullopt, transfer<true>, "Sends the array to one rank.", array,
-         py::arg("peer"), tag, keywords);
-  define(type, "recv", std::nullopt, transfer<false>,
-         "Fills the array from one rank, or from any. Returns the sender of a host array.", array,
-         optional("peer"), tag, keywords);
-  define(type, "batch", std::nullopt, batch,
-         "Starts Sends and Recvs together, so that their order cannot deadlock.",
-         py::arg("transfers"), keywords);
+  define<all_reduce>(type, "all_reduce", kAllReduce,
+                     "Reduces every rank's array into every rank's out, or in place.",
+                     {array, op, optional("out")}, {factor});
+  define<all_gather>(type, "all_gather", kAllGather,
+                     "Puts rank r's array in block r of every rank's out.", {array, out});
+  define<reduce_scatter>(type, "reduce_scatter", kReduceScatter,
+                         "Reduces block r of every rank's array into rank r's out.",
+                         {array, out, op}, {factor});
+  define<broadcast>(type, "broadcast", kBroadcast, "Copies the root's array into the others'.",
+                    {array, root});
+  define<reduce>(type, "reduce", kReduce,
+                 "Reduces every rank's array into the root's out, or in place.",
+                 {array, root, op, optional("out")}, {factor});
+  define<gather>(type, "gather", kGather, "Puts rank r's array in block r of the root's out.",
+                 {array, optional("out"), root});
+  define<scatter>(type, "scatter", kScatter, "Puts block r of the root's array in rank r's out.",
+                  {array, out, root});
+  define<all_to_all>(
+      type, "all_to_all", kAllToAll,
+      "Puts block j of rank i's array in block i of rank j's out, or exchanges in place.",
+      {array, optional("out"), optional("splits"), optional("out_splits")});
+  define<barrier>(type, "barrier", kBarrier, "Waits until every rank has called it.", {});
+  define<transfer<true>>(type, "send", {}, "Sends the array to one rank.", {array, {"peer"}, tag});
+  define<transfer<false>>(
+      type, "recv", {},
+      "Fills the array from one rank, or from any. Returns the sender of a host array.",
+      {array, optional("peer"), tag});
+  define<batch>(type, "batch", {},
+                "Starts Sends and Recvs together, so that their order cannot deadlock.",
+                {Parameter{"transfers"}});
 }
 
 }  // namespace accl::python

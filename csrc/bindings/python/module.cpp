@@ -6,6 +6,7 @@
 #include "accl/reduce.h"
 #include "bind.h"
 #include "group.h"
+#include "method.h"
 
 namespace accl::python {
 namespace {
@@ -19,10 +20,7 @@ void translate_error(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
-    const py::tuple classes = py::module_::import("accl.errors").attr("BY_CODE");
-    // A message may quote a setting or a host name, which need not be UTF-8.
-    const auto text = py::bytes(error.what()).attr("decode")("utf-8", "replace");
-    py::set_error(classes[static_cast<std::size_t>(error.code())], text);
+    set_error(error);
   }
 }
 
