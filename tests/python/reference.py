@@ -1,8 +1,10 @@
-"""What a reduction must give, worked out with NumPy and ml_dtypes."""
+"""What a reduction must give, worked out with NumPy.
+
+Tests that use the types beyond NUMPY_TYPES import ml_dtypes: it is too slow to load in every rank.
+"""
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
 INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
@@ -83,6 +85,6 @@ def _scale(array, factor):
 
 
 def _narrow(total, dtype):
-    if dtype == ml_dtypes.float8_e4m3fn:  # It saturates, as in torch. ml_dtypes would give NaN.
+    if dtype.name == "float8_e4m3fn":  # It saturates, as in torch. ml_dtypes would give NaN.
         total = np.clip(total, -448, 448)
     return total.astype(dtype)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import ml_dtypes  # noqa: F401 (gives NumPy the narrow floats)
 import numpy as np
 import pytest
 from hypothesis import given, settings

@@ -1,5 +1,6 @@
 """Every call against NumPy. All ranks draw all ranks' data from one seed, and check their own."""
 
+import ml_dtypes  # noqa: F401 (gives NumPy the narrow floats)
 import numpy as np
 import pytest
 
