@@ -1,6 +1,6 @@
 // Recursive halving and doubling. With n members, a power of two, each phase takes log2(n) hops and
 // sends n - 1 parts. Otherwise the first members pair up, and one of each pair stands for both: two
-// more hops, and up to n more parts.
+// more hops, and up to 2n more parts.
 
 #include <algorithm>
 #include <array>
@@ -122,12 +122,13 @@ FlatCost cost(int members) {
   if (std::has_single_bit(count)) {
     return {.hops = rounds, .messages = rounds, .volume = members - 1.0, .scratch = members - 1};
   }
-  // A run of seats may be all pairs, and so hold twice its width in parts.
-  const int halved = 2 * (static_cast<int>(std::bit_floor(count)) - 1);
-  return {.hops = rounds + 2,
-          .messages = rounds + 2,
-          .volume = 2.0 * members,
-          .scratch = members + halved};
+  // The first seat is the busiest: it takes in its partner's parts, and its runs have most pairs.
+  const auto seats = static_cast<int>(std::bit_floor(count));
+  int received = members;
+  for (int width = 1; width < seats; width *= 2)
+    received += width + std::min(width, members - seats);
+  return {
+      .hops = rounds + 2, .messages = rounds + 2, .volume = 1.0 * received, .scratch = received};
 }
 
 }  // namespace

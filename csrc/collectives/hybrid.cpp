@@ -32,6 +32,8 @@ struct Layout {
   int lane_chunks = 1;
   int chunks = 1;
   int lanes_per_rank = 1;
+  int fixed_cells = 1;
+  int scratch_cells = 0;
   FlatCost network;
 
   Layout(Collective collective, const plan::Topology& topology, const Choice& choice) {
@@ -43,6 +45,15 @@ struct Layout {
     if (collective == Collective::kAllReduce) lane_chunks = all_reduce_parts(choice, hosts);
     if (!has_blocks(collective)) chunks = lanes * lane_chunks;
     network = network_cost(collective, choice, hosts);
+
+    const bool gathers_on_host = collective == Collective::kAllGather && hosts == 1;
+    fixed_cells = has_blocks(collective) && !gathers_on_host ? topology.size() : chunks;
+    scratch_cells = lanes_per_rank * network.scratch;
+    // Lanes that most hosts have no rank for are nearly empty, and these two take in one cell for
+    // each block or host at most.
+    if (has_blocks(collective) && choice.network != Network::kHalving) {
+      scratch_cells = std::min(scratch_cells, topology.size());
+    }
   }
 };
 
@@ -55,8 +66,7 @@ class Hybrid {
         choice_(choice),
         layout_(shape.collective, hosts, choice),
         local_(hosts.ranks_beside(rank)),
-        builder_(shape, rank, layout_.chunks, fixed_cells(),
-                 layout_.lanes_per_rank * layout_.network.scratch) {}
+        builder_(shape, rank, layout_.chunks, layout_.fixed_cells, layout_.scratch_cells) {}
 
   plan::Plan write() {
     if (shape_.collective == Collective::kAllGather) {
@@ -77,11 +87,6 @@ class Hybrid {
   bool on_root_host() const { return hosts_.host_of(rank_) == hosts_.host_of(shape_.root); }
   bool guards() const { return shape_.guard_range && crosses(); }
   Division last_division() const { return guards() ? Division::kLate : Division::kWhole; }
-
-  int fixed_cells() const {
-    if (!has_blocks(shape_.collective)) return layout_.chunks;
-    return shape_.collective == Collective::kAllGather && !crosses() ? 1 : hosts_.size();
-  }
 
   int carrier(int host, int lane) const {
     const std::span<const int> ranks = hosts_.ranks_on(host);
@@ -275,6 +280,11 @@ plan::Plan hybrid_plan(const plan::Shape& shape, const plan::Topology& topology,
   return Hybrid(shape, plan::Topology::uniform(topology.size(), 1), rank, choice).write();
 }
 
+int hybrid_cells(Collective collective, const plan::Topology& topology, const Choice& choice) {
+  const Layout layout(collective, topology, choice);
+  return layout.fixed_cells + layout.scratch_cells;
+}
+
 plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                        const Choice& choice) {
   const Layout layout(shape.collective, topology, choice);
@@ -286,7 +296,7 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
   return {.signals = local > 1 ? 2.0 : 0.0,
           .hops = layout.network.hops,
           .messages = layout.network.messages * layout.lanes_per_rank,
-          .memory_volume = blocks * (summed + (shape.on_device ? 0 : 2)),
+          .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
           .network_volume = layout.network.volume * teams_per_host / layout.chunks};
 }
 

@@ -61,11 +61,12 @@ FlatCost network_cost(Collective collective, const Choice& choice, int members) 
     cost = mesh_all_reduce_cost(members);
   } else if (scatters(choice)) {
     cost = scatterer_of(choice.network).cost(members);
-    cost = {2 * cost.hops, 2 * cost.messages, 2 * cost.volume, cost.scratch};
+    // The phases mirror each other, and in one of them a member sends just the others' parts.
+    cost = {2 * cost.hops, 2 * cost.messages, cost.volume + members - 1, cost.scratch};
   } else {
     cost = tree_cost(kBinaryTree, members);
     // A member below the root also sends to its parent.
-    const double edges = cost.volume + (members > 3 ? 1 : 0);
+    const double edges = cost.volume + (members > 4 ? 1 : 0);
     cost = {2 * cost.hops, edges, edges, cost.scratch};
   }
   if (!is_reduction(collective)) cost.scratch = 0;

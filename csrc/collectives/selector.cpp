@@ -18,6 +18,9 @@ constexpr std::array<std::string_view, 4> kNetworkNames{"direct", "ring", "halvi
 // A mesh needs connections to every host, which stops paying beyond a few.
 constexpr int kMostMeshMembers = 8;
 
+// The smallest slot, of 248 KiB, still has room for the widest element in each of this many cells.
+constexpr int kMostCells = 248 * 1024 / 16;
+
 bool is_exchange(Collective collective) {
   return collective == Collective::kGather || collective == Collective::kScatter ||
          collective == Collective::kAllToAll || collective == Collective::kBarrier;
@@ -65,7 +68,7 @@ plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::T
             .network_volume = plan::least_network_volume(shape.collective, topology)};
   }
   if (is_local_one_shot(choice, shape, topology)) {
-    return {.signals = 1, .memory_volume = topology.size() + (shape.on_device ? 0.0 : 1.5)};
+    return {.signals = 1, .memory_volume = topology.size() + (shape.on_device ? 1.0 : 1.5)};
   }
   return hybrid_load(shape, topology, choice);
 }
@@ -99,6 +102,11 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   if (demand.needs_one_sum || (policy.deterministic && is_reduction(shape.collective))) {
     const bool flat = demand.needs_one_sum && crosses;
     prefer(choices, [&](const Choice& c) { return c.network == Network::kMesh && c.flat == flat; });
+  }
+  if (!is_exchange(shape.collective)) {
+    prefer(choices, [&](const Choice& c) {
+      return hybrid_cells(shape.collective, topology, c) <= kMostCells;
+    });
   }
   prefer(choices, [&](const Choice& c) { return family(c, shape, topology) == policy.algorithm; });
   prefer(choices, [](const Choice& c) { return !c.flat; });

@@ -46,7 +46,7 @@ double least_network_volume(Collective collective, const Topology& topology) {
 double lower_bound_seconds(Collective collective, const Topology& topology, std::size_t block_bytes,
                            const Rates& rates) {
   const bool crosses = topology.host_count() > 1;
-  return predict_seconds({.signals = crosses ? 0.0 : 1.0,
+  return predict_seconds({.signals = crosses || topology.size() == 1 ? 0.0 : 1.0,
                           .hops = crosses ? 1.0 : 0.0,
                           .memory_volume = 1,
                           .network_volume = least_network_volume(collective, topology)},

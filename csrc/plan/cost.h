@@ -14,7 +14,7 @@ struct Load {
   double signals = 0;         // Rounds of signals inside a host, one after another.
   double hops = 0;            // Network messages, one after another.
   double messages = 0;        // Messages that a rank sends or receives for each slice.
-  double memory_volume = 0;   // What a rank's CPU reads.
+  double memory_volume = 0;   // What a rank's CPU and copy engines read.
   double network_volume = 0;  // What leaves or enters a host, whichever is more.
 };
 
