@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "collectives/selector.h"
+#include "plan/checker.h"
+
+namespace accl::testing {
+
+inline plan::Topology placed(const std::vector<std::uint64_t>& hosts) {
+  return plan::Topology(hosts);
+}
+
+// Small regular clusters, then seeded ones with uneven hosts and ranks in any order.
+inline std::vector<plan::Topology> sample_topologies() {
+  std::vector<plan::Topology> topologies;
+  for (const auto& [hosts, per_host] :
+       {std::pair{1, 1}, {1, 2}, {1, 5}, {2, 1}, {2, 2}, {3, 2}, {4, 3}, {7, 1}, {9, 2}}) {
+    topologies.push_back(plan::Topology::uniform(hosts, per_host));
+  }
+  std::mt19937 random(20);
+  for (const int ranks : {3, 4, 5, 5, 6, 6, 7, 8, 9, 10, 11, 13, 16, 20}) {
+    const std::uint64_t most_hosts = 2 + (random() % std::min(ranks - 1, 10));
+    std::vector<std::uint64_t> hosts(ranks);
+    for (std::uint64_t& host : hosts) host = random() % most_hosts;
+    topologies.push_back(placed(hosts));
+  }
+  return topologies;
+}
+
+// Every rank's plan for one call.
+struct Plans {
+  plan::Topology topology;
+  std::vector<plan::Shape> shapes;
+  std::vector<plan::Plan> of;
+
+  Plans(const plan::Topology& where, const plan::Shape& shape,
+        const collectives::Choice& choice = {})
+      : topology(where), shapes(where.size(), shape) {
+    for (int rank = 0; rank < where.size(); ++rank) {
+      of.push_back(collectives::write_plan(shape, where, rank, choice));
+    }
+  }
+
+  std::set<std::string> check() const { return plan::check_plans(shapes, topology, of); }
+
+  // Empty if the checker finds none.
+  std::string fault() const {
+    try {
+      check();
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "";
+  }
+};
+
+}  // namespace accl::testing
