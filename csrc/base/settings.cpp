@@ -95,7 +95,7 @@ std::optional<std::pair<std::uint16_t, std::uint16_t>> parse_ports(const std::st
 
 // The value in its standard spelling, or nothing if the row does not accept it.
 std::optional<std::string> normalize(const Row& row, const std::string& text) {
-  const std::string word = lowered(text);
+  std::string word = lowered(text);
   const auto among = [&](std::string_view choices) {
     return word.find(',') == std::string::npos &&
            concat(", ", choices, ",").find(concat(", ", word, ",")) != std::string::npos;

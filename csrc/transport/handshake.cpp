@@ -133,7 +133,8 @@ std::optional<Doorman::Guest> Doorman::admit() {
   }
 }
 
-Dialer::Dialer(Poller& poller, std::vector<Route> routes, std::uint16_t port, const Hello& hello)
+Dialer::Dialer(Poller& poller, const std::vector<Route>& routes, std::uint16_t port,
+               const Hello& hello)
     : poller_(poller), port_(port), hello_(hello) {
   for (const Route& route : routes) attempts_.push_back({route});
 }

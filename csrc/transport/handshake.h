@@ -69,7 +69,7 @@ class Doorman {
 // that is admitted. An address that is dead, or is someone else's, thus costs only that delay.
 class Dialer {
  public:
-  Dialer(Poller& poller, std::vector<Route> routes, std::uint16_t port, const Hello& hello);
+  Dialer(Poller& poller, const std::vector<Route>& routes, std::uint16_t port, const Hello& hello);
   // Greets over a stream that is already connected.
   Dialer(Poller& poller, Fd connected, const Hello& hello);
 

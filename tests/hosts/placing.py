@@ -27,7 +27,7 @@ def _move(me, namespaces, variables):
 
 
 def place(ranks, network, layout, **env):
-    """Puts rank r on host `layout[r]`. A variable's value is a string, or a list with one a rank."""
+    """Puts rank r on host `layout[r]`. A variable is a string, or a list with one a rank."""
     job = uuid.uuid4().hex
     variables = [
         {

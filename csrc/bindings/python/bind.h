@@ -6,7 +6,7 @@ namespace accl::python {
 
 class Group;
 
-void bind_calls(pybind11::class_<Group>& group);
+void bind_calls(pybind11::class_<Group>& type);
 void bind_dlpack(pybind11::module_& module);
 
 }  // namespace accl::python

@@ -49,7 +49,7 @@ class Call {
     std::size_t rows;  // The length of the first axis.
   };
 
-  Array read(py::handle array, Access access, const char* name);
+  Array read(py::handle object, Access access, const char* name);
   void release();
 
   py::handle stream_;
