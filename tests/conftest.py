@@ -1,6 +1,7 @@
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Generator, Iterator
 
 import pytest
 
@@ -23,6 +24,28 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def forbid_skip_in_ci(report: pytest.TestReport | pytest.CollectReport) -> None:
+    """CI installs all that the tests need, so there a skip would hide a broken installation."""
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"in CI only tests marked gpu may be skipped. {report.longrepr[2]}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator:
+    report = yield
+    if not item.get_closest_marker("gpu"):
+        forbid_skip_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator:
+    report = yield
+    forbid_skip_in_ci(report)
+    return report
 
 
 @pytest.fixture(scope="module")
