@@ -78,7 +78,9 @@ class Hybrid {
     } else {
       reduce();
     }
-    return builder_.finish(!is_rooted(shape_.collective));
+    plan::Plan plan = builder_.finish(!is_rooted(shape_.collective));
+    plan.passes_cells_on = passes_back();
+    return plan;
   }
 
  private:
@@ -86,6 +88,13 @@ class Hybrid {
   bool alone() const { return local_.size() == 1; }
   bool on_root_host() const { return hosts_.host_of(rank_) == hosts_.host_of(shape_.root); }
   bool guards() const { return shape_.guard_range && crosses(); }
+  // A copy fills a slot that others read faster than a reduction does: see copy_for_peer.
+  bool sums_into_output() const {
+    return shape_.collective == Collective::kAllReduce && !shape_.on_device && !crosses();
+  }
+  // Of two ranks, each puts its sum in the cell that it has just read, where the other looks for
+  // it.
+  bool passes_back() const { return sums_into_output() && layout_.lanes == 2; }
   Division last_division() const { return guards() ? Division::kLate : Division::kWhole; }
 
   int carrier(int host, int lane) const {
@@ -133,6 +142,7 @@ class Hybrid {
                                ? rank_ == shape_.root && carrier(lane) == rank_
                                : alone();
     if (only_mine && !shape_.on_device) return output;
+    if (passes_back()) return output.in_cells(rank_, lane_cell(lane));
     return output.in_cells(shape_.on_device ? local_.front() : carrier(lane), lane_cell(lane));
   }
 
@@ -163,11 +173,12 @@ class Hybrid {
     return target;
   }
 
-  // Host memory starts with this rank's own lane, which is ready first and still in its cache.
+  // In host memory each rank starts at its own lane, so that they do not all read one slot at once.
   void collect_lanes() {
     const int start = shape_.on_device ? 0 : hosts_.local_index(rank_);
     for (int offset = 0; offset < layout_.lanes; ++offset) {
       const int lane = (start + offset) % layout_.lanes;
+      if (carrier(lane) == rank_ && sums_into_output()) continue;
       builder_.wait(carrier(lane), kDone);
       builder_.copy(result_of(lane), lane_of(builder_.output(0), lane));
     }
@@ -182,8 +193,14 @@ class Hybrid {
     meet_after_staging();
     for (const int lane : my_lanes()) {
       const Region result = result_of(lane);
-      const Region sum = sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane), result);
-      if (!crosses()) continue;
+      const Region sum =
+          sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane),
+                      sums_into_output() ? lane_of(builder_.output(0), lane) : result);
+      if (!crosses()) {
+        builder_.copy(sum,
+                      passes_back() ? sum.in_cells(local_[1 - lane], lane_cell(lane)) : result);
+        continue;
+      }
       if (to_all) {
         network_all_reduce(builder_, team(lane), choice_, sum, result, last_division());
       } else {

@@ -15,7 +15,7 @@ namespace accl::cuda {
 namespace {
 
 // Above this, in either direction, copy engines beat the kernel's one block.
-constexpr std::size_t kMostRelayBytes = 256 * kKiB;
+constexpr std::size_t kMostRelayBytes = 512 * kKiB;
 
 CUdeviceptr raw(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
 

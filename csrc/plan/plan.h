@@ -89,6 +89,9 @@ struct Plan {
   // Whether every rank's last step follows from data of every host. If not, hosts compare the
   // call's signature in an exchange of their own.
   bool hears_all_hosts = false;
+  // Whether whoever reads a cell writes it next. Its lines then move from cache to cache, and never
+  // have to be taken back from a reader.
+  bool passes_cells_on = false;
 
   std::span<const Ref> sources_of(const Step& step) const {
     return std::span(sources).subspan(step.first_source, step.source_count);

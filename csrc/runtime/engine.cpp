@@ -142,10 +142,27 @@ void Engine::drive(const std::atomic<bool>* done, Clock::duration limit) {
 void Engine::resign(std::unique_lock<std::mutex>& lock) {
   const bool unfinished = machine_.pending() != Pending::kNothing;
   lock.lock();
+  hand_over(unfinished);
+}
+
+void Engine::hand_over(bool unfinished) {
   has_driver_ = false;
   wants_thread_ = unfinished || !inbox_.empty();
   if (followers_ != 0) for_followers_.notify_all();
   if (wants_thread_) for_thread_.notify_one();
+}
+
+// With no driver and no call for one, nothing is pending, so a turn neglects nothing.
+Engine::Turn::Turn(Engine& engine) : engine_(engine) {
+  const std::scoped_lock lock(engine.mutex_);
+  taken_ = !engine.has_driver_ && !engine.wants_thread_ && engine.inbox_.empty();
+  engine.has_driver_ |= taken_;
+}
+
+Engine::Turn::~Turn() {
+  if (!taken_) return;
+  const std::scoped_lock lock(engine_.mutex_);
+  engine_.hand_over(false);
 }
 
 bool Engine::wait(const std::atomic<bool>& done, Clock::duration limit) {

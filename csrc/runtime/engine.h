@@ -53,6 +53,21 @@ class Engine {
   // wait(), which saves waking the progress thread.
   void post(std::function<void()> task, bool will_wait = false);
 
+  // Makes this thread the driver for a moment, if there is none and no task is waiting.
+  class Turn {
+   public:
+    explicit Turn(Engine& engine);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+    explicit operator bool() const { return taken_; }
+
+   private:
+    Engine& engine_;
+    bool taken_ = false;
+  };
+
   // Returns once `done` is set, which only the driver may do, or false after `limit`.
   bool wait(const std::atomic<bool>& done, Clock::duration limit);
   // For the driver, after it sets such a flag.
@@ -64,6 +79,7 @@ class Engine {
   // Drives until `done` or for `limit`. Without `done`, until nothing has been pending for a while.
   void drive(const std::atomic<bool>* done, Clock::duration limit);
   void resign(std::unique_lock<std::mutex>& lock);
+  void hand_over(bool unfinished);  // Under the mutex.
   void serve();
 
   Machine& machine_;

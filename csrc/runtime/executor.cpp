@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/copy.h"
 #include "reduce/reduce.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
@@ -96,6 +97,7 @@ bool Executor::can_admit() const {
 
 void Executor::admit() {
   const std::uint32_t slice = admitted_++;
+  if (slice == 0) flights_.resize(std::min(layout_->slicing().slices, layout_->slicing().depth));
   Flight& flight = flight_of(slice);
   flight.step = flight.next_request = 0;
   flight.requests.clear();
@@ -151,7 +153,12 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
   switch (step.action) {
     case Action::kCopy:
       if (std::byte* target = layout_->address(step.target, slice); target != source()) {
-        std::memcpy(target, source(), bytes);
+        if (step.target.space == plan::Space::kSlot && !call_.plan->passes_cells_on &&
+            group_.local_ranks().size() > 1) {
+          copy_for_peer(target, source(), bytes);
+        } else {
+          std::memcpy(target, source(), bytes);
+        }
       }
       return true;
     case Action::kScale:
@@ -239,7 +246,10 @@ bool Executor::advance() {
     group_.health().dispute(*this, !agreement_->host_disagrees());
   }
   if (layout_ || choose_layout()) {
-    for (std::uint32_t slice = retired_; slice < admitted_; ++slice) progressed |= run_steps(slice);
+    // Only the oldest slice that can move does, so that its results go on before more are made.
+    bool ran = false;
+    for (std::uint32_t slice = retired_; slice < admitted_ && !ran; ++slice) ran = run_steps(slice);
+    progressed |= ran;
     if (can_admit()) {
       admit();
       run_steps(admitted_ - 1);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <vector>
 
@@ -16,8 +15,6 @@ namespace accl::runtime {
 // slice takes its slot once every rank of the host has retired the slice that had it before.
 class Executor final : public Operation {
  public:
-  static constexpr std::uint32_t kMostDepth = 16;
-
   Executor(Group& group, Call call);
   ~Executor() override;
 
@@ -56,7 +53,7 @@ class Executor final : public Operation {
   bool holds_pool_ = false;
   std::optional<Agreement> agreement_;
   std::optional<Layout> layout_;
-  std::array<Flight, kMostDepth> flights_;
+  std::vector<Flight> flights_;
   std::uint32_t admitted_ = 0;
   std::uint32_t opened_ = 0;  // Slices that the stream may copy in.
   std::uint32_t retired_ = 0;

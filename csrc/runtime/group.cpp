@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/spin.h"
 #include "runtime/endpoint.h"
 
 namespace accl::runtime {
@@ -132,6 +133,17 @@ bool Group::step(Operation& operation) {
   operation.moved |= moved;
   if (operation.finished && operation.completion) operation.completion->finish(*this);
   return moved;
+}
+
+bool Group::try_to_finish(Operation& operation) {
+  constexpr int kPasses = 64;
+  if (failed_ || !collectives_.empty()) return false;
+  guarded([&] {
+    for (int pass = 0; pass < kPasses && !operation.finished; ++pass) {
+      if (!operation.advance()) cpu_relax();
+    }
+  });
+  return operation.finished;
 }
 
 bool Group::advance_calls() {

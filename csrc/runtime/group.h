@@ -91,6 +91,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
 
   // Host collectives run one after another, and transfers all at once.
   void submit(std::unique_ptr<Operation> operation);
+  // Runs a host collective for a few microseconds, and returns whether that was enough.
+  bool try_to_finish(Operation& operation);
   // The CUDA call that holds the endpoint's gates, if it is this group's.
   void run_on_device(std::unique_ptr<Operation> operation) { on_device_ = std::move(operation); }
   Operation* running(Lane lane) const;

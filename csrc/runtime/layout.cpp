@@ -15,7 +15,7 @@ static std::size_t knob(const char* name, std::size_t fallback) {
   return v ? atol(v) : fallback;
 }
 
-constexpr std::uint32_t kRingSlots = 4;
+constexpr std::uint32_t kRingSlots = 8;
 constexpr std::uint32_t kNetworkSlots = 8;
 
 bool crosses_hosts(const Group& group) { return group.topology().host_count() > 1; }
@@ -37,8 +37,6 @@ plan::SlotBudget budget_for(const Group& group, const Call& call, Staging stagin
   static const std::size_t kDeviceCost = knob("K_DEVCOST", 256) * kKiB;
   static const std::size_t kDeviceSlots = knob("K_DEVSLOTS", kRingSlots);
   static const std::size_t kBoardChunk = knob("K_BCHUNK", 64) * kKiB;
-  static const std::size_t kPoolChunk = knob("K_PCHUNK", 128) * kKiB;
-  static const std::size_t kPoolDepth = knob("K_PDEPTH", 2);
   static const std::size_t kNetCost = knob("K_NETCOST", 32) * kKiB;
   static const std::size_t kNetSlots = knob("K_NETSLOTS", kNetworkSlots);
   const bool crosses = crosses_hosts(group);
@@ -49,18 +47,14 @@ plan::SlotBudget budget_for(const Group& group, const Call& call, Staging stagin
   if (staging == Staging::kBoard) {
     return {Board::kSlotBytes, Board::kSlots, crosses ? Board::kSlotBytes : kBoardChunk};
   }
-  if (crosses)
-    return {Arena::kPoolBytes / kNetSlots, static_cast<std::uint32_t>(kNetSlots),
-            balanced_chunk(call, kNetCost)};
-  // Inside a host, slots that stay in the cache matter more than fewer slices.
-  return {std::min(Arena::kPoolBytes / kPoolDepth, kPoolChunk * call.plan->cells),
-          static_cast<std::uint32_t>(kPoolDepth), kPoolChunk};
+  return {Arena::kPoolBytes / kNetSlots, static_cast<std::uint32_t>(kNetSlots),
+          balanced_chunk(call, kNetCost)};
 }
 
 }  // namespace
 
 bool wants_pool(const Group& group, const Call& call) {
-  if (call.lane() == Lane::kDevice || call.signature.rejected != 0 || group.size() == 1)
+  if (call.lane() == Lane::kDevice || call.signature.rejected != 0 || !crosses_hosts(group))
     return false;
   static const std::size_t kFrom = knob("K_POOLFROM", 4);
   const std::size_t in_slot = call.block_bytes / call.plan->chunks * call.plan->cells;

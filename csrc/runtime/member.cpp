@@ -75,7 +75,8 @@ Work Member::run(Call call, const CallOptions& options) {
     call.plan = &selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
   }
   if (call.lane() == Lane::kHost) {
-    return run_on_host(std::make_unique<Executor>(*group_, std::move(call)), options.async);
+    auto executor = std::make_unique<Executor>(*group_, std::move(call));
+    return options.async ? run_on_host(std::move(executor), true) : run_inline(std::move(executor));
   }
 
   const Layout layout(*group_, call, Staging::kDeviceRing);
@@ -111,6 +112,20 @@ Work Member::run(std::vector<Transfer> transfers, const CallOptions& options) {
   return run_on_device(device, options.stream, program, std::move(job), false);
 }
 
+// A short call among ranks that arrive together is over before the engine's queue would have paid.
+Work Member::run_inline(std::unique_ptr<Operation> operation) {
+  Work work;
+  if (const Engine::Turn turn(endpoint_->engine()); turn && group_->topology().host_count() == 1) {
+    if (group_->try_to_finish(*operation)) return work;
+    operation->completion = std::make_shared<Completion>(group_);
+    work = Work(operation->completion);
+    group_->submit(std::move(operation));
+  }
+  if (operation) return run_on_host(std::move(operation), false);
+  work.wait();
+  return work;
+}
+
 Work Member::run_on_host(std::unique_ptr<Operation> operation, bool async) {
   operation->completion = std::make_shared<Completion>(group_);
   Work work(operation->completion);
@@ -139,6 +154,7 @@ void Member::prepare(cuda::Feeder& feeder) {
   group_->arena(group_->rank()).gpu() = feeder.gpu_id();
   if (pinned_) return;
   for (const int rank : group_->local_ranks()) {
+    prefer_huge_pages(group_->arena(rank).device_ring());
     feeder.pin(group_->arena(rank).pinned(), group_->neighbour(rank));
   }
   pinned_ = true;

@@ -43,6 +43,7 @@ class Member {
 
  private:
   std::chrono::milliseconds timeout_of(const CallOptions& options) const;
+  Work run_inline(std::unique_ptr<Operation> operation);
   Work run_on_host(std::unique_ptr<Operation> operation, bool async);
   Work run_on_device(int device, void* stream, cuda::Program program, DeviceJob job, bool paced);
   void prepare(cuda::Feeder& feeder);

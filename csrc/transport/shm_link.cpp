@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/copy.h"
 #include "base/error.h"
 
 namespace accl::transport {
@@ -49,7 +50,7 @@ bool ShmLink::try_put(Frame frame, std::span<const std::byte> payload) {
   const auto put = [&](const Frame& header, std::span<const std::byte> body, std::size_t bytes) {
     std::byte* at = out_.data + (out_.position % ring_bytes_);
     std::memcpy(at, &header, sizeof header);
-    std::ranges::copy(body, at + kLine);
+    copy_for_peer(at + kLine, body.data(), body.size());
     out_.position += bytes;
     out_.cursors->written.store(out_.position, std::memory_order_release);
     Bell::fence();
