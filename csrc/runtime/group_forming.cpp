@@ -38,9 +38,7 @@ bool Group::advance_forming() {
   transport::ShmTransport& shm = endpoint_.shm();
   for (int rank = 0; topology_->host_count() > 1 && rank < size(); ++rank) {
     if (!cards_[rank].addresses.empty()) continue;
-    blame(ErrorCode::kSystem, rank,
-          "has no network interface that is up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY "
-          "allow");
+    blame(ErrorCode::kSystem, rank, std::string(transport::kNoInterface));
   }
   std::optional<int> awaited;
   for (std::size_t local = 0; local < local_ranks_.size(); ++local) {

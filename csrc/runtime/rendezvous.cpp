@@ -16,12 +16,31 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr std::uint32_t kIdMagic = 0x4c434341;
-constexpr std::size_t kMostIdAddresses = 5;
+// What an id has left for addresses. An IPv4 one takes 5 bytes, and an IPv6 one 17.
+constexpr std::size_t kIdAddressBytes = 96;
 constexpr std::size_t kMostHostBytes = 96;
 constexpr std::size_t kMostRosterBytes = 64 * kMiB;
 constexpr auto kTurn = milliseconds(20);
+constexpr auto kRedialAfter = milliseconds(1500);
+// Another job that starts at the same time may be holding the meeting port.
+constexpr auto kPortPatience = milliseconds(10000);
 // The meeting point keeps the time, and names who is missing. This lets its word arrive.
 constexpr auto kVerdictTime = milliseconds(3000);
+
+std::size_t packed_size(const transport::Address& address) { return address.is_v4() ? 4 : 16; }
+
+Fd listen_for_meeting(std::uint16_t port, const Config& config) {
+  const Clock::time_point deadline = Clock::now() + std::min(config.timeout, kPortPatience);
+  for (;;) {
+    if (Fd fd = listen_on_tcp(transport::usable_interfaces(), port).fd) return fd;
+    if (Clock::now() > deadline) {
+      fail(ErrorCode::kSystem, "TCP port ", port, ", where the ranks are to meet, is in use; ",
+           "change MASTER_PORT, or ACCL_PORT_RANGE if that is set");
+    }
+    std::this_thread::sleep_for(kTurn);
+    if (config.interrupt) config.interrupt();
+  }
+}
 
 // One rank's visit to the meeting point.
 class Visit {
@@ -75,8 +94,13 @@ class Visit {
       dialer.emplace(poller_, transport::plan_routes(transport::usable_interfaces(), addresses),
                      invitation_.port, hello);
     }
-    for (;; pause()) {
+    for (const Clock::time_point start = Clock::now();; pause()) {
       if (auto socket = dialer->progress()) return socket;
+      // A route that swallows packets must not keep us from trying again one that was too early.
+      if (invitation_.derived && !dialer->reached() && Clock::now() - start > patience_) {
+        if (!dialer->refused()) patience_ *= 2;
+        fail(ErrorCode::kPeerLost, dialer->report());
+      }
       if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
     }
   }
@@ -103,6 +127,7 @@ class Visit {
   const Invitation& invitation_;
   const Config& config_;
   Clock::time_point deadline_;
+  Clock::duration patience_ = kRedialAfter;
   transport::Poller poller_;
   std::unique_ptr<transport::Socket> socket_;
 };
@@ -118,9 +143,14 @@ Invitation Invitation::read(const UniqueId& id) {
                         .derived = reader.get<std::uint8_t>() != 0,
                         .port = reader.get<std::uint16_t>(),
                         .host = reader.get_text()};
-  invitation.addresses.resize(reader.get_below(kMostIdAddresses + 1));
-  for (transport::Address& address : invitation.addresses)
-    address = reader.get<transport::Address>();
+  invitation.addresses.resize(reader.get_below(kIdAddressBytes));
+  for (transport::Address& address : invitation.addresses) {
+    const bool is_v4 = reader.get<std::uint8_t>() != 0;
+    if (is_v4) address.bytes[10] = address.bytes[11] = 0xff;
+    for (std::uint8_t& byte : std::span(address.bytes).last(packed_size(address))) {
+      byte = reader.get<std::uint8_t>();
+    }
+  }
   return invitation;
 }
 
@@ -128,7 +158,10 @@ UniqueId Invitation::write() const {
   WireWriter writer;
   writer.put(kIdMagic).put(token).put(static_cast<std::uint8_t>(derived)).put(port).put_text(host);
   writer.put(static_cast<std::uint32_t>(addresses.size()));
-  for (const transport::Address& address : addresses) writer.put(address);
+  for (const transport::Address& address : addresses) {
+    writer.put(static_cast<std::uint8_t>(address.is_v4()))
+        .append(bytes_of(address.bytes).last(packed_size(address)));
+  }
   UniqueId id;
   require(writer.bytes().size() <= id.bytes.size(), "an invitation fits an id");
   std::ranges::copy(writer.bytes(), id.bytes.begin());
@@ -164,9 +197,7 @@ std::vector<Card> meet(const Invitation& invitation, int rank, int size, const C
                        ? listen_locally(invitation.socket_name(), transport::Framing::kStream)
                        : Fd()) {
       open_meeting(invitation.token, std::move(local),
-                   invitation.port == 0
-                       ? Fd()
-                       : listen_on_tcp(transport::usable_interfaces(), invitation.port).fd);
+                   invitation.port == 0 ? Fd() : listen_for_meeting(invitation.port, config));
     }
     return Visit(invitation, config)
         .make({.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
@@ -189,10 +220,17 @@ UniqueId UniqueId::create() {
   require(static_cast<bool>(local), "a random socket name is free");
   const std::vector<transport::Interface> interfaces = transport::usable_interfaces();
   transport::TcpListener tcp;
-  if (!interfaces.empty()) tcp = transport::listen_on_tcp(interfaces, 0);
+  if (!interfaces.empty()) {
+    // Taking another port of the range could push a rank onto the one that is kept for meetings.
+    const auto range = port_range_setting("ACCL_PORT_RANGE");
+    if (range) tcp = transport::listen_on_tcp(interfaces, range->first);
+    if (!tcp.fd) tcp = transport::listen_on_tcp(interfaces, 0);
+  }
   invitation.port = tcp.port;
+  std::size_t bytes = 0;
   for (const transport::Interface& interface : interfaces) {
-    if (invitation.addresses.size() == runtime::kMostIdAddresses) break;
+    bytes += 1 + runtime::packed_size(interface.address);
+    if (bytes > runtime::kIdAddressBytes) break;
     invitation.addresses.push_back(interface.address);
   }
   runtime::open_meeting(invitation.token, std::move(local), std::move(tcp.fd));
@@ -205,6 +243,7 @@ UniqueId UniqueId::derive(std::string_view job, std::string_view host, std::uint
          runtime::kMostHostBytes, " bytes; give its address instead");
   }
   if (!host.empty() && port == 0) fail(ErrorCode::kInvalidArgument, "a host needs a port, not 0");
+  if (const auto range = port_range_setting("ACCL_PORT_RANGE")) port = range->first;
   return runtime::Invitation{.token = {{hash_text(job, 1), hash_text(job, 2)}},
                              .derived = true,
                              .port = host.empty() ? std::uint16_t{0} : port,

@@ -24,6 +24,12 @@ bool is_ip(const sockaddr* address) {
   return address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6);
 }
 
+// IFF_RUNNING follows the carrier by up to a second, as in a container that has just started.
+bool is_working(unsigned flags) {
+  constexpr unsigned kCarrier = 1U << 16;  // IFF_LOWER_UP, which <net/if.h> lacks.
+  return (flags & IFF_UP) != 0 && (flags & (IFF_RUNNING | kCarrier)) != 0;
+}
+
 // These need a scope, which means nothing on another host.
 bool is_link_local(const Address& address) {
   return address.bytes[0] == 0xfe && (address.bytes[1] & 0xc0) == 0x80;
@@ -120,8 +126,7 @@ std::vector<Interface> usable_interfaces() {
 
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    constexpr unsigned kWorking = IFF_UP | IFF_RUNNING;
-    if (!is_ip(entry->ifa_addr) || (entry->ifa_flags & kWorking) != kWorking) continue;
+    if (!is_ip(entry->ifa_addr) || !is_working(entry->ifa_flags)) continue;
     Interface interface{entry->ifa_name, Address::from(*entry->ifa_addr)};
     if (is_ip(entry->ifa_netmask)) interface.address.prefix = prefix_of(*entry->ifa_netmask);
     if (is_link_local(interface.address)) continue;

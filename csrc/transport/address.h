@@ -41,6 +41,10 @@ bool matches_interface(std::string_view filter, std::string_view name);
 // that are up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow. May be empty.
 std::vector<Interface> usable_interfaces();
 
+// What to say of a host whose list is empty.
+inline constexpr std::string_view kNoInterface =
+    "has no network interface that is up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow";
+
 struct Route {
   Address to;
   std::optional<Address> from;  // Our address on the same network, if we have one.

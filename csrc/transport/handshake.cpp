@@ -19,15 +19,20 @@ constexpr std::byte kWelcome{0xac};
 constexpr auto kRouteDelay = std::chrono::milliseconds(200);
 // A real caller may be a rank that computes for a while before it gets to send its Hello.
 constexpr auto kCallerPatience = std::chrono::seconds(30);
-constexpr std::size_t kMostSilentCallers = 256;
-
-Fd open_tcp(int family) {
-  return Fd::try_open(
-      [&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-}
+constexpr std::size_t kMostSilentCallers = 128;
+// A caller that is slow to greet can be taken for a stranger, so being dropped once proves nothing.
+constexpr int kMostHangUps = 3;
 
 void set_option(const Fd& fd, int level, int name, int value) {
   setsockopt(fd.get(), level, name, &value, sizeof value);
+}
+
+Fd open_tcp(int family) {
+  Fd fd =
+      Fd::try_open([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  // On callers too, or the port that the kernel lends to one could not be listened on.
+  if (fd) set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+  return fd;
 }
 
 int attach(int (*call)(int, const sockaddr*, socklen_t), const Fd& fd, const Address& address,
@@ -40,13 +45,13 @@ int attach(int (*call)(int, const sockaddr*, socklen_t), const Fd& fd, const Add
 Fd try_listen(const Address& address, std::uint16_t port) {
   Fd fd = open_tcp(address.is_v4() ? AF_INET : AF_INET6);
   if (!fd) return fd;
-  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   if (!address.is_v4()) set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (attach(bind, fd, address, port) != 0 || listen(fd.get(), SOMAXCONN) != 0) return {};
   return fd;
 }
 
 Address listening_address(const std::vector<Interface>& interfaces) {
+  if (interfaces.empty()) fail(ErrorCode::kSystem, "this host ", kNoInterface);
   const auto is_loopback = [](const Interface& one) { return one.address.is_loopback(); };
   const auto is_v4 = [](const Interface& one) { return one.address.is_v4(); };
   if (std::ranges::all_of(interfaces, is_loopback)) return interfaces.front().address;
@@ -78,11 +83,14 @@ TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_
   const Address address = listening_address(interfaces);
   const auto range = port == 0 ? port_range_setting("ACCL_PORT_RANGE") : std::nullopt;
   const auto [low, high] = range.value_or(std::pair(port, port));
-  // Starting at a random port keeps a host's ranks from all contending for the first.
-  const std::uint64_t count = high - low + 1;
-  const std::uint64_t start = Token::random().words[0] % count;
-  for (std::uint64_t tried = 0; tried < count; ++tried) {
-    Fd fd = try_listen(address, static_cast<std::uint16_t>(low + ((start + tried) % count)));
+  // Starting at a random port keeps a host's ranks from all contending for one. The lowest comes
+  // last, since groups that are started from a launcher's environment meet there.
+  const std::uint32_t others = high - low;
+  const auto start = static_cast<std::uint16_t>(Token::random().words[0]);
+  for (std::uint32_t tried = 0; tried <= others; ++tried) {
+    const std::uint32_t step = tried == others ? 0 : 1 + ((start + tried) % others);
+    Fd fd = try_listen(address, static_cast<std::uint16_t>(low + step));
+    if (!fd && errno == EADDRINUSE && port != 0) return {};
     if (!fd && errno == EADDRINUSE && range) continue;
     if (!fd) fail_errno(port == 0 ? "listen on a TCP port" : concat("listen on TCP port ", port));
     sockaddr_in6 bound{};  // The port lies at the same offset in both families.
@@ -96,34 +104,59 @@ TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_
 
 void Doorman::guard(Fd listener) { listeners_.emplace_back(poller_, std::move(listener)); }
 
+// Throws if the caller is to be dropped.
+bool Doorman::has_stayed(Caller& caller) {
+  auto& [socket, hello] = caller.guest;
+  if (!caller.welcomed) {
+    caller.received += receive_some(*socket, writable_bytes_of(hello).subspan(caller.received));
+    if (caller.received < sizeof hello && Clock::now() - caller.arrived < kCallerPatience) {
+      return false;
+    }
+    caller.welcomed = caller.received == sizeof hello && hello.token == token_ &&
+                      send_some(*socket, {&kWelcome, 1}) == 1;
+    if (!caller.welcomed) fail(ErrorCode::kPeerLost, "a stranger called");
+  }
+  std::byte echo{};
+  return receive_some(*socket, {&echo, 1}) == 1;
+}
+
+bool Doorman::drop_oldest_stranger() {
+  const auto oldest = std::ranges::find(callers_, false, &Caller::welcomed);
+  if (oldest == callers_.end()) return false;
+  callers_.erase(oldest);
+  return true;
+}
+
+Fd Doorman::accept_from(const Socket& listener) {
+  const std::size_t strangers = std::ranges::count(callers_, false, &Caller::welcomed);
+  if (strangers > kMostSilentCallers) drop_oldest_stranger();
+  for (;;) {
+    try {
+      return accept_next(listener.fd());
+    } catch (const Error&) {
+      if (!drop_oldest_stranger()) throw;  // They may hold the descriptors that we lack.
+    }
+  }
+}
+
 std::optional<Doorman::Guest> Doorman::admit() {
   for (;;) {
     for (auto caller = callers_.begin(); caller != callers_.end();) {
-      Guest& guest = caller->guest;
-      bool done = false;
-      bool welcome = false;
       try {
-        caller->received +=
-            receive_some(*guest.socket, writable_bytes_of(guest.hello).subspan(caller->received));
-        done = caller->received == sizeof guest.hello;
-        welcome =
-            done && guest.hello.token == token_ && send_some(*guest.socket, {&kWelcome, 1}) == 1;
+        if (has_stayed(*caller)) {
+          Guest admitted = std::move(caller->guest);
+          callers_.erase(caller);
+          return admitted;
+        }
+        ++caller;
       } catch (const Error&) {
-        done = true;
+        caller = callers_.erase(caller);
       }
-      if (welcome) {
-        Guest admitted = std::move(guest);
-        callers_.erase(caller);
-        return admitted;
-      }
-      done |=
-          callers_.size() > kMostSilentCallers || Clock::now() - caller->arrived > kCallerPatience;
-      caller = done ? callers_.erase(caller) : std::next(caller);
     }
     // One at a time, so that each is heard before a flood of others can push it out.
     const auto ready = std::ranges::find_if(listeners_, &Socket::readable);
     if (ready == listeners_.end()) return {};
-    if (Fd fd = accept_next(ready->fd())) {
+    if (Fd fd = accept_from(*ready)) {
       auto socket = std::make_unique<Socket>(poller_, std::move(fd));
       socket->readable = socket->writable = true;
       callers_.push_back({.guest = {std::move(socket)}, .arrived = Clock::now()});
@@ -164,12 +197,15 @@ bool Dialer::admitted(Attempt& attempt) {
     attempt.greeted = attempt.greeted || send_some(*attempt.socket, bytes_of(hello_)) != 0;
     std::byte answer{};
     if (!attempt.greeted || receive_some(*attempt.socket, {&answer, 1}) == 0) return false;
-    if (answer == kWelcome) return true;
+    if (answer == kWelcome && send_some(*attempt.socket, {&answer, 1}) == 1) return true;
     attempt.failure = "another service answered";
+    attempt.socket.reset();
   } catch (const Error& error) {
     attempt.failure = error.what();
+    attempt.socket.reset();
+    const bool hung_up = std::exchange(attempt.greeted, false);
+    if (hung_up && port_ != 0 && ++attempt.hang_ups < kMostHangUps) start(attempt);
   }
-  attempt.socket.reset();
   return false;
 }
 
@@ -191,6 +227,10 @@ std::unique_ptr<Socket> Dialer::progress() {
 bool Dialer::reached() const {
   return std::ranges::any_of(attempts_,
                              [](const Attempt& one) { return one.socket && one.greeted; });
+}
+
+bool Dialer::refused() const {
+  return !attempts_.empty() && attempts_.front().failure == errno_text(ECONNREFUSED);
 }
 
 std::string Dialer::report() const {

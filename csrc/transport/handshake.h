@@ -13,7 +13,8 @@
 #include "transport/poller.h"
 
 // How every stream connection starts: the caller sends a Hello, and the callee answers with one
-// byte if the token is its own. Anyone else is dropped without a word.
+// byte if the token is its own. Anyone else is dropped without a word. The caller may be trying
+// several routes, so it sends that byte back on the one it keeps: the others' end is no bad news.
 namespace accl::transport {
 
 // Its layout never changes, so that any two versions can tell each other apart.
@@ -35,7 +36,7 @@ struct TcpListener {
 };
 
 // Listens on all addresses, or on loopback alone if `interfaces` holds nothing else. Port 0 asks
-// for a free one within ACCL_PORT_RANGE.
+// for a free one within ACCL_PORT_RANGE. Any other must be free, or else the descriptor is empty.
 TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_t port);
 
 // Admits callers to listening sockets. A caller that is silent or slow delays no other.
@@ -56,8 +57,13 @@ class Doorman {
   struct Caller {
     Guest guest;
     std::size_t received = 0;
+    bool welcomed = false;
     Clock::time_point arrived;
   };
+
+  bool has_stayed(Caller& caller);
+  bool drop_oldest_stranger();
+  Fd accept_from(const Socket& listener);
 
   Poller& poller_;
   Token token_;
@@ -79,7 +85,9 @@ class Dialer {
   const Route& route() const { return attempts_[winner_].route; }
   // Whether the listener's host has accepted a connection, though its process may not have.
   bool reached() const;
-  // As "198.18.0.2: Connection refused; 10.8.0.2: no answer".
+  // Whether the likeliest route led to a host where nothing listens on the port.
+  bool refused() const;
+  // As "198.18.0.2 port 5000: Connection refused; 198.19.0.2 port 5000: no answer".
   std::string report() const;
 
  private:
@@ -87,6 +95,7 @@ class Dialer {
     Route route;
     std::unique_ptr<Socket> socket;
     bool greeted = false;
+    int hang_ups = 0;
     std::string failure;
   };
 
