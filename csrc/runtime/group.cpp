@@ -211,7 +211,11 @@ bool Group::advance_drains() {
     drain.started = Clock::now();
     return true;
   }
-  if (drain.closing && !messenger().flushed() && waited < kFlushPatience) return false;
+  if (drain.closing && waited < kFlushPatience) {
+    // After the last group the sockets close, and the kernel may not resend what was dropped.
+    const bool is_last = messenger().open_groups() == 0;
+    if (!(is_last ? messenger().delivered() : messenger().flushed())) return false;
+  }
   drain.completion->finish(*this, drain.closing ? nullptr : error());
   drains_.pop_front();
   return true;

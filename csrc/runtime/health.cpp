@@ -13,6 +13,7 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr int kSurveyor = 0;
+constexpr auto kPingAfter = milliseconds(300);
 constexpr auto kAskEvery = milliseconds(1000);
 constexpr auto kSurveyTime = milliseconds(700);
 constexpr auto kAnswerTime = milliseconds(1500);
@@ -39,10 +40,11 @@ void Health::send(int rank, const WireWriter& note) {
 void Health::announce(const Error& error) {
   WireWriter note = start(Note::kFailure);
   note.put(static_cast<std::uint32_t>(error.code())).put_text(clipped(error.what()));
+  // Rank 0 passes the news on to all. Without it, those who know that it has gone must.
+  const bool tells_all = group_.rank() == kSurveyor || group_.has_departed(kSurveyor);
   for (int rank = 0; rank < group_.size(); ++rank) {
-    const bool via_surveyor = rank == kSurveyor || group_.rank() == kSurveyor;
     if (rank != group_.rank() && !group_.has_departed(rank) &&
-        (via_surveyor || group_.messenger().knows(group_.card(rank).endpoint))) {
+        (tells_all || rank == kSurveyor || group_.messenger().knows(group_.card(rank).endpoint))) {
       send(rank, note);
     }
   }
@@ -69,6 +71,7 @@ void Health::watch(Operation& operation, Clock::time_point now) {
     }
   }
   const Clock::duration waited = now - operation.still_since;
+  if (waited >= kPingAfter) ping(operation);
   const bool is_collective = operation.call() != nullptr;
   if (is_collective &&
       (operation.disputed || waited >= std::min(kAskEvery, operation.timeout / 4))) {
@@ -76,14 +79,23 @@ void Health::watch(Operation& operation, Clock::time_point now) {
   }
   const bool late = waited >= operation.timeout;
   if (!late && (operation.warned || waited < std::min(kWarnAfter, operation.timeout / 2))) return;
-  const std::string why = explain(operation, now);
+  std::string why = explain(operation, now);
   if (why.empty()) return;
+  why += find_obstacle();
   if (late) {
     fail(ErrorCode::kTimeout, where(), ": rank ", group_.rank(), " timed out after ",
          to_seconds(operation.timeout), " s: ", why);
   }
   operation.warned = true;
   log_warning(concat(where(), ": rank ", group_.rank(), " is still waiting: ", why));
+}
+
+std::vector<int> Health::awaited_by(const Operation& operation) const {
+  std::vector<int> awaited;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (operation.needs(rank)) awaited.push_back(rank);
+  }
+  return awaited;
 }
 
 // Empty while the answer may yet come.
@@ -95,13 +107,27 @@ std::string Health::explain(const Operation& operation, Clock::time_point now) c
     }
     if (!group_.has_departed(kSurveyor)) return describe_silent(group_.describe(kSurveyor));
   }
-  std::vector<int> awaited;
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    if (operation.needs(rank)) awaited.push_back(rank);
-  }
+  const std::vector<int> awaited = awaited_by(operation);
   if (awaited.empty()) return "no rank has made a matching call";
   return concat(awaited.size() == 1 ? group_.describe(awaited[0]) : describe_ranks(awaited),
                 " made no matching call");
+}
+
+std::string Health::find_obstacle() const {
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const std::string obstacle = group_.messenger().obstacle(group_.card(rank).endpoint);
+    if (!obstacle.empty()) return concat("; ", group_.describe(rank), " ", obstacle);
+  }
+  return {};
+}
+
+// A rank that leaves tells only those that are connected to it, and so does a death. Any note
+// makes the connection, and gets an answer if the rank has already left, so once is enough.
+void Health::ping(const Operation& operation) {
+  for (const int rank : awaited_by(operation)) {
+    if (group_.is_local(rank) || group_.has_departed(rank)) continue;
+    if (pinged_.insert(rank).second) send(rank, start(Note::kPing));
+  }
 }
 
 void Health::ask(Clock::time_point now) {
@@ -176,7 +202,7 @@ void Health::close_survey() {
 
 void Health::on_note(int from, std::span<const std::byte> note) {
   WireReader reader(note);
-  switch (static_cast<Note>(reader.get_below(static_cast<std::size_t>(Note::kCount) + 1))) {
+  switch (static_cast<Note>(reader.get_below(static_cast<std::size_t>(Note::kPing) + 1))) {
     case Note::kFailure: {
       const auto code = reader.get_below(static_cast<std::size_t>(ErrorCode::kInternal) + 1);
       fail(static_cast<ErrorCode>(code), reader.get_text());
@@ -202,6 +228,8 @@ void Health::on_note(int from, std::span<const std::byte> note) {
       break;
     case Note::kCount:
       compare_count(from, reader);
+      break;
+    case Note::kPing:
       break;
   }
 }

@@ -7,6 +7,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/wire.h"
 #include "runtime/operation.h"
@@ -36,7 +37,7 @@ class Health {
   void announce(const Error& error);
 
  private:
-  enum class Note : std::uint8_t { kFailure, kAsk, kProbe, kStatus, kFinding, kCount };
+  enum class Note : std::uint8_t { kFailure, kAsk, kProbe, kStatus, kFinding, kCount, kPing };
   struct Survey {
     std::uint32_t number = 0;
     Clock::time_point started;
@@ -48,7 +49,10 @@ class Health {
   static WireWriter start(Note kind);
   void send(int rank, const WireWriter& note);
   void watch(Operation& operation, Clock::time_point now);
+  std::vector<int> awaited_by(const Operation& operation) const;
   std::string explain(const Operation& operation, Clock::time_point now) const;
+  std::string find_obstacle() const;
+  void ping(const Operation& operation);
   void ask(Clock::time_point now);
   void open_survey(int asker);
   void close_survey();
@@ -57,6 +61,7 @@ class Health {
 
   Group& group_;
   Clock::time_point last_tick_;
+  std::set<int> pinged_;
   Clock::time_point asked_;
   std::optional<Clock::time_point> unanswered_since_;
   Clock::time_point answered_;

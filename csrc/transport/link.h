@@ -86,6 +86,10 @@ class Link {
   virtual Attention attention() const = 0;
   // Whether every note posted would still reach the peer if this process ended now.
   virtual bool flushed() const = 0;
+  // The same, even if the network has dropped some of them. This takes a round trip or more.
+  virtual bool delivered() const { return flushed(); }
+  // What has been tried, while the peer's host has not answered at all. Otherwise empty.
+  virtual std::string obstacle() const { return {}; }
 };
 
 }  // namespace accl::transport

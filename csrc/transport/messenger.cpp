@@ -61,7 +61,7 @@ class Messenger::Peer final : public LinkListener {
     owed += credit_for(frame.length);
     if (owed < kCreditBytes / 4) return;
     link_->post({.kind = FrameKind::kCredit, .channel = frame.channel, .amount = owed}, {});
-    owed = 0;
+    credit_used_[static_cast<std::size_t>(frame.channel)] -= std::exchange(owed, 0);
   }
 
   void drop(std::uint64_t group) {
@@ -93,6 +93,9 @@ class Messenger::Peer final : public LinkListener {
         credit_spent_[channel] -= frame.amount;
         return;
       case FrameKind::kEager:
+        credit_used_[channel] += credit_for(payload.size());
+        if (credit_used_[channel] > kCreditBytes) fail_protocol("more than it had credit for");
+        [[fallthrough]];
       case FrameKind::kOffer:
       case FrameKind::kControl:
       case FrameKind::kClosed:
@@ -134,6 +137,7 @@ class Messenger::Peer final : public LinkListener {
   PeerId id_;
   std::unique_ptr<Link> link_;
   std::array<std::size_t, kChannelCount> credit_spent_{};
+  std::array<std::size_t, kChannelCount> credit_used_{};  // By the peer.
   std::array<std::size_t, kChannelCount> credit_owed_{};
   std::unordered_map<std::uint64_t, Request*> offered_;
   std::unordered_map<std::uint64_t, Landing> granted_;
@@ -295,6 +299,16 @@ Attention Messenger::attention() const {
 bool Messenger::flushed() const {
   return std::ranges::all_of(peers_,
                              [](const auto& entry) { return entry.second->link().flushed(); });
+}
+
+bool Messenger::delivered() const {
+  return std::ranges::all_of(peers_,
+                             [](const auto& entry) { return entry.second->link().delivered(); });
+}
+
+std::string Messenger::obstacle(PeerId peer) const {
+  const Peer* found = find(peer);
+  return found == nullptr ? "" : found->link().obstacle();
 }
 
 }  // namespace accl::transport

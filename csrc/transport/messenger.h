@@ -85,7 +85,11 @@ class Messenger {
 
   bool progress();
   Attention attention() const;
+  // As the links' methods of these names.
   bool flushed() const;
+  bool delivered() const;
+  std::string obstacle(PeerId peer) const;
+  std::size_t open_groups() const { return groups_.size(); }
 
  private:
   class Peer;

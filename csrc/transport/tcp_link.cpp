@@ -16,10 +16,17 @@ using std::chrono::microseconds;
 // Data connections are opened only for a peer that is sent this much.
 constexpr std::uint64_t kStripeFrom = 512 * kKiB;
 constexpr auto kConnectTime = std::chrono::seconds(20);
+// How long the other routes get once the likeliest has refused us, or the peer has got through.
+constexpr auto kSecondThoughtsTime = std::chrono::milliseconds(1300);
 // After one connection ends, how long the others may deliver the peer's last words.
 constexpr auto kLastWordsTime = std::chrono::milliseconds(50);
 // Reading every backlog costs a call each, so a full set is not asked again sooner than this.
 constexpr auto kDealPause = microseconds(100);
+
+std::string describe_unreachable(std::string_view tried) {
+  return concat("cannot be reached (", tried,
+                "); if it is running, see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE");
+}
 
 }  // namespace
 
@@ -30,8 +37,10 @@ TcpLink::~TcpLink() { transport_.forget(peer_, data_dials_); }
 
 void TcpLink::adopt(Doorman::Guest guest) {
   TcpConnection& connection = connections_.emplace_back(std::move(guest.socket));
+  if (guest.hello.purpose != kNotes) return;
+  their_notes_ = &connection;
   // If both sides have called at once, each keeps writing to its own connection.
-  if (guest.hello.purpose == kNotes && notes_ == nullptr && !note_dialer_) notes_ = &connection;
+  if (notes_ == nullptr && !note_dialer_) notes_ = &connection;
 }
 
 void TcpLink::post(const Frame& frame, std::span<const std::byte> payload) {
@@ -68,15 +77,17 @@ bool TcpLink::dial_for_notes() {
       dialed_ = Clock::now();
     }
     std::unique_ptr<Socket> socket = note_dialer_->progress();
-    if (!socket && Clock::now() - dialed_ > kConnectTime && !note_dialer_->reached()) {
+    const bool in_doubt = note_dialer_->refused() || their_notes_ != nullptr;
+    if (!socket && !note_dialer_->reached() &&
+        Clock::now() - dialed_ > (in_doubt ? kSecondThoughtsTime : kConnectTime)) {
       fail(ErrorCode::kPeerLost, note_dialer_->report());
     }
     if (!socket) return false;
     log_info(concat("connected to ", note_dialer_->route().to.text(), " port ", contact_->port));
     notes_ = &connections_.emplace_back(std::move(socket));
   } catch (const Error& error) {
-    lose(concat("has died or cannot be reached (", error.what(),
-                "); if it is running, see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE"));
+    notes_ = their_notes_;
+    if (notes_ == nullptr) lose("has died or " + describe_unreachable(error.what()));
   }
   note_dialer_.reset();
   return true;
@@ -201,6 +212,15 @@ Attention TcpLink::attention() const {
 bool TcpLink::flushed() const {
   return loss_ ||
          (outbox_.empty() && (notes_ == nullptr || (notes_->idle() && notes_->unsent() == 0)));
+}
+
+bool TcpLink::delivered() const {
+  return flushed() && (loss_ || notes_ == nullptr || notes_->unacknowledged() == 0);
+}
+
+std::string TcpLink::obstacle() const {
+  return note_dialer_ && !note_dialer_->reached() ? describe_unreachable(note_dialer_->report())
+                                                  : "";
 }
 
 }  // namespace accl::transport

@@ -42,6 +42,8 @@ class TcpLink final : public Link {
   bool progress(LinkListener& listener) override;
   Attention attention() const override;
   bool flushed() const override;
+  bool delivered() const override;
+  std::string obstacle() const override;
 
  private:
   struct Stripe {
@@ -68,7 +70,8 @@ class TcpLink final : public Link {
   std::list<TcpConnection> connections_;
   std::vector<const TcpConnection*> ended_;
   TcpConnection* notes_ = nullptr;
-  std::vector<std::byte> outbox_;  // Notes, until the next pass sends them together.
+  TcpConnection* their_notes_ = nullptr;  // Serves for ours too, if we cannot call the peer.
+  std::vector<std::byte> outbox_;         // Notes, until the next pass sends them together.
   std::optional<Dialer> note_dialer_;
   Clock::time_point dialed_;
 
