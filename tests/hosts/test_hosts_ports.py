@@ -1,0 +1,107 @@
+"""Firewalls, and strangers who call our ports."""
+
+import contextlib
+import os
+import socket
+import time
+
+import pytest
+
+import accl
+from places import Place, assert_works, failure_of, world
+from placing import PROMPTLY
+
+HOST = Place("cpu")
+
+
+def exercise(comm):
+    assert_works(comm, HOST)
+    array = HOST.full(1 << 19, 1)
+    comm.all_reduce(array)
+    HOST.check(array, HOST.full(1 << 19, comm.size))
+
+
+def start_groups(me, id=None):
+    """Each follows the one before at once, whether that is still open or not."""
+    with accl.Communicator(id, me.rank, me.size) if id else accl.Communicator.from_env() as first:
+        for _ in range(3):
+            with accl.Communicator.from_env() as comm:
+                exercise(comm)
+        exercise(first)
+    for _ in range(3):
+        with accl.Communicator.from_env() as comm:
+            exercise(comm)
+
+
+def make_id(me):
+    return accl.unique_id()
+
+
+def test_groups_start_one_straight_after_another(ranks_on, plain):
+    ranks_on(plain, [0, 1, 0, 1]).run(start_groups, timeout=PROMPTLY)
+
+
+@pytest.mark.parametrize("by_id", [False, True], ids=["from_env", "by id"])
+def test_a_firewall_that_opens_only_the_port_range(ranks_on, new_network, by_id):
+    network = new_network(2)
+    for host in (0, 1):
+        network.filter(host, "tcp dport 50000-50002 accept", "tcp flags == syn drop")
+    ranks = ranks_on(network, [0, 0, 1, 1], ACCL_PORT_RANGE="50000-50002")
+    ranks.run(start_groups, *(ranks.run(make_id, on=[0]) if by_id else []), timeout=PROMPTLY)
+
+
+def join_while_ports_are_taken(me, ports):
+    with contextlib.ExitStack() as stack:
+        for port in ports:
+            stack.enter_context(socket.create_server(("", port)))
+        return failure_of(lambda: accl.Communicator.from_env(timeout=0.3))
+
+
+@pytest.mark.parametrize("taken", [[50000], [50000, 50001]], ids=["the meeting's", "all"])
+def test_ports_that_are_in_use_are_named(ranks_on, plain, taken):
+    ranks = ranks_on(plain, [0, 1], ACCL_PORT_RANGE="50000-50001")
+    failure, _ = ranks.run(join_while_ports_are_taken, taken)
+    assert failure.kind is accl.SystemCallError
+    assert "50000" in failure.message
+    assert "ACCL_PORT_RANGE" in failure.message
+
+
+def pester(me, ports):
+    """Calls the ports of host 0 as scanners and health checks do, and stays on the line."""
+    me.state["junk"], me.state["silent"] = [], []
+    for address in (("198.18.0.1", port) for port in ports):
+        socket.create_connection(address).close()
+        for words in (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n", os.urandom(5000)):
+            me.state["junk"].append(socket.create_connection(address, PROMPTLY))
+            me.state["junk"][-1].sendall(words)
+        me.state["silent"] += [socket.create_connection(address) for _ in range(300)]
+        me.state["silent"][-1].sendall(b"\r\n")
+
+
+def hang_up(me):
+    for caller in me.state.pop("junk"):
+        with caller, contextlib.suppress(ConnectionResetError):
+            assert caller.recv(1) == b""
+    for caller in me.state.pop("silent"):
+        caller.close()
+
+
+def use_world(me):
+    exercise(world(me))
+
+
+def test_strangers_are_dropped_and_keep_no_rank_out(ranks_on, new_network):
+    network = new_network(2)
+    ranks = ranks_on(network, [0, 1])
+    ranks.start(use_world, on=[0])
+    deadline = time.monotonic() + PROMPTLY
+    while len(ports := network.ports(0)) < 2:  # The rank's own, and the meeting point's.
+        assert time.monotonic() < deadline
+    ranks.run(pester, ports, on=[1])
+    # Well within the time that a silent caller is given, so none was waited for.
+    ranks.run(use_world, on=[1], timeout=15)
+    (outcome,) = ranks.collect([0], PROMPTLY)
+    assert outcome.ok, outcome
+    assert len(network.sockets(0, "established")) < 200
+    ranks.run(hang_up, on=[1])
+    ranks.run(use_world)

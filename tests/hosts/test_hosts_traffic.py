@@ -1,0 +1,86 @@
+"""What goes over the wire: how many bytes, on how many connections and cards."""
+
+import numpy as np
+import pytest
+
+from places import Place, assert_works, world
+
+BYTES = 12 << 20
+
+
+def join(me):
+    world(me)
+
+
+def call(me, name, size=BYTES):
+    comm, whole = world(me), np.ones(size // 4, "float32")
+    share = whole[: whole.size // me.size].copy()
+    arguments = {"all_gather": (share, whole), "reduce_scatter": (whole, share)}
+    getattr(comm, name)(*arguments.get(name, (whole,)))
+
+
+@pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1, 1], [0, 1, 2, 0]], ids=str)
+def test_no_more_than_the_least_bytes_cross(ranks_on, plain, layout):
+    ranks, hosts = ranks_on(plain, layout), set(layout)
+    ranks.run(join)
+    # Each byte of a result must reach, or come from, every other host once.
+    crossings = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "broadcast": 1, "reduce": 1}
+    for name, times in crossings.items():
+        before = sum(map(plain.sent_bytes, hosts))
+        ranks.run(call, name)
+        sent = sum(map(plain.sent_bytes, hosts)) - before
+        assert 1 <= sent / (times * (len(hosts) - 1) * BYTES) <= 1.05, name
+
+
+def send_small_messages(me):
+    for _ in range(300):
+        call(me, "all_reduce", 4096)
+
+
+def test_connections_are_opened_as_they_are_needed(ranks_on, new_network):
+    network = new_network(2)
+    ranks = ranks_on(network, [0, 1])
+    ranks.run(join)
+    assert network.calls_made(0) == network.calls_made(1) == []
+    ranks.run(send_small_messages)
+    assert sorted(len(network.calls_made(host)) for host in (0, 1)) in ([0, 1], [1, 1])
+    ranks.run(call, "all_reduce")
+    assert all(len(network.calls_made(host)) >= 4 for host in (0, 1))
+
+
+def send_to_rank_1(me):
+    if me.rank < 2:
+        (world(me).recv if me.rank else world(me).send)(np.zeros(1), 1 - me.rank)
+
+
+def test_a_rank_that_takes_no_part_is_not_called(ranks_on, new_network):
+    network = new_network(4)
+    ranks = ranks_on(network, [0, 1, 2, 3])
+    ranks.run(join)
+    ranks.run(send_to_rank_1)
+    assert [bool(network.sockets(host, "established")) for host in range(4)] == [1, 1, 0, 0]
+
+
+def test_two_cards_both_carry_data(ranks_on, new_network):
+    network = new_network(2)
+    network.add_cable("eth1", 1)
+    ranks_on(network, [0, 1]).run(call, "all_reduce", 4 * BYTES)
+    for host in (0, 1):
+        sent = [network.sent_bytes(host, card) for card in ("eth0", "eth1")]
+        assert min(sent) > sum(sent) / 10
+
+
+def sum_often(me):
+    for seed in range(3):
+        data = np.random.default_rng(seed).integers(0, 1000, (me.size, 500_000), "int32")
+        array = data[me.rank].copy()
+        world(me).all_reduce(array)
+        np.testing.assert_array_equal(array, data.sum(0))
+    assert_works(world(me), Place("cpu"))
+
+
+def test_lost_packets_spoil_nothing(ranks_on, new_network):
+    network = new_network(2)
+    for host in (0, 1):
+        network.filter(host, "meta l4proto tcp numgen inc mod 50 == 49 drop")
+    ranks_on(network, [0, 0, 1, 1]).run(sum_often)
