@@ -56,7 +56,7 @@ class Meeting {
   };
 
   bool is_over() const {
-    if (failure_) return entered_ >= most_ranks_ || Clock::now() > deadline_;
+    if (failure_) return (first_ && entered_ >= most_ranks_) || Clock::now() > deadline_;
     return first_ && cards_.size() == first_->size;
   }
 
