@@ -94,11 +94,10 @@ class Visit {
       dialer.emplace(poller_, transport::plan_routes(transport::usable_interfaces(), addresses),
                      invitation_.port, hello);
     }
-    for (const Clock::time_point start = Clock::now();; pause()) {
+    for (;; pause()) {
       if (auto socket = dialer->progress()) return socket;
       // A route that swallows packets must not keep us from trying again one that was too early.
-      if (invitation_.derived && !dialer->reached() && Clock::now() - start > patience_) {
-        if (!dialer->refused()) patience_ *= 2;
+      if (invitation_.derived && dialer->silence() > kRedialAfter) {
         fail(ErrorCode::kPeerLost, dialer->report());
       }
       if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
@@ -127,7 +126,6 @@ class Visit {
   const Invitation& invitation_;
   const Config& config_;
   Clock::time_point deadline_;
-  Clock::duration patience_ = kRedialAfter;
   transport::Poller poller_;
   std::unique_ptr<transport::Socket> socket_;
 };

@@ -185,9 +185,11 @@ void Dialer::start(Attempt& attempt) {
   if (fd && from) set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
   if (!fd || (from && attach(bind, fd, *from, 0) != 0) ||
       (attach(connect, fd, to, port_) != 0 && errno != EINPROGRESS)) {
+    attempt.refused = errno == ECONNREFUSED;
     attempt.failure = errno_text(errno);
     return;
   }
+  attempt.started = Clock::now();
   attempt.socket = std::make_unique<Socket>(poller_, std::move(fd));
 }
 
@@ -199,12 +201,17 @@ bool Dialer::admitted(Attempt& attempt) {
     if (!attempt.greeted || receive_some(*attempt.socket, {&answer, 1}) == 0) return false;
     if (answer == kWelcome && send_some(*attempt.socket, {&answer, 1}) == 1) return true;
     attempt.failure = "another service answered";
+    attempt.refused = true;
     attempt.socket.reset();
   } catch (const Error& error) {
     attempt.failure = error.what();
     attempt.socket.reset();
     const bool hung_up = std::exchange(attempt.greeted, false);
-    if (hung_up && port_ != 0 && ++attempt.hang_ups < kMostHangUps) start(attempt);
+    if (hung_up && port_ != 0 && ++attempt.hang_ups < kMostHangUps) {
+      start(attempt);
+    } else {
+      attempt.refused = hung_up || attempt.failure == errno_text(ECONNREFUSED);
+    }
   }
   return false;
 }
@@ -229,8 +236,15 @@ bool Dialer::reached() const {
                              [](const Attempt& one) { return one.socket && one.greeted; });
 }
 
-bool Dialer::refused() const {
-  return !attempts_.empty() && attempts_.front().failure == errno_text(ECONNREFUSED);
+bool Dialer::refused() const { return attempts_.empty() || attempts_.front().refused; }
+
+Clock::duration Dialer::silence() const {
+  if (started_ < attempts_.size() || reached()) return {};
+  Clock::time_point latest;
+  for (const Attempt& attempt : attempts_) {
+    if (attempt.socket) latest = std::max(latest, attempt.started);
+  }
+  return Clock::now() - latest;
 }
 
 std::string Dialer::report() const {

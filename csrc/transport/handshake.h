@@ -85,8 +85,10 @@ class Dialer {
   const Route& route() const { return attempts_[winner_].route; }
   // Whether the listener's host has accepted a connection, though its process may not have.
   bool reached() const;
-  // Whether the likeliest route led to a host where nothing listens on the port.
+  // Whether the likeliest route led to a host where the listener is not, or there is no route.
   bool refused() const;
+  // How long every route that has not failed has gone without reaching a host.
+  Clock::duration silence() const;
   // As "198.18.0.2 port 5000: Connection refused; 198.19.0.2 port 5000: no answer".
   std::string report() const;
 
@@ -96,6 +98,8 @@ class Dialer {
     std::unique_ptr<Socket> socket;
     bool greeted = false;
     int hang_ups = 0;
+    bool refused = false;
+    Clock::time_point started;
     std::string failure;
   };
 

@@ -16,6 +16,9 @@ using std::chrono::microseconds;
 // Data connections are opened only for a peer that is sent this much.
 constexpr std::uint64_t kStripeFrom = 512 * kKiB;
 constexpr auto kConnectTime = std::chrono::seconds(20);
+// A fresh dial gets through sooner after an outage than one that the kernel has backed off.
+constexpr auto kDialTime = std::chrono::milliseconds(4000);
+constexpr auto kRedialPause = std::chrono::milliseconds(500);
 // How long the other routes get once the likeliest has refused us, or the peer has got through.
 constexpr auto kSecondThoughtsTime = std::chrono::milliseconds(1300);
 // After one connection ends, how long the others may deliver the peer's last words.
@@ -50,6 +53,7 @@ void TcpLink::post(const Frame& frame, std::span<const std::byte> payload) {
     outbox_.insert(outbox_.end(), part.begin(), part.end());
   }
   wanted_ = true;
+  needed_ |= frame.kind != FrameKind::kControl && frame.kind != FrameKind::kClosed;
 }
 
 void TcpLink::write(std::uint64_t message, std::span<const std::byte> data) {
@@ -68,29 +72,45 @@ void TcpLink::lose(std::string what) {
 
 bool TcpLink::dial_for_notes() {
   if (notes_ != nullptr || !wanted_) return false;
-  try {
-    if (!note_dialer_) {
-      contact_ = transport_.contact(peer_);
-      if (!contact_) fail(ErrorCode::kPeerLost, "it is in none of this rank's groups");
-      note_dialer_.emplace(transport_.poller(), transport_.routes_to(*contact_), contact_->port,
-                           transport_.hello(*contact_, kNotes));
-      dialed_ = Clock::now();
+  if (!note_dialer_) {
+    if (!tried_.empty() && Clock::now() - dialed_ < kRedialPause) return false;
+    contact_ = transport_.contact(peer_);
+    if (!contact_) {
+      lose("is in none of this rank's groups");
+      return true;
     }
-    std::unique_ptr<Socket> socket = note_dialer_->progress();
-    const bool in_doubt = note_dialer_->refused() || their_notes_ != nullptr;
-    if (!socket && !note_dialer_->reached() &&
-        Clock::now() - dialed_ > (in_doubt ? kSecondThoughtsTime : kConnectTime)) {
+    note_dialer_.emplace(transport_.poller(), transport_.routes_to(*contact_), contact_->port,
+                         transport_.hello(*contact_, kNotes));
+    dialed_ = Clock::now();
+  }
+  try {
+    if (std::unique_ptr<Socket> socket = note_dialer_->progress()) {
+      log_info(concat("connected to ", note_dialer_->route().to.text(), " port ", contact_->port));
+      notes_ = &connections_.emplace_back(std::move(socket));
+    } else {
+      const bool in_doubt = note_dialer_->refused() || their_notes_ != nullptr;
+      if (note_dialer_->silence() < (in_doubt ? kSecondThoughtsTime : kDialTime)) return false;
       fail(ErrorCode::kPeerLost, note_dialer_->report());
     }
-    if (!socket) return false;
-    log_info(concat("connected to ", note_dialer_->route().to.text(), " port ", contact_->port));
-    notes_ = &connections_.emplace_back(std::move(socket));
   } catch (const Error& error) {
-    notes_ = their_notes_;
-    if (notes_ == nullptr) lose("has died or " + describe_unreachable(error.what()));
+    tried_ = error.what();
+    on_failed_dial();
   }
   note_dialer_.reset();
   return true;
+}
+
+// Silence may be a link that will come back. Only a call that needs the peer limits the wait for
+// that, so the notes that a stall sets off cannot turn the stall into a loss.
+void TcpLink::on_failed_dial() {
+  notes_ = their_notes_;
+  if (notes_ != nullptr) return;
+  // The upper bound leaves out any time for which this process was stopped.
+  if (needed_)
+    in_vain_ += std::clamp<Clock::duration>(Clock::now() - dialed_, kRedialPause, kDialTime);
+  if (note_dialer_->refused() || in_vain_ >= kConnectTime) {
+    lose("has died or " + describe_unreachable(tried_));
+  }
 }
 
 // A data connection that cannot be made is done without.
@@ -219,8 +239,8 @@ bool TcpLink::delivered() const {
 }
 
 std::string TcpLink::obstacle() const {
-  return note_dialer_ && !note_dialer_->reached() ? describe_unreachable(note_dialer_->report())
-                                                  : "";
+  if (notes_ != nullptr || (note_dialer_ ? note_dialer_->reached() : tried_.empty())) return {};
+  return describe_unreachable(tried_.empty() ? note_dialer_->report() : tried_);
 }
 
 }  // namespace accl::transport

@@ -38,7 +38,7 @@ class TcpLink final : public Link {
   void post(const Frame& frame, std::span<const std::byte> payload) override;
   void write(std::uint64_t message, std::span<const std::byte> data) override;
   void withdraw(std::uint64_t message) override;
-  void expect() override { wanted_ = true; }
+  void expect() override { wanted_ = needed_ = true; }
   bool progress(LinkListener& listener) override;
   Attention attention() const override;
   bool flushed() const override;
@@ -56,6 +56,7 @@ class TcpLink final : public Link {
   };
 
   bool dial_for_notes();
+  void on_failed_dial();
   bool dial_for_data();
   bool deal();
   bool exchange(LinkListener& listener);
@@ -65,6 +66,7 @@ class TcpLink final : public Link {
   std::uint64_t peer_;
   std::optional<Contact> contact_;
   bool wanted_ = false;
+  bool needed_ = false;  // By a call, and not just for a control note.
   std::optional<Loss> loss_;
 
   std::list<TcpConnection> connections_;
@@ -74,6 +76,8 @@ class TcpLink final : public Link {
   std::vector<std::byte> outbox_;         // Notes, until the next pass sends them together.
   std::optional<Dialer> note_dialer_;
   Clock::time_point dialed_;
+  std::string tried_;  // How the last dial failed.
+  Clock::duration in_vain_{};
 
   std::deque<TcpConnection::Piece> waiting_;
   std::vector<Stripe> stripes_;

@@ -192,6 +192,21 @@ def test_no_route_between_ranks_is_explained(ranks_on, new_network, verdict):
             assert words in failure.message
 
 
+def fail_to_reach(me):
+    return failure_of(world(me).barrier)
+
+
+@pytest.mark.slow
+def test_a_peer_that_never_answers_is_given_up_long_before_the_timeout(ranks_on, new_network):
+    network = new_network(2)
+    ranks = ranks_on(network, [0, 1])
+    ranks.run(join)
+    network.set_cut(1, True)
+    for failure in ranks.run(fail_to_reach, timeout=2 * PROMPTLY):
+        assert failure.kind is accl.PeerLostError, failure
+        assert "NCCL_SOCKET_IFNAME" in failure.message
+
+
 @pytest.mark.parametrize("names", [["eth9", "eth9"], ["", "eth9"]], ids=["all", "one"])
 def test_a_setting_that_leaves_no_interface_is_named(ranks_on, plain, names):
     ranks = ranks_on(plain, [0, 1], NCCL_SOCKET_IFNAME=names)

@@ -120,6 +120,32 @@ def test_a_cut_link_is_harmless_until_the_timeout_and_then_named(ranks_on, new_n
     assert "cut off" in alone
 
 
+@pytest.mark.slow
+def test_ranks_that_first_call_each_other_during_an_outage_recover(ranks_on, new_network):
+    network = new_network(2)
+    ranks = ranks_on(network, [0, 0, 1, 1])
+    ranks.run(join)
+    network.set_cut(1, True)
+    network.ip(1, "neighbour flush dev eth0")
+    ranks.start(sum_large)
+    time.sleep(5)  # The kernel gives up looking for a host after 3 s.
+    network.set_cut(1, False)
+    assert_all_ok(ranks.collect(timeout=PROMPTLY))
+
+
+def test_a_rank_killed_at_start_up_is_named(ranks_on, new_network):
+    network = new_network(2)
+    ranks = ranks_on(network, [0, 1, 1, 0])
+    (id,) = ranks.run(cases.make_id, on=[0])
+    ranks.start(cases.join_by_id, id, on=[0, 1, 2])
+    deadline = time.monotonic() + PROMPTLY
+    while len(network.calls_made(1)) < 2:
+        assert time.monotonic() < deadline
+    time.sleep(0.3)
+    _, killed_at = kill(ranks, 2)
+    assert_lost(ranks.collect([0, 1], PROMPTLY), 2, killed_at)
+
+
 def send_last_words(me, count):
     for tag in range(3):
         world(me).send(HOST.full(count, tag), 1, tag)

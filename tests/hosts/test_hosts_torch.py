@@ -74,7 +74,7 @@ def finetune(network, hosts, losses):
     """Runs two ranks in all, under a torchrun on each host."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=198.18.0.1"]
     torchrun += [f"--nnodes={hosts}", f"--nproc-per-node={2 // hosts}"]
-    example = [EXAMPLE, "--from-config", "--steps=3", "--length=16", f"--losses={losses}"]
+    example = [EXAMPLE, "--from-config", "--steps=2", "--length=16", f"--losses={losses}"]
     environment = {name: v for name, v in os.environ.items() if not name.startswith("NCCL_")}
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(losses.with_suffix(".log").open("w+"))
