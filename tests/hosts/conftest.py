@@ -28,10 +28,11 @@ def plain(namespaces):
 
 
 @pytest.fixture
-def new_network(namespaces):
+def new_network(ranks_on):
     """Takes Network's arguments, and gives hosts that the test may change."""
     with contextlib.ExitStack() as stack:
         yield lambda *arguments: stack.enter_context(Network(*arguments))
+        ranks_on.leave_groups()  # Once the hosts are gone, closing waits in vain for the peers.
 
 
 @pytest.fixture(scope="session")

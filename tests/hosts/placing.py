@@ -58,6 +58,11 @@ class Pool:
             self._ranks[size] = Ranks(size)
         return place(self._ranks[size], network, layout, **env)
 
+    def leave_groups(self):
+        for ranks in self._ranks.values():
+            if ranks.sound:
+                ranks.attempt(leave_world, timeout=PROMPTLY)
+
     def close(self):
         for ranks in self._ranks.values():
             ranks.close()

@@ -72,7 +72,7 @@ def add_ipv6(network):
     [
         [add_docker, add_vpn, add_down_interface],
         [put_dead_ends_first],
-        [put_many_dead_ends_first],
+        pytest.param([put_many_dead_ends_first], marks=pytest.mark.slow),
         [share_an_address],
     ],
     ids=lambda changes: changes[0].__name__,
@@ -190,6 +190,8 @@ def test_no_route_between_ranks_is_explained(ranks_on, new_network, verdict):
     for other, failure in zip((1, 0), ranks.run(fail_to_meet, timeout=PROMPTLY), strict=True):
         for words in (f"rank {other} (", f"198.18.0.{other + 1} port", "NCCL_SOCKET_IFNAME"):
             assert words in failure.message
+    for host in (0, 1):
+        network.filter(host)
 
 
 def fail_to_reach(me):
@@ -214,6 +216,7 @@ def test_a_setting_that_leaves_no_interface_is_named(ranks_on, plain, names):
         assert "NCCL_SOCKET_IFNAME" in failure.message
 
 
+@pytest.mark.slow
 def test_a_host_that_can_call_but_not_be_called(ranks_on, new_network):
     network = new_network(2)
     network.filter(1, "tcp flags == syn drop")

@@ -4,7 +4,7 @@ import pytest
 
 import accl
 import test_results as cases
-from places import DEVICES, Place, failure_of, world
+from places import Place, failure_of, world
 from ranks import Ranks
 
 
@@ -28,7 +28,10 @@ def pass_different_counts(me, device):
     return failure_of(call)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_buffers_cross_faked_hosts(device):
     with Ranks(3, lambda rank: {"NCCL_HOSTID": "aab"[rank], "NCCL_SOCKET_IFNAME": "lo"}) as ranks:
         ranks.run(run_each_call, device, timeout=60)

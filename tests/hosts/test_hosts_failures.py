@@ -86,7 +86,7 @@ def assert_all_ok(outcomes):
     assert all(outcome.ok for outcome in outcomes), "\n".join(map(str, outcomes))
 
 
-@pytest.mark.parametrize("victim", [0, 3])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_a_frozen_rank_is_harmless_until_the_timeout_and_then_named(ranks_on, plain, victim):
     ranks = ranks_on(plain, [0, 0, 1, 1])
     ranks.run(join)

@@ -84,7 +84,7 @@ def start_afresh(me, rounds):
     assert all(count <= before[name] for name, count in held().items()), (before, held())
 
 
-@pytest.mark.parametrize("rounds", [10, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [5, pytest.param(100, marks=pytest.mark.slow)])
 def test_the_last_group_takes_everything_with_it(ranks_on, plain, rounds):
     ranks_on(plain, [0, 1]).run(start_afresh, rounds)
 

@@ -79,6 +79,7 @@ def sum_often(me):
     assert_works(world(me), Place("cpu"))
 
 
+@pytest.mark.slow
 def test_lost_packets_spoil_nothing(ranks_on, new_network):
     network = new_network(2)
     for host in (0, 1):
