@@ -27,6 +27,11 @@ find_package(Threads REQUIRED)
 
 include(cmake/rooms.cmake)
 add_subdirectory(csrc)
+foreach(adapter csrc/bindings/nccl net_plugin)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${adapter}/CMakeLists.txt)
+    add_subdirectory(${adapter})
+  endif()
+endforeach()
 
 # Under setup.py the install prefix is the `accl` package's folder.
 install(TARGETS accl LIBRARY DESTINATION lib)

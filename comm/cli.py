@@ -1,6 +1,7 @@
 """The `accl` command."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
@@ -16,6 +17,8 @@ SUBCOMMANDS: list[str] = [
     "accl.bench.command",
     "accl.build_torch",
     "accl.info",
+    "accl.run",
+    "accl.topo.command",
 ]
 
 
@@ -25,7 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in SUBCOMMANDS:
-        importlib.import_module(module).add_parser(subparsers)
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(module).add_parser(subparsers)
     return parser
 
 

@@ -31,7 +31,7 @@ struct Row {
 
 constexpr std::array kRows{
     Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup,
-        "auto, direct, cpu_reduce, ring, halving, tree, hybrid", "auto",
+        "auto, direct, cpu_reduce, ntrees, ring, halving, tree, hybrid", "auto",
         "The algorithm for every call that it can serve. Other calls get the cheapest plan."},
     Row{"ACCL_TRANSPORT", Form::kChoice, Scope::kGroup, "auto, tcp", "auto",
         "With tcp, every rank counts as a host of its own, and uses no shared memory."},
@@ -48,6 +48,14 @@ constexpr std::array kRows{
     Row{"ACCL_PORT_RANGE", Form::kPorts, Scope::kRank, "LOW-HIGH, as 50000-50100", "",
         "The TCP ports to listen on: one for each rank of a host, and one for each group that is "
         "starting. Unset: any."},
+    Row{"ACCL_TOPO_FILE", Form::kText, Scope::kRank, "a file that `accl topo` reads", "",
+        "Plan as if the host were this machine, with its i-th rank on the file's i-th GPU."},
+    Row{"ACCL_MACHINE", Form::kText, Scope::kRank, "what `accl topo --setting` prints", "",
+        "Describes the host to programs without Python. `accl run` sets it."},
+    Row{"NCCL_TOPO_FILE", Form::kText, Scope::kRank, "an NCCL topology XML file", "",
+        "Corrects what the machine reports about its PCIe tree, NUMA nodes and NICs."},
+    Row{"NCCL_P2P_DISABLE", Form::kFlag, Scope::kGroup, "0, 1", "0",
+        "GPUs do not reach into each other's memory, and use CPU-Reduce."},
     Row{"NCCL_SOCKET_IFNAME", Form::kText, Scope::kRank, "prefixes joined by commas", "",
         "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
     Row{"NCCL_SOCKET_FAMILY", Form::kChoice, Scope::kRank, "af_inet, af_inet6", "",

@@ -1,0 +1,1 @@
+"""Finds out how a machine joins its GPUs, CPUs and NICs."""
