@@ -189,16 +189,16 @@ def test_a_rank_that_never_calls_is_named_with_its_last_call(shared_ranks, devic
 def mismatch_a_transfer(me, device, count, tag):
     place = Place(device)
 
-    def call():
-        if me.rank == 0:
-            comm.send(place.full(100, 1), 1)
-        elif me.rank == 1:
-            comm.recv(place.full(count, 0), 0, tag)
-        comm.synchronize()
-        comm.barrier()
+    def call():  # The bystander may hear of the failure while it is still joining.
+        with accl.Communicator.from_env(timeout=30) as comm:
+            if me.rank == 0:
+                comm.send(place.full(100, 1), 1)
+            elif me.rank == 1:
+                comm.recv(place.full(count, 0), 0, tag)
+            comm.synchronize()
+            comm.barrier()
 
-    with accl.Communicator.from_env(timeout=30) as comm:
-        return failure_of(call)
+    return failure_of(call)
 
 
 @pytest.mark.parametrize("device", DEVICES)
