@@ -41,6 +41,8 @@ constexpr std::array kRows{
         "How long start-up or a call may go without progress. Overrides the program's timeout."},
     Row{"ACCL_SIMD", Form::kChoice, Scope::kRank, "auto, avx512, avx2, portable", "auto",
         "The widest instruction set that reductions may use. Read once in a process."},
+    Row{"ACCL_ENABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
+        "Torch groups that ask for nccl, gloo or nothing get ACCL. `accl run` sets it."},
     Row{"ACCL_CACHE_DIR", Form::kText, Scope::kRank, "a folder", "",
         "Where the compiled torch adapter is kept. Unset: $XDG_CACHE_HOME/accl or ~/.cache/accl."},
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
