@@ -117,8 +117,8 @@ class _Reader:
             )
         if len(gpus) > 1 and not links:
             notes.append(
-                "The file has no NVLink between two GPUs. Such files often leave them out: "
-                "`nvidia-smi topo -m` shows them."
+                "The file has no NVLink between two GPUs. Such files often leave NVLinks out, so "
+                "check with `nvidia-smi topo -m`."
             )
         nodes = tuple(self._nodes[node] for node in sorted(self._nodes))
         in_order = tuple(sorted(gpus, key=lambda gpu: gpu.index))
