@@ -13,8 +13,6 @@
 namespace accl::runtime {
 namespace {
 
-constexpr std::size_t kMostAddresses = 256;
-
 std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
@@ -52,24 +50,19 @@ Card Card::of_this_thread() {
 }
 
 Card Card::read(WireReader& reader) {
-  Card card{.endpoint = reader.get<std::uint64_t>(),
-            .secret = reader.get<Token>(),
-            .host = reader.get<std::uint64_t>(),
-            .machine = reader.get<std::uint64_t>(),
-            .process = reader.get<std::uint64_t>(),
-            .host_name = reader.get_text(),
-            .pid = reader.get<std::uint32_t>(),
-            .port = reader.get<std::uint16_t>()};
-  card.addresses.resize(reader.get_below(kMostAddresses + 1));
-  for (transport::Address& address : card.addresses) address = reader.get<transport::Address>();
-  return card;
+  return {.endpoint = reader.get<std::uint64_t>(),
+          .secret = reader.get<Token>(),
+          .host = reader.get<std::uint64_t>(),
+          .machine = reader.get<std::uint64_t>(),
+          .process = reader.get<std::uint64_t>(),
+          .host_name = reader.get_text(),
+          .pid = reader.get<std::uint32_t>(),
+          .contact = transport::Contact::read(reader)};
 }
 
 void Card::write(WireWriter& writer) const {
   writer.put(endpoint).put(secret).put(host).put(machine).put(process).put_text(host_name);
-  const auto listed = std::span(addresses).first(std::min(addresses.size(), kMostAddresses));
-  writer.put(pid).put(port).put(static_cast<std::uint32_t>(listed.size()));
-  for (const transport::Address& address : listed) writer.put(address);
+  contact.write(writer.put(pid));
 }
 
 std::string describe_rank(int rank, const Card& card) {

@@ -2,11 +2,10 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "base/token.h"
 #include "base/wire.h"
-#include "transport/address.h"
+#include "transport/contact.h"
 
 namespace accl::runtime {
 
@@ -19,8 +18,7 @@ struct Card {
   std::uint64_t process = 0;
   std::string host_name;
   std::uint32_t pid = 0;
-  std::uint16_t port = 0;
-  std::vector<transport::Address> addresses;
+  transport::Contact contact;
 
   // This thread's card, without an endpoint's fields.
   static Card of_this_thread();

@@ -50,23 +50,22 @@ void Endpoint::release(std::shared_ptr<Endpoint> endpoint) {
 
 Endpoint::Endpoint(Card card)
     : card_(with_identity(std::move(card))),
-      tcp_(poller_, card_.endpoint, card_.secret, [this](auto peer) { return contact_of(peer); }),
+      network_(poller_, card_.endpoint, card_.secret,
+               [this](auto peer) { return contact_of(peer); }),
       messenger_(card_.endpoint),
       shm_(poller_, messenger_, card_.endpoint, card_.secret),
       gates_(*reinterpret_cast<cuda::Gates*>(shm_.arena().pinned().data())),
       device_queue_(gates_),
       engine_(*this, poller_, shm_.arena().asleep()) {
-  card_.port = tcp_.contact().port;
-  card_.addresses = tcp_.contact().addresses;
-  messenger_.make_link = [this](transport::PeerId peer) { return tcp_.make_link(peer); };
+  card_.contact = network_.contact();
+  messenger_.make_link = [this](transport::PeerId peer) { return network_.make_link(peer); };
 }
 
 std::optional<transport::Contact> Endpoint::contact_of(transport::PeerId peer) const {
   for (const auto& group : groups_) {
     const std::optional<int> rank = group->rank_of(peer);
     if (!rank || group->is_local(*rank) || group->has_departed(*rank)) continue;
-    const Card& card = group->card(*rank);
-    return transport::Contact{card.secret, card.port, card.addresses};
+    return group->card(*rank).contact;
   }
   return {};
 }
@@ -119,7 +118,10 @@ bool Endpoint::advance_transports() {
   bool moved = false;
   try {
     moved = shm_.progress();
-    moved |= tcp_.progress(messenger_);
+    moved |=
+        network_.progress([this](transport::PeerId peer, std::unique_ptr<transport::Link> link) {
+          messenger_.add(peer, std::move(link));
+        });
   } catch (const Error& error) {
     // Only a group that is waiting for connections can be hurt by a failure to accept one.
     for (const auto& group : groups_) {
@@ -135,7 +137,7 @@ bool Endpoint::advance() {
   for (const auto& group : groups_) moved |= group->advance();
   if (moved) {
     // Sends what the calls have just posted, before a caller whose call is done stops driving.
-    if (tcp_.has_links()) messenger_.progress();
+    if (network_.has_links()) messenger_.progress();
     device_queue_.advance();
     std::erase_if(groups_, [](const auto& group) { return group->closed() && !group->busy(); });
   }
@@ -154,7 +156,7 @@ Engine::Pending Endpoint::pending() const {
 }
 
 bool Endpoint::is_throttled() const {
-  return tcp_.has_links() && messenger_.attention() == transport::Attention::kSoon;
+  return network_.has_links() && messenger_.attention() == transport::Attention::kSoon;
 }
 
 }  // namespace accl::runtime

@@ -9,8 +9,8 @@
 #include "runtime/card.h"
 #include "runtime/device_queue.h"
 #include "runtime/engine.h"
+#include "transport/network.h"
 #include "transport/shm_transport.h"
-#include "transport/tcp_transport.h"
 
 namespace accl::runtime {
 
@@ -47,6 +47,7 @@ class Endpoint final : private Engine::Machine {
 
   // For the driver.
   transport::Messenger& messenger() { return messenger_; }
+  transport::Network& network() { return network_; }
   transport::ShmTransport& shm() { return shm_; }
   DeviceQueue& device_queue() { return device_queue_; }
   std::vector<const std::byte*>& reduce_inputs() { return reduce_inputs_; }
@@ -62,14 +63,14 @@ class Endpoint final : private Engine::Machine {
   void tick(Clock::time_point now) override;
   Engine::Pending pending() const override;
   bool is_throttled() const override;
-  bool uses_sockets() const override { return tcp_.has_links(); }
+  bool uses_sockets() const override { return network_.has_links(); }
   std::optional<transport::Contact> contact_of(transport::PeerId peer) const;
   bool advance_transports();
 
   std::uint32_t generation_ = fork_generation();
   Card card_;
   transport::Poller poller_;
-  transport::TcpTransport tcp_;
+  transport::Network network_;
   transport::Messenger messenger_;
   transport::ShmTransport shm_;
   cuda::Gates& gates_;

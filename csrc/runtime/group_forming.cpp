@@ -37,7 +37,7 @@ bool Group::advance_forming() {
   };
   transport::ShmTransport& shm = endpoint_.shm();
   for (int rank = 0; topology_->host_count() > 1 && rank < size(); ++rank) {
-    if (!cards_[rank].addresses.empty()) continue;
+    if (!cards_[rank].contact.addresses.empty()) continue;
     blame(ErrorCode::kSystem, rank, std::string(transport::kNoInterface));
   }
   std::optional<int> awaited;

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -14,6 +16,9 @@ namespace accl::transport {
 
 // Raised with any change to what ranks send each other, or keep in shared memory.
 inline constexpr std::uint32_t kProtocolVersion = 1;
+
+using PeerId = std::uint64_t;
+inline constexpr PeerId kAnyPeer = 0;
 
 // Channels have separate credits and never match each other's messages.
 enum class Channel : std::uint8_t { kPlan, kHostTransfer, kDeviceTransfer };
@@ -91,5 +96,8 @@ class Link {
   // What has been tried, while the peer's host has not answered at all. Otherwise empty.
   virtual std::string obstacle() const { return {}; }
 };
+
+// Takes a link that a peer has opened.
+using Adopter = std::function<void(PeerId, std::unique_ptr<Link>)>;
 
 }  // namespace accl::transport

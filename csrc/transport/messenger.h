@@ -15,9 +15,6 @@
 
 namespace accl::transport {
 
-using PeerId = std::uint64_t;
-inline constexpr PeerId kAnyPeer = 0;
-
 // One message, from the side of its sender or its receiver. The Messenger refers to it until it is
 // done or its group is dropped.
 struct Request {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/contact.h"
 #include "transport/gauge.h"
 #include "transport/handshake.h"
 #include "transport/tcp_connection.h"
@@ -14,13 +15,6 @@
 namespace accl::transport {
 
 class TcpTransport;
-
-// Where a peer listens.
-struct Contact {
-  Token secret;
-  std::uint16_t port = 0;
-  std::vector<Address> addresses;
-};
 
 // Notes go in order over one connection, where no data delays them. Data is cut into pieces, and
 // each goes to the data connection that would deliver it first. Either side opens what it needs

@@ -27,6 +27,17 @@ TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Direc
   for (const Interface& interface : interfaces_) own_.addresses.push_back(interface.address);
 }
 
+std::string TcpTransport::describe() const {
+  std::vector<std::string_view> names;
+  std::string text;
+  for (const Interface& interface : interfaces_) {
+    if (std::ranges::count(names, interface.name) != 0) continue;
+    text += concat(names.empty() ? "TCP on " : ", ", interface.name);
+    names.push_back(interface.name);
+  }
+  return names.empty() ? concat("nothing: this host ", kNoInterface) : text;
+}
+
 std::unique_ptr<TcpLink> TcpTransport::add_link(PeerId peer) {
   auto link = std::make_unique<TcpLink>(*this, peer);
   links_[peer] = link.get();
@@ -42,12 +53,12 @@ void TcpTransport::forget(PeerId peer, std::size_t reserved) {
   reserved_ -= reserved;
 }
 
-bool TcpTransport::progress(Messenger& messenger) {
+bool TcpTransport::progress(const Adopter& adopt) {
   bool moved = false;
   while (std::optional<Doorman::Guest> guest = doorman_.admit()) {
     const PeerId peer = guest->hello.sender;
     if (guest->hello.protocol != kProtocolVersion || peer == kAnyPeer) continue;
-    if (!messenger.knows(peer)) messenger.add(peer, add_link(peer));
+    if (!links_.contains(peer)) adopt(peer, add_link(peer));
     if (const auto link = links_.find(peer); link != links_.end())
       link->second->adopt(std::move(*guest));
     moved = true;
@@ -59,13 +70,26 @@ Hello TcpTransport::hello(const Contact& to, TcpLink::Purpose purpose) const {
   return {.token = to.secret, .sender = id_, .purpose = purpose};
 }
 
+bool TcpTransport::is_preferred(const Route& route) const {
+  return std::ranges::any_of(interfaces_, [&](const Interface& interface) {
+    return route.from && interface.address.same_host_as(*route.from) &&
+           std::ranges::count(preferred_, interface.name) != 0;
+  });
+}
+
 std::vector<Route> TcpTransport::routes_to(const Contact& to) const {
-  return plan_routes(interfaces_, to.addresses);
+  std::vector<Route> routes = plan_routes(interfaces_, to.addresses);
+  std::ranges::stable_partition(std::span(routes).first(count_parallel_routes(interfaces_, routes)),
+                                [&](const Route& route) { return is_preferred(route); });
+  return routes;
 }
 
 std::vector<Route> TcpTransport::routes_for_stripe(const Contact& to, std::size_t stripe) const {
   std::vector<Route> routes = routes_to(to);
-  const std::size_t cards = count_parallel_routes(interfaces_, routes);
+  std::size_t cards = count_parallel_routes(interfaces_, routes);
+  const auto preferred = std::ranges::count_if(
+      std::span(routes).first(cards), [&](const Route& route) { return is_preferred(route); });
+  if (preferred != 0) cards = preferred;
   if (cards > 1) std::swap(routes.front(), routes[stripe % cards]);
   return routes;
 }

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "transport/messenger.h"
 #include "transport/tcp_link.h"
 
 namespace accl::transport {
@@ -15,25 +14,26 @@ namespace accl::transport {
 // Listens for ranks of other hosts, and makes the links to them. It must outlive its links.
 class TcpTransport {
  public:
-  using Directory = std::function<std::optional<Contact>(PeerId)>;
-
   // Only callers that know `secret` are admitted. With no usable interface it does not listen.
   TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory);
 
   // This rank's own.
   const Contact& contact() const { return own_; }
   bool has_links() const { return !links_.empty(); }
+  std::string describe() const;
+  void prefer(std::vector<std::string> nics) { preferred_ = std::move(nics); }
 
   // Null for a peer that is not in the directory.
   std::unique_ptr<Link> make_link(PeerId peer);
-  bool progress(Messenger& messenger);
+  bool progress(const Adopter& adopt);
 
   // For its links.
   Poller& poller() const { return poller_; }
   std::optional<Contact> contact(PeerId peer) const { return directory_(peer); }
   Hello hello(const Contact& to, TcpLink::Purpose purpose) const;
   std::vector<Route> routes_to(const Contact& to) const;
-  // The same routes, but led in turn by each network card that shares a network with the peer.
+  // The same routes, but led in turn by each network card that shares a network with the peer:
+  // the preferred ones, if there are any.
   std::vector<Route> routes_for_stripe(const Contact& to, std::size_t stripe) const;
   // Takes one from the budget of data connections that all peers share.
   bool reserve_connection();
@@ -41,11 +41,13 @@ class TcpTransport {
 
  private:
   std::unique_ptr<TcpLink> add_link(PeerId peer);
+  bool is_preferred(const Route& route) const;
 
   Poller& poller_;
   PeerId id_;
   Directory directory_;
   std::vector<Interface> interfaces_;
+  std::vector<std::string> preferred_;
   Contact own_;
   Doorman doorman_;
   std::unordered_map<PeerId, TcpLink*> links_;

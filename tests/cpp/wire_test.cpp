@@ -12,6 +12,7 @@
 #include "runtime/rendezvous.h"
 #include "thread_ranks.h"
 #include "transport/local_socket.h"
+#include "transport/messenger.h"
 #include "transport/tcp_transport.h"
 
 namespace accl::transport {
@@ -50,7 +51,8 @@ class MockedRank : public GroupListener {
 
   void run_until(const std::function<bool()>& done) {
     turn_until(poller_, [&] {
-      tcp_.progress(messenger_);
+      tcp_.progress(
+          [&](PeerId peer, std::unique_ptr<Link> link) { messenger_.add(peer, std::move(link)); });
       messenger_.progress();
       return done();
     });
@@ -155,7 +157,7 @@ TEST_CASE_FIXTURE(MockedRank, "a message of another size is refused") {
 
 TEST_CASE("a record is not read past its end") {
   WireWriter card;
-  runtime::Card{.host_name = "b", .addresses = {Address{}, Address{}}}.write(card);
+  runtime::Card{.host_name = "b", .contact = {.addresses = {Address{}, Address{}}}}.write(card);
   for (std::size_t size = 0; size < card.bytes().size(); ++size) {
     WireReader reader(card.bytes().first(size));
     CHECK_THROWS_WITH(runtime::Card::read(reader), Contains("cut short"));
@@ -163,6 +165,26 @@ TEST_CASE("a record is not read past its end") {
   const auto huge = std::numeric_limits<std::uint32_t>::max();
   CHECK_THROWS_WITH(WireReader(bytes_of(huge)).get_text(), Contains("cut short"));
   CHECK_THROWS_WITH(WireReader(bytes_of(huge)).get_below(huge), Contains("out of range"));
+}
+
+TEST_CASE("a compact contact keeps the likeliest addresses that fit") {
+  const Address v4 = resolve("198.18.0.1").front();
+  const Address v6 = resolve("fd00::1").front();
+  const Contact full{Token::random(), 5000, {v6, v4, v6, v6, v4}, "has no RDMA device"};
+  const auto fitted = [&](std::size_t room) {
+    WireWriter writer;
+    full.write_compact(writer, room);
+    CHECK(writer.bytes().size() <= room);
+    WireReader reader(writer.bytes());
+    const Contact contact = Contact::read_compact(reader);
+    CHECK((contact.secret == full.secret && contact.port == full.port && !contact.no_rdma.empty()));
+    std::string text;
+    for (const Address& address : contact.addresses) text += address.text() + " ";
+    return text;
+  };
+  CHECK(fitted(Contact::kLeastCompactBytes) == "fd00::1 ");
+  CHECK(fitted(50) == "fd00::1 198.18.0.1 198.18.0.1 ");
+  CHECK(fitted(104) == "fd00::1 198.18.0.1 fd00::1 fd00::1 198.18.0.1 ");
 }
 
 TEST_CASE("a rank or a size that is out of range fails start-up") {
