@@ -9,6 +9,7 @@
 #include <array>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "collectives/packing_stages.h"
@@ -107,7 +108,7 @@ class Flow {
     for (const int gpu : path.sapling->gpus) {
       offer(path.doors & (only(kNear + gpu) | only(kFar + gpu)), -1, 0);
     }
-    while (head != tail && !(arrived() && cost[target_] == least)) {
+    while (head != tail && (!arrived() || cost[target_] > least)) {
       const int node = queue[head++ % queue.size()];
       queued &= ~only(node);
       if (node == target_) continue;
@@ -195,7 +196,9 @@ int join(std::vector<Sapling>& saplings, Room& room, int target, int level, cons
     paths.push_back({&sapling, doors});
   }
   if (growth.small_first) {
-    std::ranges::stable_sort(paths, {}, [](const Path& path) { return path.sapling->gpus.size(); });
+    std::ranges::sort(paths, {}, [](const Path& path) {
+      return std::pair(path.sapling->gpus.size(), path.sapling);
+    });
   }
   std::vector<Path> far;
   for (const Path& path : paths) {

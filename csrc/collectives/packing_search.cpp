@@ -58,6 +58,15 @@ void reroot(WeightedTree& tree, int root) {
   tree.root = root;
 }
 
+// Roots the tree at the middle of its longest path. Returns the other middle, or the root if the
+// path has only one.
+int centre(WeightedTree& tree) {
+  reroot(tree, longest_branch(tree).front());
+  const std::vector<int> path = longest_branch(tree);
+  reroot(tree, path[path.size() / 2]);
+  return path[(path.size() - 1) / 2];
+}
+
 // Also sorts them by root.
 Trees merged(const Trees& trees) {
   std::map<std::pair<int, std::vector<int>>, int> weights;
@@ -67,18 +76,15 @@ Trees merged(const Trees& trees) {
   return distinct;
 }
 
-// A tree's centre is the middle of its longest path. Of two, the one that is root less often wins.
+// Of two centres, the one that is a root less often wins.
 Trees centred(Trees trees) {
   for (WeightedTree& tree : trees) reroot(tree, 0);
   trees = merged(trees);
   std::vector<int> rooted(kMostGpus);
   std::vector<std::pair<WeightedTree*, int>> undecided;
   for (WeightedTree& tree : trees) {
-    reroot(tree, longest_branch(tree).front());
-    const std::vector<int> path = longest_branch(tree);
-    reroot(tree, path[path.size() / 2]);
-    if (path.size() % 2 == 0) {
-      undecided.emplace_back(&tree, path[path.size() / 2 - 1]);
+    if (const int other = centre(tree); other != tree.root) {
+      undecided.emplace_back(&tree, other);
     } else {
       rooted[tree.root] += tree.weight;
     }
@@ -110,7 +116,7 @@ std::vector<int> choose_roots(const Room& room, int trees, bool central_only) {
   return roots;
 }
 
-Trees try_once(const Goal& goal, const Room& room, int weight, int attempt) {
+Trees try_once(const Goal& goal, const Room& room, int weight, int floor, int attempt) {
   const int gpus = std::ssize(room);
   Growth growth{.two_way = goal.pattern == Pattern::kSpanning,
                 .small_first = attempt % 4 != 3,
@@ -123,11 +129,16 @@ Trees try_once(const Goal& goal, const Room& room, int weight, int attempt) {
   }
   if (growth.two_way) {
     const std::vector<int> roots = choose_roots(room, weight, attempt % 3 != 1);
-    return centred(grow_trees(orient(room, roots), roots, growth));
+    Trees trees = grow_trees(orient(room, roots), roots, growth);
+    for (WeightedTree& tree : trees) centre(tree);
+    lift_branches(trees, room, true, floor);
+    return centred(trees);
   }
   std::vector<int> roots(gpus, goal.pattern == Pattern::kFromAll ? weight : 0);
   roots[goal.root] = weight;
-  return merged(grow_trees(room, roots, growth));
+  Trees trees = grow_trees(room, roots, growth);
+  lift_branches(trees, room, false, floor);
+  return merged(trees);
 }
 
 void divide_weights(Trees& trees) {
@@ -176,7 +187,7 @@ Trees shallow_trees(const Mesh& lanes, const Goal& goal, const Scale& coarsest) 
       if (factor > 1 && (scale.weight > goal.most_weight || best_score.depth == floor)) break;
       const int work_per_level = scale.weight * roots * gpus;
       if (work + work_per_level * best_score.depth > kWork) break;
-      Trees trees = try_once(goal, scale.room(lanes), scale.weight, attempt);
+      Trees trees = try_once(goal, scale.room(lanes), scale.weight, floor, attempt);
       if (!goal.keeps_weight) divide_weights(trees);
       const Score score = score_of(trees);
       work += work_per_level * score.depth;

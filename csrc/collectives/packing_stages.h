@@ -7,7 +7,8 @@
 #include "collectives/packing.h"
 
 // A packing is made in stages: choose a total weight, which gives each link room for a whole number
-// of trees; give the room a direction, if the trees have none; then grow trees of weight one in it.
+// of trees; give the room a direction, if the trees have none; grow trees of weight one in it; then
+// make them shallower.
 namespace accl::collectives::packing {
 
 constexpr int kMostGpus = 16;
@@ -78,6 +79,10 @@ struct Growth {
 // Grows roots[g] spanning trees of weight one from each GPU g. The room must hold them.
 std::vector<WeightedTree> grow_trees(Room room, const std::vector<int>& roots,
                                      const Growth& growth);
+
+// Rehangs branches of trees of weight one, within the room, to bring their depth down towards
+// `floor`. Two-way room is that of the pair, in both of its entries.
+void lift_branches(std::vector<WeightedTree>& trees, const Room& room, bool two_way, int floor);
 
 struct Goal {
   Pattern pattern;

@@ -246,6 +246,12 @@ TEST_CASE("packings stay within their weights on the widest meshes") {
   check_packings(mesh, 3, 0.98);
 }
 
+TEST_CASE("a packing takes more weight a root where 98% needs it") {
+  const Mesh mesh{{0, 17, 16, 16}, {17, 0, 17, 17}, {16, 17, 0, 16}, {16, 17, 16, 0}};
+  CHECK(measure(mesh, pack_trees_from_all(mesh)).weight_from[0] > 32);
+  check_packings(mesh, 0, 0.98);
+}
+
 TEST_CASE("a packing of one tree a root is the best there is") {
   std::mt19937 random(3);
   for (int round = 0; round < 30; ++round) {
@@ -273,8 +279,9 @@ TEST_CASE("packings are shallow") {
   }
   const Mesh mesh = dgx1v({0, 1, 2, 3, 4, 5, 6, 7});
   CHECK(measure(mesh, pack_spanning_trees(mesh)).depth <= 3);
-  CHECK(measure(mesh, pack_trees_from(mesh, 0)).depth <= 5);
-  CHECK(measure(mesh, pack_trees_from_all(mesh)).depth <= 3);
+  CHECK(measure(mesh, pack_trees_from(mesh, 0)).depth <= 4);
+  CHECK(measure(mesh, pack_trees_from_all(mesh)).depth == 2);
+  CHECK(measure(mesh, pack_trees_from_all(mesh, 1)).depth == 2);
 }
 
 TEST_CASE("packing says what is wrong with a mesh") {
