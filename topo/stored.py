@@ -84,11 +84,12 @@ _REQUIRED = ("index", "kind", "source", "lanes")
 def parse(lines: list[str], skipped: int) -> Machine:
     """From the object that starts after `skipped` lines."""
     top = _decode(lines, skipped)
-    version = top.get("version")
-    if not _is_whole(version) or "gpus" not in top:
-        raise InvalidArgumentError('it lacks the "version" and "gpus" of `accl topo --json`')
-    if version != VERSION:
+    if top.get("version", VERSION) != VERSION:
+        version = json.dumps(top["version"])[:40]
         raise InvalidArgumentError(f"it has version {version}, and this ACCL reads {VERSION}")
+    for key in ("version", "gpus"):
+        if key not in top:
+            raise InvalidArgumentError(f'it lacks the "{key}" of `accl topo --json`')
     gpus = tuple(Gpu(**fields) for fields in _entries(top, "gpus"))
     notes = top.get("notes") or []
     if not _are_texts(notes):

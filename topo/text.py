@@ -22,7 +22,7 @@ _MARKS = (
 # Pastes keep a colour code's escape character, drop it, or spell it in one of these ways.
 _COLOUR = re.compile(r"(?:\^\[|\\e|\\033|\\x1[bB]|ESC|[\x1b\u241b\u2190\ufffd])?\[[0-9;]{0,20}m")
 _TERMINAL_CONTROL = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]*\x07|\(B)")
-_INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]|\xef\xbb\xbf")
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\x1a]|\xef\xbb\xbf")
 
 
 def read_lines(path: Path) -> list[str]:
@@ -36,7 +36,8 @@ def read_lines(path: Path) -> list[str]:
         raise InvalidArgumentError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
     text = _decode(data)
     if "\0" in text:
-        raise InvalidArgumentError("it is not text; unpack it if it is compressed")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise fault(line, "a NUL byte shows that this is not text; unpack it if it is compressed")
     for noise in (_INVISIBLE, _TERMINAL_CONTROL, _COLOUR):
         text = noise.sub("", text)
     return re.split(r"\r\r?\n|\r|\n", text.replace("\xa0", " "))
