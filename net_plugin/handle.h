@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "abi/common.h"
+#include "transport/contact.h"
+
+namespace accl::plugin {
+
+// What NCCL carries from a listener to whoever is to connect to it.
+struct Handle {
+  static Handle read(std::span<const std::byte, abi::kHandleBytes> bytes);
+  void write(std::span<std::byte, abi::kHandleBytes> bytes) const;
+
+  transport::PeerId station = 0;
+  std::uint32_t listener = 0;
+  std::uint8_t seat = 0;  // Which of its process's stations that is.
+  transport::Contact contact;
+};
+
+}  // namespace accl::plugin

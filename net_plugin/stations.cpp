@@ -1,0 +1,97 @@
+#include "stations.h"
+
+#include <pthread.h>
+#include <sys/stat.h>
+
+#include <csignal>
+#include <map>
+#include <thread>
+#include <tuple>
+
+namespace accl::plugin {
+namespace {
+
+// How long a station that is no longer used waits for its last messages to reach the peers' hosts.
+constexpr auto kFarewellTime = std::chrono::seconds(3);
+
+struct Post {
+  Station station;
+  std::atomic<int> users = 0;
+};
+
+// A forked child has none of its parent's workers, so it starts afresh.
+using Place = std::tuple<std::uint32_t, std::uint64_t, std::uint8_t>;
+
+struct Roster {
+  std::mutex mutex;
+  std::map<Place, std::shared_ptr<Post>> posts;
+  std::map<std::uint64_t, std::uint8_t> next_seats;
+};
+
+Roster& roster() {
+  static auto* const kRoster = new Roster;  // Leaked, because workers run while the process exits.
+  return *kRoster;
+}
+
+bool may_retire(Post& post, Clock::time_point last_used) {
+  bool delivered = false;
+  post.station.run([&](Switchboard& switchboard) { delivered = switchboard.delivered(); });
+  return delivered || Clock::now() - last_used > kFarewellTime;
+}
+
+void serve(const Place& place, std::shared_ptr<Post> post) {
+  pthread_setname_np(pthread_self(), "accl-net");
+  Clock::time_point last_used = Clock::now();
+  for (;;) {
+    post->station.rest(post->users == 0);
+    post->station.work_a_shift();
+    if (post->users != 0) {
+      last_used = Clock::now();
+    } else if (may_retire(*post, last_used)) {
+      const std::scoped_lock lock(roster().mutex);
+      if (post->users != 0) continue;
+      roster().posts.erase(place);
+      post.reset();  // Frees the port before a successor can look for one.
+      return;
+    }
+  }
+}
+
+// The thread inherits the caller's namespace, and this mask: signals go to the program's threads.
+void start_worker(const Place& place, const std::shared_ptr<Post>& post) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
+      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
+  std::thread(serve, place, post).detach();
+}
+
+}  // namespace
+
+std::uint64_t network_namespace() {
+  struct stat status{};
+  return stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
+}
+
+std::uint8_t next_seat() {
+  const std::scoped_lock lock(roster().mutex);
+  std::uint8_t& next = roster().next_seats[network_namespace()];
+  return std::exchange(next, (next + 1) % kSeats);
+}
+
+std::shared_ptr<Station> station_at(std::uint8_t seat) {
+  const Place place{fork_generation(), network_namespace(), seat};
+  const std::scoped_lock lock(roster().mutex);
+  std::shared_ptr<Post>& post = roster().posts[place];
+  if (!post) {
+    auto made = std::make_shared<Post>();
+    start_worker(place, made);
+    post = std::move(made);
+  }
+  ++post->users;
+  return {&post->station, [users = &post->users](Station*) { --*users; }};
+}
+
+}  // namespace accl::plugin

@@ -1,0 +1,149 @@
+#include "switchboard.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "accl/info.h"
+#include "base/log.h"
+#include "base/settings.h"
+
+namespace accl::plugin {
+namespace {
+
+constexpr auto kDefaultTimeout = std::chrono::minutes(10);
+// A longer gap between ticks means that this process was stopped, which is not the peers' fault.
+constexpr auto kLongestTick = std::chrono::milliseconds(200);
+
+std::string own_name() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  const std::string host_id = setting("NCCL_HOSTID").substr(0, host.size());
+  return concat("the peer (host ", host_id.empty() ? host.data() : host_id, ", pid ", getpid(),
+                ")");
+}
+
+}  // namespace
+
+Switchboard::Switchboard(transport::Poller& poller)
+    : id_(Token::random().words[0] | 1U),
+      name_(own_name()),
+      timeout_(duration_setting("ACCL_TIMEOUT").value_or(kDefaultTimeout)),
+      network_(poller, id_, Token::random(), [this](transport::PeerId peer) {
+        const auto found = contacts_.find(peer);
+        return found == contacts_.end() ? std::nullopt : std::optional(found->second);
+      }) {
+  if (network_.contact().addresses.empty()) {
+    fail(ErrorCode::kSystem, "this host ", transport::kNoInterface);
+  }
+  log_info(concat("the NCCL plugin listens on port ", network_.contact().port, ", with ",
+                  network_.describe()));
+}
+
+Handle Switchboard::listen(Listener& listener) {
+  listener.number = ++last_listener_;
+  Handle handle{.station = id_, .listener = listener.number, .contact = network_.contact()};
+  listeners_[listener.number] = &listener;
+  return handle;
+}
+
+void Switchboard::close(Listener& listener) {
+  listeners_.erase(listener.number);
+  for (const auto& receiver : listener.callers) close(*receiver);
+}
+
+Receiver* Switchboard::admit(std::uint64_t listener, std::uint64_t far_number) {
+  const auto found = listeners_.find(listener);
+  if (found == listeners_.end()) return nullptr;
+  found->second->callers.push_back(std::make_unique<Receiver>(far_number));
+  found->second->has_news = true;
+  return found->second->callers.back().get();
+}
+
+Peer& Switchboard::add(transport::PeerId id, std::unique_ptr<transport::Link> link) {
+  const auto admit = [this](auto listener, auto number) { return this->admit(listener, number); };
+  return peers_.try_emplace(id, std::move(link), name_, admit).first->second;
+}
+
+void Switchboard::connect(Sender& sender, const Handle& handle) {
+  contacts_[handle.station] = handle.contact;
+  const auto found = peers_.find(handle.station);
+  Peer& peer = found != peers_.end() ? found->second
+                                     : add(handle.station, network_.make_link(handle.station));
+  peer.open(sender, handle.listener);
+}
+
+void Switchboard::close(Lane& lane) {
+  Peer* peer = lane.peer();
+  if (peer == nullptr) return;
+  peer->close(lane);
+  progress(*peer);
+}
+
+template <typename Action>
+bool Switchboard::attempt(Peer& peer, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    peer.lose(error.code(), error.what());
+  } catch (const std::exception& error) {
+    peer.lose(ErrorCode::kSystem, concat("cannot be served: ", error.what()));
+  }
+  const auto entry = std::ranges::find(peers_, &peer, [](auto& one) { return &one.second; });
+  contacts_.erase(entry->first);
+  peers_.erase(entry);
+  return true;
+}
+
+bool Switchboard::answer_calls() {
+  try {
+    return network_.progress([this](auto id, auto link) { add(id, std::move(link)); });
+  } catch (const std::exception& error) {
+    for (const auto& [number, listener] : listeners_) {
+      listener->trouble.emplace(ErrorCode::kSystem, error.what());
+      listener->has_news = true;
+    }
+    return false;
+  }
+}
+
+bool Switchboard::progress() {
+  bool moved = answer_calls();
+  for (auto entry = peers_.begin(); entry != peers_.end();) {
+    Peer& peer = (entry++)->second;
+    moved |= attempt(peer, [&] { return peer.progress(); });
+  }
+  return moved;
+}
+
+void Switchboard::progress(Peer& peer) {
+  answer_calls();
+  attempt(peer, [&] { return peer.progress(); });
+}
+
+void Switchboard::tick(Clock::time_point now) {
+  const auto elapsed =
+      std::min<Clock::duration>(now - std::exchange(last_tick_, now), kLongestTick);
+  for (auto entry = peers_.begin(); entry != peers_.end();) {
+    Peer& peer = (entry++)->second;
+    attempt(peer, [&] {
+      peer.tick(elapsed, timeout_);
+      return false;
+    });
+  }
+}
+
+std::size_t Switchboard::bulk_bytes() const {
+  std::size_t bytes = 0;
+  for (const auto& [id, peer] : peers_) bytes += peer.bulk_bytes();
+  return bytes;
+}
+
+bool Switchboard::delivered() const {
+  return std::ranges::all_of(peers_,
+                             [](const auto& entry) { return entry.second.link().delivered(); });
+}
+
+}  // namespace accl::plugin
