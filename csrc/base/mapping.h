@@ -11,12 +11,6 @@ namespace accl {
 // and its size is sealed, so that no holder can make another's accesses fault.
 Fd create_shared_memory(const char* label, std::size_t bytes);
 
-inline constexpr std::size_t kHugePage = std::size_t{2} << 20;
-
-// Pages in part of a Mapping, on huge pages if the kernel can. A reduction that reads many slots at
-// once otherwise spends much of its time on address translation.
-void prefer_huge_pages(std::span<std::byte> memory);
-
 // Shared memory mapped into this process, but not into its children.
 class Mapping {
  public:

@@ -314,7 +314,8 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
           .hops = layout.network.hops,
           .messages = layout.network.messages * layout.lanes_per_rank,
           .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
-          .network_volume = layout.network.volume * teams_per_host / layout.chunks};
+          .network_volume = layout.network.volume * teams_per_host / layout.chunks,
+          .socket_volume = layout.network.volume * layout.lanes_per_rank / layout.chunks};
 }
 
 }  // namespace accl::collectives

@@ -8,9 +8,10 @@ double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& r
   const auto bytes = static_cast<double>(block_bytes);
   const double latency = (load.signals * rates.signal_seconds) + (load.hops * rates.hop_seconds) +
                          (load.messages * rates.message_seconds);
-  // Slices overlap the two stages, so the slower sets the pace.
-  return latency + std::max(load.memory_volume * bytes / rates.memory_bytes_per_second,
-                            load.network_volume * bytes / rates.network_bytes_per_second);
+  // Slices overlap the stages, so the slowest sets the pace.
+  const double on_cpu = (load.memory_volume / rates.memory_bytes_per_second) +
+                        (load.socket_volume / rates.socket_bytes_per_second);
+  return latency + (bytes * std::max(on_cpu, load.network_volume / rates.network_bytes_per_second));
 }
 
 double least_network_volume(Collective collective, const Topology& topology) {

@@ -16,6 +16,7 @@ struct Load {
   double messages = 0;        // Messages that a rank sends or receives for each slice.
   double memory_volume = 0;   // What a rank's CPU and copy engines read.
   double network_volume = 0;  // What leaves or enters a host, whichever is more.
+  double socket_volume = 0;   // The part of that which one rank carries.
 };
 
 // A nominal machine. These are constants, since every rank must reach the same choice.
@@ -25,6 +26,7 @@ struct Rates {
   double message_seconds = 6e-6;
   double memory_bytes_per_second = 12e9;
   double network_bytes_per_second = 1.25e9;
+  double socket_bytes_per_second = 1.5e9;  // What a core can both send and receive.
 };
 
 double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& rates = {});

@@ -10,13 +10,12 @@ namespace {
 
 using transport::Arena;
 
-static std::size_t knob(const char* name, std::size_t fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}
-
-constexpr std::uint32_t kRingSlots = 8;
-constexpr std::uint32_t kNetworkSlots = 8;
+constexpr std::uint32_t kLargeSlots = 8;
+// Small enough that a host's ranks pass it through their caches.
+constexpr std::size_t kBoardChunk = 64 * kKiB;
+// The bytes that move in the fixed time of a slice: its stream operations, or its messages.
+constexpr std::size_t kDeviceSliceCost = 256 * kKiB;
+constexpr std::size_t kNetworkSliceCost = 32 * kKiB;
 
 bool crosses_hosts(const Group& group) { return group.topology().host_count() > 1; }
 
@@ -34,21 +33,15 @@ std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
 }
 
 plan::SlotBudget budget_for(const Group& group, const Call& call, Staging staging) {
-  static const std::size_t kDeviceCost = knob("K_DEVCOST", 256) * kKiB;
-  static const std::size_t kDeviceSlots = knob("K_DEVSLOTS", kRingSlots);
-  static const std::size_t kBoardChunk = knob("K_BCHUNK", 64) * kKiB;
-  static const std::size_t kNetCost = knob("K_NETCOST", 32) * kKiB;
-  static const std::size_t kNetSlots = knob("K_NETSLOTS", kNetworkSlots);
-  const bool crosses = crosses_hosts(group);
   if (staging == Staging::kDeviceRing) {
-    const std::uint32_t depth = crosses ? kNetSlots : kDeviceSlots;
-    return {Arena::kDeviceRingBytes / depth, depth, balanced_chunk(call, kDeviceCost)};
+    return {Arena::kDeviceRingBytes / kLargeSlots, kLargeSlots,
+            balanced_chunk(call, kDeviceSliceCost)};
   }
   if (staging == Staging::kBoard) {
-    return {Board::kSlotBytes, Board::kSlots, crosses ? Board::kSlotBytes : kBoardChunk};
+    return {Board::kSlotBytes, Board::kSlots,
+            crosses_hosts(group) ? Board::kSlotBytes : kBoardChunk};
   }
-  return {Arena::kPoolBytes / kNetSlots, static_cast<std::uint32_t>(kNetSlots),
-          balanced_chunk(call, kNetCost)};
+  return {Arena::kPoolBytes / kLargeSlots, kLargeSlots, balanced_chunk(call, kNetworkSliceCost)};
 }
 
 }  // namespace
@@ -56,9 +49,8 @@ plan::SlotBudget budget_for(const Group& group, const Call& call, Staging stagin
 bool wants_pool(const Group& group, const Call& call) {
   if (call.lane() == Lane::kDevice || call.signature.rejected != 0 || !crosses_hosts(group))
     return false;
-  static const std::size_t kFrom = knob("K_POOLFROM", 4);
   const std::size_t in_slot = call.block_bytes / call.plan->chunks * call.plan->cells;
-  return call.uneven() || in_slot > kFrom * Board::kSlotBytes;
+  return call.uneven() || in_slot > Board::kSlots * Board::kSlotBytes;
 }
 
 Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint32_t first_slot)

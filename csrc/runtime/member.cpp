@@ -154,7 +154,6 @@ void Member::prepare(cuda::Feeder& feeder) {
   group_->arena(group_->rank()).gpu() = feeder.gpu_id();
   if (pinned_) return;
   for (const int rank : group_->local_ranks()) {
-    prefer_huge_pages(group_->arena(rank).device_ring());
     feeder.pin(group_->arena(rank).pinned(), group_->neighbour(rank));
   }
   pinned_ = true;

@@ -13,10 +13,9 @@ namespace accl::transport {
 // transport registers or exposes. Pages that are never touched cost nothing.
 class Arena {
  public:
-  // A whole page, whatever the page size. With the header, it keeps the slots on huge pages'
-  // bounds.
+  // A whole page, whatever the page size.
   static constexpr std::size_t kControlBytes = 64 * kKiB;
-  static constexpr std::size_t kHeaderBytes = kHugePage - kControlBytes;
+  static constexpr std::size_t kHeaderBytes = kControlBytes;
   static constexpr std::size_t kDeviceRingBytes = 32 * kMiB;
   static constexpr std::size_t kPoolBytes = 24 * kMiB;
   static constexpr std::size_t kBytes =
