@@ -6,12 +6,14 @@ ACCL, and cannot be broken by it.
 
 import atexit
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 NAME = "accl"
+SWITCH = "ACCL_ENABLE"
 
 
 def register() -> None:
@@ -29,20 +31,39 @@ def _register() -> None:
         return
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     c10d: Any = dist.distributed_c10d
-    c10d._new_process_group_helper = _with_default_backend(c10d._new_process_group_helper)
+    make_group = _with_default_backend(c10d._new_process_group_helper)
+    c10d._new_process_group_helper = _with_switch(make_group)
     # Registered this early so that it runs after the program's own handlers, which may use a group.
     atexit.register(_close_groups)
+    if os.environ.get(SWITCH) == "1":
+        from accl.torch import switch
+
+        switch.prepare()
 
 
 def _create(group: Any, options: Any) -> Any:
     from accl.torch.backend import create_backend
 
-    return create_backend(group)
+    return create_backend(group, options)
 
 
 def _close_groups() -> None:
     if backend := sys.modules.get("accl.torch.backend"):
         backend.close_groups()
+
+
+def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Every group but a split one is made here, whatever name its caller imported."""
+
+    @functools.wraps(make_group)
+    def make_either_group(*args: Any, **kwargs: Any) -> Any:
+        if os.environ.get(SWITCH, "") in ("", "0"):
+            return make_group(*args, **kwargs)
+        from accl.torch import switch
+
+        return switch.make_group(make_group, *args, **kwargs)
+
+    return make_either_group
 
 
 def _with_default_backend(make_group: Callable[..., Any]) -> Callable[..., Any]:

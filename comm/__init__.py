@@ -1,6 +1,7 @@
 """ACCL moves and reduces tensors between the ranks of a training job."""
 
 from accl._core import VERSION, Work, build_info, list_settings, reduce_local, setting
+from accl._enable import enable
 from accl.communicator import Communicator, unique_id
 from accl.errors import (
     AbortedError,
@@ -32,6 +33,7 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "build_info",
+    "enable",
     "list_settings",
     "reduce_local",
     "setting",

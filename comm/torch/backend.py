@@ -1,26 +1,40 @@
 """Makes a backend for each process group, and closes those that are left at exit."""
 
 import sys
+from datetime import timedelta
 from typing import Any
+
+from torch._C._distributed_c10d import Store
 
 from accl import setting
 from accl.torch import build
 from accl.torch.rendezvous import Leader, fetch_id
 
+LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo group.
 
-def create_backend(group: Any) -> Any:
-    """`group` is torch's _DistributedBackendOptions. Blocks until all its ranks have joined."""
-    adapter = build.load()
-    rank, size = group.group_rank, group.group_size
+
+def create_backend(group: Any, options: Any) -> Any:
+    """`group` is torch's _DistributedBackendOptions."""
     name = group.group_id if group.global_ranks_in_group else "world"
+    return join_group(
+        group.store, group.group_rank, group.group_size, name, group.timeout, options is LIKE_GLOO
+    )
+
+
+def join_group(
+    store: Store, rank: int, size: int, name: str, timeout: timedelta, like_gloo: bool
+) -> Any:
+    """Blocks until all the group's ranks have joined."""
+    adapter = build.load()
+    config = {"name": name, "timeout": timeout, "like_gloo": like_gloo}
     if rank != 0:
-        timeout = float(setting("ACCL_TIMEOUT") or group.timeout.total_seconds())
-        group_id = fetch_id(group.store, name, rank, timeout)
-        return adapter.join(group_id, rank, size, name, group.timeout, lambda: None)
+        seconds = float(setting("ACCL_TIMEOUT") or timeout.total_seconds())
+        group_id = fetch_id(store, name, rank, seconds)
+        return adapter.join(group_id, rank, size, lambda: None, **config)
     group_id = adapter.create_id()
-    leader = Leader(group.store, name, size, group_id)
+    leader = Leader(store, name, size, group_id)
     leader.serve_briefly()
-    return adapter.join(group_id, rank, size, name, group.timeout, leader.serve)
+    return adapter.join(group_id, rank, size, leader.serve, **config)
 
 
 def close_groups() -> None:

@@ -79,11 +79,21 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
     if (!opts.device_ids.empty() && c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
       device = c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids.front()));
     }
-    group_->finish_cuda_calls(device);
+    group_->finish_cuda_calls(group_->config().like_gloo ? std::nullopt : device);
     call.add(communicator().barrier(call.options()));
   });
   group_->finish_copy_backs();
   return work;
+}
+
+// Every missing rank is named, whether or not that was asked for.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
+  c10d::BarrierOptions blocking;
+  blocking.asyncOp = false;
+  // As in Gloo, the time counts from rank 0's arrival, so the others may wait much longer for it.
+  if (rank_ == 0) blocking.timeout = opts.timeout;
+  run(Collective::kBarrier, c10d::OpType::BARRIER, blocking, {},
+      [&](Call& call) { call.add(communicator().barrier(call.options())); });
 }
 
 }  // namespace accl::torch_adapter

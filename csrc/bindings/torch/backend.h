@@ -46,6 +46,7 @@ class Backend final : public c10d::Backend {
   void abort() override;
   void shutdown() override;
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
   // Collectives that reduce: reductions.cpp.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;

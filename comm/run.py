@@ -1,0 +1,195 @@
+"""`accl run`: sets the environment that puts a job on ACCL, and replaces itself with the job."""
+
+import argparse
+import errno
+import os
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from accl._paths import lib_dir
+from accl.errors import UnsupportedError
+from accl_torch_autoload import SWITCH
+
+DROP_IN = "libnccl.so.2"
+PLUGIN = "libnccl-net-accl.so"
+PLUGIN_NAME = "ACCL"  # What the plugin calls its network.
+LONGEST_PLUGIN_PATH = 254  # NCCL passes over a longer one, and says so only at NCCL_DEBUG=INFO.
+CANNOT_RUN, NOT_FOUND = 126, 127  # A shell's exit statuses.
+
+Environment = dict[str, str]
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run an unedited job on ACCL",
+        description="Sets the environment and replaces itself with COMMAND. Use it on each host: "
+        "before torchrun, but after mpirun or srun.",
+        usage=f"%(prog)s [-h] [--via {{{','.join(WAYS)}}}] COMMAND [ARGUMENT ...]",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--via",
+        choices=WAYS,
+        default="torch",
+        help="torch (the default): ACCL takes the torch.distributed groups that ask for nccl, gloo "
+        "or nothing; libnccl: ACCL is preloaded in NCCL's place; plugin: NCCL runs, on ACCL's "
+        "network transports",
+    )
+    parser.add_argument(
+        "command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the job, with its arguments"
+    )
+    parser.set_defaults(run=run, refuse=parser.error)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command: list[str] = arguments.command
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if not command or not command[0]:
+        arguments.refuse("name a command, as in: accl run torchrun --nproc-per-node 8 train.py")
+    environment = dict(os.environ)
+    WAYS[arguments.via](environment)
+    return replace_process(command, environment)
+
+
+def via_torch(environment: Environment) -> None:
+    # Any other value turns it off, and the job would run without ACCL and without a word.
+    if (autoload := environment.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1")) != "1":
+        raise UnsupportedError(
+            f"with TORCH_DEVICE_BACKEND_AUTOLOAD={autoload}, torch does not load ACCL. Unset it, "
+            "or call accl.enable() in the script."
+        )
+    environment[SWITCH] = "1"
+
+
+def via_libnccl(environment: Environment) -> None:
+    library = _library(DROP_IN)
+    entry = str(library)
+    if ":" in entry or (" " in entry and ";" in entry):
+        raise UnsupportedError(
+            f"the dynamic loader cannot be given the path {entry!r}, which it would split. "
+            "Install ACCL in a folder with no colon or semicolon in its name."
+        )
+    if " " in entry:
+        # LD_PRELOAD is split at spaces and has no escapes, but the search path may hold them.
+        entry = library.name
+        _set_list(
+            environment,
+            "LD_LIBRARY_PATH",
+            [str(library.parent), *_search_path_without(environment, library.parent)],
+        )
+    # The user's libraries stay in front, as sanitizers and NCCL tracers must. Another NCCL cannot.
+    theirs = [other for other in _preloaded(environment) if other != entry]
+    rivals = [place for place, other in enumerate(theirs) if "libnccl.so" in Path(other).name]
+    theirs.insert(min(rivals, default=len(theirs)), entry)
+    _set_list(environment, "LD_PRELOAD", theirs)
+    _leave_torch_to_nccl(environment)
+
+
+def via_plugin(environment: Environment) -> None:
+    library = _library(PLUGIN)
+    if "," in str(library) or len(bytes(library)) > LONGEST_PLUGIN_PATH:
+        raise UnsupportedError(
+            f"NCCL cannot be given the path {str(library)!r}. Install ACCL where it has no comma, "
+            f"and at most {LONGEST_PLUGIN_PATH} bytes."
+        )
+    # By path, because the plugin's folder also holds the drop-in, which must not be found.
+    environment["NCCL_NET_PLUGIN"] = str(library)
+    # Or NCCL would fall back to its own transports in silence if the plugin failed to start.
+    environment["NCCL_NET"] = PLUGIN_NAME
+    drop_in = {str(library.with_name(DROP_IN))}
+    search_path = _search_path_without(environment, library.parent)
+    if search_path != _search_path(environment):
+        _set_list(environment, "LD_LIBRARY_PATH", search_path)
+        drop_in.add(DROP_IN)
+    preloaded = _preloaded(environment)
+    if drop_in.intersection(preloaded):
+        _set_list(environment, "LD_PRELOAD", [other for other in preloaded if other not in drop_in])
+    _leave_torch_to_nccl(environment)
+
+
+WAYS: dict[str, Callable[[Environment], None]] = {
+    "torch": via_torch,
+    "libnccl": via_libnccl,
+    "plugin": via_plugin,
+}
+
+
+def replace_process(command: list[str], environment: Environment) -> int:
+    """Returns only if the command cannot be run, with the status that a shell would give."""
+    # Python ignores these, and an ignored signal stays ignored across exec.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    name = command[0]
+    try:
+        try:
+            os.execvpe(name, command, environment)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or not _is_text(script := shutil.which(name) or name):
+                raise
+            os.execve("/bin/sh", ["/bin/sh", script, *command[1:]], environment)  # It has no #!.
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        reason = _why_missing(name) if missing else error.strerror
+        print(f"accl: error: cannot run {name!r}: {reason}", file=sys.stderr)
+        return NOT_FOUND if missing else CANNOT_RUN
+
+
+def _is_text(file: str) -> bool:
+    with Path(file).open("rb") as stream:
+        return b"\0" not in stream.readline(256)
+
+
+def _why_missing(name: str) -> str:
+    if shutil.which(name):
+        return "the interpreter that it names does not exist"
+    if Path(name).is_file():
+        return "command not found. For the file in this folder, put ./ or its interpreter before it"
+    if re.match(r"\w+=", name):
+        return "command not found. Set variables before `accl run`"
+    return "command not found"
+
+
+def _library(name: str) -> Path:
+    library = lib_dir() / name
+    if not library.is_file():
+        raise UnsupportedError(f"{library} is missing. Install ACCL again.")
+    return library
+
+
+def _leave_torch_to_nccl(environment: Environment) -> None:
+    """Undoes an outer `accl run`, and describes the host, which needs Python, ahead of time."""
+    from accl.topo import core_setting
+
+    environment.pop(SWITCH, None)
+    if machine := core_setting():
+        environment["ACCL_MACHINE"] = machine
+
+
+def _preloaded(environment: Environment) -> list[str]:
+    return re.findall(r"[^ :]+", environment.get("LD_PRELOAD", ""))
+
+
+def _search_path(environment: Environment) -> list[str]:
+    value = environment.get("LD_LIBRARY_PATH")
+    return re.split("[:;]", value) if value else []
+
+
+def _search_path_without(environment: Environment, unwanted: Path) -> list[str]:
+    return [
+        folder
+        for folder in _search_path(environment)
+        if os.path.realpath(folder) != os.path.realpath(unwanted)
+    ]
+
+
+def _set_list(environment: Environment, name: str, entries: list[str]) -> None:
+    if entries:
+        environment[name] = ":".join(entries)
+    else:
+        environment.pop(name, None)

@@ -1,0 +1,31 @@
+"""A job that knows nothing of ACCL. usage: job.py BACKEND [FOLDER]
+
+With a folder it spawns two ranks, which meet there. Otherwise a launcher has started it.
+"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+
+def train(rank, backend, meeting):
+    dist.init_process_group(backend, meeting, rank=rank, world_size=2)
+    total = torch.tensor(rank + 0.5)
+    dist.all_reduce(total)
+    carrier = dist.group.WORLD._get_backend(torch.device("cpu")).name()
+    report = f"{dist.get_backend()} on {carrier}: {total.item()}\n"
+    os.write(1, report.encode())  # In one piece, since the ranks share the stream.
+    dist.destroy_process_group()
+
+
+def spawn(backend, folder):
+    torch.multiprocessing.spawn(train, (backend, f"file://{folder}/store"), nprocs=2)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 2:
+        spawn(*sys.argv[1:])
+    else:
+        train(int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"]), sys.argv[1], None)
