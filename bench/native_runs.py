@@ -95,7 +95,7 @@ class NativeRuns:
         elif self.local_ranks == self.options.ranks:
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
         environment.pop("NCCL_DEBUG_FILE", None)
-        return environment | nccl.environment(self._sharing()) | run.setting
+        return environment | nccl.environment(self._sharing()) | nccl.resolve(run.setting)
 
     def _rendezvous(self) -> tuple[str, str, int]:
         self.started += 1

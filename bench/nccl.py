@@ -9,6 +9,7 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+from accl._paths import lib_dir
 from accl.bench.collectives import Trial
 from accl.bench.elements import BITWISE_OPS, NCCL_ELEMENTS
 from accl.bench.options import Options
@@ -79,16 +80,34 @@ def settings(options: Options, sharing: int) -> list[dict[str, str]]:
     return options.settings_of("nccl", tried)
 
 
+def resolve(setting: dict[str, str]) -> dict[str, str]:
+    """Gives ACCL's plugin by its path, since its folder is not on the library path."""
+    if not _asks_for_plugin(setting):
+        return setting
+    return setting | {"NCCL_NET_PLUGIN": str(lib_dir() / "libnccl-net-accl.so")}
+
+
 def read_log(options: Options, run: Run, log: str) -> None:
     """Notes the transports that NCCL used, and drops its results if they were not those meant."""
     used = sorted(set(re.findall(r"\d\] (?:\[\w+\] )?via (\w+)", log)))
     if used:
         run.notes.append("via " + " and ".join(used))
+    networks = set(re.findall(r"\] via NET/(\w+)", log))
+    if networks == {"ACCL"}:
+        run.notes.append("on ACCL's plugin")
+    # NCCL falls back to its own networks without a word. A rank may also have no use for any.
+    elif _asks_for_plugin(run.setting) and (networks or not options.launch):
+        run.results.clear()
+        run.failure = run.failure or "its log does not show that it went through ACCL's plugin"
     # Under a launcher this log is one process's, which may have no neighbour on its host.
     has_neighbours = not options.launch and max(Counter(options.hosts).values()) > 1
     if options.no_peer_access and ("P2P" in used or (has_neighbours and "SHM" not in used)):
         run.results.clear()
         run.failure = run.failure or "its log does not show that it went through host memory"
+
+
+def _asks_for_plugin(setting: dict[str, str]) -> bool:
+    return setting.get("NCCL_NET_PLUGIN") == "accl"
 
 
 def _in_wheel() -> Path:

@@ -102,8 +102,8 @@ Result init(abi::Logger logger) noexcept {
 Result init(void** context, abi::Logger logger) noexcept {
   if (const Result result = init(logger); result != Result::kSuccess) return result;
   return guard("init", [&] {
-    given(context, "the place for the context");
-    *context = new Context;
+    void*& place = *given(context, "the place for the context");
+    place = std::make_unique<Context>().release();
   });
 }
 
@@ -166,7 +166,7 @@ Result register_memory(void* comm, void* data, std::size_t bytes, int kind,
     *given(region, "the place for the region") = nullptr;
     given(comm, "the comm");
     if (kind != abi::kHostMemory) fail(ErrorCode::kInvalidArgument, "only host memory is taken");
-    *region = new Region(static_cast<std::byte*>(data), bytes);
+    *region = std::make_unique<Region>(static_cast<std::byte*>(data), bytes).release();
   });
 }
 

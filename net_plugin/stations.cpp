@@ -40,7 +40,6 @@ bool may_retire(Post& post, Clock::time_point last_used) {
 }
 
 void serve(const Place& place, std::shared_ptr<Post> post) {
-  pthread_setname_np(pthread_self(), "accl-net");
   Clock::time_point last_used = Clock::now();
   for (;;) {
     post->station.rest(post->users == 0);
@@ -57,6 +56,15 @@ void serve(const Place& place, std::shared_ptr<Post> post) {
   }
 }
 
+std::shared_ptr<Post> make_post() {
+  try {
+    return std::make_shared<Post>();
+  } catch (const Error& error) {
+    if (!std::string_view(error.what()).starts_with("every port")) throw;
+    fail(error.code(), error.what(), "; a rank on the NCCL plugin needs ", int{kSeats});
+  }
+}
+
 // The thread inherits the caller's namespace, and this mask: signals go to the program's threads.
 void start_worker(const Place& place, const std::shared_ptr<Post>& post) {
   sigset_t all;
@@ -65,7 +73,9 @@ void start_worker(const Place& place, const std::shared_ptr<Post>& post) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
       &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  std::thread(serve, place, post).detach();
+  std::thread worker(serve, place, post);
+  pthread_setname_np(worker.native_handle(), "accl-net");
+  worker.detach();
 }
 
 }  // namespace
@@ -86,7 +96,7 @@ std::shared_ptr<Station> station_at(std::uint8_t seat) {
   const std::scoped_lock lock(roster().mutex);
   std::shared_ptr<Post>& post = roster().posts[place];
   if (!post) {
-    auto made = std::make_shared<Post>();
+    auto made = make_post();
     start_worker(place, made);
     post = std::move(made);
   }

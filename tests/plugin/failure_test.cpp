@@ -188,6 +188,15 @@ TEST_CASE("a bad setting fails init, so that NCCL can fall back") {
   }
 }
 
+TEST_CASE("a process needs four ports of ACCL_PORT_RANGE, and says so if it has fewer") {
+  const Setting ports("ACCL_PORT_RANGE", "29431-29433");
+  Nccl nccl;
+  Handle handle{};
+  CHECK(fails(Result::kSystemError, "a rank on the NCCL plugin needs 4", [&] {
+    for (int i = 0; i < 4; ++i) nccl.listen(handle);
+  }));
+}
+
 TEST_CASE("with no usable interface, listen says which settings to look at") {
   Nccl nccl;
   const Setting interfaces("NCCL_SOCKET_IFNAME", "=absent");

@@ -121,14 +121,14 @@ void Nccl::load(int version) {
     if (result == Result::kSuccess) *properties = upgrade(own);
     return result;
   };
-  raw.listen = [=, this](int device, void* handle, void** listener) {
+  raw.listen = [&, net](int device, void* handle, void** listener) {
     if constexpr (kHasContext) {
       return net->listen(context_, device, handle, listener);
     } else {
       return net->listen(device, handle, listener);
     }
   };
-  raw.connect = [=, this](int device, void* handle, void** sender) {
+  raw.connect = [&, net](int device, void* handle, void** sender) {
     abi::OffloadHandle* offload = nullptr;
     if constexpr (kHasContext) {
       return net->connect(context_, device, handle, sender, &offload);

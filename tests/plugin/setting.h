@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <string>
 
 #include "nccl.h"
@@ -12,8 +13,18 @@ inline std::size_t count_in(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), {});
 }
 
+inline int count_workers() {
+  int count = 0;
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string name;
+    std::ifstream(thread.path() / "comm") >> name;
+    count += name == "accl-net" ? 1 : 0;
+  }
+  return count;
+}
+
 inline void wait_for_workers_to_end() {
-  poll_until([] { return count_in("/proc/self/task") == 1; });
+  poll_until([] { return count_workers() == 0; });
 }
 
 // Sets a variable while it lives. The plugin reads them as its workers start, so none may be left.

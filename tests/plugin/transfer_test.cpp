@@ -166,7 +166,7 @@ TEST_CASE("many comms share a few threads and connections, and all of those go w
   {
     Nccl nccl;
     for (int i = 0; i < 200; ++i) nccl.connect_to_self();
-    CHECK(count_in("/proc/self/task") <= 5);
+    CHECK(count_workers() == 4);
     CHECK(count_in("/proc/self/fd") < descriptors + 100);
     Handle handle{};
     nccl.listen(handle);
