@@ -12,5 +12,6 @@ set_target_properties(nccl-net-accl PROPERTIES
 install(TARGETS nccl-net-accl LIBRARY DESTINATION lib)
 
 if(ACCL_BUILD_TESTS)
+  enable_testing()
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/plugin ${PROJECT_BINARY_DIR}/tests/plugin)
 endif()
