@@ -121,6 +121,21 @@ def started(case: Case, device: str, folder: Path, prefix: list[str], **env: str
             leftover.unlink()
 
 
+def compare(case: Case, device: str, log: str, ours: list[dict], theirs: list[dict]) -> None:
+    assert 'group "world" has 2 ranks' in log
+    for collective in case.collectives:
+        assert f"{collective} from " in log
+
+    # A sum of two numbers has one answer, but a GPU rounds its products in another order.
+    tolerance = {"cpu": {"rel": 0, "abs": 0}, "cuda": {"rel": 1e-4, "abs": 1e-5}}[device]
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert actual["backend"] == {"cpu": "gloo", "cuda": "nccl"}[device]
+        assert actual["losses"] == pytest.approx(expected["losses"], **tolerance)
+        assert actual["weights"] == pytest.approx(expected["weights"], **tolerance)
+    losses = ours[1]["losses"]
+    assert losses[-1] < 0.95 * losses[0], "the job must learn, or its gradients would not matter"
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)
 def test_matches_gloo(tmp_path, name, device):
@@ -131,20 +146,8 @@ def test_matches_gloo(tmp_path, name, device):
         started(case, device, tmp_path / "accl", accl_run, **NO_GLOO_OR_NCCL) as accl,
     ):
         theirs, ours = gloo.results(), accl.results()
-
     assert 'group "world" has 2 ranks' not in gloo.log()
-    assert 'group "world" has 2 ranks' in accl.log()
-    for collective in case.collectives:
-        assert f"{collective} from " in accl.log()
-
-    # A sum of two numbers has one answer, but a GPU rounds its products in another order.
-    tolerance = {"cpu": {"rel": 0, "abs": 0}, "cuda": {"rel": 1e-4, "abs": 1e-5}}[device]
-    for actual, expected in zip(ours, theirs, strict=True):
-        assert actual["backend"] == {"cpu": "gloo", "cuda": "nccl"}[device]
-        assert actual["losses"] == pytest.approx(expected["losses"], **tolerance)
-        assert actual["weights"] == pytest.approx(expected["weights"], **tolerance)
-    losses = ours[1]["losses"]
-    assert losses[-1] < 0.95 * losses[0], "the job must learn, or its gradients would not matter"
+    compare(case, device, accl.log(), ours, theirs)
 
 
 def test_gloo_cannot_run_where_accl_is_proved(tmp_path):
