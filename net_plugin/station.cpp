@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 namespace accl::plugin {
 namespace {
@@ -34,7 +35,9 @@ std::unique_lock<std::mutex> Station::try_turn() {
   if (on_shift_.load(std::memory_order_relaxed) || queued_.load(std::memory_order_relaxed) != 0) {
     return {};
   }
-  return {turn_, std::try_to_lock};
+  std::unique_lock turn(turn_, std::try_to_lock);
+  if (turn) attended_ = true;
+  return turn;
 }
 
 void Station::help() {
@@ -97,11 +100,13 @@ void Station::work_a_shift() {
   Clock::time_point last_move = Clock::now();
   Clock::time_point last_bulk = last_move;
   Clock::time_point next_tick = last_move;
-  was_busy_ = false;
+  // Frequent visits would only get in the way of NCCL's threads.
+  const bool is_alone = !std::exchange(attended_, false);
+  returns_soon_ = false;
   for (;;) {
     poller_.poll({});
     bool moved = switchboard_.progress();
-    was_busy_ |= moved && !on_shift_;
+    returns_soon_ |= moved && is_alone && !on_shift_;
     const Clock::time_point now = Clock::now();
     if (now >= next_tick) {
       switchboard_.tick(now);
@@ -130,7 +135,7 @@ void Station::work_a_shift() {
 
 void Station::rest(bool briefly) {
   std::unique_lock lock(rest_mutex_);
-  called_.wait_for(lock, briefly || was_busy_ ? kBriefRest : kRest,
+  called_.wait_for(lock, briefly || returns_soon_ ? kBriefRest : kRest,
                    [&] { return on_shift_.load(); });
 }
 

@@ -43,7 +43,8 @@ class Station {
   std::atomic<int> queued_ = 0;         // Threads in run() that wait for the turn.
   std::atomic<bool> on_shift_ = false;  // Or called to one.
   std::atomic<bool> asleep_ = false;    // In the poller, with the turn.
-  bool was_busy_ = false;
+  bool attended_ = false;               // By NCCL's threads, since the worker last looked in.
+  bool returns_soon_ = false;  // The worker, as a peer may be in the middle of a handshake.
 
   std::mutex rest_mutex_;
   std::condition_variable called_;
