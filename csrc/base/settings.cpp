@@ -17,7 +17,7 @@
 namespace accl {
 namespace {
 
-enum class Form : std::uint8_t { kChoice, kFlag, kSeconds, kPorts, kText };
+enum class Form : std::uint8_t { kChoice, kFlag, kNumber, kSeconds, kPorts, kText };
 enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
 
 struct Row {
@@ -33,8 +33,8 @@ constexpr std::array kRows{
     Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup,
         "auto, direct, cpu_reduce, ntrees, ring, halving, tree, hybrid", "auto",
         "The algorithm for every call that it can serve. Other calls get the cheapest plan."},
-    Row{"ACCL_TRANSPORT", Form::kChoice, Scope::kGroup, "auto, tcp", "auto",
-        "With tcp, every rank counts as a host of its own, and uses no shared memory."},
+    Row{"ACCL_TRANSPORT", Form::kChoice, Scope::kGroup, "auto, tcp, rdma", "auto",
+        "With tcp or rdma, every rank counts as a host of its own, and uses only that transport."},
     Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
         "Allow only plans that sum by rank within a host, then by host."},
     Row{"ACCL_TIMEOUT", Form::kSeconds, Scope::kRank, "seconds, above 0", "",
@@ -62,6 +62,19 @@ constexpr std::array kRows{
         "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
     Row{"NCCL_SOCKET_FAMILY", Form::kChoice, Scope::kRank, "af_inet, af_inet6", "",
         "Use only IPv4, or only IPv6."},
+    Row{"NCCL_IB_DISABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
+        "This rank uses no RDMA device."},
+    Row{"NCCL_IB_HCA", Form::kText, Scope::kRank,
+        "prefixes joined by commas, each with an optional :PORT", "",
+        "The RDMA devices to use. A leading ^ excludes them; a leading = makes names exact."},
+    Row{"NCCL_IB_GID_INDEX", Form::kNumber, Scope::kRank, "a whole number", "",
+        "The GID to use on RoCE, which then connects without rdma_cm. Unset or -1: the likeliest "
+        "to be routed."},
+    Row{"NCCL_IB_TC", Form::kNumber, Scope::kRank, "a whole number", "",
+        "The traffic class of RDMA packets, up to 255. Unset or -1: the device's own."},
+    Row{"NCCL_IB_TIMEOUT", Form::kNumber, Scope::kRank, "a whole number", "20",
+        "RoCE and InfiniBand resend after 4 microseconds times 2 to this power, 7 times. 0, or "
+        "above 31: never."},
     Row{"NCCL_HOSTID", Form::kText, Scope::kRank, "any text", "",
         "Ranks with different values count as different hosts. It names the host in messages."},
     Row{"NCCL_SHM_DISABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
@@ -79,6 +92,14 @@ std::string trimmed(std::string_view text) {
 std::string lowered(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
   return text;
+}
+
+// In C's notation, as NCCL reads its numbers.
+std::optional<int> parse_number(const std::string& text) {
+  char* end = nullptr;
+  const long number = std::strtol(text.c_str(), &end, 0);
+  if (text.empty() || *end != 0 || !std::in_range<int>(number)) return {};
+  return number;
 }
 
 std::optional<double> parse_seconds(const std::string& text) {
@@ -117,6 +138,9 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
     case Form::kFlag:
       if (among("1, true, yes, on")) return "1";
       if (among("0, false, no, off")) return "0";
+      break;
+    case Form::kNumber:
+      if (parse_number(text)) return text;
       break;
     case Form::kSeconds:
       if (parse_seconds(text)) return text;
@@ -183,6 +207,8 @@ std::string shared_settings() {
 }
 
 bool flag_setting(std::string_view name) { return setting(name) == "1"; }
+
+std::optional<int> number_setting(std::string_view name) { return parse_number(setting(name)); }
 
 std::optional<std::pair<std::uint16_t, std::uint16_t>> port_range_setting(std::string_view name) {
   return parse_ports(setting(name));

@@ -17,6 +17,7 @@ void check_settings();
 std::string shared_settings();
 
 bool flag_setting(std::string_view name);
+std::optional<int> number_setting(std::string_view name);
 std::optional<std::chrono::milliseconds> duration_setting(std::string_view name);
 std::optional<std::pair<std::uint16_t, std::uint16_t>> port_range_setting(std::string_view name);
 

@@ -43,8 +43,9 @@ Card Card::of_this_thread() {
   const std::string host_id = setting("NCCL_HOSTID");
   card.host = hash_text(host_id, hash_of(card.machine, network_namespace()));
   if (!host_id.empty()) card.host_name = host_id;
-  if (setting("ACCL_TRANSPORT") == "tcp" || flag_setting("NCCL_SHM_DISABLE")) {
-    card.host = hash_of(card.host, card.process, gettid());
+  const std::string transport = setting("ACCL_TRANSPORT");
+  if (transport != "auto" || flag_setting("NCCL_SHM_DISABLE")) {
+    card.host = hash_of(card.host, card.process, gettid(), hash_text(transport));
   }
   return card;
 }

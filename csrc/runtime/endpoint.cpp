@@ -58,6 +58,8 @@ Endpoint::Endpoint(Card card)
       device_queue_(gates_),
       engine_(*this, poller_, shm_.arena().asleep()) {
   card_.contact = network_.contact();
+  network_.expose(shm_.arena().device_ring());
+  network_.expose(shm_.arena().pool());
   messenger_.make_link = [this](transport::PeerId peer) { return network_.make_link(peer); };
 }
 

@@ -37,8 +37,12 @@ bool Group::advance_forming() {
   };
   transport::ShmTransport& shm = endpoint_.shm();
   for (int rank = 0; topology_->host_count() > 1 && rank < size(); ++rank) {
-    if (!cards_[rank].contact.addresses.empty()) continue;
-    blame(ErrorCode::kSystem, rank, std::string(transport::kNoInterface));
+    const transport::Contact& contact = cards_[rank].contact;
+    if (contact.addresses.empty())
+      blame(ErrorCode::kSystem, rank, std::string(transport::kNoInterface));
+    if (endpoint_.network().requires_rdma() && !contact.no_rdma.empty()) {
+      blame(ErrorCode::kSystem, rank, contact.no_rdma + "; ACCL_TRANSPORT=rdma forbids TCP");
+    }
   }
   std::optional<int> awaited;
   for (std::size_t local = 0; local < local_ranks_.size(); ++local) {

@@ -30,11 +30,6 @@ bool is_working(unsigned flags) {
   return (flags & IFF_UP) != 0 && (flags & (IFF_RUNNING | kCarrier)) != 0;
 }
 
-// These need a scope, which means nothing on another host.
-bool is_link_local(const Address& address) {
-  return address.bytes[0] == 0xfe && (address.bytes[1] & 0xc0) == 0x80;
-}
-
 std::uint8_t prefix_of(const sockaddr& netmask) {
   const Address mask = Address::from(netmask);
   int ones = mask.is_v4() ? 80 : 0;  // The mapped form supplies 16 more.
@@ -117,9 +112,7 @@ bool matches_interface(std::string_view filter, std::string_view name) {
   return listed != excludes;
 }
 
-std::vector<Interface> usable_interfaces() {
-  const std::string filter = setting("NCCL_SOCKET_IFNAME");
-  const std::string family = setting("NCCL_SOCKET_FAMILY");
+std::vector<Interface> working_interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) fail_errno("list the network interfaces");
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
@@ -129,12 +122,20 @@ std::vector<Interface> usable_interfaces() {
     if (!is_ip(entry->ifa_addr) || !is_working(entry->ifa_flags)) continue;
     Interface interface{entry->ifa_name, Address::from(*entry->ifa_addr)};
     if (is_ip(entry->ifa_netmask)) interface.address.prefix = prefix_of(*entry->ifa_netmask);
-    if (is_link_local(interface.address)) continue;
-    if (!filter.empty() && !matches_interface(filter, interface.name)) continue;
-    if (!family.empty() && interface.address.is_v4() != (family == "af_inet")) continue;
-    interfaces.push_back(std::move(interface));
+    if (!interface.address.is_link_local()) interfaces.push_back(std::move(interface));
   }
   std::ranges::stable_sort(interfaces, {}, standing);
+  return interfaces;
+}
+
+std::vector<Interface> usable_interfaces() {
+  const std::string filter = setting("NCCL_SOCKET_IFNAME");
+  const std::string family = setting("NCCL_SOCKET_FAMILY");
+  std::vector<Interface> interfaces = working_interfaces();
+  std::erase_if(interfaces, [&](const Interface& interface) {
+    return (!filter.empty() && !matches_interface(filter, interface.name)) ||
+           (!family.empty() && interface.address.is_v4() != (family == "af_inet"));
+  });
   return interfaces;
 }
 

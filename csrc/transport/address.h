@@ -21,6 +21,8 @@ struct Address {
 
   bool is_v4() const;
   bool is_loopback() const;
+  // Such an address needs a scope, which means nothing on another host.
+  bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
   bool same_host_as(const Address& other) const { return bytes == other.bytes; }
   // Whether `other` is on this address's network.
   bool reaches_directly(const Address& other) const;
@@ -37,8 +39,9 @@ struct Interface {
 // leading = makes exact names.
 bool matches_interface(std::string_view filter, std::string_view name);
 
-// The addresses at which other hosts may find this one, the likeliest first: those of interfaces
-// that are up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow. May be empty.
+// The addresses of the interfaces that are up, with the likeliest to be the cluster's first.
+std::vector<Interface> working_interfaces();
+// Those that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow. May be empty.
 std::vector<Interface> usable_interfaces();
 
 // What to say of a host whose list is empty.

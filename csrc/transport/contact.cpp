@@ -28,7 +28,7 @@ void Contact::write(WireWriter& writer) const {
 
 Contact Contact::read_compact(WireReader& reader) {
   Contact contact{.secret = reader.get<Token>(), .port = reader.get<std::uint16_t>()};
-  if (reader.get<std::uint8_t>() == 0) contact.no_rdma = "has no usable RDMA device";
+  if (reader.get<std::uint8_t>() == 0) contact.no_rdma = kUnknownLack;
   contact.addresses.resize(reader.get<std::uint8_t>());
   for (Address& address : contact.addresses) {
     const bool is_v4 = reader.get<std::uint8_t>() != 0;

@@ -18,6 +18,8 @@ struct Contact {
   // The least room that write_compact() takes: one address of either family.
   static constexpr std::size_t kLeastCompactBytes = 37;
 
+  static constexpr std::string_view kUnknownLack = "has no usable RDMA device";
+
   Token secret;
   std::uint16_t port = 0;
   std::vector<Address> addresses;

@@ -33,6 +33,7 @@ enum class FrameKind : std::uint8_t {
   kCredit,   // Room for more eager messages.
   kControl,  // A note between the ranks of a group, outside any channel.
   kClosed,   // The sender is not, or no longer, in the group.
+  kLink,     // Between the two ends of a link. No listener is given one.
 };
 
 // What the two sides of a message compare. The transport does not interpret it.
@@ -46,7 +47,7 @@ struct Frame {
   std::uint64_t group = 0;
   std::uint64_t tag = 0;
   std::uint64_t message = 0;  // The sender's number for an offered message.
-  std::uint64_t amount = 0;   // kOffer: its size. kData: the offset in it. kCredit: bytes.
+  std::uint64_t amount = 0;   // kOffer, kGrant: its size. kData: the offset. kCredit: bytes.
   Label label{};
 };
 
@@ -61,7 +62,7 @@ class LinkListener {
   // Any frame but kData, in the order it was posted.
   virtual void on_note(const Frame& frame, std::span<const std::byte> payload) = 0;
   // Where these bytes of a message belong, or null if they are no longer wanted. The answer holds
-  // only until Link::progress returns.
+  // only until Link::progress returns, or in memory that the link may register, until revoke().
   virtual std::byte* landing(std::uint64_t message, std::uint64_t offset, std::size_t bytes) = 0;
   virtual void landed(std::uint64_t message, std::size_t bytes) = 0;
 };
@@ -82,6 +83,11 @@ class Link {
   virtual void write(std::uint64_t message, std::span<const std::byte> data) = 0;
   // After this the link does not touch the message's data, and no false byte of it lands.
   virtual void withdraw(std::uint64_t message) = 0;
+  // The same, for a message that the peer has acknowledged, so that none of it is under way.
+  virtual void retire(std::uint64_t message) { withdraw(message); }
+  // For a granted message that is no longer wanted. Only a link that lets its peer write to where
+  // landing() pointed has anything to do: after this, no such write arrives.
+  virtual void revoke(std::uint64_t /*message*/) {}
   // Tells a link that connects on first use that a message is awaited.
   virtual void expect() = 0;
 

@@ -51,7 +51,8 @@ class Messenger::Peer final : public LinkListener {
     if (request.data.empty()) {
       landed(message, 0);
     } else {
-      link_->post({.kind = FrameKind::kGrant, .message = message}, {});
+      link_->post({.kind = FrameKind::kGrant, .message = message, .amount = request.data.size()},
+                  {});
     }
   }
 
@@ -65,8 +66,10 @@ class Messenger::Peer final : public LinkListener {
   }
 
   void drop(std::uint64_t group) {
-    std::erase_if(granted_,
-                  [&](const auto& entry) { return entry.second.request->group == group; });
+    std::erase_if(granted_, [&](const auto& entry) {
+      if (entry.second.request->group == group) link_->revoke(entry.first);
+      return entry.second.request->group == group;
+    });
     std::erase_if(offered_, [&](const auto& entry) {
       if (entry.second->group == group) link_->withdraw(entry.first);
       return entry.second->group == group;
@@ -84,7 +87,7 @@ class Messenger::Peer final : public LinkListener {
         return;
       case FrameKind::kAck:
         if (const auto offer = offered_.extract(frame.message)) {
-          link_->withdraw(frame.message);
+          link_->retire(frame.message);
           offer.mapped()->state = Request::State::kDone;
         }
         return;
@@ -102,6 +105,7 @@ class Messenger::Peer final : public LinkListener {
         owner_.arrive(*this, frame, payload);
         return;
       case FrameKind::kData:
+      case FrameKind::kLink:
         break;
     }
     fail_protocol("a frame of an unknown kind");

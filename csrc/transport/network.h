@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "transport/contact.h"
+#include "transport/rdma.h"
 #include "transport/tcp_transport.h"
 
 namespace accl::transport {
@@ -19,13 +21,18 @@ class Network {
 
   // This rank's own.
   const Contact& contact() const { return contact_; }
-  // What it would use with a peer like itself, as "TCP on eth0, eth1".
+  // What it would use with a peer like itself, as "TCP on eth0, eth1" or "RDMA on rxe0:1 (...)".
   std::string describe() const;
   bool has_links() const { return tcp_.has_links(); }
+  // Whether ACCL_TRANSPORT forbids TCP. A link to a peer is then lost unless both ends have RDMA.
+  bool requires_rdma() const { return requires_rdma_; }
 
   // Names the interfaces and RDMA devices nearest to this rank's GPU. Connections made from now on
   // use them rather than the others, where they work.
   void prefer(std::vector<std::string> nics);
+  // Lets RDMA move messages that lie in this memory without a copy. It is registered when first
+  // used, and peers can then write to it, so it must be the library's own.
+  void expose(std::span<std::byte> memory);
 
   // Null for a peer that is not in the directory. A peer has at most one link at a time.
   std::unique_ptr<Link> make_link(PeerId peer);
@@ -34,7 +41,12 @@ class Network {
   bool progress(const Adopter& adopt);
 
  private:
+  std::unique_ptr<Link> choose(PeerId peer, const std::string& its_lack, std::unique_ptr<Link> tcp);
+
+  bool requires_rdma_;
+  bool expects_rdma_ = false;  // The host has a device, and the settings allow its use.
   TcpTransport tcp_;
+  std::unique_ptr<Rdma> rdma_;
   Contact contact_;
 };
 

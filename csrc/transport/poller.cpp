@@ -23,6 +23,11 @@ Poller::Poller()
 
 bool Poller::poll(Clock::duration limit) {
   using std::chrono::milliseconds;
+  bool has_news = false;
+  if (limit > Clock::duration::zero()) {
+    for (const std::function<bool()>& hook : before_sleep) has_news |= hook();
+  }
+  if (has_news) limit = {};
   if (limit > Clock::duration::zero() && limit < milliseconds(1)) {
     // epoll_wait counts in whole milliseconds.
     pollfd any{.fd = epoll_.get(), .events = POLLIN};
@@ -40,7 +45,7 @@ bool Poller::poll(Clock::duration limit) {
     socket->readable |= ended || (event.events & EPOLLIN) != 0;
     socket->writable |= ended || (event.events & EPOLLOUT) != 0;
   }
-  return count > 0;
+  return count > 0 || has_news;
 }
 
 void wake(const Fd& waker) { eventfd_write(waker.get(), 1); }

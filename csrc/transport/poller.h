@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <list>
 #include <memory>
 #include <utility>
 
@@ -18,6 +20,11 @@ class Poller {
 
   // An eventfd. Any thread, or any process that it is passed to, may wake the poller through it.
   const Fd& waker() const { return waker_; }
+
+  // For sources that raise an event only if asked to, which is too costly while polling. Each is
+  // called before the poller would sleep, and returns whether it has news that makes that needless.
+  using Hooks = std::list<std::function<bool()>>;
+  Hooks before_sleep;
 
  private:
   friend class Socket;

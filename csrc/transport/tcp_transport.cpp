@@ -10,6 +10,7 @@ namespace {
 
 // Peers open as many again, and both must fit in a limit of 1,024 descriptors.
 constexpr std::size_t kMostDataConnections = 192;
+constexpr std::uint32_t kHasRdma = 1U << 31;  // In a Hello's purpose.
 
 }  // namespace
 
@@ -53,12 +54,14 @@ void TcpTransport::forget(PeerId peer, std::size_t reserved) {
   reserved_ -= reserved;
 }
 
-bool TcpTransport::progress(const Adopter& adopt) {
+bool TcpTransport::progress(const Welcome& welcome) {
   bool moved = false;
   while (std::optional<Doorman::Guest> guest = doorman_.admit()) {
     const PeerId peer = guest->hello.sender;
     if (guest->hello.protocol != kProtocolVersion || peer == kAnyPeer) continue;
-    if (!links_.contains(peer)) adopt(peer, add_link(peer));
+    const bool has_rdma = (guest->hello.purpose & kHasRdma) != 0;
+    guest->hello.purpose &= ~kHasRdma;
+    if (!links_.contains(peer)) welcome(peer, has_rdma, add_link(peer));
     if (const auto link = links_.find(peer); link != links_.end())
       link->second->adopt(std::move(*guest));
     moved = true;
@@ -67,7 +70,7 @@ bool TcpTransport::progress(const Adopter& adopt) {
 }
 
 Hello TcpTransport::hello(const Contact& to, TcpLink::Purpose purpose) const {
-  return {.token = to.secret, .sender = id_, .purpose = purpose};
+  return {.token = to.secret, .sender = id_, .purpose = purpose | (has_rdma_ ? kHasRdma : 0)};
 }
 
 bool TcpTransport::is_preferred(const Route& route) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,6 +15,9 @@ namespace accl::transport {
 // Listens for ranks of other hosts, and makes the links to them. It must outlive its links.
 class TcpTransport {
  public:
+  // Takes a link that a peer has opened, and whether that peer has announced RDMA.
+  using Welcome = std::function<void(PeerId, bool, std::unique_ptr<Link>)>;
+
   // Only callers that know `secret` are admitted. With no usable interface it does not listen.
   TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory);
 
@@ -22,10 +26,12 @@ class TcpTransport {
   bool has_links() const { return !links_.empty(); }
   std::string describe() const;
   void prefer(std::vector<std::string> nics) { preferred_ = std::move(nics); }
+  // Has each call say that this rank has RDMA, since a callee may not have the caller's contact.
+  void announce_rdma() { has_rdma_ = true; }
 
   // Null for a peer that is not in the directory.
   std::unique_ptr<Link> make_link(PeerId peer);
-  bool progress(const Adopter& adopt);
+  bool progress(const Welcome& welcome);
 
   // For its links.
   Poller& poller() const { return poller_; }
@@ -48,6 +54,7 @@ class TcpTransport {
   Directory directory_;
   std::vector<Interface> interfaces_;
   std::vector<std::string> preferred_;
+  bool has_rdma_ = false;
   Contact own_;
   Doorman doorman_;
   std::unordered_map<PeerId, TcpLink*> links_;

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "transport/rdma/connection.h"
+#include "transport/rdma/station.h"
+
+namespace accl::transport::rdma {
+
+// What two ranks tell each other outside RDMA. Each has a number and a payload.
+enum class Signal : std::uint8_t {
+  kGreeting,  // The sender's ticket, packet size and rails.
+  kOpen,      // An Opening, where rdma_cm does not carry it.
+  kOpened,    // The Identity of the queue pair that answers it.
+  kClose,     // That connection is over, and why if it failed.
+  // These are the link's.
+  kChosen,   // The sender's later notes go over that connection. From the leader, with pairings.
+  kGivenUp,  // No connection could be made, and why.
+};
+
+// Makes connections to one peer, and answers the peer's. It must outlive them.
+class Connector {
+ public:
+  // Delivers to the peer's on_signal(), in order and later.
+  using Courier = std::function<void(Signal, std::uint32_t number, std::span<const std::byte>)>;
+
+  // The two ends pass opposite values of `leads`.
+  Connector(Station& station, bool leads, Courier courier);
+  Connector(const Connector&) = delete;
+  Connector& operator=(const Connector&) = delete;
+  ~Connector();
+
+  void greet();
+  bool has_greeted() const { return !own_rails_.empty(); }
+  // Whether both have greeted. All below needs that.
+  bool has_met() const { return !their_rails_.empty(); }
+  const std::vector<Rail>& own_rails() const { return own_rails_; }
+  const std::vector<Rail>& their_rails() const { return their_rails_; }
+
+  std::unique_ptr<Connection> call(Pairing rails, Opening::Purpose purpose);
+  // A connection that the peer made and that has been ready, or null.
+  std::unique_ptr<Connection> take_notes(std::uint32_t number);
+  std::unique_ptr<Connection> take_lane();
+  // Whether a call from the peer is still being answered.
+  bool is_answering() const { return !answered_.empty(); }
+
+  // Throws for a signal that breaks the protocol.
+  void on_signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload);
+  bool progress();
+
+  // For its station.
+  void answer(std::unique_ptr<Line>& line, std::span<const std::byte> private_data);
+  bool arm();
+
+  // For its connections.
+  Station& station() const { return station_; }
+  const Token& ticket() const { return ticket_; }
+  const Token& their_ticket() const { return their_ticket_; }
+  void signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload) const {
+    courier_(signal, number, payload);
+  }
+  void add(Connection& connection) { connections_.push_back(&connection); }
+  void remove(Connection& connection) { std::erase(connections_, &connection); }
+
+ private:
+  bool is_sound(const Opening& opening) const;
+  std::unique_ptr<Connection> take(const std::function<bool(const Opening&)>& is_wanted);
+
+  Station& station_;
+  Courier courier_;
+  // Admits callers through rdma_cm. Only the peer learns it.
+  Token ticket_ = Token::random();
+  Token their_ticket_;
+  std::uint32_t packet_bytes_ = 0;
+  std::vector<Rail> own_rails_;
+  std::vector<Rail> their_rails_;
+  std::uint32_t last_number_;
+  std::vector<Connection*> connections_;
+  std::list<std::unique_ptr<Connection>> answered_;
+  std::vector<std::pair<Opening, std::unique_ptr<Line>>> early_;
+};
+
+}  // namespace accl::transport::rdma

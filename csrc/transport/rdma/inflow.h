@@ -1,0 +1,63 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "transport/rdma/connector.h"
+#include "transport/rdma/note_stream.h"
+#include "transport/rdma/pull.h"
+
+namespace accl::transport::rdma {
+
+// The receiving side of a link's large messages. See pull.h.
+class Inflow {
+ public:
+  Inflow(Connector& connector, NoteStream& notes, std::span<const Pairing> rails);
+
+  void start(std::uint64_t message, std::size_t bytes, bool granted);
+  // After this nothing is written to the message's memory.
+  void revoke(std::uint64_t message);
+
+  // These throw for what breaks the protocol.
+  void on_data(const Frame& frame, std::span<const std::byte> payload, LinkListener& listener);
+  void on_refusal(Errand refusal);
+  bool progress(LinkListener& listener);
+  Attention attention() const;
+
+ private:
+  struct Flight {
+    Piece piece;
+    Slots::Slot slot;  // Null if it lands in place.
+  };
+  struct Lane {
+    Pairing rails;
+    std::deque<Flight> flights;
+    std::unique_ptr<Connection> connection;
+    int failures = 0;  // Since it last delivered.
+    Clock::time_point rests_until;
+  };
+
+  bool tend(Lane& lane, LinkListener& listener);
+  void land(Flight flight, Notice notice, LinkListener& listener);
+  void close(Lane& lane);
+  // Opens the lanes that are due, and returns whether any is worth waiting for.
+  bool open_lanes();
+  Lane* emptiest_lane();
+  bool holds_slots() const;
+  // Each returns false if the piece must wait.
+  bool dispatch(Piece piece, bool is_small, LinkListener& listener);
+  bool ask(const Piece& piece);
+
+  Connector& connector_;
+  Memory& memory_;
+  NoteStream& notes_;
+  std::vector<Lane> lanes_;
+  std::string last_failure_;
+  std::deque<Piece> wanted_;    // What is left of each message.
+  std::deque<Piece> declined_;  // To be asked for by note.
+  std::deque<Piece> asked_;     // What has yet to come of each.
+  Wait for_slot_;
+};
+
+}  // namespace accl::transport::rdma

@@ -1,0 +1,138 @@
+#include "transport/rdma/outflow.h"
+
+#include <algorithm>
+
+namespace accl::transport::rdma {
+
+Outflow::Outflow(Connector& connector, NoteStream& notes)
+    : connector_(connector), memory_(connector.station().memory()), notes_(notes) {}
+
+void Outflow::write(std::uint64_t message, std::span<const std::byte> data) {
+  messages_[message] = data;
+  if (is_granting_) return;
+  Frame have = errand(Errand::kHave);
+  have.message = message;
+  have.amount = data.size();
+  notes_.post(have, {});
+}
+
+// Only closing its lane stops the device from reading a piece, and from vouching for what it read.
+void Outflow::withdraw(std::uint64_t message) {
+  messages_.erase(message);
+  for (Lane& lane : lanes_) {
+    const bool is_read = std::ranges::any_of(
+        lane.flights, [&](const Flight& one) { return one.message == message && !one.slot; });
+    if (is_read) lane.connection.reset();
+  }
+}
+
+std::span<const std::byte> Outflow::find(const Piece& piece, LinkListener& listener) {
+  if ((piece.flags & Piece::kGranted) != 0 && !messages_.contains(piece.message)) {
+    is_granting_ = true;
+    listener.on_note({.kind = FrameKind::kGrant, .message = piece.message}, {});
+    is_granting_ = false;
+  }
+  const auto found = messages_.find(piece.message);
+  if (found == messages_.end()) return {};
+  const std::span<const std::byte> data = found->second;
+  if (piece.bytes == 0 || piece.bytes > std::min(data.size(), Slots::kBytes) ||
+      piece.offset > data.size() - piece.bytes) {
+    fail(ErrorCode::kPeerLost, "asked for data past the end of a message");
+  }
+  return data.subspan(piece.offset, piece.bytes);
+}
+
+void Outflow::on_ask(const Piece& piece, LinkListener& listener) {
+  const std::span<const std::byte> data = find(piece, listener);
+  if (data.empty() || memory_.is_gpu(data)) {
+    notes_.post(errand(data.empty() ? Errand::kGone : Errand::kUseLane), {});
+    return;
+  }
+  for (std::size_t done = 0; done < data.size(); done += kMostNoteBytes) {
+    notes_.post({.kind = FrameKind::kData, .message = piece.message, .amount = piece.offset + done},
+                data.subspan(done, std::min(kMostNoteBytes, data.size() - done)));
+  }
+}
+
+bool Outflow::holds_slots() const {
+  return std::ranges::any_of(lanes_, [](const Lane& lane) {
+    return std::ranges::any_of(lane.flights, [](const Flight& one) { return one.slot != nullptr; });
+  });
+}
+
+std::optional<Notice> Outflow::serve(Lane& lane, const Pull& pull,
+                                     std::span<const std::byte> data) {
+  if (data.empty()) return Notice::kDeclined;
+  Flight flight{pull.piece.message};
+  Device& device = lane.connection->device();
+  const ibv_mr* region = memory_.find(device, data);
+  if (region == nullptr) {
+    const bool holds = holds_slots();
+    flight.slot = memory_.sending().take(holds);
+    if (!flight.slot) {
+      const bool does_without = !holds && for_slot_.has_lasted(Slots::kPatience) &&
+                                (pull.piece.flags & Piece::kLaneOnly) == 0;
+      return does_without ? std::optional(Notice::kDeclined) : std::nullopt;
+    }
+    std::ranges::copy(data, flight.slot.get());
+    data = {flight.slot.get(), data.size()};
+    region = memory_.sending().region().find(device);
+  }
+  for_slot_.end();
+  QueuePair& pair = lane.connection->pair();
+  const auto key = static_cast<std::uint32_t>(pull.key);
+  flight.ticket = pair.write(data, *region, {pull.address, key});
+  lane.flights.push_back(std::move(flight));
+  if ((pull.piece.flags & Piece::kOnGpu) != 0) {
+    // The notice goes to host memory, and could pass the data on its way to the GPU. A read cannot,
+    // and the notice is fenced behind it. iWARP lands a read only in memory that a peer may write.
+    Slots& landing = memory_.landing();
+    pair.read(landing.spare(), *landing.region().find(device),
+              {pull.address + data.size() - 1, key});
+  }
+  return Notice::kWritten;
+}
+
+bool Outflow::tend(Lane& lane, LinkListener& listener) {
+  if (!lane.connection) return false;
+  bool moved = lane.connection->progress();
+  if (lane.connection->failed()) {
+    lane.connection.reset();
+    return true;
+  }
+  QueuePair& pair = lane.connection->pair();
+  while (!lane.flights.empty() && pair.completed(lane.flights.front().ticket)) {
+    lane.flights.pop_front();
+    moved = true;
+  }
+  while (pair.has_room()) {
+    const auto packet = pair.peek();
+    if (!packet) break;
+    const auto pull = WireReader(*packet).get<Pull>();
+    const std::optional<Notice> notice = serve(lane, pull, find(pull.piece, listener));
+    if (!notice) break;
+    pair.release();
+    pair.send(bytes_of(*notice), (pull.piece.flags & Piece::kOnGpu) != 0 ? IBV_SEND_FENCE : 0);
+    moved = true;
+  }
+  return moved;
+}
+
+bool Outflow::progress(LinkListener& listener) {
+  while (std::unique_ptr<Connection> connection = connector_.take_lane()) {
+    lanes_.push_back({.connection = std::move(connection)});
+  }
+  bool moved = false;
+  for (Lane& lane : lanes_) moved |= tend(lane, listener);
+  moved |= lanes_.remove_if([](const Lane& lane) { return !lane.connection; }) != 0;
+  if (messages_.empty()) for_slot_.end();
+  return moved;
+}
+
+Attention Outflow::attention() const {
+  const bool is_busy = std::ranges::any_of(
+      lanes_, [](const Lane& lane) { return !lane.connection || !lane.flights.empty(); });
+  return is_busy || !messages_.empty() ? Attention::kOnEvent : Attention::kNone;
+}
+
+}  // namespace accl::transport::rdma

@@ -1,0 +1,68 @@
+#include "transport/rdma/station.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "transport/rdma/connector.h"
+
+namespace accl::transport::rdma {
+namespace {
+
+constexpr std::ptrdiff_t kRoomyLinks = 16;
+
+}  // namespace
+
+Station::Station(Poller& poller)
+    : poller_(poller),
+      ports_(find_ports(poller)),
+      hook_(poller.before_sleep.emplace(poller.before_sleep.end(),
+                                        [this] { return prepare_to_sleep(); })) {}
+
+Station::~Station() { poller_.before_sleep.erase(hook_); }
+
+void Station::prefer(const std::vector<std::string>& nics) {
+  for (Port& port : ports_) port.rail.preferred = std::ranges::count(nics, port.rail.device) != 0;
+}
+
+std::vector<Rail> Station::advertise() {
+  std::vector<Rail> rails;
+  for (Port& port : ports_) {
+    port.rail.fault = port.outage();
+    try {
+      if (port.uses_cm && port.rail.fault.empty() && port.rail.cm_port == 0) {
+        if (!switchboard_) switchboard_.emplace(poller_);
+        port.rail.cm_port = switchboard_->listen(port);
+      }
+    } catch (const Error& error) {
+      // RoCE still has the out-of-band exchange.
+      if (port.rail.fabric == Fabric::kIwarp) port.rail.fault = error.what();
+      log_info(concat(port.rail.name(), " ", error.what()));
+    }
+    rails.push_back(port.rail);
+  }
+  return rails;
+}
+
+std::uint32_t Station::packet_bytes() const {
+  return std::ranges::count_if(connectors_, &Connector::has_greeted) < kRoomyLinks
+             ? Opening::kMostCellBytes
+             : Opening::kMostCellBytes / 8;
+}
+
+bool Station::progress() {
+  for (const Port& port : ports_) port.device->take_events();
+  return switchboard_ &&
+         switchboard_->progress([&](std::unique_ptr<Line>& line, std::span<const std::byte> data) {
+           for (Connector* connector : connectors_) {
+             if (line) connector->answer(line, data);
+           }
+         });
+}
+
+bool Station::prepare_to_sleep() {
+  bool news = progress();
+  for (Connector* connector : connectors_) news |= connector->arm();
+  return news;
+}
+
+}  // namespace accl::transport::rdma

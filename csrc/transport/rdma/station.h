@@ -1,0 +1,51 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/rdma/memory.h"
+#include "transport/rdma/switchboard.h"
+
+namespace accl::transport::rdma {
+
+class Connector;
+
+// What a rank's RDMA links share. Until one needs it, it holds no memory and does not listen.
+class Station {
+ public:
+  // Throws as find_ports does.
+  explicit Station(Poller& poller);
+  Station(const Station&) = delete;
+  Station& operator=(const Station&) = delete;
+  ~Station();
+
+  const std::vector<Port>& ports() const { return ports_; }
+  Memory& memory() { return memory_; }
+  // Only for a rail that has a cm_port.
+  Switchboard& switchboard() { return *switchboard_; }
+
+  void prefer(const std::vector<std::string>& nics);
+  // The ports as they are now, each listening if it can.
+  std::vector<Rail> advertise();
+  // How large a new link's packets may be. The first links get larger ones.
+  std::uint32_t packet_bytes() const;
+
+  void add(Connector& connector) { connectors_.push_back(&connector); }
+  void remove(Connector& connector) { std::erase(connectors_, &connector); }
+
+  bool progress();
+
+ private:
+  bool prepare_to_sleep();
+
+  Poller& poller_;
+  std::vector<Port> ports_;
+  Memory memory_;
+  std::optional<Switchboard> switchboard_;
+  std::vector<Connector*> connectors_;
+  Poller::Hooks::iterator hook_;
+};
+
+}  // namespace accl::transport::rdma
