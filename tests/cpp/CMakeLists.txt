@@ -2,10 +2,20 @@ find_package(doctest REQUIRED)
 
 get_property(rooms GLOBAL PROPERTY ACCL_ROOMS)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/conformance_test.cpp$")
+# The RDMA tests run this suite too.
+add_library(accl_conformance OBJECT conformance_test.cpp)
+target_link_libraries(accl_conformance PRIVATE accl_transport doctest::doctest)
 add_executable(accl_tests ${sources})
-target_link_libraries(accl_tests PRIVATE ${rooms} doctest::doctest)
+target_link_libraries(accl_tests PRIVATE ${rooms} accl_conformance doctest::doctest)
 # The tests' own code gains nothing from the optimizer but compile time.
+target_compile_options(accl_conformance PRIVATE -O1)
 target_compile_options(accl_tests PRIVATE -O1)
 
 add_test(NAME accl_tests COMMAND accl_tests)
 set_tests_properties(accl_tests PROPERTIES TIMEOUT 600)
+
+get_property(has_rdma GLOBAL PROPERTY ACCL_HAS_RDMA)
+if(has_rdma)
+  add_subdirectory(../rdma ${PROJECT_BINARY_DIR}/tests/rdma)
+endif()

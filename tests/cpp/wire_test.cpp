@@ -51,8 +51,9 @@ class MockedRank : public GroupListener {
 
   void run_until(const std::function<bool()>& done) {
     turn_until(poller_, [&] {
-      tcp_.progress(
-          [&](PeerId peer, std::unique_ptr<Link> link) { messenger_.add(peer, std::move(link)); });
+      tcp_.progress([&](PeerId peer, bool, std::unique_ptr<Link> link) {
+        messenger_.add(peer, std::move(link));
+      });
       messenger_.progress();
       return done();
     });
