@@ -15,5 +15,7 @@ bool rounds_each_hop(DataType type);
 
 bool is_rooted(Collective collective);
 bool is_reduction(Collective collective);
+// Whether one side of the call has a block for each rank, and every rank has all of them.
+bool has_blocks(Collective collective);
 
 }  // namespace accl

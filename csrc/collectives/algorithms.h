@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "collectives/packing.h"
 #include "plan/cost.h"
 #include "plan/plan.h"
 #include "plan/topology.h"
@@ -15,12 +16,21 @@ namespace accl::collectives {
 // tree for kTree.
 enum class Network : std::uint8_t { kMesh, kRing, kHalving, kTree };
 
+// How data moves among a host's ranks.
+enum class Inner : std::uint8_t {
+  kHost,        // Through slots in host memory.
+  kDirect,      // Kernels read every other GPU of their island.
+  kTrees,       // Kernels pass it along trees packed onto NVLinks.
+  kRegistered,  // As kDirect, but straight between the callers' buffers.
+};
+
 struct Choice {
   Network network = Network::kMesh;
   // Ignore hosts, and run the network algorithm among all ranks.
   bool flat = false;
   // Spend bandwidth to save rounds: do not divide the work among ranks.
   bool one_shot = false;
+  Inner inner = Inner::kHost;
 
   auto operator<=>(const Choice&) const = default;
 };
@@ -32,6 +42,17 @@ plan::Plan hybrid_plan(const plan::Shape& shape, const plan::Topology& topology,
 int hybrid_cells(Collective collective, const plan::Topology& topology, const Choice& choice);
 plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                        const Choice& choice);
+
+// Direct and N-trees, where all ranks are in one island. They serve the same five collectives.
+plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
+                     const Choice& choice);
+std::vector<WeightedTree> peer_trees(const plan::Shape& shape, const plan::Island& island,
+                                     const Choice& choice);
+plan::Load peer_load(const plan::Shape& shape, const plan::Island& island, const Choice& choice);
+plan::Load tree_load(std::span<const WeightedTree> trees, const plan::Island& island,
+                     Collective collective);
+// Uses no slot. Serves all_reduce, all_gather and reduce_scatter, without a premultiplier.
+plan::Plan registered_plan(const plan::Shape& shape, int ranks, int rank);
 
 // An all_reduce inside one host in which every rank sums everything.
 plan::Plan one_shot_plan(const plan::Shape& shape, int ranks, int rank);

@@ -19,11 +19,6 @@ Ref advanced(Ref ref, int chunks) {
   return ref;
 }
 
-int batch_of(const Step& step) {
-  if (step.engine == Engine::kFromDevice) return 0;
-  return step.engine == Engine::kToDevice ? 2 : 1;
-}
-
 }  // namespace
 
 Region Region::part(int first, int count) const {
@@ -54,6 +49,7 @@ Region Builder::scratch(const Region& like) {
 
 Step& Builder::add(Action action, std::span<const Region> sources, const Region& target) {
   plan_.steps.push_back({.action = action,
+                         .engine = kernel_.value_or(Engine::kCpu),
                          .extent = target.extent,
                          .target = target.place,
                          .first_source = static_cast<std::uint32_t>(plan_.sources.size()),
@@ -64,15 +60,17 @@ Step& Builder::add(Action action, std::span<const Region> sources, const Region&
 
 void Builder::stage(const Region& input, const Region& cells) {
   if (input.empty()) return;
-  const bool scales_from_input = shape_.premultiply && !shape_.on_device;
-  if (!scales_from_input) copy(input, cells);
-  if (shape_.premultiply) add(Action::kScale, {scales_from_input ? &input : &cells, 1}, cells);
+  const bool in_one_pass = alters_input() && (kernel_ || !shape_.on_device);
+  if (!in_one_pass) copy(input, cells);
+  const std::span source(in_one_pass ? &input : &cells, 1);
+  if (shape_.premultiply) add(Action::kScale, source, cells);
+  if (divides_input_) reduce(source, cells, plan::Division::kEarly);
 }
 
 void Builder::copy(const Region& source, const Region& target) {
   if (target.empty() || source.place == target.place) return;
   Step& step = add(Action::kCopy, {&source, 1}, target);
-  if (!shape_.on_device) return;
+  if (kernel_ || !shape_.on_device) return;
   if (!source.in_slot()) {
     step.engine = Engine::kFromDevice;
   } else if (!target.in_slot()) {
@@ -130,7 +128,7 @@ void Builder::join_copies() {
 }
 
 plan::Plan Builder::finish(bool hears_all_hosts) {
-  std::ranges::stable_sort(plan_.steps, {}, batch_of);
+  std::ranges::stable_sort(plan_.steps, {}, [](const Step& step) { return batch_of(step.engine); });
   join_copies();
   plan_.hears_all_hosts = hears_all_hosts;
   return std::move(plan_);

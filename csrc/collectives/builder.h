@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <unordered_map>
 
@@ -14,10 +15,15 @@ struct Region {
 
   int chunks() const { return extent.chunks; }
   bool empty() const { return extent.chunks == 0; }
-  bool in_slot() const { return place.space == plan::Space::kSlot; }
+  bool in_slot() const { return is_slot(place.space); }
   Region part(int first, int count) const;
   // The same chunks, in `owner`'s slot from `cell` on.
   Region in_cells(int owner, int cell) const { return {{plan::Space::kSlot, owner, cell}, extent}; }
+  Region on_gpu(int owner, int cell) const {
+    return {{plan::Space::kGpuSlot, owner, cell}, extent};
+  }
+  // The same chunks of `owner`'s registered buffer.
+  Region of(int owner) const { return {{place.space, place.index, place.chunk, owner}, extent}; }
   // Whether `next` holds the chunks that follow these, in the memory that follows.
   bool runs_into(const Region& next) const;
 };
@@ -36,9 +42,19 @@ class Builder {
   // Cells of this rank's slot that nothing else uses, for the chunks of `like`.
   Region scratch(const Region& like);
 
+  // The steps from here on are a kernel's.
+  void use_kernel(plan::Engine engine) { kernel_ = engine; }
+  // If the shape guards its range, staging divides the input, so that any partial sum fits.
+  void divide_input() { divides_input_ = shape_.guard_range; }
+  bool divides_input() const { return divides_input_; }
+  plan::Division last_division() const {
+    return divides_input_ ? plan::Division::kLate : plan::Division::kWhole;
+  }
+
+  bool alters_input() const { return shape_.premultiply || divides_input_; }
   // Whether the input has to pass through a slot before the CPU or the network may read it.
-  bool stages_input() const { return shape_.on_device || shape_.premultiply; }
-  // Copies input into cells, premultiplying if the shape says so.
+  bool stages_input() const { return shape_.on_device || alters_input(); }
+  // Copies input into cells, and alters it if it must.
   void stage(const Region& input, const Region& cells);
 
   // Does nothing if the two are the same place.
@@ -60,6 +76,8 @@ class Builder {
   plan::Shape shape_;
   int rank_;
   int next_cell_;
+  std::optional<plan::Engine> kernel_;
+  bool divides_input_ = false;
   plan::Plan plan_;
   std::unordered_map<int, int> sends_to_;
   std::unordered_map<int, int> receives_from_;

@@ -5,6 +5,7 @@
 //
 // On one host there is no network stage: that is the direct algorithm, or CPU-Reduce for buffers on
 // a GPU. With every rank taken as a host of its own, only the flat algorithm is left.
+// GPUs that are linked first sum a lane among themselves, and share its result: see IslandStage.
 
 #include <algorithm>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "base/numbers.h"
 #include "base/types.h"
 #include "collectives/algorithms.h"
+#include "collectives/island_stage.h"
 #include "collectives/network.h"
 
 namespace accl::collectives {
@@ -22,11 +24,7 @@ using plan::Division;
 constexpr int kStaged = 0;  // The signal that a rank's input is in its slot.
 constexpr int kDone = 1;    // The signal that its lanes' results are in slots.
 
-// Whether there is a block for each rank. Its lane is then the rank's place on its host.
-bool has_blocks(Collective collective) {
-  return collective == Collective::kAllGather || collective == Collective::kReduceScatter;
-}
-
+// Where there is a block for each rank, its lane is the rank's place on its host.
 struct Layout {
   int lanes = 1;
   int lane_chunks = 1;
@@ -46,7 +44,8 @@ struct Layout {
     if (!has_blocks(collective)) chunks = lanes * lane_chunks;
     network = network_cost(collective, choice, hosts);
 
-    const bool gathers_on_host = collective == Collective::kAllGather && hosts == 1;
+    const bool gathers_on_host =
+        collective == Collective::kAllGather && hosts == 1 && choice.inner == Inner::kHost;
     fixed_cells = has_blocks(collective) && !gathers_on_host ? topology.size() : chunks;
     scratch_cells = lanes_per_rank * network.scratch;
     // Lanes that most hosts have no rank for are nearly empty, and these two take in one cell for
@@ -66,7 +65,8 @@ class Hybrid {
         choice_(choice),
         layout_(shape.collective, hosts, choice),
         local_(hosts.ranks_beside(rank)),
-        builder_(shape, rank, layout_.chunks, layout_.fixed_cells, layout_.scratch_cells) {}
+        builder_(shape, rank, layout_.chunks, layout_.fixed_cells, layout_.scratch_cells),
+        islands_(builder_, hosts, choice.inner) {}
 
   plan::Plan write() {
     if (shape_.collective == Collective::kAllGather) {
@@ -78,6 +78,7 @@ class Hybrid {
     } else {
       reduce();
     }
+    islands_.finish();
     plan::Plan plan = builder_.finish(!is_rooted(shape_.collective));
     plan.passes_cells_on = passes_back();
     return plan;
@@ -87,7 +88,7 @@ class Hybrid {
   bool crosses() const { return hosts_.host_count() > 1; }
   bool alone() const { return local_.size() == 1; }
   bool on_root_host() const { return hosts_.host_of(rank_) == hosts_.host_of(shape_.root); }
-  bool guards() const { return shape_.guard_range && crosses(); }
+  bool guards() const { return shape_.guard_range && crosses() && !builder_.divides_input(); }
   // A copy fills a slot that others read faster than a reduction does: see copy_for_peer.
   bool sums_into_output() const {
     return shape_.collective == Collective::kAllReduce && !shape_.on_device && !crosses();
@@ -95,7 +96,7 @@ class Hybrid {
   // Of two ranks, each puts its sum in the cell that it has just read, where the other looks for
   // it.
   bool passes_back() const { return sums_into_output() && layout_.lanes == 2; }
-  Division last_division() const { return guards() ? Division::kLate : Division::kWhole; }
+  Division last_division() const { return guards() ? Division::kLate : builder_.last_division(); }
 
   int carrier(int host, int lane) const {
     const std::span<const int> ranks = hosts_.ranks_on(host);
@@ -147,9 +148,7 @@ class Hybrid {
   }
 
   void offer(const Region& input, int cell, int lane) {
-    if (carrier(lane) != rank_ || builder_.stages_input()) {
-      builder_.stage(input, input.in_cells(rank_, cell));
-    }
+    if (carrier(lane) != rank_ || builder_.stages_input()) islands_.offer(input, cell, lane);
   }
 
   void meet_after_staging() {
@@ -161,15 +160,15 @@ class Hybrid {
 
   // Sums what this host's ranks offered in `cell`. Returns where the sum is: in `target`, unless
   // there was nothing to do.
-  Region sum_on_host(const Region& input, int cell, const Region& target) {
+  Region sum_on_host(const Region& input, int cell, int lane, const Region& target) {
     std::vector<Region> sources;
-    for (const int peer : local_) {
+    for (const int peer : islands_.porters(lane)) {
       const bool unstaged = peer == rank_ && !builder_.stages_input();
       sources.push_back(unstaged ? input : input.in_cells(peer, cell));
     }
-    if (crosses() && alone() && !guards()) return sources.front();
+    if (crosses() && sources.size() == 1 && !guards()) return sources.front();
     const Division partial = guards() ? Division::kEarly : Division::kNone;
-    builder_.reduce(sources, target, crosses() ? partial : Division::kWhole);
+    builder_.reduce(sources, target, crosses() ? partial : last_division());
     return target;
   }
 
@@ -180,7 +179,12 @@ class Hybrid {
       const int lane = (start + offset) % layout_.lanes;
       if (carrier(lane) == rank_ && sums_into_output()) continue;
       builder_.wait(carrier(lane), kDone);
-      builder_.copy(result_of(lane), lane_of(builder_.output(0), lane));
+      const Region output = lane_of(builder_.output(0), lane);
+      if (shape_.collective == Collective::kReduce) {
+        builder_.copy(result_of(lane), output);
+      } else {
+        islands_.deliver(result_of(lane), output, lane_cell(lane), lane);
+      }
     }
   }
 
@@ -194,7 +198,7 @@ class Hybrid {
     for (const int lane : my_lanes()) {
       const Region result = result_of(lane);
       const Region sum =
-          sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane),
+          sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane), lane,
                       sums_into_output() ? lane_of(builder_.output(0), lane) : result);
       if (!crosses()) {
         builder_.copy(sum,
@@ -222,7 +226,7 @@ class Hybrid {
     for (const int lane : my_lanes()) {
       const std::vector<Region> sums = block_parts(lane, [&](int block) {
         const Region input = builder_.input(block);
-        return sum_on_host(input, block, crosses() ? input.in_cells(rank_, block) : result);
+        return sum_on_host(input, block, lane, crosses() ? input.in_cells(rank_, block) : result);
       });
       if (!crosses()) continue;
       scatterer_of(choice_.network)
@@ -247,13 +251,17 @@ class Hybrid {
       }
     }
     if (!alone()) builder_.signal(kDone);
-    if (home_of(rank_).in_slot()) builder_.copy(builder_.input(0), builder_.output(rank_));
+    if (home_of(rank_).in_slot() && !islands_.has_crew()) {
+      builder_.copy(builder_.input(0), builder_.output(rank_));
+    }
     for (int offset = 0; offset < layout_.lanes; ++offset) {
       const int lane = (hosts_.local_index(rank_) + offset) % layout_.lanes;
       builder_.wait(carrier(lane), kDone);
       for (const Region& home : block_parts(lane, home_of)) {
         const int block = home.extent.first.index;
-        if (!home.empty() && block != rank_) builder_.copy(home, builder_.output(block));
+        if (home.empty() || (block == rank_ && !islands_.has_crew())) continue;
+        const Region source = block == rank_ ? Region{builder_.input(0).place, home.extent} : home;
+        islands_.deliver(source, builder_.output(block), block, lane);
       }
     }
   }
@@ -272,7 +280,12 @@ class Hybrid {
       tree_broadcast(builder_, team(lane), tree_of(choice_.network), hosts_.host_of(shape_.root),
                      on_root_host() ? lane_of(source, lane) : result_of(lane));
     }
-    if (on_root_host()) {
+    if (on_root_host() && islands_.has_crew()) {
+      for (int lane = 0; lane < layout_.lanes; ++lane) {
+        islands_.deliver(lane_of(source, lane), lane_of(builder_.output(0), lane), lane_cell(lane),
+                         lane);
+      }
+    } else if (on_root_host()) {
       builder_.copy(is_root ? builder_.input(0) : source, builder_.output(0));
     } else {
       builder_.signal(kDone);
@@ -287,6 +300,7 @@ class Hybrid {
   Layout layout_;
   std::span<const int> local_;
   Builder builder_;
+  IslandStage islands_;
 };
 
 }  // namespace
@@ -310,12 +324,15 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
   // A flat algorithm is charged as if all of a rank's traffic left the host, as it may.
   const double teams_per_host = choice.flat ? topology.most_per_host() : layout.lanes;
   const double summed = is_reduction(shape.collective) ? local / layout.lanes : 0;
-  return {.signals = local > 1 ? 2.0 : 0.0,
-          .hops = layout.network.hops,
-          .messages = layout.network.messages * layout.lanes_per_rank,
-          .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
-          .network_volume = layout.network.volume * teams_per_host / layout.chunks,
-          .socket_volume = layout.network.volume * layout.lanes_per_rank / layout.chunks};
+  plan::Load load{.signals = local > 1 ? 2.0 : 0.0,
+                  .hops = layout.network.hops,
+                  .messages = layout.network.messages * layout.lanes_per_rank,
+                  .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
+                  .network_volume = layout.network.volume * teams_per_host / layout.chunks,
+                  .socket_volume = layout.network.volume * layout.lanes_per_rank / layout.chunks,
+                  .staged = shape.on_device};
+  if (choice.inner != Inner::kHost) add_island_load(load, shape, topology, choice.inner);
+  return load;
 }
 
 }  // namespace accl::collectives

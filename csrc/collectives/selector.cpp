@@ -32,12 +32,13 @@ bool is_local_one_shot(const Choice& choice, const plan::Shape& shape,
          shape.collective == Collective::kAllReduce;
 }
 
-// The value of ACCL_ALGO that asks for this choice.
-std::string_view family(const Choice& choice, const plan::Shape& shape,
-                        const plan::Topology& topology) {
-  if (choice.flat) return kNetworkNames[static_cast<int>(choice.network)];
-  if (topology.host_count() > 1 && !is_exchange(shape.collective)) return "hybrid";
-  return shape.on_device ? "cpu_reduce" : "direct";
+bool is_in_kernel(const Choice& choice, const plan::Topology& topology) {
+  return choice.inner != Inner::kHost && topology.is_one_island();
+}
+
+plan::Shape with_device(plan::Shape shape, bool on_device) {
+  shape.on_device = on_device;
+  return shape;
 }
 
 std::vector<Choice> all_choices(Collective collective, const plan::Topology& topology) {
@@ -60,15 +61,53 @@ std::vector<Choice> all_choices(Collective collective, const plan::Topology& top
   return choices;
 }
 
+// Adds each choice again with the inner stages that the GPUs' links allow.
+void add_kernel_choices(std::vector<Choice>& choices, Collective collective,
+                        const plan::Topology& topology) {
+  bool all_complete = !topology.fabrics().empty();
+  bool any_mesh = false;
+  for (const plan::Fabric& fabric : topology.fabrics()) {
+    for (const plan::Island& island : fabric.islands()) {
+      all_complete &= island.complete();
+      any_mesh |= island.kind == plan::Island::Kind::kMesh && island.size() > 1;
+    }
+  }
+  const bool whole = topology.is_one_island();
+  if (is_exchange(collective) && !whole) return;
+  for (Choice choice : std::vector(choices)) {
+    if (choice.flat || (choice.one_shot && !whole)) continue;
+    choice.inner = Inner::kDirect;
+    if (all_complete) choices.push_back(choice);
+    choice.inner = Inner::kTrees;
+    if (any_mesh && !choice.one_shot && !is_exchange(collective)) choices.push_back(choice);
+  }
+}
+
+plan::Load kernel_load(const Choice& choice, const plan::Shape& shape,
+                       const plan::Topology& topology) {
+  const plan::Island& island = topology.island_of(0);
+  if (!is_exchange(shape.collective) && !is_local_one_shot(choice, shape, topology)) {
+    return peer_load(shape, island, choice);
+  }
+  // A whole block on every link, as in an allgather.
+  plan::Load load = peer_load({Collective::kAllGather}, island, choice);
+  if (!is_exchange(shape.collective)) load.gpu_volume = 3.0 + island.size();
+  return load;
+}
+
 plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::Topology& topology) {
+  if (is_in_kernel(choice, topology)) return kernel_load(choice, shape, topology);
   if (is_exchange(shape.collective)) {
     return {.signals = 1,
             .hops = topology.host_count() > 1 ? 1.0 : 0.0,
             .memory_volume = 1.0 * topology.size(),
-            .network_volume = plan::least_network_volume(shape.collective, topology)};
+            .network_volume = plan::least_network_volume(shape.collective, topology),
+            .staged = shape.on_device};
   }
   if (is_local_one_shot(choice, shape, topology)) {
-    return {.signals = 1, .memory_volume = topology.size() + (shape.on_device ? 1.0 : 1.5)};
+    return {.signals = 1,
+            .memory_volume = topology.size() + (shape.on_device ? 1.0 : 1.5),
+            .staged = shape.on_device};
   }
   return hybrid_load(shape, topology, choice);
 }
@@ -81,12 +120,21 @@ void prefer(std::vector<Choice>& choices, const Predicate& wanted) {
 
 }  // namespace
 
+std::string_view family(const Choice& choice, const plan::Shape& shape,
+                        const plan::Topology& topology) {
+  if (choice.flat) return kNetworkNames[static_cast<int>(choice.network)];
+  if (topology.host_count() > 1 && !is_exchange(shape.collective)) return "hybrid";
+  if (choice.inner == Inner::kTrees && topology.is_one_island()) return "ntrees";
+  return shape.on_device && !is_in_kernel(choice, topology) ? "cpu_reduce" : "direct";
+}
+
 Demand Demand::of(Collective collective, DataType type, ReduceOp op, int root, bool on_device) {
   Demand demand{.shape = {.collective = collective, .root = root, .on_device = on_device}};
   if (!is_reduction(collective)) return demand;
   const bool averages = op == ReduceOp::kAverage;
   demand.rounds_each_hop = accl::rounds_each_hop(type);
   demand.needs_one_sum = averages && kind_of(type) == TypeKind::kInteger;
+  demand.needs_cpu = on_device && !plan::kernels_reduce(type, op);
   demand.shape.premultiply = op == ReduceOp::kPremulSum;
   // These two have fp32's range.
   demand.shape.guard_range = averages && demand.rounds_each_hop && type != DataType::kBFloat16 &&
@@ -99,7 +147,17 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   const plan::Shape& shape = demand.shape;
   const bool crosses = topology.host_count() > 1;
   std::vector<Choice> choices = all_choices(shape.collective, topology);
+  // Trees run on host memory only when asked to, which is how they are tested without GPUs.
+  if (shape.on_device ? !demand.needs_cpu && policy.algorithm != "cpu_reduce"
+                      : policy.algorithm == "ntrees") {
+    add_kernel_choices(choices, shape.collective, topology);
+    if (!shape.on_device)
+      std::erase_if(choices, [](const Choice& c) { return c.inner == Inner::kDirect; });
+  }
   if (demand.needs_one_sum || (policy.deterministic && is_reduction(shape.collective))) {
+    std::erase_if(choices, [&](const Choice& c) {
+      return c.inner == Inner::kTrees || (c.inner == Inner::kDirect && !topology.is_one_island());
+    });
     const bool flat = demand.needs_one_sum && crosses;
     prefer(choices, [&](const Choice& c) { return c.network == Network::kMesh && c.flat == flat; });
   }
@@ -109,6 +167,9 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
     });
   }
   prefer(choices, [&](const Choice& c) { return family(c, shape, topology) == policy.algorithm; });
+  if (policy.algorithm == "ntrees") {
+    prefer(choices, [](const Choice& c) { return c.inner == Inner::kTrees; });
+  }
   prefer(choices, [](const Choice& c) { return !c.flat; });
   prefer(choices, [&](const Choice& c) {
     return c.network != Network::kMesh || topology.host_count() <= kMostMeshMembers;
@@ -119,7 +180,7 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
     const plan::Load load = load_of(choice, shape, topology);
     // Too little to outweigh a real difference, but it breaks ties toward fewer roundings.
     const double rounding = demand.rounds_each_hop ? 1 + (1e-4 * load.hops) : 1;
-    bids.push_back({choice, plan::predict_seconds(load, block_bytes) * rounding});
+    bids.push_back({choice, plan::predict_seconds(load, block_bytes) * rounding, load});
   }
   std::ranges::stable_sort(bids, {}, &Bid::seconds);
   return bids;
@@ -127,6 +188,17 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
 
 plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
                       const Choice& choice) {
+  if (choice.inner != Inner::kHost && !shape.on_device) {
+    return moved_to_cpu(write_plan(with_device(shape, true), topology, rank, choice));
+  }
+  if (choice.inner == Inner::kRegistered) return registered_plan(shape, topology.size(), rank);
+  if (is_in_kernel(choice, topology)) {
+    if (!is_exchange(shape.collective) && !is_local_one_shot(choice, shape, topology)) {
+      return peer_plan(shape, topology, rank, choice);
+    }
+    return moved_to_kernel(
+        write_plan(with_device(shape, false), topology, rank, {.one_shot = choice.one_shot}));
+  }
   if (is_exchange(shape.collective)) return exchange_plan(shape, topology, rank);
   if (is_local_one_shot(choice, shape, topology))
     return one_shot_plan(shape, topology.size(), rank);
@@ -139,11 +211,15 @@ std::string describe(const Choice& choice, const plan::Shape& shape,
   if (text == "hybrid") {
     text += concat(" (", kNetworkNames[static_cast<int>(choice.network)], " between hosts)");
   }
+  if (choice.inner != Inner::kHost && !topology.is_one_island()) {
+    text += choice.inner == Inner::kTrees ? ", with trees inside islands"
+                                          : ", with peer access inside islands";
+  }
   return choice.one_shot ? text + ", one shot" : text;
 }
 
-Selector::Selector(const plan::Topology& topology, int rank, Policy policy)
-    : topology_(topology), rank_(rank), policy_(std::move(policy)) {}
+Selector::Selector(plan::Topology topology, int rank, Policy policy)
+    : topology_(std::move(topology)), rank_(rank), policy_(std::move(policy)) {}
 
 const plan::Plan& Selector::select(const Demand& demand, std::size_t block_bytes) {
   // One choice serves each doubling of the size, which bounds the cache.
@@ -153,17 +229,29 @@ const plan::Plan& Selector::select(const Demand& demand, std::size_t block_bytes
 
   const std::size_t typical = std::bit_floor(block_bytes);
   const Choice choice = collect_bids(demand, topology_, typical, policy_).front().choice;
-  auto found = plans_.find({demand.shape, choice});
-  if (found == plans_.end()) {
-    plan::Plan written = write_plan(demand.shape, topology_, rank_, choice);
-    found = plans_.emplace(std::pair(demand.shape, choice), std::move(written)).first;
-  }
   if (rank_ == 0 && logs_info()) {
     log_info(concat(name_of(demand.shape.collective), " from ", typical, " bytes uses ",
                     describe(choice, demand.shape, topology_)));
   }
-  selected = &found->second;
+  selected = &plan_for(demand.shape, choice);
   return *selected;
+}
+
+const plan::Plan* Selector::select_registered(const Demand& demand) {
+  const plan::Shape& shape = demand.shape;
+  const bool served = shape.collective == Collective::kAllReduce || has_blocks(shape.collective);
+  if (!served || shape.premultiply || policy_.algorithm == "ntrees" ||
+      !topology_.island_of(rank_).complete()) {
+    return nullptr;
+  }
+  return &plan_for(shape, {.inner = Inner::kRegistered});
+}
+
+const plan::Plan& Selector::plan_for(const plan::Shape& shape, const Choice& choice) {
+  const auto found = plans_.find({shape, choice});
+  if (found != plans_.end()) return found->second;
+  return plans_.emplace(std::pair(shape, choice), write_plan(shape, topology_, rank_, choice))
+      .first->second;
 }
 
 }  // namespace accl::collectives

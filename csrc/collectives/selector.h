@@ -23,6 +23,8 @@ struct Demand {
   bool rounds_each_hop = false;
   // An integer average: only a step that sees every rank's input can add it without overflow.
   bool needs_one_sum = false;
+  // A reduction of a type, or with an op, that kernels lack.
+  bool needs_cpu = false;
 
   static Demand of(Collective collective, DataType type, ReduceOp op, int root, bool on_device);
   auto operator<=>(const Demand&) const = default;
@@ -31,6 +33,7 @@ struct Demand {
 struct Bid {
   Choice choice;
   double seconds = 0;
+  plan::Load load;
 };
 
 // Every choice that can serve the call and that the policy allows, cheapest first.
@@ -40,6 +43,10 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
 plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
                       const Choice& choice);
 
+// The value of ACCL_ALGO that asks for this choice.
+std::string_view family(const Choice& choice, const plan::Shape& shape,
+                        const plan::Topology& topology);
+
 // As "hybrid (ring between hosts)".
 std::string describe(const Choice& choice, const plan::Shape& shape,
                      const plan::Topology& topology);
@@ -47,12 +54,17 @@ std::string describe(const Choice& choice, const plan::Shape& shape,
 // One rank's plans, each written on first use and kept for the selector's life.
 class Selector {
  public:
-  Selector(const plan::Topology& topology, int rank, Policy policy);
+  Selector(plan::Topology topology, int rank, Policy policy);
 
   const plan::Plan& select(const Demand& demand, std::size_t block_bytes);
+  // What to run in place of a kernel's plan if all ranks' buffers are registered, or null.
+  const plan::Plan* select_registered(const Demand& demand);
+
+  const plan::Topology& topology() const { return topology_; }
 
  private:
-  const plan::Topology& topology_;
+  const plan::Plan& plan_for(const plan::Shape& shape, const Choice& choice);
+  plan::Topology topology_;
   int rank_;
   Policy policy_;
   std::map<std::pair<plan::Shape, Choice>, plan::Plan> plans_;

@@ -39,7 +39,7 @@ std::set<std::string> check_plans(std::span<const Shape> shapes, const Topology&
   const Ordering ordering(subject);
   check_hearing(subject, ordering);
 
-  // Only its own rank names a buffer, so these two cases cover every mix of them.
+  // An alias joins two buffers of one rank, so these two cases cover every mix of them.
   std::set<std::string> orders;
   for (const bool aliased : {false, true}) {
     subject.aliased = aliased;

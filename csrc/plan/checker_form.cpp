@@ -35,6 +35,10 @@ class StepForm {
   bool uses_device() const {
     return step_.engine == Engine::kFromDevice || step_.engine == Engine::kToDevice;
   }
+  bool in_kernel() const { return is_kernel(step_.engine); }
+  bool is_linked(int rank) const {
+    return is_neighbour(rank) && subject_.topology.linked(event_.rank, rank);
+  }
   bool is_neighbour(int rank) const {
     return within(rank, 1, subject_.ranks()) &&
            subject_.topology.host_of(rank) == subject_.topology.host_of(event_.rank);
@@ -42,7 +46,9 @@ class StepForm {
 
   void check_engine() const {
     if (is_message() != (step_.engine == Engine::kNetwork) ||
-        (uses_device() && (step_.action != Action::kCopy || !subject_.shape().on_device))) {
+        (uses_device() && step_.action != Action::kCopy) ||
+        ((uses_device() || in_kernel()) && !subject_.shape().on_device) ||
+        (subject_.plans.front().in_kernel && step_.engine != Engine::kKernel)) {
       reject("is on an engine that cannot run it");
     }
     if (step_.division != Division::kNone && step_.action != Action::kReduce) {
@@ -50,8 +56,7 @@ class StepForm {
     }
     if (event_.step == 0) return;
     const Engine before = subject_.step({event_.rank, event_.step - 1}).engine;
-    if ((step_.engine == Engine::kFromDevice && before != Engine::kFromDevice) ||
-        (before == Engine::kToDevice && step_.engine != Engine::kToDevice)) {
+    if (batch_of(step_.engine) < batch_of(before)) {
       reject("breaks up the device's first or last batch");
     }
   }
@@ -63,6 +68,9 @@ class StepForm {
     if (step_.action == Action::kWait && !is_neighbour(step_.peer)) {
       reject("waits for rank ", step_.peer, ", which is not on its host");
     }
+    if (step_.action == Action::kWait && in_kernel() && !is_linked(step_.peer)) {
+      reject("waits for rank ", step_.peer, ", to which its GPU has no link");
+    }
     if (is_message() && (!within(step_.peer, 1, subject_.ranks()) || step_.peer == event_.rank)) {
       reject("names rank ", step_.peer, ", which is not a peer");
     }
@@ -72,7 +80,7 @@ class StepForm {
     const auto& [first, chunks] = step_.extent;
     if (chunks == 0 && synchronizes()) return;
     if (step_.action == Action::kSignal) reject("has an extent, so a short slice would skip it");
-    if (chunks <= 0 || first.space == Space::kSlot ||
+    if (chunks <= 0 || is_slot(first.space) ||
         !within(first.index, 1, subject_.blocks(event_.rank, first.space)) ||
         !within(first.chunk, chunks, subject_.chunks())) {
       reject("has an extent outside the message");
@@ -96,14 +104,19 @@ class StepForm {
          ref.space != (is_target ? Space::kOutput : Space::kSlot))) {
       reject("copies the wrong way for its engine");
     }
-    if (ref.space == Space::kSlot) {
+    const int holder = ref.space == Space::kGpuSlot ? ref.index : ref.owner;
+    if (holder >= 0 && !(in_kernel() && (holder == event_.rank || is_linked(holder)))) {
+      reject("uses ", describe(ref), ", which it cannot reach");
+    }
+    if (is_slot(ref.space)) {
       if (!is_neighbour(ref.index)) reject("uses ", describe(ref), ", which is not on its host");
       if (!within(ref.chunk, step_.extent.chunks, subject_.plans.front().cells)) {
         reject("runs outside the slot from ", describe(ref));
       }
       return;
     }
-    if (subject_.shape().on_device && !uses_device()) reject("touches device memory from the host");
+    if (subject_.shape().on_device && !uses_device() && !in_kernel())
+      reject("touches device memory from the host");
     if (!subject_.has_memory(event_.rank, ref.space) ||
         !within(ref.index, 1, subject_.blocks(event_.rank, ref.space))) {
       reject("uses ", describe(ref), ", which the rank does not have");
@@ -129,7 +142,7 @@ void check_form(const Subject& subject) {
     shape.in_place = subject.shape().in_place;
     const Plan& plan = subject.plans[rank];
     if (shape != subject.shape() || plan.chunks != first.chunks || plan.cells != first.cells ||
-        plan.hears_all_hosts != first.hears_all_hosts) {
+        plan.hears_all_hosts != first.hears_all_hosts || plan.in_kernel != first.in_kernel) {
       subject.reject({rank}, "disagrees with rank 0 on shape, chunks, cells or hears_all_hosts");
     }
     for (int step = 0; step < subject.step_count(rank); ++step) {

@@ -39,6 +39,14 @@ void Ordering::pair_signals() {
     Event& signal = signals[event.rank][step.channel];
     if (signal.step >= 0) subject_.reject(event, "signals channel ", step.channel, " again");
     signal = event;
+    // A kernel has one count for all channels.
+    const auto is_given = [&](Event other) {
+      return other.step >= 0 && subject_.step(other).engine == step.engine;
+    };
+    if (is_kernel(step.engine) &&
+        std::ranges::any_of(std::span(signals[event.rank]).subspan(step.channel + 1), is_given)) {
+      subject_.reject(event, "signals its channels out of order");
+    }
   }
   for (const Event event : events_) {
     const Step& step = subject_.step(event);
@@ -46,6 +54,9 @@ void Ordering::pair_signals() {
     partners_[number(event)] = signals[step.peer][step.channel];
     if (partner(event).step < 0) {
       subject_.reject(event, "waits for a signal that rank ", step.peer, " never gives");
+    }
+    if (subject_.step(partner(event)).engine != step.engine) {
+      subject_.reject(event, "waits for a signal from another engine");
     }
   }
 }

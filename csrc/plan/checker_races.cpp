@@ -26,9 +26,10 @@ Access span_of(const Subject& subject, const Ordering& ordering, Event event) {
   Access access{.event = event, .after = {event.rank, event.step - 1}, .until = event};
   if (step.action == Action::kSend) access.until = ordering.partner(event);
   if (step.action == Action::kReceive) access.after = ordering.partner(event);
-  // The copies of a batch run in any order.
+  // The copies of a batch run in any order, among themselves and beside its kernel.
   if (step.engine == Engine::kFromDevice || step.engine == Engine::kToDevice) {
-    while (access.after.step >= 0 && subject.step(access.after).engine == step.engine) {
+    while (access.after.step >= 0 &&
+           batch_of(subject.step(access.after).engine) == batch_of(step.engine)) {
       --access.after.step;
     }
   }

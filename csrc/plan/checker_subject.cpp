@@ -33,6 +33,7 @@ bool Subject::has_memory(int rank, Space space) const {
 }
 
 Piece Subject::piece(int rank, const Ref& ref) const {
+  if (ref.owner >= 0) rank = ref.owner;
   const bool is_input = ref.space == Space::kInput;
   if (shape().collective == Collective::kAllToAll) {
     return {is_input ? (rank * ranks()) + ref.index : (ref.index * ranks()) + rank, ref.chunk};
@@ -51,11 +52,16 @@ int Subject::buffer_locations(Space space) const {
 }
 
 int Subject::locations_per_rank() const {
-  return plans.front().cells + buffer_locations(Space::kInput) + buffer_locations(Space::kOutput);
+  return (2 * plans.front().cells) + buffer_locations(Space::kInput) +
+         buffer_locations(Space::kOutput);
 }
 
 int Subject::location(int rank, Ref ref) const {
-  if (ref.space == Space::kSlot) return (ref.index * locations_per_rank()) + ref.chunk;
+  const int cells = plans.front().cells;
+  if (is_slot(ref.space)) {
+    return (ref.index * locations_per_rank()) + (ref.space == Space::kSlot ? 0 : cells) + ref.chunk;
+  }
+  if (ref.owner >= 0) rank = ref.owner;
   if (aliased && (shape().collective != Collective::kAllToAll || shapes[rank].in_place)) {
     // The buffer with fewer blocks is this rank's block of the other.
     const Space outer = has_block_per_rank(Space::kOutput) ? Space::kOutput : Space::kInput;
@@ -63,8 +69,7 @@ int Subject::location(int rank, Ref ref) const {
     ref.space = outer;
   }
   const int buffer = ref.space == Space::kInput ? 0 : buffer_locations(Space::kInput);
-  return (rank * locations_per_rank()) + plans.front().cells + buffer + (ref.index * chunks()) +
-         ref.chunk;
+  return (rank * locations_per_rank()) + (2 * cells) + buffer + (ref.index * chunks()) + ref.chunk;
 }
 
 std::string Subject::name(Event event) const {
@@ -76,9 +81,12 @@ std::string Subject::name(Event event) const {
 }
 
 std::string describe(const Ref& ref) {
-  if (ref.space == Space::kSlot) return concat("cell ", ref.chunk, " of rank ", ref.index);
+  if (is_slot(ref.space)) {
+    return concat(ref.space == Space::kSlot ? "cell " : "GPU cell ", ref.chunk, " of rank ",
+                  ref.index);
+  }
   return concat("chunk ", ref.chunk, " of ", ref.space == Space::kInput ? "input" : "output",
-                " block ", ref.index);
+                " block ", ref.index, ref.owner < 0 ? "" : concat(" of rank ", ref.owner));
 }
 
 }  // namespace accl::plan::checker

@@ -1,17 +1,28 @@
 #include "plan/cost.h"
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 
 namespace accl::plan {
 
 double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& rates) {
   const auto bytes = static_cast<double>(block_bytes);
   const double latency = (load.signals * rates.signal_seconds) + (load.hops * rates.hop_seconds) +
-                         (load.messages * rates.message_seconds);
-  // Slices overlap the stages, so the slowest sets the pace.
-  const double on_cpu = (load.memory_volume / rates.memory_bytes_per_second) +
-                        (load.socket_volume / rates.socket_bytes_per_second);
-  return latency + (bytes * std::max(on_cpu, load.network_volume / rates.network_bytes_per_second));
+                         (load.messages * rates.message_seconds) +
+                         (load.kernel_rounds * rates.kernel_round_seconds) +
+                         (load.staged ? rates.staging_seconds : 0);
+  const std::array stages{(load.memory_volume / rates.memory_bytes_per_second) +
+                              (load.socket_volume / rates.socket_bytes_per_second),
+                          load.network_volume / rates.network_bytes_per_second,
+                          load.lane_volume / rates.lane_bytes_per_second,
+                          load.gpu_volume / rates.gpu_bytes_per_second};
+  // Slices overlap the stages, so the slowest sets the pace. The others show while the pipeline
+  // fills and drains, which is about one slice's time.
+  constexpr double kSliceBytes = 1 << 20;
+  const double slowest = std::ranges::max(stages);
+  const double others = std::accumulate(stages.begin(), stages.end(), -slowest);
+  return latency + (bytes * slowest) + (std::min(bytes, kSliceBytes) * others);
 }
 
 double least_network_volume(Collective collective, const Topology& topology) {
@@ -52,6 +63,52 @@ double lower_bound_seconds(Collective collective, const Topology& topology, std:
                           .memory_volume = 1,
                           .network_volume = least_network_volume(collective, topology)},
                          block_bytes, rates);
+}
+
+LinkLoad busiest_link(const LinkVolumes& volumes, const Island& island) {
+  // Reading a peer through a root complex is slower than copying to and from the host.
+  constexpr double kPcieLanes = 0.3;
+  LinkLoad busiest;
+  const auto consider = [&](const LinkLoad& link) {
+    if (link.per_lane() > busiest.per_lane()) busiest = link;
+  };
+  for (int a = 0; a < island.size(); ++a) {
+    double sent = 0;
+    double received = 0;
+    for (int b = 0; b < island.size(); ++b) {
+      if (island.lanes[a][b] == 0) continue;
+      sent += volumes[a][b];
+      received += volumes[b][a];
+      if (island.kind == Island::Kind::kMesh)
+        consider({a, b, 1.0 * island.lanes[a][b], volumes[a][b]});
+    }
+    if (island.kind == Island::Kind::kMesh) continue;
+    const double lanes =
+        island.kind == Island::Kind::kPcie ? kPcieLanes : std::ranges::max(island.lanes[a]);
+    consider({a, -1, lanes, sent});
+    consider({-1, a, lanes, received});
+  }
+  return busiest;
+}
+
+LinkVolumes count_peer_traffic(std::span<const Plan> plans, const Topology& topology, int rank) {
+  const Island& island = topology.island_of(rank);
+  LinkVolumes volumes(island.size(), std::vector<double>(island.size()));
+  for (int member = 0; member < island.size(); ++member) {
+    const auto holder = [&](const Ref& ref) {
+      const int owner = ref.space == Space::kGpuSlot ? ref.index : ref.owner;
+      return owner < 0 ? member : island.member_at(topology.local_index(owner));
+    };
+    const Plan& plan = plans[island.places[member]];
+    for (const Step& step : plan.steps) {
+      if (!is_kernel(step.engine) || step.source_count == 0) continue;
+      const double volume = static_cast<double>(step.extent.chunks) / plan.chunks;
+      for (const Ref& source : plan.sources_of(step)) volumes[holder(source)][member] += volume;
+      volumes[member][holder(step.target)] += volume;
+    }
+    volumes[member][member] = 0;
+  }
+  return volumes;
 }
 
 std::vector<HostTraffic> count_traffic(std::span<const Plan> plans, const Topology& topology) {

@@ -17,6 +17,10 @@ struct Load {
   double memory_volume = 0;   // What a rank's CPU and copy engines read.
   double network_volume = 0;  // What leaves or enters a host, whichever is more.
   double socket_volume = 0;   // The part of that which one rank carries.
+  double kernel_rounds = 0;   // Rounds of signals among kernels.
+  double lane_volume = 0;     // What the busiest link between GPUs carries on each of its lanes.
+  double gpu_volume = 0;      // What a kernel reads and writes in its own GPU's memory.
+  bool staged = false;        // Whether a stream hands its data to the CPU, and waits for it.
 };
 
 // A nominal machine. These are constants, since every rank must reach the same choice.
@@ -27,6 +31,10 @@ struct Rates {
   double memory_bytes_per_second = 12e9;
   double network_bytes_per_second = 1.25e9;
   double socket_bytes_per_second = 1.5e9;  // What a core can both send and receive.
+  double kernel_round_seconds = 2.5e-6;
+  double staging_seconds = 25e-6;
+  double lane_bytes_per_second = 25e9;  // One NVLink, one way.
+  double gpu_bytes_per_second = 1.5e12;
 };
 
 double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& rates = {});
@@ -35,6 +43,23 @@ double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& r
 double least_network_volume(Collective collective, const Topology& topology);
 double lower_bound_seconds(Collective collective, const Topology& topology, std::size_t block_bytes,
                            const Rates& rates = {});
+
+// volumes[from][to], between an island's members.
+using LinkVolumes = std::vector<std::vector<double>>;
+
+// A mesh has a link for each pair. Otherwise a GPU has one link, and the other end is -1.
+struct LinkLoad {
+  int source = -1;
+  int target = -1;
+  double lanes = 1;  // Peer access over PCIe counts as part of a lane.
+  double volume = 0;
+
+  double per_lane() const { return volume / lanes; }
+};
+
+LinkLoad busiest_link(const LinkVolumes& volumes, const Island& island);
+// What kernels move inside the island of `rank`, counted from the plans of its host's ranks.
+LinkVolumes count_peer_traffic(std::span<const Plan> plans, const Topology& topology, int rank);
 
 struct HostTraffic {
   double sent = 0;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "accl/types.h"
+#include "plan/fabric.h"
 
 // A call's buffers are lists of blocks: one block, or one for each rank. A slice is the same range
 // of every block, and a plan cuts that range into equal chunks. A slot is cut into cells of a
@@ -24,12 +25,16 @@ struct Shape {
   auto operator<=>(const Shape&) const = default;
 };
 
-enum class Space : std::uint8_t { kInput, kOutput, kSlot };
+// A rank has slots in host memory, and for kernels, slots of the same shape on its GPU.
+enum class Space : std::uint8_t { kInput, kOutput, kSlot, kGpuSlot };
+
+constexpr bool is_slot(Space space) { return space == Space::kSlot || space == Space::kGpuSlot; }
 
 struct Ref {
   Space space = Space::kSlot;
-  int index = 0;  // The block; or the rank that owns the slot, which is on this host.
-  int chunk = 0;  // The first chunk, or cell.
+  int index = 0;   // The block; or the rank that owns the slot, which is on this host.
+  int chunk = 0;   // The first chunk, or cell.
+  int owner = -1;  // For a registered buffer of another rank, that rank.
 
   bool operator==(const Ref&) const = default;
 };
@@ -51,9 +56,19 @@ enum class Action : std::uint8_t {
   kReceive,  // Waits for a message, which may land at any time after it is sent.
 };
 
-// A plan's device steps form two batches, one before all other steps and one after them. Copy
-// engines run them, or a kernel if they are small.
-enum class Engine : std::uint8_t { kCpu, kNetwork, kFromDevice, kToDevice };
+// A plan's device steps form two batches, one before all other steps and one after them. A batch is
+// either copies, for the copy engines, or any steps but messages, for a kernel.
+enum class Engine : std::uint8_t { kCpu, kNetwork, kFromDevice, kToDevice, kKernel, kLateKernel };
+
+enum class Batch : std::uint8_t { kFirst, kNone, kLast };
+
+constexpr Batch batch_of(Engine engine) {
+  if (engine == Engine::kFromDevice || engine == Engine::kKernel) return Batch::kFirst;
+  return engine == Engine::kToDevice || engine == Engine::kLateKernel ? Batch::kLast : Batch::kNone;
+}
+constexpr bool is_kernel(Engine engine) {
+  return engine == Engine::kKernel || engine == Engine::kLateKernel;
+}
 
 // What a reduce step of an average divides by.
 enum class Division : std::uint8_t {
@@ -63,7 +78,12 @@ enum class Division : std::uint8_t {
   kLate,   // What kEarly left.
 };
 
-inline constexpr int kSignalChannels = 2;
+double divisor_of(Division division, int ranks);
+
+// Kernels take the channels after the CPU's, one for each level up a tree and down again. A kernel
+// signals them in rising order.
+inline constexpr int kCpuChannels = 2;
+inline constexpr int kSignalChannels = kCpuChannels + (2 * kMostGpus);
 
 struct Step {
   Action action = Action::kCopy;
@@ -92,10 +112,20 @@ struct Plan {
   // Whether whoever reads a cell writes it next. Its lines then move from cache to cache, and never
   // have to be taken back from a reader.
   bool passes_cells_on = false;
+  // Whether one kernel runs every step, so that the CPU has none.
+  bool in_kernel = false;
 
   std::span<const Ref> sources_of(const Step& step) const {
     return std::span(sources).subspan(step.first_source, step.source_count);
   }
 };
+
+// Whether a kernel can run the steps of this reduction.
+bool kernels_reduce(DataType type, ReduceOp op);
+
+// The same steps for another engine. The first moves a plan for one host's memory to its GPUs, and
+// the second moves any plan to host memory.
+Plan moved_to_kernel(Plan plan);
+Plan moved_to_cpu(Plan plan);
 
 }  // namespace accl::plan

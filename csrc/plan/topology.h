@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
+
+#include "plan/fabric.h"
 
 namespace accl::plan {
 
@@ -25,10 +28,25 @@ class Topology {
   int fewest_per_host() const { return fewest_; }
   int most_per_host() const { return most_; }
 
+  // Says how each host's GPUs are joined. An empty wiring stands for no peer access.
+  void wire(const std::function<Wiring(int host)>& wiring_of);
+  // Each kind of host that has an island of several GPUs, once.
+  std::span<const Fabric> fabrics() const { return fabrics_; }
+  bool all_hosts_have_fabrics() const;
+  // Null if the rank's host has none.
+  const Fabric* fabric_of(int rank) const;
+  // For a rank that has a fabric.
+  const Island& island_of(int rank) const { return fabric_of(rank)->island_of(local_index(rank)); }
+  // Whether one's kernels may touch the other's memory.
+  bool linked(int rank, int other) const;
+  bool is_one_island() const;
+
  private:
   std::vector<int> host_of_;
   std::vector<int> local_index_;
   std::vector<std::vector<int>> hosts_;
+  std::vector<Fabric> fabrics_;
+  std::vector<int> fabric_of_;  // For each host; -1 if it has none.
   int fewest_ = 0;
   int most_ = 0;
 };

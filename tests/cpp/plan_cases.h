@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/types.h"
 #include "collectives/selector.h"
 #include "plan/checker.h"
 
@@ -32,6 +33,51 @@ inline std::vector<plan::Topology> sample_topologies() {
     topologies.push_back(placed(hosts));
   }
   return topologies;
+}
+
+inline std::vector<plan::Shape> all_shapes(const plan::Topology& topology) {
+  std::vector<plan::Shape> shapes;
+  for (int number = 0; number < kCollectiveCount; ++number) {
+    const auto collective = static_cast<Collective>(number);
+    const int last = is_rooted(collective) ? topology.size() - 1 : 0;
+    for (const int root : std::set{0, last / 2, last}) {
+      for (const bool on_device : {false, true}) {
+        shapes.push_back({collective, root, on_device});
+        if (!is_reduction(collective)) continue;
+        shapes.push_back({collective, root, on_device, true, false});
+        shapes.push_back({collective, root, on_device, false, true});
+      }
+    }
+  }
+  return shapes;
+}
+
+inline std::string label(const plan::Shape& shape, const plan::Topology& topology,
+                         const collectives::Choice& choice) {
+  std::string text = concat(name_of(shape.collective), " by ", describe(choice, shape, topology),
+                            ", root ", shape.root, shape.on_device ? ", on device" : "",
+                            shape.premultiply ? ", premultiplied" : "",
+                            shape.guard_range ? ", guarded" : "", ", hosts");
+  for (int rank = 0; rank < std::min(topology.size(), 24); ++rank) {
+    text += concat(" ", topology.host_of(rank));
+  }
+  return text;
+}
+
+inline std::string sum_of(const std::vector<std::string>& terms) {
+  std::string text;
+  for (const std::string& term : terms) text += concat(text.empty() ? "" : "+", term);
+  return terms.size() == 1 ? text : concat("(", text, ")");
+}
+
+inline std::string by_rank_then_host(const plan::Topology& topology) {
+  std::vector<std::string> hosts;
+  for (int host = 0; host < topology.host_count(); ++host) {
+    std::vector<std::string> ranks;
+    for (const int rank : topology.ranks_on(host)) ranks.push_back(std::to_string(rank));
+    hosts.push_back(sum_of(ranks));
+  }
+  return sum_of(hosts);
 }
 
 // Every rank's plan for one call.

@@ -27,23 +27,6 @@ constexpr std::array kHybridCollectives{Collective::kAllReduce, Collective::kAll
 constexpr std::array kReductions{Collective::kAllReduce, Collective::kReduceScatter,
                                  Collective::kReduce};
 
-std::vector<Shape> all_shapes(const Topology& topology) {
-  std::vector<Shape> shapes;
-  for (int number = 0; number < kCollectiveCount; ++number) {
-    const auto collective = static_cast<Collective>(number);
-    const int last = is_rooted(collective) ? topology.size() - 1 : 0;
-    for (const int root : std::set{0, last / 2, last}) {
-      for (const bool on_device : {false, true}) {
-        shapes.push_back({collective, root, on_device});
-        if (!is_reduction(collective)) continue;
-        shapes.push_back({collective, root, on_device, true, false});
-        shapes.push_back({collective, root, on_device, false, true});
-      }
-    }
-  }
-  return shapes;
-}
-
 std::set<Choice> all_choices(const Shape& shape, const Topology& topology) {
   std::set<Choice> choices;
   for (const char* algorithm : kAlgorithms) {
@@ -59,39 +42,12 @@ std::set<Choice> all_choices(const Shape& shape, const Topology& topology) {
   return choices;
 }
 
-std::string label(const Shape& shape, const Topology& topology, const Choice& choice) {
-  std::string text = concat(name_of(shape.collective), " by ", describe(choice, shape, topology),
-                            ", root ", shape.root, shape.on_device ? ", on device" : "",
-                            shape.premultiply ? ", premultiplied" : "",
-                            shape.guard_range ? ", guarded" : "", ", hosts");
-  for (int rank = 0; rank < std::min(topology.size(), 24); ++rank) {
-    text += concat(" ", topology.host_of(rank));
-  }
-  return text;
-}
-
 double busiest_link(const Plans& plans) {
   double most = 0;
   for (const plan::HostTraffic& host : plan::count_traffic(plans.of, plans.topology)) {
     most = std::max({most, host.sent, host.received});
   }
   return most;
-}
-
-std::string sum_of(const std::vector<std::string>& terms) {
-  std::string text;
-  for (const std::string& term : terms) text += concat(text.empty() ? "" : "+", term);
-  return terms.size() == 1 ? text : concat("(", text, ")");
-}
-
-std::string by_rank_then_host(const Topology& topology) {
-  std::vector<std::string> hosts;
-  for (int host = 0; host < topology.host_count(); ++host) {
-    std::vector<std::string> ranks;
-    for (const int rank : topology.ranks_on(host)) ranks.push_back(std::to_string(rank));
-    hosts.push_back(sum_of(ranks));
-  }
-  return sum_of(hosts);
 }
 
 TEST_CASE("every plan that the selector can choose passes the checker") {

@@ -1,0 +1,103 @@
+#include "collectives/island_stage.h"
+
+#include <algorithm>
+
+#include "base/types.h"
+
+namespace accl::collectives {
+namespace {
+
+// A member takes the lane of its own place, and the other lanes are dealt round.
+int porter_in(const plan::Island& island, int lane) {
+  const auto next = std::ranges::lower_bound(island.places, lane);
+  const auto below = static_cast<int>(next - island.places.begin());
+  return next != island.places.end() && *next == lane ? below : (lane - below) % island.size();
+}
+
+}  // namespace
+
+std::vector<WeightedTree> island_trees(const plan::Island& island, Inner inner) {
+  if (inner == Inner::kTrees && island.kind == plan::Island::Kind::kMesh) {
+    return packed(island.lanes, Packing::kOneFromEach);
+  }
+  return peer_trees({}, island, {.inner = Inner::kDirect});
+}
+
+IslandStage::IslandStage(Builder& builder, const plan::Topology& topology, Inner inner)
+    : builder_(builder), topology_(topology), inner_(inner) {
+  if (inner == Inner::kHost) return;
+  // An island's sum is stored before any step has seen all the ranks.
+  builder.divide_input();
+  const int rank = builder.rank();
+  const plan::Fabric* fabric = topology.fabric_of(rank);
+  if (fabric != nullptr && topology.island_of(rank).size() > 1) {
+    crew_.emplace(builder, topology.island_of(rank), topology.ranks_beside(rank));
+  }
+}
+
+std::vector<int> IslandStage::porters(int lane) const {
+  const std::span<const int> local = topology_.ranks_beside(builder_.rank());
+  const plan::Fabric* fabric = topology_.fabric_of(builder_.rank());
+  if (inner_ == Inner::kHost || fabric == nullptr) return {local.begin(), local.end()};
+  std::vector<int> ranks;
+  for (const plan::Island& island : fabric->islands()) {
+    ranks.push_back(local[island.places[porter_in(island, lane)]]);
+  }
+  return ranks;
+}
+
+Parents IslandStage::tree_for(int lane) const {
+  const plan::Island& island = topology_.island_of(builder_.rank());
+  const int root = porter_in(island, lane);
+  if (inner_ == Inner::kDirect || island.kind != plan::Island::Kind::kMesh) {
+    return star(island.size(), root);
+  }
+  return packed(island.lanes, Packing::kOneFromEach)[root].parent;
+}
+
+void IslandStage::offer(const Region& input, int cell, int lane) {
+  const Region cells = input.in_cells(builder_.rank(), cell);
+  if (crew_) {
+    offers_.push_back({tree_for(lane), input, cells, cell});
+  } else {
+    builder_.stage(input, cells);
+  }
+}
+
+void IslandStage::deliver(const Region& home, const Region& output, int cell, int lane) {
+  if (crew_) {
+    deliveries_.push_back({tree_for(lane), home, output, cell});
+  } else {
+    builder_.copy(home, output);
+  }
+}
+
+void IslandStage::finish() {
+  if (!crew_) return;
+  builder_.use_kernel(plan::Engine::kKernel);
+  crew_->gather(offers_, plan::Division::kNone);
+  builder_.use_kernel(plan::Engine::kLateKernel);
+  crew_->spread(deliveries_);
+}
+
+void add_island_load(plan::Load& load, const plan::Shape& shape, const plan::Topology& topology,
+                     Inner inner) {
+  const double blocks = has_blocks(shape.collective) ? topology.size() : 1;
+  const double kernels = shape.collective == Collective::kAllReduce ? 2 : 1;
+  int smallest = topology.all_hosts_have_fabrics() ? plan::kMostGpus : 1;
+  for (const plan::Fabric& fabric : topology.fabrics()) {
+    for (const plan::Island& island : fabric.islands()) {
+      smallest = std::min(smallest, island.size());
+      if (island.size() == 1) continue;
+      const plan::Load part =
+          tree_load(island_trees(island, inner), island, Collective::kAllGather);
+      // Launching a kernel costs about as much as two rounds.
+      load.kernel_rounds = std::max(load.kernel_rounds, kernels * (part.kernel_rounds + 2));
+      load.lane_volume =
+          std::max(load.lane_volume, kernels * part.lane_volume * blocks / island.size());
+    }
+  }
+  load.memory_volume /= smallest;
+}
+
+}  // namespace accl::collectives

@@ -1,0 +1,176 @@
+#include <doctest/doctest.h>
+
+#include "base/numbers.h"
+#include "base/types.h"
+#include "plan/machine.h"
+#include "plan_cases.h"
+
+namespace accl::testing {
+namespace {
+
+using collectives::Choice;
+using collectives::Inner;
+using plan::Shape;
+using plan::Topology;
+using plan::Wiring;
+
+// Each pair has up to `most_lanes`, with the chance of a link in percent.
+Wiring random_wiring(std::mt19937& random, std::size_t gpus, unsigned percent,
+                     unsigned most_lanes) {
+  Wiring wires(gpus, std::vector<plan::Wire>(gpus));
+  for (std::size_t a = 0; a < gpus; ++a) {
+    for (std::size_t b = 0; b < a; ++b) {
+      const unsigned lanes = random() % 100 < percent ? 1 + (random() % most_lanes) : 0;
+      wires[a][b] = wires[b][a] = {true, static_cast<std::uint8_t>(lanes)};
+    }
+  }
+  return wires;
+}
+
+Topology wired(Topology topology, const std::function<Wiring(std::size_t gpus)>& wiring) {
+  topology.wire([&](int host) { return wiring(topology.ranks_on(host).size()); });
+  return topology;
+}
+
+Topology alike(int hosts, int per_host, plan::Wire wire) {
+  return wired(Topology::uniform(hosts, per_host),
+               [&](std::size_t gpus) { return Wiring(gpus, std::vector(gpus, wire)); });
+}
+
+Topology bridged_pairs(int gpus) {
+  Wiring wires(gpus, std::vector<plan::Wire>(gpus, {true}));
+  for (int gpu = 0; gpu < gpus; ++gpu) wires[gpu][gpu ^ 1].lanes = 4;
+  return wired(Topology::uniform(1, gpus), [&](std::size_t) { return wires; });
+}
+
+constexpr plan::Wire kSwitch{true, 12, true};
+
+std::vector<Topology> wired_topologies() {
+  std::vector<Topology> topologies{alike(1, 2, kSwitch), alike(1, 5, kSwitch), alike(1, 3, {true}),
+                                   alike(2, 2, kSwitch), alike(3, 3, kSwitch), bridged_pairs(6)};
+  std::mt19937 random(4);
+  for (const Topology& topology :
+       {Topology::uniform(1, 3), Topology::uniform(1, 4), Topology::uniform(1, 7),
+        Topology::uniform(2, 4), placed({0, 1, 0, 0, 1, 2, 0, 1, 0})}) {
+    for (const unsigned percent : {30, 65}) {
+      topologies.push_back(wired(
+          topology, [&](std::size_t gpus) { return random_wiring(random, gpus, percent, 3); }));
+    }
+  }
+  return topologies;
+}
+
+std::vector<collectives::Bid> bids(const Shape& shape, const Topology& topology, std::size_t bytes,
+                                   const collectives::Policy& policy = {}) {
+  return collectives::collect_bids({shape}, topology, bytes, policy);
+}
+
+std::string chosen(const Topology& topology, std::size_t bytes,
+                   const collectives::Policy& policy = {}) {
+  const Shape shape{.on_device = true};
+  return describe(bids(shape, topology, bytes, policy).front().choice, shape, topology);
+}
+
+TEST_CASE("every plan with kernel steps passes the checker, on GPUs and on host memory") {
+  std::set<Inner> seen;
+  for (const Topology& topology : wired_topologies()) {
+    for (const Shape& shape : all_shapes(topology)) {
+      for (const auto& bid : bids(shape, topology, kMiB, {shape.on_device ? "auto" : "ntrees"})) {
+        if (bid.choice.inner == Inner::kHost) continue;
+        seen.insert(bid.choice.inner);
+        INFO(label(shape, topology, bid.choice));
+        REQUIRE(Plans(topology, shape, bid.choice).fault() == "");
+      }
+    }
+  }
+  CHECK(seen == std::set{Inner::kDirect, Inner::kTrees});
+}
+
+TEST_CASE("plans on registered buffers pass the checker") {
+  for (const int ranks : {2, 3, 8}) {
+    for (const Collective collective :
+         {Collective::kAllReduce, Collective::kAllGather, Collective::kReduceScatter}) {
+      const Plans plans(alike(1, ranks, kSwitch), {collective, 0, true},
+                        {.inner = Inner::kRegistered});
+      CHECK(plans.fault() == "");
+    }
+  }
+}
+
+TEST_CASE("the checker refuses a kernel that uses a link which is not there") {
+  Plans plans(alike(1, 4, kSwitch), {.on_device = true}, {.inner = Inner::kDirect});
+  plans.topology = bridged_pairs(4);
+  CHECK(plans.fault().find("has no link") != std::string::npos);
+}
+
+TEST_CASE("N-trees plans load a random mesh to within 2% of its limit") {
+  std::mt19937 random(9);
+  for (int meshes = 0; meshes < 20;) {
+    const Topology topology = wired(Topology::uniform(1, static_cast<int>(3 + (random() % 6))),
+                                    [&](std::size_t n) { return random_wiring(random, n, 60, 4); });
+    if (!topology.is_one_island() || topology.island_of(0).kind != plan::Island::Kind::kMesh)
+      continue;
+    ++meshes;
+    const plan::Island& island = topology.island_of(0);
+    // A block of an allgather is one rank's part of the message.
+    const double per_block = collectives::all_gather_limit(island.lanes) / island.size();
+    for (const auto& [collective, limit] :
+         {std::pair{Collective::kAllReduce, collectives::all_reduce_limit(island.lanes)},
+          {Collective::kBroadcast, collectives::broadcast_limit(island.lanes, 0)},
+          {Collective::kAllGather, per_block},
+          {Collective::kReduceScatter, per_block}}) {
+      const Plans plans(topology, {collective, 0, true}, {.inner = Inner::kTrees});
+      const double rate =
+          1 / busiest_link(count_peer_traffic(plans.of, topology, 0), island).per_lane();
+      CHECK(rate >= 0.98 * limit);
+      CHECK(rate <= limit + 1e-9);
+    }
+  }
+}
+
+TEST_CASE("the selector fits the algorithm to the links") {
+  CHECK(chosen(alike(1, 8, kSwitch), kKiB) == "direct, one shot");
+  CHECK(chosen(alike(1, 8, kSwitch), 64 * kMiB) == "direct");
+  CHECK(chosen(alike(1, 8, kSwitch), 64 * kMiB, {"cpu_reduce"}) == "cpu_reduce");
+  CHECK(chosen(alike(1, 8, {true}), kKiB) == "direct, one shot");
+  CHECK(chosen(alike(1, 8, {true}), 64 * kMiB) == "cpu_reduce");
+  CHECK(chosen(alike(1, 8, {}), 64 * kMiB) == "cpu_reduce");
+  CHECK(chosen(bridged_pairs(8), 64 * kMiB) == "cpu_reduce, with peer access inside islands");
+  CHECK(chosen(alike(2, 4, kSwitch), 64 * kMiB).ends_with("with peer access inside islands"));
+  const Wiring line{{{}, {true, 2}, {true}}, {{true, 2}, {}, {true, 2}}, {{true}, {true, 2}, {}}};
+  CHECK(chosen(wired(Topology::uniform(1, 3), [&](std::size_t) { return line; }), 64 * kMiB) ==
+        "ntrees");
+}
+
+TEST_CASE("deterministic plans sum by rank, whatever the links") {
+  for (const Topology& topology : wired_topologies()) {
+    for (const Collective collective :
+         {Collective::kAllReduce, Collective::kReduceScatter, Collective::kReduce}) {
+      const Shape shape{collective, 0, true};
+      for (const auto& bid : bids(shape, topology, kMiB, {"auto", true})) {
+        CHECK(Plans(topology, shape, bid.choice).check() == std::set{by_rank_then_host(topology)});
+      }
+    }
+  }
+}
+
+TEST_CASE("peer access that fails one way makes no link") {
+  Wiring wires(2, std::vector(2, kSwitch));
+  CHECK(plan::Fabric(wires).linked(0, 1));
+  wires[1][0].reaches = false;
+  CHECK_FALSE(plan::Fabric(wires).linked(0, 1));
+}
+
+TEST_CASE("a machine's description is read, or refused with the cause") {
+  const plan::Machine machine("v1;gpu=0000:07:00.0,1,0,eth0+mlx5_0;gpu=,-1,0,;link=0-1:2");
+  CHECK(machine.find("0000:07:00.0") == 0);
+  CHECK_FALSE(machine.find("").has_value());
+  CHECK(machine.gpus()[0].nics == std::vector<std::string>{"eth0", "mlx5_0"});
+  CHECK(machine.wire(1, 0) == plan::Wire{true, 2});
+  for (const char* text : {"v2", "v1;", "v1;gpu=", "v1;gpu=,x,0,", "v1;link=0-1:2", "v1;link=1"}) {
+    CHECK_THROWS_AS(plan::Machine{text}, Error);
+  }
+}
+
+}  // namespace
+}  // namespace accl::testing
