@@ -55,7 +55,7 @@ class Comparison:
                 | {half: self._entry(ours, places.get(half, -1)) for half in HALVES}
             )
         shown = ("collective", "ranks", "threads", "device", "api", "warmups", "repeats", "checks")
-        shown_too = ("graph_launches", "no_peer_access", "netns", "wire_rate")
+        shown_too = ("graph_launches", "no_peer_access", "registered", "netns", "wire_rate")
         return {
             "config": {name: getattr(options, name) for name in (*shown, *shown_too)},
             "runs": {

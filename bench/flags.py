@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-g", "--ngpus", type=whole(1), metavar="N", help="GPU ranks for each of -t (1)")
     add("-t", "--nthreads", type=whole(1), metavar="N", help="thread ranks in a process (1)")
     add("-G", "--cudagraph", type=whole(0), default=0, metavar="N", help="graph replays (0)")
+    add("-R", "--local_register", type=int, choices=(0, 1), default=0, help="register buffers (0)")
     add("-J", "--output_file", type=Path, metavar="FILE", help="also write the results as JSON")
     add("-T", "--timeout", type=seconds, default=120.0, metavar="S", help="limit on a step (120)")
 
@@ -48,7 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="an environment to run a peer in, or PEER:default; replaces its built-in list",
     )
     add("--nccl-lib", type=Path, metavar="FILE", help="libnccl.so.2, gzipped or not (the wheel's)")
-    add("--no-peer-access", action="store_true", help="make NCCL go through host memory")
+    add("--no-peer-access", action="store_true", help="make GPUs go through host memory")
     add("--netns", type=names, default=(), metavar="LIST", help="network namespaces, as hosts")
     add("--wire-rate", type=rate, metavar="RATE", help="what a host can send, such as 2gbit")
 

@@ -42,7 +42,14 @@ class Job:
         options = self.options
         yield from (self.library, options.collective, process, options.processes, *self.rendezvous)
         yield from (options.iterations, options.seconds, options.warmups, options.repeats)
-        yield from (options.checks, options.graph_launches, PERIOD, GUARD, POISON)
+        yield from (
+            options.checks,
+            options.graph_launches,
+            options.registered,
+            PERIOD,
+            GUARD,
+            POISON,
+        )
         yield from (self.p2p_transport, patterns)
 
         spaces = [str(netns.path_of(name)) for name in options.netns] or [""]

@@ -14,6 +14,7 @@ from accl.bench.options import Options
 from accl.bench.processes import Command, supervise
 from accl.bench.results import Record, Run
 from accl.errors import UnsupportedError
+from accl.topo import core_setting
 
 DRIVER = Path(__file__).with_name("accl-bench-driver")
 # For every library, unless the user has set them. Loading a kernel lazily can wait for the whole
@@ -88,6 +89,10 @@ class NativeRuns:
             environment.pop("NCCL_HOSTID", None)
             environment.pop("NCCL_SOCKET_IFNAME", None)
         if run.library != "nccl":
+            if self.options.no_peer_access:
+                environment["NCCL_P2P_DISABLE"] = "1"
+            if self.gpus and (machine := core_setting()):
+                environment["ACCL_MACHINE"] = machine  # The driver has no Python to discover it.
             return environment
         if self.sites:
             interfaces = sorted({site.interface for site in self.sites})

@@ -43,6 +43,7 @@ class Options:
     settings: tuple[tuple[str, dict[str, str]], ...]
     nccl_lib: Path | None
     no_peer_access: bool
+    registered: bool
     netns: tuple[str, ...]
     wire_rate: float | None
     json_file: Path | None
@@ -110,6 +111,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         settings=tuple(flags.setting),
         nccl_lib=flags.nccl_lib,
         no_peer_access=flags.no_peer_access,
+        registered=bool(flags.local_register),
         netns=flags.netns,
         wire_rate=flags.wire_rate,
         json_file=flags.output_file,
@@ -142,6 +144,7 @@ def _check_sweep(options: Options) -> None:
     _refuse(options.device == "cuda" and not native, "--device cuda needs --api native")
     _refuse(options.threads > 1 and not native, "thread ranks (-t, -g) need --api native")
     _refuse(graphed and options.device == "cpu", "-G needs --device cuda")
+    _refuse(options.registered and options.device == "cpu", "-R needs --device cuda")
     _refuse(graphed and options.seconds, "-G captures a fixed number of calls: use -n")
     _refuse(graphed and options.collective == "barrier", "a barrier cannot be captured with -G")
     if options.api == "python" and any(element.needs_ml_dtypes for element in options.elements):

@@ -14,11 +14,12 @@ endif()
 
 if(NOT nvcc_major GREATER_EQUAL 12)
   message(STATUS "ACCL: no nvcc of CUDA 12 or later, so this build is host-only")
-  set_property(TARGET accl_cuda PROPERTY SOURCES ${PROJECT_SOURCE_DIR}/csrc/cuda/absent/feeder.cpp)
+  set_property(TARGET accl_cuda PROPERTY SOURCES ${PROJECT_SOURCE_DIR}/csrc/cuda/absent/feeder.cpp
+               ${PROJECT_SOURCE_DIR}/csrc/cuda/lowering.cpp)
   return()
 endif()
 
-set(kernel ${PROJECT_SOURCE_DIR}/csrc/cuda/relay_kernel.cu)
+set(kernel ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels.cu)
 # nvcc may be a link or a wrapper, so ask it where its headers are.
 execute_process(COMMAND ${ACCL_NVCC} --dryrun -E ${kernel} ERROR_VARIABLE nvcc_steps)
 string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" _ "${nvcc_steps}")
@@ -42,7 +43,7 @@ list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
 set(image ${PROJECT_BINARY_DIR}/kernels.fatbin)
 add_custom_command(
   OUTPUT ${image}
-  COMMAND ${ACCL_NVCC} -std=c++17 -O3 -Wno-deprecated-gpu-targets -ccbin ${CMAKE_CXX_COMPILER}
+  COMMAND ${ACCL_NVCC} -std=c++17 -O3 -fmad=false --threads 0 -Wno-deprecated-gpu-targets -ccbin ${CMAKE_CXX_COMPILER}
           ${targets} -fatbin -MD -MF ${image}.d -o ${image} ${kernel}
   DEPENDS ${kernel}
   DEPFILE ${image}.d

@@ -22,6 +22,12 @@ def unique_id() -> bytes:
     return _core.create_id()
 
 
+def _machine() -> str:
+    from accl.topo import core_setting  # Not at the top, so that `import accl` stays quick.
+
+    return core_setting()
+
+
 class Communicator(_core.Group):
     """One rank's handle on a group of ranks.
 
@@ -33,7 +39,7 @@ class Communicator(_core.Group):
         self, id: bytes, rank: int, size: int, *, name: str = "world", timeout: float | None = None
     ) -> None:
         """Joins the group that `id` was made for, and blocks until all `size` ranks have."""
-        self._adopt(_core.join(id, rank, size, name, timeout), timeout)
+        self._adopt(_core.join(id, rank, size, name, timeout, _machine()), timeout)
 
     @classmethod
     def from_mpi(cls, comm: Any, *, name: str = "world", timeout: float | None = None) -> "Self":
@@ -85,16 +91,48 @@ class Communicator(_core.Group):
         A rank whose color is None or negative joins none.
         """
         timeout = self._timeout if timeout is None else timeout
-        joined = self._split(color, key, f"{self.name}/{color}" if name is None else name, timeout)
+        name = f"{self.name}/{color}" if name is None else name
+        joined = self._split(color, key, name, timeout, _machine())
         if joined is None:
             return None
         group = type(self).__new__(type(self))
         group._adopt(joined, timeout)
         return group
 
+    def register(self, array: Any) -> None:
+        """Lets other ranks' kernels use a contiguous CUDA array, or any part of it, in place.
+
+        It is local. Large all_reduce, all_gather and reduce_scatter calls then skip their copies
+        if every rank has registered its arrays. The array is kept until `deregister` or `close`.
+        """
+        from accl._layout import layout_of
+
+        try:
+            layout = layout_of(array, 0)
+            if not layout.is_contiguous():
+                raise InvalidArgumentError("is not contiguous")
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"the array to register {error}") from None
+        if id(array) not in self._registered:
+            number = self._register(layout.address, layout.count * layout.itemsize, layout.device)
+            self._registered[id(array)] = (number, (array, layout))
+
+    def deregister(self, array: Any) -> None:
+        """Waits for pending calls, and lets go of an array that `register` was given."""
+        if id(array) not in self._registered:
+            raise InvalidArgumentError("the array is not registered")
+        self._deregister(self._registered[id(array)][0])
+        del self._registered[id(array)]
+
+    def close(self) -> None:
+        """Finishes this rank's collectives and sends, cancels its host receives, and leaves."""
+        super().close()
+        self._registered.clear()
+
     def _adopt(self, joined: _core.Joined, timeout: float | None) -> None:
         super().__init__(joined)
         self._timeout = timeout
+        self._registered: dict[int, tuple[int, object]] = {}
         _open.add(self)
 
     def _leave(self, error: BaseException | None) -> None:

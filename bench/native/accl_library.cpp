@@ -12,7 +12,9 @@ Blocks whole(const Buffer& buffer, bool used = true) { return {&buffer, used ? 1
 
 class AcclLibrary final : public Library {
  public:
-  AcclLibrary(const UniqueId& id, int rank, int size) : group_(id, rank, size) {}
+  AcclLibrary(const UniqueId& id, int rank, int size, int gpu) : group_(id, rank, size) {
+    if (gpu != kHostMemory) group_.attach_device(gpu);
+  }
 
   std::function<void()> bind(const Arguments& a) override {
     const CallOptions options{.stream = a.stream};
@@ -60,6 +62,8 @@ class AcclLibrary final : public Library {
     throw std::logic_error("unknown call");
   }
 
+  void register_buffer(const Buffer& buffer) override { group_.register_buffer(buffer); }
+
   void check() override {
     if (const std::exception_ptr error = group_.error()) std::rethrow_exception(error);
   }
@@ -75,7 +79,7 @@ Connect load_accl(const Job& job) {
     const int rank = job.rank_of(thread);
     UniqueId id = rank == 0 ? UniqueId::create() : UniqueId{};
     team.share(thread, id.bytes);
-    return std::make_unique<AcclLibrary>(id, rank, job.ranks());
+    return std::make_unique<AcclLibrary>(id, rank, job.ranks(), job.seats[thread].gpu);
   };
 }
 

@@ -103,7 +103,8 @@ Job read_job(const std::string& path) try {
   job.rendezvous = text(in);
   job.address = text(in);
   in >> job.port >> job.iterations >> job.seconds >> job.warmups >> job.repeats >> job.checks >>
-      job.graph_launches >> job.period >> job.guard >> job.poison >> job.p2p_transport;
+      job.graph_launches >> job.registered >> job.period >> job.guard >> job.poison >>
+      job.p2p_transport;
   job.patterns = read_bytes(text(in));
   job.hosts = list(in, read_host);
   job.seats = list(in, read_seat);

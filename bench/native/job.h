@@ -80,6 +80,7 @@ struct Job {
   int repeats = 0;
   int checks = 0;
   int graph_launches = 0;
+  bool registered = false;
   std::size_t period = 0;  // Elements in a pattern's row.
   std::size_t guard = 0;   // Elements after the output that must keep the poison.
   int poison = 0;

@@ -58,6 +58,7 @@ struct Api {
   Function<Comm, int*> async_error{file, "ncclCommGetAsyncError"};
   Function<int*, void*, int, int, Comm> create_premul_sum{file, "ncclRedOpCreatePreMulSum"};
   Function<int, Comm> destroy_op{file, "ncclRedOpDestroy"};
+  Function<Comm, void*, std::size_t, void**> register_buffer{file, "ncclCommRegister"};
   Function<> group_start{file, "ncclGroupStart"};
   Function<> group_end{file, "ncclGroupEnd"};
   Function<const void*, void*, std::size_t, int, int, Comm, Stream> all_reduce{file,

@@ -119,6 +119,11 @@ class NcclLibrary final : public Library {
     throw std::logic_error("unknown call");
   }
 
+  void register_buffer(const Buffer& buffer) override {
+    void* handle = nullptr;
+    api_.register_buffer(comm_, buffer.data, buffer.bytes(), &handle);
+  }
+
   void check() override {
     int error = 0;
     api_.async_error(comm_, &error);

@@ -24,6 +24,9 @@ Rank::Rank(const Job& job, int thread, Team& team, const Connect& connect)
       device_(make_device(job.seats[thread].gpu)),
       workspace_(job, thread, *device_),
       library_(connect(team, thread)) {
+  if (job.registered) {
+    for (const Buffer& buffer : workspace_.allocations()) library_->register_buffer(buffer);
+  }
   team_.barrier(thread_);
 }
 

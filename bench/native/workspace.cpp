@@ -30,6 +30,9 @@ Workspace::Workspace(const Job& job, int thread, Device& device)
   }
   input_ = device.allocate(input_bytes);
   output_ = device.allocate(output_bytes);
+  const int gpu = job.seats[thread].gpu;
+  allocations_ = {{{input_, input_bytes, DataType::kUInt8, gpu},
+                   {output_, output_bytes, DataType::kUInt8, gpu}}};
 }
 
 Arguments Workspace::arguments(const Trial& trial) const {

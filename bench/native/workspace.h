@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 
@@ -14,6 +15,7 @@ class Workspace {
  public:
   Workspace(const Job& job, int thread, Device& device);
 
+  std::array<Buffer, 2> allocations() const { return allocations_; }
   Arguments arguments(const Trial& trial) const;
   // Poisons the output and writes the input. `shift` moves every pattern along, so that what an
   // earlier call left in a library's staging is not the right answer.
@@ -31,6 +33,7 @@ class Workspace {
   Device& device_;
   std::byte* input_ = nullptr;
   std::byte* output_ = nullptr;
+  std::array<Buffer, 2> allocations_;
 };
 
 }  // namespace accl::bench

@@ -7,18 +7,31 @@
 #include <type_traits>
 
 #include "cuda/driver.h"
+#include "cuda/feeder.h"
 
 namespace accl::cuda {
 
-// A GPU's primary context with our kernel loaded. It lasts as long as the process: loading or
+// A GPU's primary context with our kernels loaded. It lasts as long as the process: loading or
 // unloading a module waits for running kernels, and ours may be waiting for this very thread.
 struct Device {
   static const Device& get(int ordinal);
 
+  void upload(const Upload& upload, CUstream stream) const;
+
+  int ordinal = 0;
+  CUdevice handle = 0;
   CUcontext context = nullptr;
   CUfunction relay = nullptr;
-  std::uint64_t id = 0;
+  CUfunction plan = nullptr;
+  CUfunction store = nullptr;
+  GpuFacts facts;
 };
+
+void launch(CUfunction kernel, unsigned blocks, unsigned threads, const void* arguments,
+            CUstream stream);
+
+// Null if the GPU has no room for it. `process` is what Export::process holds for this process.
+std::unique_ptr<PeerMemory> open_peer_memory(const Device& device, std::uint64_t process);
 
 // Makes a device's context current, and puts back what was there.
 class CurrentDevice {

@@ -18,7 +18,10 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuMemcpyDtoHAsync) X(cuMemcpyHtoDAsync) X(cuModuleGetFunction) X(cuModuleLoadData) \
   X(cuStreamBatchMemOp) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamGetId) \
   X(cuStreamIsCapturing) X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode) \
-  X(cuUserObjectCreate)
+  X(cuUserObjectCreate) X(cuCtxEnablePeerAccess) X(cuDeviceGetAttribute) \
+  X(cuDeviceGetByPCIBusId) X(cuDeviceGetP2PAttribute) X(cuDeviceGetPCIBusId) \
+  X(cuIpcCloseMemHandle) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuMemAlloc) X(cuMemFree) \
+  X(cuMemGetAddressRange) X(cuMemsetD8Async) X(cuStreamQuery)
 // clang-format on
 
 struct Driver {

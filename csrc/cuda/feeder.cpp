@@ -17,7 +17,7 @@ namespace {
 // Above this, in either direction, copy engines beat the kernel's one block.
 constexpr std::size_t kMostRelayBytes = 512 * kKiB;
 
-CUdeviceptr raw(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
+std::uint64_t raw(const void* address) { return reinterpret_cast<std::uint64_t>(address); }
 
 bool fits_relay(const std::vector<Copy>& copies) {
   std::size_t bytes = 0;
@@ -60,7 +60,30 @@ class StreamFeeder final : public Feeder {
     return scope;
   }
 
-  std::uint64_t gpu_id() const override { return lane_->device->id; }
+  const GpuFacts& gpu() const override { return lane_->device->facts; }
+
+  // GPUs have native atomics between them only over NVLink.
+  bool has_nvlink_to(const GpuFacts& other) const override {
+    CUdevice handle = 0;
+    int atomics = 0;
+    return driver().cuDeviceGetByPCIBusId(&handle, other.bus.data()) == CUDA_SUCCESS &&
+           driver().cuDeviceGetP2PAttribute(&atomics,
+                                            CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED,
+                                            lane_->device->handle, handle) == CUDA_SUCCESS &&
+           atomics != 0;
+  }
+
+  PeerMemory* peer_memory(std::uint64_t process) override {
+    if (!peer_memory_) peer_memory_ = open_peer_memory(*lane_->device, process);
+    const bool is_here = peer_memory_ && peer_memory_->exported().device == lane_->device->ordinal;
+    return is_here ? peer_memory_.get() : nullptr;
+  }
+
+  std::uint64_t mapped(const void* address) const override {
+    const Pinned* pinned = find_pinned(address);
+    require(pinned != nullptr, "staging memory is pinned before use");
+    return pinned->on_device(address);
+  }
 
   void pin(std::span<std::byte> memory, std::shared_ptr<const void> owner) override {
     if (find_pinned(memory.data()) != nullptr) return;
@@ -74,7 +97,7 @@ class StreamFeeder final : public Feeder {
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
-  void enqueue(const Program& program, void* handle) override {
+  void enqueue(Program& program, void* handle) override {
     auto* stream = static_cast<CUstream>(handle);
     // Unlike its handle, a stream's id is never used again.
     unsigned long long id = 0;
@@ -89,7 +112,7 @@ class StreamFeeder final : public Feeder {
     if (among_graphs) record(lane_->serial, stream);
   }
 
-  void capture(const Program& program, void* handle, std::function<void()> on_release) override {
+  void capture(Program& program, void* handle, std::function<void()> on_release) override {
     const Driver& cu = driver();
     auto* stream = static_cast<CUstream>(handle);
     if (graphs_.use_count() == 1) {
@@ -138,11 +161,6 @@ class StreamFeeder final : public Feeder {
         std::ranges::find_if(pinned_, [&](const Pinned& pinned) { return pinned.holds(address); });
     return found == pinned_.end() ? nullptr : &*found;
   }
-  CUdeviceptr mapped(const void* address) const {
-    const Pinned* pinned = find_pinned(address);
-    require(pinned != nullptr, "staging memory is pinned before use");
-    return pinned->on_device(address);
-  }
 
   MemOp wait(const std::uint32_t& word, std::uint32_t value,
              unsigned comparison = CU_STREAM_WAIT_VALUE_GEQ) const {
@@ -185,18 +203,27 @@ class StreamFeeder final : public Feeder {
     return capture_id;
   }
 
-  const SliceCopies& copies_of(const Program& program, std::uint32_t slice) {
+  SliceCopies& copies_of(const Program& program, std::uint32_t slice) {
     copies_.out.clear();
     copies_.in.clear();
+    copies_.out_kernel.reset();
+    copies_.in_kernel.reset();
     program.fill(slice, copies_);
     return copies_;
   }
 
-  void feed(const Program& program, CUstream stream, CUstream side) {
+  void feed(Program& program, CUstream stream, CUstream side) {
     longest_timeout_ = std::max(longest_timeout_, program.timeout);
+    for (const Upload& upload : program.uploads) lane_->device->upload(upload, stream);
+    if (program.alone) {
+      program.alone->arguments.call = program.call;
+      launch_plan(*program.alone, stream);
+      return;
+    }
     if (program.slices == 1 && program.may_spin) {
       const SliceCopies& copies = copies_of(program, 0);
-      if (fits_relay(copies.out) && fits_relay(copies.in)) {
+      if (!copies.out_kernel && !copies.in_kernel && fits_relay(copies.out) &&
+          fits_relay(copies.in)) {
         launch_relay(program.call, copies, stream);
         return;
       }
@@ -217,28 +244,50 @@ class StreamFeeder final : public Feeder {
   // Streams may share a hardware queue, so this order must work as a serial one: a slice goes out
   // only after all ranks have enqueued the copies in of the slice whose slot it takes.
   void pipeline(const Program& program, CUstream in, CUstream out) {
-    const std::uint32_t lead = program.depth - 2;
+    const std::uint32_t lead = std::max(program.depth, 2U) - 2;
+    const auto pace = [&](std::uint32_t point) {
+      if (program.before_wait) program.before_wait(point);
+    };
+    // What follows a kernel waits for it, and so for the other ranks' kernels.
+    const auto run = [&](const std::vector<Copy>& copies, std::optional<Launch>& kernel,
+                         CUstream stream, std::uint32_t point) {
+      enqueue_copies(copies, stream);
+      if (!kernel) return;
+      launch_plan(*kernel, stream);
+      pace(point);
+    };
     for (std::uint32_t step = 0; step < program.slices + lead; ++step) {
       if (step < program.slices) {
         if (step >= program.depth) apply(out, {wait(gates_.may_copy_out, step + 1)});
-        enqueue_copies(copies_of(program, step).out, out);
+        SliceCopies& copies = copies_of(program, step);
+        run(copies.out, copies.out_kernel, out, 3 * step);
         apply(out, {write(gates_.copied_out, step + 1)});
       }
       if (step < lead) continue;
       const std::uint32_t slice = step - lead;
-      if (program.before_wait) program.before_wait(slice);
+      pace((3 * step) + 1);
       apply(in, {wait(gates_.may_copy_in, slice + 1)});
-      enqueue_copies(copies_of(program, slice).in, in);
+      SliceCopies& copies = copies_of(program, slice);
+      run(copies.in, copies.in_kernel, in, (3 * step) + 2);
       apply(in, {write(gates_.copied_in, slice + 1)});
     }
   }
 
+  std::uint64_t patience_ns() const {
+    return std::chrono::nanoseconds((2 * longest_timeout_) + std::chrono::minutes(1)).count();
+  }
+
+  void launch_plan(Launch& kernel, CUstream stream) {
+    kernel.arguments.gates = mapped(&gates_);
+    kernel.arguments.patience_ns = patience_ns();
+    launch(lane_->device->plan, kernel.blocks, kPlanThreads, &kernel.arguments, stream);
+  }
+
   void launch_relay(std::uint32_t call, const SliceCopies& copies, CUstream stream) {
-    const auto patience = (2 * longest_timeout_) + std::chrono::minutes(1);
     RelayArguments arguments{
         .gates = reinterpret_cast<Gates*>(mapped(&gates_)),  // NOLINT(performance-no-int-to-ptr)
         .call = call,
-        .patience_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(patience).count())};
+        .patience_ns = patience_ns()};
     const auto describe = [&](const std::vector<Copy>& list, RelayBatch& batch) {
       for (const auto& [way, target, source, bytes] : list) {
         batch.copies[batch.count++] = {way == Copy::Way::kToHost ? mapped(target) : raw(target),
@@ -248,16 +297,14 @@ class StreamFeeder final : public Feeder {
     };
     describe(copies.out, arguments.out);
     describe(copies.in, arguments.in);
-    void* parameter = &arguments;
-    check(driver().cuLaunchKernel(lane_->device->relay, 1, 1, 1, kRelayThreads, 1, 1, 0, stream,
-                                  &parameter, nullptr),
-          "launch ACCL's kernel");
+    launch(lane_->device->relay, 1, kRelayThreads, &arguments, stream);
   }
 
   Gates& gates_;
   std::list<Pinned> pinned_;
   std::map<int, Lane> lanes_;
   Lane* lane_ = nullptr;
+  std::unique_ptr<PeerMemory> peer_memory_;
   SliceCopies copies_;
   std::uint32_t enqueued_ = 0;  // Counts what Gates::ended does.
   std::pair<Lane*, unsigned long long> last_stream_;

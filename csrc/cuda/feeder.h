@@ -1,15 +1,18 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "cuda/gates.h"
+#include "cuda/peer_memory.h"
 
 namespace accl::cuda {
 
@@ -22,10 +25,17 @@ struct Copy {
   std::size_t bytes = 0;
 };
 
-// One slice's copies, before the CPU's part and after it.
+struct Launch {
+  PlanArguments arguments{};  // The feeder fills in the gates, the patience and the call's number.
+  unsigned blocks = 1;
+};
+
+// One slice's work on the GPU, before the CPU's part and after it.
 struct SliceCopies {
   std::vector<Copy> out;
   std::vector<Copy> in;
+  std::optional<Launch> out_kernel;
+  std::optional<Launch> in_kernel;
 };
 
 // The stream's side of one call.
@@ -34,12 +44,21 @@ struct Program {
   std::uint32_t slices = 1;
   std::uint32_t depth = 2;
   std::function<void(std::uint32_t slice, SliceCopies&)> fill;
-  // If set, called before each wait for slice i's results is enqueued, with i. Ranks that share a
-  // hardware queue use it to let each other enqueue first what that wait depends on.
-  std::function<void(std::uint32_t slice)> before_wait;
+  std::vector<Upload> uploads;
+  // If set, this one kernel is the whole call, and `fill` is not used.
+  std::optional<Launch> alone;
+  // If set, called with a rising count before anything is enqueued that waits for other ranks.
+  // Those that share a hardware queue use it to let each other enqueue first what is waited for.
+  std::function<void(std::uint32_t point)> before_wait;
   // False where a spinning kernel would keep a peer's process off the GPU.
   bool may_spin = false;
   std::chrono::milliseconds timeout{};
+};
+
+struct GpuFacts {
+  std::uint64_t id = 0;  // Tells GPUs apart, across processes. Not zero.
+  int multiprocessors = 0;
+  std::array<char, 20> bus{};  // As "0000:07:00.0".
 };
 
 // Puts one rank's calls on CUDA streams, in one order. Only callers' threads use it, one at a time.
@@ -56,17 +75,23 @@ class Feeder {
   virtual ~Feeder() = default;
 
   virtual std::unique_ptr<Scope> enter(int device) = 0;
-  // Tells GPUs apart, across processes. Not zero.
-  virtual std::uint64_t gpu_id() const = 0;
+  virtual const GpuFacts& gpu() const = 0;
+  // As far as the driver can tell, which is not for a GPU that this process cannot see.
+  virtual bool has_nvlink_to(const GpuFacts& other) const = 0;
+  // Made on first use, on the GPU that is current then. Null on any other, or if there is no room.
+  virtual PeerMemory* peer_memory(std::uint64_t process) = 0;
 
   // Pins `memory`, unless it is pinned, and holds `owner` until no one else does.
   virtual void pin(std::span<std::byte> memory, std::shared_ptr<const void> owner) = 0;
 
+  // Where kernels find pinned memory.
+  virtual std::uint64_t mapped(const void* address) const = 0;
+
   virtual bool is_capturing(void* stream) = 0;
-  virtual void enqueue(const Program& program, void* stream) = 0;
+  virtual void enqueue(Program& program, void* stream) = 0;
   // As enqueue(), for a stream that is being captured. `on_release` runs once the graph and its
   // instances are gone, on a thread that must not call CUDA.
-  virtual void capture(const Program& program, void* stream, std::function<void()> on_release) = 0;
+  virtual void capture(Program& program, void* stream, std::function<void()> on_release) = 0;
 };
 
 // The toolkit's version and the architectures built for. Both are empty in a host-only build.

@@ -2,16 +2,13 @@
 // copies the result back. It replaces six stream operations, each of which costs as much to
 // enqueue.
 
+#pragma once
+
+#include "primitives.cuh"
 #include "relay_kernel.h"
 
 namespace accl::cuda {
 namespace {
-
-__device__ std::uint64_t now_ns() {
-  std::uint64_t time = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
 
 // The CPU opens every gate even when a call fails. The bound is for a CPU side that has stopped,
 // and ends in a fault, never in a wrong result.

@@ -37,7 +37,7 @@ extern const KernelTable kAvx512Kernels;
 #endif
 
 // The two reductions that all instruction sets leave to scalar code.
-void average_integers(DataType type, const Task& task, std::int64_t divisor);
+void average_integers(DataType type, const Task& task, std::int64_t divisor, bool wraps);
 void multiply_complex(DataType type, const Task& task);
 
 }  // namespace accl::reduce

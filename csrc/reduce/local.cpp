@@ -50,7 +50,7 @@ void reduce_local(std::span<const Buffer> inputs, const Buffer& output, Reductio
     }
   }
   reduce::combine({output.type, reduction.op, addresses, static_cast<std::byte*>(output.data),
-                   output.count, static_cast<double>(inputs.size())});
+                   output.count, static_cast<double>(inputs.size()), reduction.wraps});
 }
 
 }  // namespace accl

@@ -82,7 +82,8 @@ Kernel find_kernel(Simd simd, DataType type, ReduceOp op) {
   fail(ErrorCode::kInvalidArgument, accl::name_of(op), " has no meaning for ", accl::name_of(type));
 }
 
-// A whole number modulo 2^64, which is all that a wrapping product depends on.
+}  // namespace
+
 std::uint64_t wrapped(double factor) {
   if (!std::isfinite(factor) || factor != std::trunc(factor)) {
     fail(ErrorCode::kInvalidArgument, "integers cannot be multiplied by ", factor);
@@ -90,8 +91,6 @@ std::uint64_t wrapped(double factor) {
   const auto magnitude = static_cast<std::uint64_t>(std::fmod(std::fabs(factor), 0x1p64));
   return factor < 0 ? 0 - magnitude : magnitude;
 }
-
-}  // namespace
 
 std::string_view name_of(Simd simd) {
   return simd == Simd::kAvx512 ? "avx512" : simd == Simd::kAvx2 ? "avx2" : "portable";
@@ -128,7 +127,7 @@ void combine(const Job& job, Simd simd) {
     fail_meaningless(job.type, job.op);
   } else if (job.op == ReduceOp::kAverage) {
     require(job.divisor >= 1 && job.divisor < 0x1p63, "an average's divisor counts its inputs");
-    average_integers(job.type, task, static_cast<std::int64_t>(job.divisor));
+    average_integers(job.type, task, static_cast<std::int64_t>(job.divisor), job.wraps);
   } else {
     multiply_complex(job.type, task);
   }

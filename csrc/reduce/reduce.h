@@ -21,9 +21,13 @@ struct Job {
   // For kAverage: divides the total before it is rounded. Integers are then added without
   // overflow, and the quotient is truncated.
   double divisor = 1.0;
+  bool wraps = false;  // Lets those integers overflow before the division.
 };
 
 void combine(const Job& job);
+
+// A whole number modulo 2^64, which is all that a wrapping product depends on.
+std::uint64_t wrapped(double factor);
 
 // output = input * factor, rounded once. The two may be the same array. As in torch, the factor
 // of a float type is first rounded to the type that it is folded in.

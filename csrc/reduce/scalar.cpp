@@ -8,14 +8,15 @@ namespace accl::reduce {
 namespace {
 
 template <typename Element>
-void average(const Task& task, std::int64_t divisor) {
+void average(const Task& task, std::int64_t divisor, bool wraps) {
   using Wide = std::conditional_t<sizeof(Element) < 8, std::int64_t, __int128>;
   for (std::size_t offset = 0; offset < task.bytes; offset += sizeof(Element)) {
     Wide total = 0;
     for (std::size_t i = 0; i < task.input_count; ++i) {
       total += read<Element>(task.inputs[i] + offset);
     }
-    write(task.output + offset, static_cast<Element>(total / divisor));
+    const Wide dividend = wraps ? static_cast<Element>(total) : total;
+    write(task.output + offset, static_cast<Element>(dividend / divisor));
   }
 }
 
@@ -71,24 +72,24 @@ void multiply(const Task& task) {
 
 }  // namespace
 
-void average_integers(DataType type, const Task& task, std::int64_t divisor) {
+void average_integers(DataType type, const Task& task, std::int64_t divisor, bool wraps) {
   switch (type) {
     case DataType::kInt8:
-      return average<std::int8_t>(task, divisor);
+      return average<std::int8_t>(task, divisor, wraps);
     case DataType::kUInt8:
-      return average<std::uint8_t>(task, divisor);
+      return average<std::uint8_t>(task, divisor, wraps);
     case DataType::kInt16:
-      return average<std::int16_t>(task, divisor);
+      return average<std::int16_t>(task, divisor, wraps);
     case DataType::kUInt16:
-      return average<std::uint16_t>(task, divisor);
+      return average<std::uint16_t>(task, divisor, wraps);
     case DataType::kInt32:
-      return average<std::int32_t>(task, divisor);
+      return average<std::int32_t>(task, divisor, wraps);
     case DataType::kUInt32:
-      return average<std::uint32_t>(task, divisor);
+      return average<std::uint32_t>(task, divisor, wraps);
     case DataType::kInt64:
-      return average<std::int64_t>(task, divisor);
+      return average<std::int64_t>(task, divisor, wraps);
     case DataType::kUInt64:
-      return average<std::uint64_t>(task, divisor);
+      return average<std::uint64_t>(task, divisor, wraps);
     default:
       require(false, "the type is an integer");
   }

@@ -64,6 +64,7 @@ void CallBuilder::set_reduction(const Reduction& reduction) {
   }
   call_.signature.op = reduction.op;
   call_.factor = reduction.factor;
+  call_.wraps = reduction.wraps;
 }
 
 void CallBuilder::adopt(const Buffer& buffer, std::string_view role) {

@@ -6,6 +6,7 @@
 
 #include "base/mapping.h"
 #include "base/numbers.h"
+#include "cuda/peer_memory.h"
 #include "plan/plan.h"
 #include "runtime/call.h"
 
@@ -59,6 +60,24 @@ struct LaneMarks {
   Mark retired;  // Slices whose slots this rank has done with, on all ranks of the host.
 };
 
+// A registered buffer: see Registry. Its id is written last, and is zero while it is free.
+struct Posting {
+  // Written by the neighbour at that place, its id last.
+  struct Answer {
+    std::atomic<std::uint64_t> id;
+    std::atomic<std::uint64_t> address;
+  };
+
+  std::atomic<std::uint64_t> id;
+  cuda::Export memory;
+  std::array<Answer, cuda::kMostPeers> answers;
+};
+
+struct alignas(kCacheBlock) Postings {
+  std::atomic<std::uint64_t> version;  // Rises with each change.
+  std::array<Posting, 48> all;
+};
+
 class Board {
  public:
   static constexpr std::uint32_t kSlots = 4;
@@ -73,6 +92,7 @@ class Board {
   }
   // Set before a rank that has failed puts its large slots to another use.
   std::atomic<bool>& failed(int local) const { return header(local).failed; }
+  Postings& postings(int local) const { return header(local).postings; }
   std::byte* slots(int local) const {
     return mapping_.bytes().data() + (local * kRankBytes) + kHeaderBytes;
   }
@@ -81,8 +101,9 @@ class Board {
   struct Header {
     std::array<LaneMarks, kLaneCount> lanes;
     alignas(kCacheBlock) std::atomic<bool> failed;
+    Postings postings;
   };
-  static constexpr std::size_t kHeaderBytes = 4 * kKiB;
+  static constexpr std::size_t kHeaderBytes = 28 * kKiB;
   static constexpr std::size_t kRankBytes = kHeaderBytes + (kSlots * kSlotBytes);
   static_assert(sizeof(Header) <= kHeaderBytes && kRankBytes < kMiB);
 

@@ -16,8 +16,9 @@ BlockList::BlockList(std::span<const Buffer> buffers) {
   }
 }
 
-std::string describe_call(Collective collective, Lane lane, std::uint64_t number) {
-  return concat(lane == Lane::kDevice ? "CUDA " : "", name_of(collective), " #", number);
+std::string describe_call(const Signature& signature, Lane lane, std::uint64_t number) {
+  if (signature.root == Signature::kSetUp) return "set-up for CUDA calls";
+  return concat(lane == Lane::kDevice ? "CUDA " : "", name_of(signature.collective), " #", number);
 }
 
 }  // namespace accl::runtime

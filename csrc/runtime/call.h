@@ -26,6 +26,9 @@ struct Signature {
   ReduceOp op = ReduceOp::kSum;
   std::uint8_t rejected = 0;
 
+  // The root of the allgathers in which ranks set up for CUDA calls.
+  static constexpr std::int32_t kSetUp = -1;
+
   bool operator==(const Signature&) const = default;
   std::uint64_t hash() const;
 };
@@ -43,6 +46,9 @@ class BlockList {
     return {first_.data() + (block * first_.size()), first_.size()};
   }
 
+  // Empty if the blocks are equal, and follow each other.
+  std::span<const std::span<std::byte>> listed() const { return listed_; }
+
  private:
   std::span<std::byte> first_;
   std::vector<std::span<std::byte>> listed_;
@@ -55,6 +61,7 @@ struct Call {
   BlockList output;
   std::size_t block_bytes = 0;  // The longest block, for all_to_all.
   double factor = 1;
+  bool wraps = false;
   // For all_to_all: hashes of what this rank sends, less those of what it expects. The sum over all
   // ranks is zero if every pair agrees.
   std::uint64_t balance = 0;
@@ -69,6 +76,6 @@ struct Call {
 };
 
 // As "all_reduce #412", or "CUDA all_reduce #7".
-std::string describe_call(Collective collective, Lane lane, std::uint64_t number);
+std::string describe_call(const Signature& signature, Lane lane, std::uint64_t number);
 
 }  // namespace accl::runtime

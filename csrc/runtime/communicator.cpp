@@ -15,11 +15,6 @@ namespace {
 using runtime::CallBuilder;
 using runtime::Member;
 
-void take_place_of(Member& member, Collective collective, const std::string& reason) {
-  runtime::Call call{.signature = {.collective = collective, .rejected = 1}, .rejection = reason};
-  member.run(std::move(call), {.async = true});
-}
-
 // Runs a collective whose arguments `describe` gives.
 template <typename Describe>
 Work run(Member& member, Collective collective, const CallOptions& options,
@@ -32,7 +27,7 @@ Work run(Member& member, Collective collective, const CallOptions& options,
     call = builder.finish();
     if (call.device != kHostMemory) member.check_device(call.device);
   } catch (const Error& error) {
-    take_place_of(member, collective, error.what());
+    member.take_place_of(collective, error.what());
     fail(error.code(), member.group().place(name_of(collective)), ": ", error.what());
   }
   return member.run(std::move(call), options);
@@ -192,9 +187,35 @@ std::optional<Communicator> Communicator::split(int color, int key, std::optiona
   cards.reserve(order.size());
   for (const auto& [ignored, peer] : order) cards.push_back(parent.card(peer));
   const auto place = std::ranges::find(order, std::pair(key, rank())) - order.begin();
-  child->form(static_cast<int>(place), std::move(cards));
+  child->form(static_cast<int>(place), std::move(cards), member_->seat());
   return Communicator(std::move(child));
 }
+
+UniqueId Communicator::derive_id(std::string_view job, int first_rank) const {
+  if (first_rank < 0 || first_rank >= size()) {
+    fail(ErrorCode::kInvalidArgument, "rank ", first_rank, " is not in a group of ", size());
+  }
+  const runtime::Group& group = member_->group();
+  return runtime::Invitation::to_meet_at(group.card(first_rank), hash_text(job, group.id()),
+                                         group.topology().host_count() > 1)
+      .write();
+}
+
+void Communicator::attach_device(int device) {
+  member_->check_usable();
+  member_->attach(device);
+}
+
+std::uint64_t Communicator::register_buffer(const Buffer& buffer) {
+  member_->check_usable();
+  if (buffer.data == nullptr) {
+    fail(ErrorCode::kInvalidArgument, member_->group().place("register_buffer"),
+         ": the buffer is null");
+  }
+  return member_->register_buffer(buffer);
+}
+
+void Communicator::deregister_buffer(std::uint64_t id) { member_->deregister_buffer(id); }
 
 void Communicator::synchronize() { member_->synchronize(); }
 std::exception_ptr Communicator::error() const { return member_->group().error(); }

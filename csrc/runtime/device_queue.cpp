@@ -17,24 +17,45 @@ constexpr auto kQuarantine = std::chrono::milliseconds(1000);
 void DeviceQueue::add(std::uint32_t call, DeviceJob job) {
   Group& group = *job.group;
   job.rejections_before = group.rejections();
-  if (group.failed() && job.completion) job.completion->finish(group, group.error());
+  if (group.failed()) end_with_error(job);
   jobs_.emplace(call, std::move(job));
   count_ = jobs_.size();
 }
 
-void DeviceQueue::remove(std::uint32_t call) {
-  // A graph's last replay may have left the stream, and still be ending here.
-  if (call == current_ || call == read_gate(gates_.holder)) {
-    current_removed_ = true;
-    return;
+// A call cannot give the gates up without us, so whatever is in the log came before their holder.
+std::uint32_t DeviceQueue::next_announced() const {
+  const std::uint32_t holder = read_gate(gates_.holder);
+  const std::uint32_t logged = read_gate(gates_.log[gates_.log_taken % cuda::kLogEntries]);
+  return logged != 0 ? logged : holder;
+}
+
+bool DeviceQueue::is_announced(std::uint32_t call) const {
+  for (std::uint32_t ahead = 0; ahead < cuda::kLogEntries; ++ahead) {
+    const std::uint32_t logged =
+        read_gate(gates_.log[(gates_.log_taken + ahead) % cuda::kLogEntries]);
+    if (logged == call) return true;
+    if (logged == 0) break;
   }
-  jobs_.erase(call);
+  return call == read_gate(gates_.holder);
+}
+
+void DeviceQueue::remove(std::uint32_t call) {
+  const auto job = jobs_.find(call);
+  if (job == jobs_.end()) return;
+  job->second.removed = true;
+  if (!is_announced(call)) jobs_.erase(job);
   count_ = jobs_.size();
+}
+
+void DeviceQueue::end_with_error(const DeviceJob& job) {
+  Group& group = *job.group;
+  if (job.completion) job.completion->finish(group, group.error());
+  if (job.abort != nullptr && !group.holds_streams()) write_gate(*job.abort, 1);
 }
 
 void DeviceQueue::fail(Group& group) {
   for (const DeviceJob& job : std::views::values(jobs_)) {
-    if (job.group.get() == &group && job.completion) job.completion->finish(group, group.error());
+    if (job.group.get() == &group) end_with_error(job);
   }
 }
 
@@ -57,9 +78,9 @@ bool DeviceQueue::may_start(const Group& group) const {
 }
 
 bool DeviceQueue::is_unfinished(const Group& group) const {
-  const std::uint32_t holder = read_gate(gates_.holder);
   return std::ranges::any_of(jobs_, [&](const auto& entry) {
-    return entry.second.group.get() == &group && (entry.second.completion || entry.first == holder);
+    return entry.second.group.get() == &group &&
+           (entry.second.completion || is_announced(entry.first));
   });
 }
 
@@ -79,6 +100,8 @@ bool DeviceQueue::begin(DeviceJob& job) {
 
 // Lets a failed call's stream run to its end. Returns whether the ring can go to the next call.
 bool DeviceQueue::release(const DeviceJob& job) {
+  if (job.group->holds_streams()) return false;
+  if (job.slices == 0) return logged_call_has_ended(gates_);
   if (!failed_at_) failed_at_ = Clock::now();
   write_gate(gates_.may_copy_out, job.slices);
   write_gate(gates_.may_copy_in, job.slices);
@@ -96,15 +119,21 @@ bool DeviceQueue::release(const DeviceJob& job) {
 }
 
 void DeviceQueue::reset() {
-  const std::shared_ptr<Completion> completion = jobs_.at(current_).completion;
-  const std::shared_ptr<Group> group = jobs_.at(current_).group;
-  for (std::uint32_t* gate :
-       {&gates_.may_copy_out, &gates_.copied_out, &gates_.may_copy_in, &gates_.copied_in}) {
-    write_gate(*gate, 0);
+  const DeviceJob& job = jobs_.at(current_);
+  const std::shared_ptr<Completion> completion = job.completion;
+  const std::shared_ptr<Group> group = job.group;
+  if (job.slices == 0) {
+    write_gate(gates_.log[gates_.log_taken % cuda::kLogEntries], 0);
+    write_gate(gates_.log_taken, gates_.log_taken + 1);
+  } else {
+    for (std::uint32_t* gate :
+         {&gates_.may_copy_out, &gates_.copied_out, &gates_.may_copy_in, &gates_.copied_in}) {
+      write_gate(*gate, 0);
+    }
+    write_gate(gates_.holder, 0);
   }
-  write_gate(gates_.holder, 0);
   if (completion) write_gate(gates_.ended, ++ended_);
-  if (std::exchange(current_removed_, false) || completion) jobs_.erase(current_);
+  if (completion || (job.removed && !is_announced(current_))) jobs_.erase(current_);
   count_ = jobs_.size();
   current_ = 0;
   failed_at_.reset();
@@ -115,7 +144,7 @@ bool DeviceQueue::advance() {
   if (jobs_.empty()) return false;
   if (current_ == 0) {
     // A job that is not found yet is in the engine's inbox.
-    const auto announced = jobs_.find(read_gate(gates_.holder));
+    const auto announced = jobs_.find(next_announced());
     if (announced == jobs_.end() || !begin(announced->second)) return false;
     current_ = announced->first;
     return true;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -18,9 +19,12 @@ class Group;
 struct DeviceJob {
   std::shared_ptr<Group> group;
   std::function<std::unique_ptr<Operation>()> start;
-  std::uint32_t slices = 1;
+  std::array<std::shared_ptr<const void>, 2> keeps;  // What its plan and its kernels refer to.
+  std::uint32_t* abort = nullptr;                    // Tells its kernels to give up.
+  std::uint32_t slices = 1;                          // Zero if it takes no gate, and is logged.
   std::shared_ptr<Completion> completion;  // Null if it is captured, and so may run many times.
   std::uint32_t rejections_before = 0;
+  bool removed = false;  // Its graph is gone, but a replay has yet to end here.
 };
 
 // Starts whichever job a stream announces through the gates, and resets them when it has ended.
@@ -47,6 +51,9 @@ class DeviceQueue {
 
  private:
   static bool must_wait(const DeviceJob& job);
+  static void end_with_error(const DeviceJob& job);
+  std::uint32_t next_announced() const;
+  bool is_announced(std::uint32_t call) const;
   bool begin(DeviceJob& job);
   bool release(const DeviceJob& job);
   void reset();
@@ -55,7 +62,6 @@ class DeviceQueue {
   std::map<std::uint32_t, DeviceJob> jobs_;
   std::uint32_t current_ = 0;
   bool started_ = false;
-  bool current_removed_ = false;
   std::optional<Clock::time_point> failed_at_;
   std::uint32_t ended_ = 0;
   std::atomic<std::size_t> count_{0};

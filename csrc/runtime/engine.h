@@ -48,6 +48,7 @@ class Engine {
   ~Engine();
 
   void start();
+  pthread_t thread() { return thread_.native_handle(); }
 
   // Has the driver run `task`, after those posted before. If `will_wait`, the caller goes on to
   // wait(), which saves waking the progress thread.

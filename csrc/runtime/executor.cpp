@@ -1,7 +1,6 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -16,21 +15,6 @@ namespace {
 using plan::Action;
 using State = transport::Request::State;
 
-double divisor_of(plan::Division division, int ranks) {
-  const double power = std::bit_ceil(static_cast<unsigned>(ranks));
-  switch (division) {
-    case plan::Division::kWhole:
-      return ranks;
-    case plan::Division::kEarly:
-      return power;
-    case plan::Division::kLate:
-      return ranks / power;
-    case plan::Division::kNone:
-      break;
-  }
-  return 1;
-}
-
 }  // namespace
 
 Executor::Executor(Group& group, Call call)
@@ -44,7 +28,7 @@ Executor::~Executor() {
 }
 
 std::string Executor::describe() const {
-  return describe_call(call_.signature.collective, call_.lane(), number_);
+  return describe_call(call_.signature, call_.lane(), number_);
 }
 
 void Executor::begin() {
@@ -133,7 +117,8 @@ void Executor::reduce(const plan::Step& step, std::uint32_t slice, std::size_t b
                    .inputs = inputs,
                    .output = layout_->address(step.target, slice),
                    .count = bytes / size_of(signature.type),
-                   .divisor = averages ? divisor_of(step.division, group_.size()) : 1});
+                   .divisor = averages ? divisor_of(step.division, group_.size()) : 1,
+                   .wraps = call_.wraps});
 }
 
 // A neighbour that has failed may have put its large slots to another use under us.
@@ -142,10 +127,11 @@ bool Executor::slots_are_sound() const {
 }
 
 bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) {
-  if (step.engine == plan::Engine::kFromDevice) {
+  const plan::Batch batch = batch_of(step.engine);
+  if (batch == plan::Batch::kFirst) {
     return read_gate(group_.endpoint().gates().copied_out) > slice;
   }
-  if (step.engine == plan::Engine::kToDevice) return true;  // Retiring the slice opens their gate.
+  if (batch == plan::Batch::kLast) return true;  // Retiring the slice opens their gate.
   const std::size_t bytes = layout_->length(step.extent, slice);
   if (bytes == 0 && step.extent.chunks != 0) return true;
 

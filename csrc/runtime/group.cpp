@@ -51,7 +51,13 @@ void Group::abort(const std::string& reason) {
     fail(Error(ErrorCode::kAborted, concat("group \"", config_.name, "\" was aborted by ", who,
                                            reason.empty() ? "" : ": ", reason)),
          true);
+    give_up();
   });
+}
+
+void Group::give_up() {
+  given_up_ = true;
+  endpoint_.device_queue().fail(*this);
 }
 
 std::string Group::place(std::string_view what) const {
@@ -243,6 +249,7 @@ void Group::leave() {
     end_calls(std::make_exception_ptr(
         Error(ErrorCode::kAborted, concat("group \"", config_.name, "\" is closed"))));
   }
+  give_up();
   std::vector<transport::PeerId> members;
   for (const Card& card : cards_) members.push_back(card.endpoint);
   messenger().close(id_, members);

@@ -73,6 +73,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
     return board_->marks(topology_->local_index(rank), lane);
   }
   std::byte* small_slots(int rank) const { return board_->slots(topology_->local_index(rank)); }
+  Postings& postings(int rank) const { return board_->postings(topology_->local_index(rank)); }
   const transport::Arena& arena(int rank) const;
   // Null for this rank.
   const std::shared_ptr<transport::Neighbour>& neighbour(int rank) const {
@@ -108,6 +109,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   void tick(Clock::time_point now);
   bool busy() const;
   bool closed() const { return closed_; }
+  // Whether its failed CUDA calls are to keep their streams blocked for now.
+  bool holds_streams() const { return config_.holds_streams && !given_up_; }
   // Ends every call with `error`, here and on the other ranks. Only the first failure counts.
   void fail(const Error& error, bool by_own_wish = false);
 
@@ -129,6 +132,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool advance_calls();
   bool advance_drains();
   void end_calls(const std::exception_ptr& error);
+  void give_up();
   void leave();
 
   Endpoint& endpoint_;
@@ -166,6 +170,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
   bool closed_ = false;
+  bool given_up_ = false;  // By abort() or close().
 };
 
 }  // namespace accl::runtime

@@ -1,6 +1,7 @@
 #include "runtime/member.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "accl/info.h"
@@ -18,15 +19,29 @@ std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
                                                std::chrono::years(10));
 }
 
+// Counts an endpoint's members, and returns how many endpoints have any.
+int count_rank(const Endpoint* endpoint, int change) {
+  static std::mutex mutex;
+  static auto& members = *new std::map<const Endpoint*, int>;
+  const std::scoped_lock lock(mutex);
+  if ((members[endpoint] += change) == 0) members.erase(endpoint);
+  return static_cast<int>(members.size());
+}
+
 }  // namespace
 
+int Member::ranks_in_process() { return count_rank(nullptr, 0); }
+
 Member::Member(std::shared_ptr<Endpoint> endpoint, std::uint64_t id, Config config)
-    : endpoint_(std::move(endpoint)) {
+    : endpoint_(std::move(endpoint)),
+      machine_(config.machine.empty() ? setting("ACCL_MACHINE") : config.machine) {
   const std::optional<std::chrono::milliseconds> timeout = duration_setting("ACCL_TIMEOUT");
   timeout_is_set_ = timeout.has_value();
   config.timeout = bounded(timeout.value_or(config.timeout));
   group_ = std::make_shared<Group>(endpoint_, id, std::move(config));
+  registry_ = std::make_shared<Registry>(*group_);
   endpoint_->run([&] { endpoint_->add(group_); });
+  count_rank(endpoint_.get(), 1);
 }
 
 Member::~Member() {
@@ -34,16 +49,23 @@ Member::~Member() {
     close();
   } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, which has aborted the group.
   }
+  if (!endpoint_->inherited()) count_rank(endpoint_.get(), -1);
   Endpoint::release(std::move(endpoint_));
 }
 
-void Member::form(int rank, std::vector<Card> cards) {
+std::shared_ptr<collectives::Selector> Member::make_selector(plan::Topology topology) const {
+  return std::make_shared<collectives::Selector>(
+      std::move(topology), group_->rank(),
+      collectives::Policy{setting("ACCL_ALGO"), flag_setting("ACCL_DETERMINISTIC")});
+}
+
+void Member::form(int rank, std::vector<Card> cards, std::optional<int> seat) {
   const auto formed = std::make_shared<Completion>(group_);
   endpoint_->run([&] { group_->form(rank, std::move(cards), formed); });
   Work(formed).wait();
-  selector_ = std::make_shared<collectives::Selector>(
-      group_->topology(), rank,
-      collectives::Policy{setting("ACCL_ALGO"), flag_setting("ACCL_DETERMINISTIC")});
+  seat_ = seat.value_or(group_->local_index());
+  selector_ = make_selector(group_->topology());
+  if (setting("ACCL_ALGO") == "ntrees") selector_ = make_selector(assume_links(*this));
   pacer_ = Pacer::of(*group_);
   if (rank == 0) {
     log_info(concat("group \"", group_->config().name, "\" has ", group_->size(), " ranks on ",
@@ -67,49 +89,56 @@ Work Member::run(Call call, const CallOptions& options) {
   const Signature& signature = call.signature;
   auto demand = collectives::Demand::of(
       signature.rejected != 0 ? Collective::kBarrier : signature.collective, signature.type,
-      signature.op, signature.root, call.lane() == Lane::kDevice);
+      signature.op, std::max(signature.root, 0), call.lane() == Lane::kDevice);
   demand.shape.in_place = call.in_place;
   call.timeout = timeout_of(options);
+  if (call.lane() == Lane::kDevice) {
+    if (has_rejection_) settle_rejections();
+    return run_on_gpu(std::move(call), demand, options.stream);
+  }
   {
     const std::scoped_lock lock(mutex_);
     call.plan = &selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
   }
-  if (call.lane() == Lane::kHost) {
-    auto executor = std::make_unique<Executor>(*group_, std::move(call));
-    return options.async ? run_on_host(std::move(executor), true) : run_inline(std::move(executor));
-  }
+  auto executor = std::make_unique<Executor>(*group_, std::move(call));
 
-  const Layout layout(*group_, call, Staging::kDeviceRing);
-  const cuda::Program program{
-      .slices = layout.slicing().slices,
-      .depth = layout.slicing().depth,
-      .fill = [&](std::uint32_t slice,
-                  cuda::SliceCopies& list) { layout.list_copies(slice, list); },
-      .timeout = call.timeout};
-  // The selector owns the plan, and a graph may outlive this member.
-  DeviceJob job{.start = [&group = *group_, call, plans = selector_] {
-    return std::make_unique<Executor>(group, call);
-  }};
-  return run_on_device(call.device, options.stream, program, std::move(job), true);
+  return options.async ? run_on_host(std::move(executor), true) : run_inline(std::move(executor));
 }
 
 Work Member::run(std::vector<Transfer> transfers, const CallOptions& options) {
   const std::chrono::milliseconds timeout = timeout_of(options);
-  const int device = transfers.front().buffer.device;
-  if (device == kHostMemory) {
-    return run_on_host(start_host_transfers(*group_, std::move(transfers), timeout), options.async);
+  if (transfers.front().buffer.device != kHostMemory) {
+    return run_on_gpu(std::move(transfers), timeout, options.stream);
   }
-  const auto batch = std::make_shared<const DeviceTransfers>(*group_, std::move(transfers));
-  const cuda::Program program{
-      .slices = batch->slices(),
-      .depth = DeviceTransfers::kDepth,
-      .fill = [&](std::uint32_t slice,
-                  cuda::SliceCopies& list) { batch->list_copies(slice, list); },
-      .timeout = timeout};
-  DeviceJob job{.start = [&group = *group_, batch, timeout] {
-    return start_device_transfers(group, batch, timeout);
-  }};
-  return run_on_device(device, options.stream, program, std::move(job), false);
+  return run_on_host(start_host_transfers(*group_, std::move(transfers), timeout), options.async);
+}
+
+void Member::take_place_of(Collective collective, const std::string& reason) {
+  Call call{.signature = {.collective = collective, .rejected = 1}, .rejection = reason};
+  const Work work = run(std::move(call), {.async = true});
+  const std::scoped_lock lock(mutex_);
+  rejection_ = work;
+  has_rejection_ = true;
+}
+
+// A kernel does not ask the CPU before it pairs up with the other ranks' kernels, which may be the
+// ones for the call that this rank rejected.
+void Member::settle_rejections() {
+  std::unique_lock lock(mutex_);
+  const Work work = rejection_;
+  has_rejection_ = false;
+  lock.unlock();
+  work.wait();
+}
+
+void Member::exchange_bytes(std::span<const std::byte> own, std::span<std::byte> all) {
+  run({.signature = {.count = own.size(),
+                     .root = Signature::kSetUp,
+                     .collective = Collective::kAllGather},
+       .input = {const_cast<std::byte*>(own.data()), own.size()},
+       .output = {all.data(), own.size()},
+       .block_bytes = own.size()},
+      {});
 }
 
 // A short call among ranks that arrive together is over before the engine's queue would have paid.
@@ -137,84 +166,6 @@ Work Member::run_on_host(std::unique_ptr<Operation> operation, bool async) {
       },
       !async);
   if (!async) work.wait();
-  return work;
-}
-
-void Member::check_device(int device) {
-  if (device == checked_device_) return;
-  Endpoint::Feeding& feeding = endpoint_->feeding();
-  const std::scoped_lock lock(feeding.mutex);
-  if (!feeding.feeder) feeding.feeder = cuda::Feeder::open(endpoint_->gates());
-  const auto scope = feeding.feeder->enter(device);
-  prepare(*feeding.feeder);
-  checked_device_ = device;
-}
-
-void Member::prepare(cuda::Feeder& feeder) {
-  group_->arena(group_->rank()).gpu() = feeder.gpu_id();
-  if (pinned_) return;
-  for (const int rank : group_->local_ranks()) {
-    feeder.pin(group_->arena(rank).pinned(), group_->neighbour(rank));
-  }
-  pinned_ = true;
-}
-
-// Processes take turns on a GPU, so a kernel that spins there would delay the peer that it awaits.
-bool Member::shares_gpu_with_process(std::uint64_t gpu) const {
-  return group_->has_hidden_neighbour() ||
-         std::ranges::any_of(group_->local_ranks(), [&](int rank) {
-           const std::uint64_t theirs = group_->arena(rank).gpu();
-           return group_->card(rank).process != endpoint_->card().process &&
-                  (theirs == 0 || theirs == gpu);
-         });
-}
-
-Work Member::run_on_device(int device, void* stream, cuda::Program program, DeviceJob job,
-                           bool paced) {
-  Endpoint::Feeding& feeding = endpoint_->feeding();
-  const std::scoped_lock lock(feeding.mutex);
-  cuda::Feeder& feeder = *feeding.feeder;
-  const auto scope = feeder.enter(device);
-  const bool captured = feeder.is_capturing(stream);
-  Pacer* pacer = paced && !captured ? pacer_.get() : nullptr;
-  if (pacer != nullptr) {
-    pacer->arrive();
-    program.before_wait = [pacer](std::uint32_t slice) { pacer->reach(slice); };
-  }
-  program.may_spin = !shares_gpu_with_process(feeder.gpu_id());
-  if (++feeding.last_call == 0) ++feeding.last_call;
-  const std::uint32_t number = program.call = feeding.last_call;
-
-  job.group = group_;
-  job.slices = program.slices;
-  if (!captured) job.completion = std::make_shared<Completion>(group_);
-  Work work(job.completion);
-  // The endpoint lasts while its queue holds a job, so the graph's release may refer to it.
-  Endpoint* endpoint = endpoint_.get();
-  endpoint->engine().post([endpoint, number, job = std::move(job)]() mutable {
-    endpoint->device_queue().add(number, std::move(job));
-  });
-  try {
-    if (captured) {
-      feeder.capture(program, stream, [endpoint, number] {
-        endpoint->engine().post([endpoint, number] { endpoint->device_queue().remove(number); });
-      });
-    } else {
-      feeder.enqueue(program, stream);
-    }
-  } catch (const Error& error) {
-    // A stream may hold half of the call. A failed capture has run nothing.
-    if (captured) throw;
-    endpoint->run([&] {
-      endpoint->device_queue().spoil();
-      group_->fail(
-          Error(error.code(), concat(group_->place("a CUDA call"), " failed on ",
-                                     group_->describe(group_->rank()), ": ", error.what())),
-          true);
-    });
-    throw;
-  }
-  if (pacer != nullptr) pacer->leave();
   return work;
 }
 

@@ -8,8 +8,10 @@
 
 #include "accl/communicator.h"
 #include "collectives/selector.h"
+#include "plan/machine.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/kernel_calls.h"
 #include "runtime/pacer.h"
 
 namespace accl::runtime {
@@ -24,7 +26,13 @@ class Member {
   Member& operator=(const Member&) = delete;
   ~Member();
 
-  void form(int rank, std::vector<Card> cards);
+  // `seat` is the rank's GPU in an assumed machine. It defaults to its place on its host.
+  void form(int rank, std::vector<Card> cards, std::optional<int> seat = {});
+
+  // Those that are threads, and so may have kernels on a GPU at the same time.
+  static int ranks_in_process();
+  const plan::Machine& machine() const { return machine_; }
+  int seat() const { return seat_; }
 
   Group& group() const { return *group_; }
   const std::shared_ptr<Endpoint>& endpoint() const { return endpoint_; }
@@ -36,30 +44,76 @@ class Member {
   // Throws kUnsupported or kInvalidArgument unless calls can use this CUDA device.
   void check_device(int device);
 
+  // A collective, which does nothing the second time. The first CUDA collective calls it.
+  void attach(int device);
+
   Work run(Call call, const CallOptions& options);
   Work run(std::vector<Transfer> transfers, const CallOptions& options);
+  // Numbers a call that this rank has rejected, so that the others learn of it.
+  void take_place_of(Collective collective, const std::string& reason);
+  std::uint64_t register_buffer(const Buffer& buffer);
+  void deregister_buffer(std::uint64_t id);
   void synchronize();
   void close();
 
+  // A blocking allgather, for set-up.
+  template <typename Value>
+  std::vector<Value> exchange(const Value& own) {
+    std::vector<Value> all(group_->size());
+    exchange_bytes(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
+    return all;
+  }
+
+  // Calls `action` with the endpoint's feeder, locked, and with the device current.
+  template <typename Action>
+  auto with_gpu(int device, const Action& action) {
+    Endpoint::Feeding& feeding = endpoint_->feeding();
+    const std::scoped_lock lock(feeding.mutex);
+    if (!feeding.feeder) feeding.feeder = cuda::Feeder::open(endpoint_->gates());
+    const auto scope = feeding.feeder->enter(device);
+    return action(*feeding.feeder);
+  }
+
  private:
+  std::shared_ptr<collectives::Selector> make_selector(plan::Topology topology) const;
   std::chrono::milliseconds timeout_of(const CallOptions& options) const;
+  void exchange_bytes(std::span<const std::byte> own, std::span<std::byte> all);
+  void settle_rejections();
   Work run_inline(std::unique_ptr<Operation> operation);
   Work run_on_host(std::unique_ptr<Operation> operation, bool async);
-  Work run_on_device(int device, void* stream, cuda::Program program, DeviceJob job, bool paced);
-  void prepare(cuda::Feeder& feeder);
-  bool shares_gpu_with_process(std::uint64_t gpu) const;
   void drain(bool closing);
 
+  Work run_on_gpu(Call call, const collectives::Demand& demand, void* stream);
+  Work run_on_gpu(std::vector<Transfer> transfers, std::chrono::milliseconds timeout, void* stream);
+  Work enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program, DeviceJob job,
+               bool captured, bool paced);
+  void pin_neighbours(cuda::Feeder& feeder);
+  bool shares_gpu_with_process(std::uint64_t gpu) const;
+  void fail_group(std::string_view what, const Error& error, bool spoils);
+
   std::shared_ptr<Endpoint> endpoint_;
+  plan::Machine machine_;
+  int seat_ = 0;
   std::shared_ptr<Group> group_;
   bool timeout_is_set_ = false;  // By ACCL_TIMEOUT, which overrides each call's.
-  std::mutex mutex_;
-  std::shared_ptr<collectives::Selector> selector_;
   std::unique_ptr<Pacer> pacer_;
-  std::atomic<int> checked_device_{kHostMemory};
-  bool pinned_ = false;
   std::uint64_t splits_ = 0;
   std::atomic<bool> closed_{false};
+
+  std::mutex mutex_;
+  std::shared_ptr<collectives::Selector> selector_;  // For host calls.
+  Work rejection_;                                   // The latest.
+  std::atomic<bool> has_rejection_{false};
+
+  std::mutex attach_mutex_;
+  std::atomic<bool> attached_{false};
+  std::atomic<int> checked_device_{kHostMemory};
+
+  // Under the endpoint's feeding mutex.
+  std::shared_ptr<collectives::Selector> device_selector_;
+  std::shared_ptr<Registry> registry_;
+  std::shared_ptr<KernelCalls> kernels_;  // Null without peer access.
+  bool pinned_ = false;
 };
 
 }  // namespace accl::runtime

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/numbers.h"
+#include "cuda/gates.h"
 #include "runtime/call.h"
 #include "runtime/completion.h"
 
@@ -50,6 +51,11 @@ inline std::uint32_t read_gate(std::uint32_t& word) {
 }
 inline void write_gate(std::uint32_t& word, std::uint32_t value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
+}
+
+// The call whose entry is the first in the log.
+inline bool logged_call_has_ended(cuda::Gates& gates) {
+  return read_gate(gates.log_ended) != gates.log_taken;
 }
 
 }  // namespace accl::runtime

@@ -25,7 +25,7 @@ class Pacer {
   // Before the call enqueues anything, so that a sibling that is still freeing memory or loading a
   // kernel is not blocked by it. Gives up after a moment: only a running call can be diagnosed.
   void arrive();
-  void reach(std::uint32_t slice) { meet(slice + 2, false); }
+  void reach(std::uint32_t point) { meet(point + 2, false); }
   // After the call's last stream operation.
   void leave();
 

@@ -90,7 +90,7 @@ class Visit {
       fail(ErrorCode::kPeerLost, "it is not listening on this host");
     } else {
       const std::vector<transport::Address> addresses =
-          invitation_.derived ? transport::resolve(invitation_.host) : invitation_.addresses;
+          invitation_.host.empty() ? invitation_.addresses : transport::resolve(invitation_.host);
       dialer.emplace(poller_, transport::plan_routes(transport::usable_interfaces(), addresses),
                      invitation_.port, hello);
     }
@@ -148,6 +148,24 @@ Invitation Invitation::read(const UniqueId& id) {
     for (std::uint8_t& byte : std::span(address.bytes).last(packed_size(address))) {
       byte = reader.get<std::uint8_t>();
     }
+  }
+  return invitation;
+}
+
+Invitation Invitation::to_meet_at(const Card& card, std::uint64_t occasion, bool across_hosts) {
+  const auto& [low, high] = card.secret.words;
+  Invitation invitation{.token = {{hash_of(low, high, occasion), hash_of(high, low, occasion)}},
+                        .derived = true};
+  if (!across_hosts) return invitation;
+  // Nobody can be asked for a free port, so it is one below those that the kernel hands out.
+  constexpr std::uint64_t kLowestPort = 16384;
+  const auto range = port_range_setting("ACCL_PORT_RANGE");
+  invitation.port = range ? range->first : kLowestPort + (hash_of(occasion) % kLowestPort);
+  std::size_t bytes = 0;
+  for (const transport::Address& address : card.contact.addresses) {
+    bytes += 1 + packed_size(address);
+    if (bytes > kIdAddressBytes) break;
+    invitation.addresses.push_back(address);
   }
   return invitation;
 }

@@ -24,6 +24,8 @@ struct Invitation {
   std::vector<transport::Address> addresses;
 
   static Invitation read(const UniqueId& id);
+  // A derived one, for ranks that hold the card of their new rank 0.
+  static Invitation to_meet_at(const Card& card, std::uint64_t occasion, bool across_hosts);
   UniqueId write() const;
 
   std::uint64_t group_id() const;

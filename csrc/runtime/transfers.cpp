@@ -13,6 +13,10 @@ namespace {
 
 using transport::Request;
 
+// Up to here the way through host memory is as quick, and may be eager.
+constexpr std::size_t kMostStagedBytes = 128 * kKiB;
+constexpr std::uint64_t kReceiptTag = 1;
+
 bool sends(const Transfer& transfer) { return transfer.direction == Transfer::Direction::kSend; }
 
 // What the two sides compare: the count, then the tag and the type.
@@ -137,29 +141,37 @@ class DeviceBatch final : public Batch {
       : Batch(group, limit), batch_(std::move(batch)), gates_(group.endpoint().gates()) {}
 
   bool advance() override {
-    const std::uint32_t before = admitted_ + sent_ + opened_ + retired_;
+    const std::uint32_t before = admitted_ + sent_ + opened_ + taken_ + retired_;
     while (admitted_ < batch_->slices() && admitted_ - retired_ < DeviceTransfers::kDepth) {
       Flight& flight = flight_of(admitted_);
       flight.pieces = batch_->pieces(admitted_);
       flight.requests.assign(flight.pieces.size(), {});
+      flight.receipts.assign(flight.pieces.size(), {});
       post_all(flight, false);
+      post_receipts(flight, false);
       write_gate(gates_.may_copy_out, ++admitted_);
     }
     while (sent_ < admitted_ && read_gate(gates_.copied_out) > sent_)
       post_all(flight_of(sent_++), true);
     // A neighbour's pieces are read from its ring, which it gives up if it fails.
     while (opened_ < sent_ && all_done(flight_of(opened_)) && !group().neighbour_failed()) {
+      if (batch_->awaits_receipts() && opened_ + 1 == batch_->slices() && retired_ < opened_) break;
       write_gate(gates_.may_copy_in, ++opened_);
     }
-    while (retired_ < opened_ && read_gate(gates_.copied_in) > retired_) ++retired_;
+    while (taken_ < opened_ && read_gate(gates_.copied_in) > taken_)
+      post_receipts(flight_of(taken_++), true);
+    const auto is_pending = [](const Request& r) { return r.state == Request::State::kPending; };
+    while (retired_ < taken_ && std::ranges::none_of(flight_of(retired_).receipts, is_pending))
+      ++retired_;
     finished = retired_ == batch_->slices();
-    return admitted_ + sent_ + opened_ + retired_ != before;
+    return admitted_ + sent_ + opened_ + taken_ + retired_ != before;
   }
 
   bool needs(int rank) const override {
     return std::ranges::any_of(flights_, [&](const Flight& flight) {
-      return std::ranges::any_of(flight.requests,
-                                 [&](const Request& r) { return awaits(r, rank); });
+      const auto is_awaited = [&](const Request& r) { return awaits(r, rank); };
+      return std::ranges::any_of(flight.requests, is_awaited) ||
+             std::ranges::any_of(flight.receipts, is_awaited);
     });
   }
 
@@ -167,6 +179,7 @@ class DeviceBatch final : public Batch {
   struct Flight {
     std::vector<DeviceTransfers::Piece> pieces;
     std::vector<Request> requests;
+    std::vector<Request> receipts;
   };
 
   std::span<const Transfer> transfers() const override { return batch_->transfers(); }
@@ -175,8 +188,23 @@ class DeviceBatch final : public Batch {
   void post_all(Flight& flight, bool sending) {
     for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
       const DeviceTransfers::Piece& piece = flight.pieces[index];
-      if (sends(*piece.transfer) == sending)
-        post(flight.requests[index], *piece.transfer, piece.cell);
+      if (sends(*piece.transfer) != sending) continue;
+      post(flight.requests[index], *piece.transfer,
+           piece.stays_on_gpu ? std::span<std::byte>() : piece.cell);
+    }
+  }
+
+  void post_receipts(Flight& flight, bool sending) {
+    for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
+      const DeviceTransfers::Piece& piece = flight.pieces[index];
+      if (!piece.stays_on_gpu || sends(*piece.transfer) == sending) continue;
+      Request& receipt = flight.receipts[index] =
+          group().request(piece.transfer->peer, transport::Channel::kDeviceTransfer, kReceiptTag);
+      if (sending) {
+        group().messenger().send(receipt);
+      } else {
+        group().messenger().receive(receipt);
+      }
     }
   }
 
@@ -192,6 +220,7 @@ class DeviceBatch final : public Batch {
   std::uint32_t admitted_ = 0;
   std::uint32_t sent_ = 0;
   std::uint32_t opened_ = 0;
+  std::uint32_t taken_ = 0;
   std::uint32_t retired_ = 0;
 };
 
@@ -199,19 +228,39 @@ class DeviceBatch final : public Batch {
 
 // Both sides must cut alike without knowing each other's batch, so a piece is sized for a batch
 // that sends to and receives from every rank.
-DeviceTransfers::DeviceTransfers(const Group& group, std::vector<Transfer> transfers)
+DeviceTransfers::DeviceTransfers(const Group& group, std::vector<Transfer> transfers,
+                                 const PeerAccess* access)
     : ring_(group.arena(group.rank()).device_ring()),
       piece_bytes_(round_down(ring_.size() / kDepth / 2 / group.size(), 256)),
+      gpu_piece_bytes_(
+          round_down(cuda::PeerMemory::kSlotBytes / kDepth / group.local_ranks().size(), 256)),
       transfers_(std::move(transfers)) {
   std::map<std::pair<int, bool>, Course> next;
   for (const Transfer& transfer : transfers_) {
     Course& course =
         next.try_emplace({transfer.peer, sends(transfer)}, Course{next.size()}).first->second;
     course.first_slice += course.slices;
-    course.slices = std::max<std::size_t>(1, divide_up(transfer.buffer.bytes(), piece_bytes_));
+    const int peer = group.topology().local_index(transfer.peer);
+    const bool stays_on_gpu = access != nullptr && transfer.buffer.bytes() > kMostStagedBytes &&
+                              group.is_local(transfer.peer) &&
+                              (access->arguments.peers >> peer & 1) != 0;
+    course.gpu_cells = nullptr;
+    if (stays_on_gpu) {
+      const int own = group.local_index();
+      const auto [sender, receiver] = sends(transfer) ? std::pair(own, peer) : std::pair(peer, own);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      course.gpu_cells = reinterpret_cast<std::byte*>(*access->bases[sender] +
+                                                      (gpu_piece_bytes_ * kDepth * receiver));
+      // The receiver knows a piece's number, but not its slice in the sender's batch.
+      course.first_slice = round_up(course.first_slice, kDepth);
+      awaits_receipts_ |= sends(transfer);
+    }
+    course.slices = std::max<std::size_t>(
+        1, divide_up(transfer.buffer.bytes(), stays_on_gpu ? gpu_piece_bytes_ : piece_bytes_));
     courses_.push_back(course);
     slices_ = std::max(slices_, course.first_slice + course.slices);
   }
+  if (awaits_receipts_) ++slices_;
 }
 
 std::vector<DeviceTransfers::Piece> DeviceTransfers::pieces(std::uint32_t slice) const {
@@ -221,21 +270,29 @@ std::vector<DeviceTransfers::Piece> DeviceTransfers::pieces(std::uint32_t slice)
     const Course& course = courses_[index];
     if (slice < course.first_slice || slice - course.first_slice >= course.slices) continue;
     const Buffer& buffer = transfers_[index].buffer;
-    const std::size_t offset = (slice - course.first_slice) * piece_bytes_;
-    pieces.push_back({&transfers_[index], static_cast<std::byte*>(buffer.data) + offset,
-                      slot.subspan(course.cell * piece_bytes_,
-                                   std::min(piece_bytes_, buffer.bytes() - offset))});
+    const bool stays_on_gpu = course.gpu_cells != nullptr;
+    const std::size_t bytes = stays_on_gpu ? gpu_piece_bytes_ : piece_bytes_;
+    const std::size_t offset = (slice - course.first_slice) * bytes;
+    std::byte* cell =
+        stays_on_gpu ? course.gpu_cells + (slice % kDepth * bytes) : &slot[course.cell * bytes];
+    pieces.push_back({&transfers_[index],
+                      static_cast<std::byte*>(buffer.data) + offset,
+                      {cell, std::min(bytes, buffer.bytes() - offset)},
+                      stays_on_gpu});
   }
   return pieces;
 }
 
 void DeviceTransfers::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {
-  for (const auto& [transfer, on_device, cell] : pieces(slice)) {
+  using Way = cuda::Copy::Way;
+  for (const auto& [transfer, on_device, cell, stays_on_gpu] : pieces(slice)) {
     if (cell.empty()) continue;
     if (sends(*transfer)) {
-      copies.out.push_back({cuda::Copy::Way::kToHost, cell.data(), on_device, cell.size()});
+      copies.out.push_back(
+          {stays_on_gpu ? Way::kOnDevice : Way::kToHost, cell.data(), on_device, cell.size()});
     } else {
-      copies.in.push_back({cuda::Copy::Way::kToDevice, on_device, cell.data(), cell.size()});
+      copies.in.push_back(
+          {stays_on_gpu ? Way::kOnDevice : Way::kToDevice, on_device, cell.data(), cell.size()});
     }
   }
 }

@@ -8,6 +8,7 @@
 #include "accl/communicator.h"
 #include "cuda/feeder.h"
 #include "runtime/operation.h"
+#include "runtime/peer_setup.h"
 
 // Sends and receives. They take no sequence number, and so are not ordered with collectives.
 namespace accl::runtime {
@@ -19,6 +20,9 @@ std::unique_ptr<Operation> start_host_transfers(Group& group, std::vector<Transf
 
 // Cuts a batch of CUDA transfers into slices. A slice holds the next piece for each peer and
 // direction, so that a batch that sends and receives cannot block itself.
+//
+// A piece is a message between host slots. Between linked GPUs, a large transfer's pieces stay in
+// the sender's GPU slots instead: an empty message says that one is there, and a receipt frees it.
 class DeviceTransfers {
  public:
   static constexpr std::uint32_t kDepth = 4;
@@ -27,11 +31,14 @@ class DeviceTransfers {
     const Transfer* transfer;
     std::byte* on_device;
     std::span<std::byte> cell;
+    bool stays_on_gpu;
   };
 
-  DeviceTransfers(const Group& group, std::vector<Transfer> transfers);
+  DeviceTransfers(const Group& group, std::vector<Transfer> transfers, const PeerAccess* access);
 
   std::uint32_t slices() const { return slices_; }
+  // If so, the last slice is empty, and holds the stream until the GPU slots are free.
+  bool awaits_receipts() const { return awaits_receipts_; }
   std::span<const Transfer> transfers() const { return transfers_; }
   std::vector<Piece> pieces(std::uint32_t slice) const;
   void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
@@ -41,10 +48,13 @@ class DeviceTransfers {
     std::size_t cell = 0;
     std::uint32_t first_slice = 0;
     std::uint32_t slices = 0;
+    std::byte* gpu_cells = nullptr;  // The sender's, for this receiver.
   };
 
   std::span<std::byte> ring_;
   std::size_t piece_bytes_;
+  std::size_t gpu_piece_bytes_;
+  bool awaits_receipts_ = false;
   std::vector<Transfer> transfers_;
   std::vector<Course> courses_;
   std::uint32_t slices_ = 1;

@@ -39,6 +39,10 @@ std::string describe_deed(const Status& status, Lane lane, const std::vector<Sig
   if (own.rejected != 0) {
     return concat("made a bad call to ", name_of(own.collective), " (", status.rejection, ")");
   }
+  if (own.root == Signature::kSetUp) return "made its first call on a GPU buffer";
+  if (std::ranges::count(all, Signature::kSetUp, &Signature::root) != 0) {
+    return concat("called ", name_of(own.collective), " on host memory");
+  }
   if (differ(&Signature::collective) || differ(&Signature::rejected)) {
     return concat("called ", name_of(own.collective));
   }
@@ -66,7 +70,7 @@ std::optional<std::string> mismatch_within(const Group& group, const Statuses& s
     if (std::ranges::all_of(all, agrees)) continue;
     std::map<std::string, std::vector<int>> deeds;
     for (const int rank : ranks) deeds[describe_deed(statuses.at(rank), lane, all)].push_back(rank);
-    return concat(group.place(describe_call(all.front().collective, lane, number)), ": ",
+    return concat(group.place(describe_call(all.front(), lane, number)), ": ",
                   list_deeds(group, deeds));
   }
   return {};
@@ -92,10 +96,9 @@ std::optional<std::string> mismatch_across(const Group& group, const Statuses& s
       on_host.signature.rejected != 0
           ? describe_deed(host->second, Lane::kHost, {})
           : concat("called ", name_of(on_host.signature.collective), " on host memory");
-  return concat(
-      group.place(describe_call(on_device.signature.collective, Lane::kDevice, on_device.number)),
-      ": ", group.describe(host->first), " ", deed, ", ", group.describe(device->first), " called ",
-      name_of(on_device.signature.collective), " on a GPU buffer");
+  return concat(group.place(describe_call(on_device.signature, Lane::kDevice, on_device.number)),
+                ": ", group.describe(host->first), " ", deed, ", ", group.describe(device->first),
+                " called ", name_of(on_device.signature.collective), " on a GPU buffer");
 }
 
 }  // namespace
@@ -130,7 +133,7 @@ std::string find_laggards(const Group& group, const Statuses& statuses, Lane lan
       silent.push_back(rank);
     } else if (const LaneStatus& last = in(answer->second, lane); last.number < newest) {
       const std::string previous =
-          last.number == 0 ? "none" : describe_call(last.signature.collective, lane, last.number);
+          last.number == 0 ? "none" : describe_call(last.signature, lane, last.number);
       deeds[concat("did not make this call (last operation: ", previous, ")")].push_back(rank);
     }
   }

@@ -33,7 +33,10 @@ def install_and_use(source, folder, **environment):
     subprocess.run([*pip, *options, source], env={**os.environ, **environment}, check=True)
 
     (installed,) = distributions(path=[str(target)])
-    assert [need[:5] for need in installed.requires if "extra" not in need] == ["numpy"]
+    assert [need.split(">")[0] for need in installed.requires if "extra" not in need] == [
+        "numpy",
+        "nvidia-ml-py",
+    ]
     inside = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(target)}, "text": True}
     libdir = subprocess.check_output([target / "bin/accl", "info", "--libdir"], **inside)
     assert libdir == f"{target.resolve()}/accl/lib\n"

@@ -28,15 +28,15 @@ py::bytes to_bytes(const UniqueId& id) {
   return {reinterpret_cast<const char*>(id.bytes.data()), id.bytes.size()};
 }
 
-Config make_config(py::handle name, py::handle timeout) {
+Config make_config(py::handle name, py::handle timeout, const std::string& machine) {
   if (!py::isinstance<py::str>(name)) refuse("name must be a string");
-  Config config{.name = name.cast<std::string>(), .interrupt = check_signals};
+  Config config{.name = name.cast<std::string>(), .interrupt = check_signals, .machine = machine};
   config.timeout = read_timeout(timeout).value_or(config.timeout);
   return config;
 }
 
 Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle name,
-            py::handle timeout) {
+            py::handle timeout, const std::string& machine) {
   UniqueId id;
   if (!py::isinstance<py::bytes>(id_bytes) || py::len(id_bytes) != id.bytes.size()) {
     refuse("the id must be the bytes that accl.unique_id() returned");
@@ -44,21 +44,21 @@ Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle na
   std::memcpy(id.bytes.data(), PyBytes_AsString(id_bytes.ptr()), id.bytes.size());
   Joined joined;
   without_gil([&, rank = read_int(rank, "rank"), size = read_int(size, "size"),
-               config = make_config(name, timeout)] {
+               config = make_config(name, timeout, machine)] {
     joined.communicator.emplace(id, rank, size, config);
   });
   return joined;
 }
 
 py::object split(Group& group, py::handle color_argument, py::handle key_argument, py::handle name,
-                 py::handle timeout) {
+                 py::handle timeout, const std::string& machine) {
   int color = -1;
   int key = 0;
   Config config;
   try {
     if (!color_argument.is_none()) color = read_int(color_argument, "color");
     key = read_int(key_argument, "key");
-    config = make_config(name, timeout);
+    config = make_config(name, timeout, machine);
   } catch (...) {
     group.reject(Collective::kAllGather);  // The call that the other ranks' split begins with.
   }
@@ -100,6 +100,27 @@ void bind_group(py::module_& module) {
       .def_property_readonly("closed", &Group::closed)
       .def("_busy", &Group::busy)
       .def("_split", split)
+      .def("_register",
+           [](Group& self, std::uintptr_t address, std::size_t bytes, int device) {
+             // NOLINTNEXTLINE(performance-no-int-to-ptr)
+             const Buffer buffer{reinterpret_cast<void*>(address), bytes, DataType::kUInt8, device};
+             std::uint64_t id = 0;
+             self.use([&](Communicator& core) { id = core.register_buffer(buffer); });
+             return id;
+           })
+      .def("_deregister",
+           [](Group& self, std::uint64_t id) {
+             self.use([&](Communicator& core) { core.deregister_buffer(id); });
+           })
+      .def(
+          "attach_device",
+          [](Group& self, py::handle device) {
+            const int ordinal = device.is_none() ? kHostMemory : read_int(device, "device");
+            self.use([&](Communicator& core) { core.attach_device(ordinal); });
+          },
+          py::arg("device"),
+          "A collective. Finds out now, and not at the first CUDA collective, which of the ranks' "
+          "GPUs can reach each other. A rank without a GPU passes None.")
       .def("synchronize", &Group::synchronize,
            "Blocks until every call made so far has ended, and raises the group's error.")
       .def("abort", &Group::abort, py::arg("reason") = "",
@@ -153,6 +174,7 @@ PYBIND11_MODULE(_core, module) {
   bind_info(module);
   bind_group(module);
   bind_dlpack(module);
+  bind_explain(module);
   module.attr("VERSION") = ACCL_VERSION;
   module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),
              py::arg("op") = "sum", py::kw_only(), py::arg("factor") = py::none(),

@@ -49,6 +49,11 @@ struct Config {
   // is released onto the garbage that a failed call leaves. Not called for abort() or close().
   // `on_stream` says whether CUDA calls were pending, or are captured in a live graph.
   std::function<void(const Error& error, bool on_stream)> on_failure;
+  // Keeps the stream of a failed CUDA call blocked until this rank calls abort() or close(), for
+  // programs that take a stream that has finished for success.
+  bool holds_streams = false;
+  // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what the driver can tell.
+  std::string machine;
 };
 
 struct CallOptions {
@@ -132,6 +137,22 @@ class ACCL_API Communicator {
   // A collective. Ranks with the same `color` form a group, ordered by `key` and then by rank.
   // A negative color joins none. The group inherits this one's Config unless given its own.
   std::optional<Communicator> split(int color, int key, std::optional<Config> config = {});
+  // An id for a new group of some of these ranks, in which `first_rank` will be rank 0. Each rank
+  // works it out alone, so it serves after a failure too. `job` is as in UniqueId::derive.
+  UniqueId derive_id(std::string_view job, int first_rank) const;
+
+  // A collective, in which ranks find out which of their GPUs can reach each other. Without it, the
+  // first CUDA collective blocks to do that, and until then transfers go through host memory. A
+  // rank that has no GPU passes kHostMemory. One with peer access can use no other GPU afterwards.
+  void attach_device(int device);
+
+  // Lets other ranks' kernels read and write a CUDA buffer in place, in large all_reduce,
+  // all_gather and reduce_scatter calls for which every rank has registered both its buffers. It is
+  // local and only a hint: other calls, host memory, and buffers beyond a group's first 48 work as
+  // before.
+  std::uint64_t register_buffer(const Buffer& buffer);
+  // Waits for pending calls. Call it before freeing the buffer, and after any graph's last replay.
+  void deregister_buffer(std::uint64_t id);
 
   // Blocks until every call made so far, CUDA ones too, has completed; throws the group's error.
   void synchronize();

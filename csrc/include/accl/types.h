@@ -76,6 +76,9 @@ struct Reduction {
   // What kPremulSum multiplies this rank's input by. It may differ between ranks, and must be a
   // whole number for integer types.
   double factor = 1.0;
+  // For kAverage of integers: the sum overflows as kSum's does, and is then divided, which is
+  // NCCL's rule. It must be the same on all ranks.
+  bool wraps = false;
 };
 
 inline constexpr int kHostMemory = -1;

@@ -1,0 +1,4 @@
+// All kernels make one module, which is loaded before any of them can be waiting.
+
+#include "plan_kernel.cuh"
+#include "relay_kernel.cuh"

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "accl/export.h"
+#include "accl/types.h"
+
+namespace accl {
+
+// A call on paper. A rooted one has rank 0 as its root, and a reduction sums.
+struct Question {
+  Collective collective = Collective::kAllReduce;
+  std::size_t block_bytes = 0;  // One rank's block where there is one for each, else the message.
+  DataType type = DataType::kFloat32;
+  std::string machine;  // Of each host, as Config::machine. Its i-th rank is on the i-th GPU.
+  int ranks_per_host = 1;
+  int hosts = 1;
+  bool on_device = false;
+};
+
+// All times and volumes are modelled.
+struct Explanation {
+  struct Bid {
+    std::string algorithm;  // A value of ACCL_ALGO.
+    std::string description;
+    double seconds = 0;
+  };
+  struct Link {
+    std::string kind;  // "nvlink", "nvswitch", "pcie", "network" or "memory".
+    int source = -1;  // A GPU's place on the first host, or -1 for the switch, the host or the NIC.
+    int target = -1;
+    int lanes = 1;
+    double bytes = 0;
+  };
+  struct Tree {
+    double share = 0;  // Of the whole message.
+    int root = 0;
+    std::vector<std::pair<int, int>> edges;  // A parent and its child.
+  };
+
+  std::vector<Bid> bids;  // The chosen one first.
+  double bound_seconds = 0;
+  Link busiest_link;        // The one that is busy for longest.
+  std::vector<Tree> trees;  // If the chosen algorithm is N-trees.
+};
+
+// What the selector would do under the present settings. It needs no GPU and no other rank.
+ACCL_API Explanation explain(const Question& question);
+
+}  // namespace accl

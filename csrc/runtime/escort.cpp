@@ -1,0 +1,69 @@
+#include "runtime/escort.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/endpoint.h"
+#include "runtime/group.h"
+
+namespace accl::runtime {
+
+Escort::Escort(Group& group, Call call, std::uint32_t rounds)
+    : Operation(call.timeout), group_(group), call_(std::move(call)), rounds_(rounds) {}
+
+std::string Escort::describe() const {
+  return describe_call(call_.signature, Lane::kDevice, number_);
+}
+
+bool Escort::has_retired(int rank) const {
+  return group_.marks(rank, Lane::kDevice).retired.reached(number_ + 1, 0);
+}
+
+bool Escort::needs(int rank) const {
+  return agreement_ && group_.is_local(rank) && !has_retired(rank);
+}
+
+bool Escort::advance_rounds() {
+  cuda::Gates& gates = group_.endpoint().gates();
+  const std::uint32_t before = run_ + met_;
+  if (run_ == met_ && read_gate(gates.copied_out) > run_) {
+    group_.marks(group_.rank(), Lane::kDevice).signals[0].set(number_, ++run_);
+  }
+  // In an all_to_all, a rank with less to move has fewer rounds.
+  const auto has_run = [&](int rank) {
+    return group_.marks(rank, Lane::kDevice).signals[0].reached(number_, run_) || has_retired(rank);
+  };
+  // A neighbour that has failed may have put its slots to another use under us.
+  if (met_ < run_ && agreed() && std::ranges::all_of(group_.local_ranks(), has_run) &&
+      !group_.neighbour_failed()) {
+    write_gate(gates.may_copy_in, ++met_);
+    write_gate(gates.may_copy_out, met_ + 1);
+  }
+  finished = read_gate(gates.copied_in) == rounds_;
+  return run_ + met_ != before;
+}
+
+bool Escort::advance() {
+  bool progressed = !agreement_;
+  if (!agreement_) {
+    LaneHistory& history = group_.history(Lane::kDevice);
+    number_ = ++history.number;
+    history.signature = call_.signature;
+    agreement_.emplace(group_, call_, number_, Tally{call_.balance, 0}, false);
+  }
+  progressed |= agreement_->advance();
+  if (!disputed && (agreement_->host_disagrees() || (agreement_->reached() && !agreed()))) {
+    disputed = true;
+    group_.health().dispute(*this, !agreement_->host_disagrees());
+  }
+  if (rounds_ != 0) {
+    progressed |= advance_rounds();
+  } else {
+    finished = agreed() && logged_call_has_ended(group_.endpoint().gates());
+  }
+  if (finished) group_.marks(group_.rank(), Lane::kDevice).retired.set(number_ + 1, 0);
+  if (progressed || finished) group_.ring_neighbours();
+  return progressed || finished;
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "runtime/agreement.h"
+#include "runtime/operation.h"
+
+namespace accl::runtime {
+
+// The CPU's side of a collective that kernels run. It numbers the call and checks its signature, so
+// that Health can explain a kernel that waits in vain.
+//
+// With no `rounds` it only follows one kernel. Otherwise the stream runs that many kernels, and
+// after each, waits until this host's ranks have all run theirs.
+class Escort final : public Operation {
+ public:
+  Escort(Group& group, Call call, std::uint32_t rounds);
+
+  bool advance() override;
+  bool needs(int rank) const override;
+  std::string describe() const override;
+  const Call* call() const override { return &call_; }
+
+ private:
+  bool agreed() const { return agreement_->reached() && agreement_->total().balance == 0; }
+  bool has_retired(int rank) const;
+  bool advance_rounds();
+
+  Group& group_;
+  Call call_;
+  std::uint32_t rounds_;
+  std::uint64_t number_ = 0;
+  std::optional<Agreement> agreement_;
+  std::uint32_t run_ = 0;
+  std::uint32_t met_ = 0;
+};
+
+}  // namespace accl::runtime

@@ -1,0 +1,229 @@
+#include "runtime/kernel_calls.h"
+
+#include <algorithm>
+
+#include "base/types.h"
+#include "reduce/reduce.h"
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+using cuda::PeerMemory;
+using plan::Engine;
+
+std::size_t knob(const char* name, std::size_t fallback) {  // KNOB
+  return getenv(name) ? atol(getenv(name)) : fallback;      // KNOB
+}  // KNOB
+
+// Less work than this for a block is not worth its flags.
+const std::size_t kBytesPerBlock = knob("K_BLOCK", 16) * kKiB;
+// Ranks on one GPU pass their slots through its L2 cache, if these stay small.
+const std::size_t kCachedSlotBytes = knob("K_SLOT", 128) * kKiB;
+const std::size_t kRegisteredFrom = knob("K_REG", 512) * kKiB;
+// These fill PCIe.
+constexpr unsigned kMostStagingBlocks = 8;
+
+std::size_t message_bytes(const Call& call, int ranks) {
+  return call.block_bytes * (has_blocks(call.signature.collective) ? ranks : 1);
+}
+
+std::uint64_t raw(const void* address) { return reinterpret_cast<std::uint64_t>(address); }
+
+void cover(cuda::Pass& pass, const plan::Slicing& slicing) {
+  pass.slices = slicing.slices;
+  pass.slice_bytes = slicing.slice_bytes;
+  pass.chunk_bytes = slicing.chunk_bytes;
+  pass.last_chunk_bytes = slicing.last_chunk_bytes;
+}
+
+void cover_one(cuda::Pass& pass, const plan::Slicing& slicing, std::uint32_t slice) {
+  const plan::Slice range = slicing.slice(slice);
+  pass.slices = 1;
+  pass.offset = range.offset;
+  pass.chunk_bytes = pass.last_chunk_bytes = range.chunk_bytes;
+}
+
+plan::Slicing cut_into(const plan::Plan& plan, const Call& call, std::size_t chunk_bytes) {
+  return plan::cut(plan, call.block_bytes, call.uneven(),
+                   {chunk_bytes * plan.cells, 2, chunk_bytes});
+}
+
+}  // namespace
+
+bool KernelCalls::may_be_registered(const Call& call, int ranks) {
+  return message_bytes(call, ranks) >= kRegisteredFrom;
+}
+
+KernelCalls::KernelCalls(const Group& group, std::shared_ptr<const PeerAccess> access,
+                         std::shared_ptr<Registry> registry)
+    : group_(group), access_(std::move(access)), registry_(std::move(registry)) {}
+
+const KernelCalls::Lowered& KernelCalls::lowered(const plan::Plan& plan, Engine engine) {
+  const auto [entry, is_new] = lowered_.try_emplace({&plan, engine});
+  Lowered& lowered = entry->second;
+  if (is_new) {
+    lowered.script = cuda::lower(plan, engine, group_.topology());
+    lowered.shelf = access_->memory->shelve(lowered.script.words);
+  }
+  return lowered;
+}
+
+std::uint64_t KernelCalls::pass_along(std::span<const std::uint64_t> words,
+                                      cuda::Program& program) {
+  const std::uint64_t target =
+      access_->memory->exported().address + PeerMemory::kPassing + passing_bytes_;
+  passing_bytes_ += round_up(words.size_bytes(), kCacheBlock);
+  require(passing_bytes_ <= PeerMemory::kPassingBytes,
+          "a call's scripts and lists fit their place");
+  program.uploads.push_back({target, words});
+  return target;
+}
+
+cuda::Pass KernelCalls::load(const Lowered& lowered, const plan::Plan& plan, bool captured,
+                             cuda::Program& program) {
+  const cuda::Script& script = lowered.script;
+  PeerMemory::Shelf* shelf = lowered.shelf;
+  const std::uint64_t address =
+      shelf != nullptr ? shelf->address : pass_along(script.words, program);
+  if (shelf != nullptr && !shelf->loaded) {
+    program.uploads.push_back({address, script.words});
+    shelf->loaded = !captured;  // A graph may never run.
+  }
+  return {.instructions = address,
+          .operands = address + (script.instructions * sizeof(cuda::Instruction)),
+          .end = script.instructions,
+          .cells = static_cast<std::uint32_t>(plan.cells)};
+}
+
+cuda::Side KernelCalls::side_of(const BlockList& blocks, std::vector<std::uint64_t>& list,
+                                cuda::Program& program) {
+  if (blocks.listed().empty()) return {raw(blocks[0].data()), blocks[0].size(), 0};
+  list.clear();
+  for (const std::span<std::byte> block : blocks.listed()) {
+    list.insert(list.end(), {raw(block.data()), block.size()});
+  }
+  return {.list = pass_along(list, program)};
+}
+
+cuda::Launch KernelCalls::begin(const Call& call, cuda::Program& program) {
+  passing_bytes_ = 0;
+  const Signature& signature = call.signature;
+  cuda::Launch launch{access_->arguments};
+  cuda::PlanArguments& arguments = launch.arguments;
+  arguments.signature = hash_of(signature.hash(), group_.id());
+  arguments.input = side_of(call.input, input_list_, program);
+  arguments.output = side_of(call.output, output_list_, program);
+  arguments.block_bytes = call.block_bytes;
+  arguments.uneven = call.uneven();
+
+  cuda::Arithmetic& arithmetic = arguments.arithmetic =
+      cuda::arithmetic_of(signature.type, signature.op);
+  if (signature.op == ReduceOp::kAverage) {
+    for (const auto division :
+         {plan::Division::kWhole, plan::Division::kEarly, plan::Division::kLate}) {
+      arithmetic.divisors[static_cast<int>(division)] =
+          static_cast<float>(divisor_of(division, group_.size()));
+    }
+  } else if (signature.op == ReduceOp::kPremulSum) {
+    arithmetic.factor = call.factor;
+    if (kind_of(signature.type) == TypeKind::kInteger)
+      arithmetic.integer_factor = reduce::wrapped(call.factor);
+  }
+  return launch;
+}
+
+void KernelCalls::offer_buffers(const Call& call, cuda::PlanArguments& arguments) {
+  registry_->refresh(*access_);
+  if (!call.input.listed().empty() || !call.output.listed().empty()) return;
+  const auto find = [&](const BlockList& blocks, Collective with_blocks) {
+    const std::size_t count = call.signature.collective == with_blocks ? group_.size() : 1;
+    return registry_->find({blocks[0].data(), count * call.block_bytes});
+  };
+  const auto inputs = find(call.input, Collective::kReduceScatter);
+  const auto outputs = find(call.output, Collective::kAllGather);
+  if (!inputs || !outputs) return;
+  std::ranges::copy(*inputs, &arguments.offered_inputs[0]);
+  std::ranges::copy(*outputs, &arguments.offered_outputs[0]);
+}
+
+void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bool captured,
+                              cuda::Program& program) {
+  const plan::Plan& plan = *call.plan;
+  cuda::Launch launch = begin(call, program);
+  cuda::PlanArguments& arguments = launch.arguments;
+  // Ranks must agree on this, and in an all_to_all they do not know each other's sizes.
+  const std::size_t most = access_->most_blocks;
+  launch.blocks = call.uneven() ? most
+                                : std::clamp<std::size_t>(
+                                      message_bytes(call, group_.size()) / kBytesPerBlock, 1, most);
+  std::size_t slot_bytes = PeerMemory::kSlotBytes / 2 / launch.blocks;
+  if (arguments.one_gpu && !access_->time_sliced)
+    slot_bytes = std::min(slot_bytes, kCachedSlotBytes);
+  const std::size_t width = std::max<std::size_t>(
+      round_down(slot_bytes / plan.cells, cuda::kColumnUnit), cuda::kColumnUnit);
+  const plan::Slicing slicing = cut_into(plan, call, width * launch.blocks);
+  const Lowered& steps = lowered(plan, Engine::kKernel);
+  arguments.pass = load(steps, plan, captured, program);
+  cover(arguments.pass, slicing);
+
+  if (access_->time_sliced) {
+    // One kernel for each round of each slice, and the CPUs meet in between.
+    const auto rounds = static_cast<std::uint32_t>(steps.script.rounds.size() - 1);
+    arguments.peers = 0;
+    program.slices = slicing.slices * rounds;
+    program.depth = 1;
+    program.fill = [launch, slicing, rounds, &steps](std::uint32_t step, cuda::SliceCopies& work) {
+      cuda::Pass& pass = work.out_kernel.emplace(launch).arguments.pass;
+      cover_one(pass, slicing, step / rounds);
+      pass.begin = steps.script.rounds[step % rounds];
+      pass.end = steps.script.rounds[(step % rounds) + 1];
+    };
+    return;
+  }
+  if (slicing.slices > cuda::kMostKernelSlices) {
+    fail(ErrorCode::kUnsupported, "a message of ", call.block_bytes,
+         " bytes is too long for a kernel");
+  }
+  if (registered != nullptr) {
+    // With no slot to fit, slices only keep a column's length within 32 bits.
+    constexpr std::size_t kMostChunkBytes = 1024 * kMiB;
+    arguments.registered =
+        load(lowered(*registered, Engine::kKernel), *registered, captured, program);
+    cover(arguments.registered, cut_into(*registered, call, kMostChunkBytes));
+    offer_buffers(call, arguments);
+  }
+  program.alone = launch;
+}
+
+void KernelCalls::add_to(const Call& call, const Layout& layout, const cuda::Feeder& feeder,
+                         bool captured, cuda::Program& program) {
+  const Lowered& first = lowered(*call.plan, Engine::kKernel);
+  const Lowered& last = lowered(*call.plan, Engine::kLateKernel);
+  if (first.script.instructions == 0 && last.script.instructions == 0) return;
+  cuda::Launch launch = begin(call, program);
+  const std::array passes{load(first, *call.plan, captured, program),
+                          load(last, *call.plan, captured, program)};
+  const std::size_t most = std::clamp(access_->most_blocks / cuda::kBanks, 1U, kMostStagingBlocks);
+
+  program.fill = [=, this, &layout, &feeder](std::uint32_t slice, cuda::SliceCopies& work) mutable {
+    layout.list_copies(slice, work);
+    launch.blocks =
+        std::clamp<std::size_t>(layout.slicing().slice(slice).chunk_bytes / (4 * kKiB), 1, most);
+    for (int place = 0; const int rank : group_.local_ranks()) {
+      launch.arguments.host_slots[place++] =
+          feeder.mapped(layout.address({plan::Space::kSlot, rank, 0}, slice));
+    }
+    for (std::uint8_t bank = 0; bank < cuda::kBanks; ++bank) {
+      if (passes[bank].end == 0) continue;
+      cuda::PlanArguments& arguments =
+          (bank == 0 ? work.out_kernel : work.in_kernel).emplace(launch).arguments;
+      arguments.bank = bank;
+      cover_one(arguments.pass = passes[bank], layout.slicing(), slice);
+      for (std::uint64_t& slots : arguments.gpu_slots)
+        slots += bank * PeerMemory::kSlotBytes / cuda::kBanks;
+    }
+  };
+}
+
+}  // namespace accl::runtime

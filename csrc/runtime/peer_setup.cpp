@@ -1,0 +1,247 @@
+#include "runtime/peer_setup.h"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <map>
+
+#include "accl/info.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "runtime/member.h"
+
+namespace accl::runtime {
+namespace {
+
+using cuda::Page;
+using cuda::PeerMemory;
+using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
+using Row = std::array<plan::Wire, plan::kMostGpus>;
+
+struct Seat {
+  cuda::GpuFacts gpu;  // Its id is zero for none.
+  int assumed = -1;    // Its GPU in an assumed machine.
+  int switch_lanes = 0;
+  int ranks_in_process = 1;
+};
+
+struct Offer {
+  cuda::Export memory;
+  int page = -1;
+};
+
+plan::Topology wired(const Group& group, const std::vector<Row>& rows) {
+  plan::Topology topology = group.topology();
+  topology.wire([&](int host) {
+    const std::span<const int> ranks = topology.ranks_on(host);
+    plan::Wiring wiring;
+    for (const int rank : ranks)
+      wiring.emplace_back(rows[rank].begin(), rows[rank].begin() + std::ssize(ranks));
+    return wiring;
+  });
+  return topology;
+}
+
+int assumed_seat(const Member& member) {
+  const plan::Machine& machine = member.machine();
+  if (!machine.assumed()) return -1;
+  if (member.seat() < std::ssize(machine.gpus())) return member.seat();
+  log_warning(concat("ACCL_TOPO_FILE lists ", machine.gpus().size(),
+                     " GPUs, which leaves none for rank ", member.group().rank()));
+  return -1;
+}
+
+bool has_assumed(const plan::Machine& machine, int seat) {
+  return machine.assumed() && seat >= 0 && seat < std::ssize(machine.gpus());
+}
+
+class Setup {
+ public:
+  Setup(Member& member, int device)
+      : member_(member), group_(member.group()), device_(device), place_(group_.local_index()) {}
+
+  PeerSetup run() {
+    Seat own{.assumed = assumed_seat(member_), .ranks_in_process = Member::ranks_in_process()};
+    if (device_ != kHostMemory)
+      own.gpu = member_.with_gpu(device_, [](cuda::Feeder& f) { return f.gpu(); });
+    if (const auto found = member_.machine().find(own.gpu.bus.data())) {
+      own.switch_lanes = member_.machine().gpus()[*found].switch_lanes;
+    }
+    seats_ = member_.exchange(own);
+    access_->time_sliced = is_time_sliced();
+    if (!is_wanted()) return {group_.topology(), nullptr};
+
+    offers_ = member_.exchange(make_offer());
+    if (access_->page) member_.with_gpu(device_, [&](cuda::Feeder&) { visit_neighbours(); });
+    member_.exchange(0);  // After this, all that neighbours wrote should have arrived.
+    Row row{};
+    if (access_->page) member_.with_gpu(device_, [&](cuda::Feeder& feeder) { judge(feeder, row); });
+    plan::Topology topology = wired(group_, member_.exchange(row));
+    // Kernels that cannot wait for each other run only plans that have no other stage.
+    if (access_->time_sliced && !topology.is_one_island()) return {group_.topology(), nullptr};
+    const bool has_peers = keep_linked(topology);
+    return {std::move(topology), has_peers ? access_ : nullptr};
+  }
+
+ private:
+  int rank_at(int place) const { return group_.local_ranks()[place]; }
+  int places() const { return static_cast<int>(group_.local_ranks().size()); }
+  const Seat& own() const { return seats_[group_.rank()]; }
+
+  bool is_time_sliced() const {
+    std::map<std::uint64_t, std::uint64_t> process_on;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const Seat& seat = seats_[rank];
+      if (seat.gpu.id == 0 || seat.assumed >= 0) continue;
+      const std::uint64_t process = group_.card(rank).process;
+      if (process_on.try_emplace(seat.gpu.id, process).first->second != process) return true;
+    }
+    return false;
+  }
+
+  // Among time-sliced ranks every kernel costs a switch of context, and copy engines do not.
+  bool is_wanted() const {
+    const std::string algorithm = setting("ACCL_ALGO");
+    if (flag_setting("NCCL_P2P_DISABLE") || algorithm == "cpu_reduce") return false;
+    return (!access_->time_sliced || algorithm == "direct") &&
+           std::ranges::count_if(seats_, [](const Seat& seat) { return seat.gpu.id != 0; }) > 1;
+  }
+
+  Pattern pattern(int from, int to) const {
+    Pattern words;
+    for (std::size_t i = 0; i < words.size(); ++i) words[i] = hash_of(group_.id(), from, to, i);
+    return words;
+  }
+  std::uint64_t page_at(int place) const {
+    return *access_->bases[place] + PeerMemory::page_offset(offers_[rank_at(place)].page);
+  }
+
+  Offer make_offer() {
+    if (device_ == kHostMemory || places() == 1 || places() > plan::kMostGpus) return {};
+    return member_.with_gpu(device_, [&](cuda::Feeder& feeder) -> Offer {
+      PeerMemory* memory = feeder.peer_memory(group_.card(group_.rank()).process);
+      std::shared_ptr<const int> page = memory != nullptr ? memory->take_page() : nullptr;
+      if (!page) return {};
+      write_gate(group_.endpoint().gates().aborted[*page], 0);
+      const std::uint64_t start = memory->exported().address + PeerMemory::page_offset(*page);
+      memory->write({start + offsetof(Page, shown), pattern(place_, place_)});
+      if (!memory->read(0, {})) return {};
+      access_->memory = memory;
+      access_->page = page;
+      return {memory->exported(), *page};
+    });
+  }
+
+  void visit_neighbours() {
+    PeerMemory& memory = *access_->memory;
+    access_->bases.resize(places());
+    access_->bases[place_] = std::make_shared<const std::uint64_t>(memory.exported().address);
+    for (int place = 0; place < places(); ++place) {
+      const Offer& offer = offers_[rank_at(place)];
+      if (place == place_ || offer.page < 0 || offer.page >= cuda::kPages) continue;
+      access_->bases[place] = memory.import(offer.memory);
+      if (!access_->bases[place]) continue;
+      memory.copy(page_at(place_) + offsetof(Page, fetched) + (place * sizeof(Pattern)),
+                  page_at(place) + offsetof(Page, shown), cuda::kProbeWords);
+      memory.write({page_at(place) + offsetof(Page, received) + (place_ * sizeof(Pattern)),
+                    pattern(place_, place)});
+    }
+    hangs_ = !memory.read(0, {});
+  }
+
+  void judge(const cuda::Feeder& feeder, Row& row) const {
+    std::array<Pattern, 2 * std::size_t{cuda::kMostPeers}> found{};  // Fetched, then received.
+    const std::span words(found[0].data(), found.size() * cuda::kProbeWords);
+    const bool answered =
+        !hangs_ && access_->memory->read(page_at(place_) + offsetof(Page, fetched), words);
+    for (int place = 0; place < places(); ++place) {
+      if (place == place_ || !access_->bases[place]) continue;
+      if (answered && found[place] == pattern(place, place) &&
+          found[cuda::kMostPeers + place] == pattern(place, place_)) {
+        row[place] = wire_to(feeder, seats_[rank_at(place)]);
+      } else {
+        log_warning(concat("peer access between the GPUs of rank ", group_.rank(), " and ",
+                           group_.describe(rank_at(place)), answered ? " loses data" : " hangs",
+                           ", and is not used; check the IOMMU and PCIe ACS"));
+      }
+    }
+  }
+
+  plan::Wire wire_to(const cuda::Feeder& feeder, const Seat& other) const {
+    const plan::Machine& machine = member_.machine();
+    if (has_assumed(machine, own().assumed) && has_assumed(machine, other.assumed)) {
+      return machine.wire(own().assumed, other.assumed);
+    }
+    if (own().gpu.id == other.gpu.id) return {true, plan::kMostLanes, true};
+    const std::optional<int> here = machine.find(own().gpu.bus.data());
+    const std::optional<int> there = machine.find(other.gpu.bus.data());
+    if (here && there) return machine.wire(*here, *there);
+    // CUDA_VISIBLE_DEVICES may hide the other GPU from this process.
+    const int lanes = std::min({own().switch_lanes, other.switch_lanes, plan::kMostLanes});
+    if (lanes > 0) return {true, static_cast<std::uint8_t>(lanes), true};
+    return {true, static_cast<std::uint8_t>(feeder.has_nvlink_to(other.gpu) ? 1 : 0)};
+  }
+
+  // Returns whether any neighbour is linked.
+  bool keep_linked(const plan::Topology& topology) {
+    if (!access_->page) return false;
+    cuda::PlanArguments& arguments = access_->arguments;
+    arguments = {.first_number = group_.id(),
+                 .tallies = access_->memory->exported().address + PeerMemory::kTallies,
+                 .page = static_cast<std::uint16_t>(*access_->page),
+                 .place = static_cast<std::uint8_t>(place_),
+                 .one_gpu = true};
+    int blocks = cuda::kMostBlocks;
+    for (int place = 0; place < places(); ++place) {
+      const Seat& seat = seats_[rank_at(place)];
+      if (seat.gpu.id == 0) continue;
+      arguments.one_gpu &= seat.gpu.id == own().gpu.id && seat.assumed < 0;
+      // Blocks wait for each other, so all that may run on a GPU at once must fit it.
+      blocks = std::min(blocks, seat.gpu.multiprocessors / std::max(1, seat.ranks_in_process));
+      const bool linked = topology.linked(group_.rank(), rank_at(place));
+      if (!linked && place != place_) {
+        access_->bases[place].reset();
+        continue;
+      }
+      if (linked) arguments.peers |= 1U << place;
+      arguments.pages[place] = page_at(place);
+      arguments.gpu_slots[place] = *access_->bases[place];
+    }
+    // Half as many fill any link, and leave more of the GPU to the user's kernels.
+    access_->most_blocks =
+        std::clamp(blocks, 1, arguments.one_gpu ? blocks + 1 : cuda::kMostBlocks / 2);
+    access_->device = device_;
+    return arguments.peers != 0;
+  }
+
+  Member& member_;
+  const Group& group_;
+  int device_;
+  int place_;
+  std::vector<Seat> seats_;
+  std::vector<Offer> offers_;
+  std::shared_ptr<PeerAccess> access_ = std::make_shared<PeerAccess>();
+  bool hangs_ = false;
+};
+
+}  // namespace
+
+PeerSetup set_up_peers(Member& member, int device) {
+  if (member.group().topology().most_per_host() == 1) return {member.group().topology(), nullptr};
+  return Setup(member, device).run();
+}
+
+plan::Topology assume_links(Member& member) {
+  const std::span<const int> local = member.group().local_ranks();
+  const std::vector<int> seats = member.exchange(assumed_seat(member));
+  const int own = seats[member.group().rank()];
+  Row row{};
+  for (std::size_t place = 0; place < std::min(local.size(), row.size()); ++place) {
+    const int other = seats[local[place]];
+    if (own >= 0 && has_assumed(member.machine(), other))
+      row[place] = member.machine().wire(own, other);
+  }
+  return wired(member.group(), member.exchange(row));
+}
+
+}  // namespace accl::runtime

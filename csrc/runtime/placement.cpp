@@ -1,0 +1,30 @@
+#include "runtime/placement.h"
+
+#include <fstream>
+
+#include "base/log.h"
+#include "base/numa.h"
+#include "runtime/endpoint.h"
+
+namespace accl::runtime {
+
+void place_near(const cuda::GpuFacts& gpu, const plan::Machine& machine, Endpoint& endpoint) {
+  int node = -1;
+  const std::optional<int> known = machine.assumed() ? std::nullopt : machine.find(gpu.bus.data());
+  if (known) {
+    const plan::Machine::Gpu& described = machine.gpus()[*known];
+    node = described.numa_node;
+    endpoint.run([&] { endpoint.network().prefer(described.nics); });
+  } else if (!(std::ifstream(concat("/sys/bus/pci/devices/", gpu.bus.data(), "/numa_node")) >>
+               node)) {
+    return;
+  }
+  if (node < 0) return;
+  const bool memory = prefer_node(endpoint.shm().arena().bytes(), node);
+  const bool thread = confine_to_node(endpoint.engine().thread(), node);
+  log_info(concat("GPU ", gpu.bus.data(), " is on NUMA node ", node,
+                  memory ? "; so is" : "; not so", " its staging memory",
+                  thread ? "; so is" : "; not so", " its progress thread"));
+}
+
+}  // namespace accl::runtime

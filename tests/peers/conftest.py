@@ -1,0 +1,31 @@
+import pytest
+
+import layouts
+
+
+@pytest.fixture(scope="module")
+def seated(tmp_path_factory):
+    """`seated(name)(function, *args)` returns every rank's result, and the log."""
+    running = {}
+
+    def get(name, device="cuda", **env):
+        layout = layouts.LAYOUTS[name]
+        layout = layout._replace(env=(*layout.env, *env.items()))
+        key = (name, *env.items())
+        if key not in running or not running[key].sound:
+            while running:
+                running.popitem()[1].close()
+            running[key] = layouts.start(layout, tmp_path_factory.mktemp("layout"))
+
+        def run(function, *args):
+            outcomes = running[key].attempt(
+                layouts.on_each_rank, layout.threads, device, function, *args, timeout=60
+            )
+            assert all(outcome.ok for outcome in outcomes), "\n".join(map(str, outcomes))
+            return [value for outcome in outcomes for value in outcome.value], outcomes[0].stderr
+
+        return run
+
+    yield get
+    for ranks in running.values():
+        ranks.close()

@@ -1,0 +1,142 @@
+"""Kernels that wait for each other: disagreements, aborts, deaths, and graphs."""
+
+import re
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import accl
+import layouts
+from places import Place, assert_works, failure_of, world
+from test_bad_calls import DISAGREEMENTS
+
+pytestmark = pytest.mark.gpu
+
+WAITING = ["one hardware queue", "threads on a mesh", "threads on bridged pairs", "processes"]
+
+
+def disagree(comm, place, name):
+    def call():
+        DISAGREEMENTS[name][1](comm, lambda n, dtype="f4": place.full(n, 1, dtype), comm.rank == 2)
+        comm.synchronize()
+
+    assert_works(comm, place)
+    failure = failure_of(call)
+    place.cupy.cuda.get_current_stream().synchronize()  # Hangs unless the kernel has given up.
+    return failure
+
+
+@pytest.mark.parametrize("name", DISAGREEMENTS)
+def test_ranks_that_disagree_get_an_error_and_their_streams_back(seated, name):
+    run = seated("one hardware queue", CUDA_DEVICE_MAX_CONNECTIONS="32")
+    for failure in run(disagree, name)[0]:
+        assert failure.kind is accl.MismatchError, failure
+        for word in DISAGREEMENTS[name][0]:
+            assert re.search(rf"(?<!\w){word}(?!\w)", failure.message), failure
+
+
+def reject_on_one_rank(comm, place):
+    def call(op="sum"):
+        comm.all_reduce(array, op)
+        comm.synchronize()
+
+    assert_works(comm, place)
+    array = place.full(8, 1)
+    if comm.rank == 1:
+        with pytest.raises(accl.InvalidArgumentError):
+            call("band")
+    return failure_of(call), place.get(array).tolist()
+
+
+def test_the_call_after_a_rejected_one_is_not_paired_with_it(seated):
+    for failure, values in seated("2 threads")(reject_on_one_rank)[0]:
+        assert failure.kind is accl.MismatchError, failure
+        assert "band" in failure.message
+        assert values == [1] * 8
+
+
+def abort_while_kernels_wait(comm, place):
+    assert_works(comm, place)
+    array = place.full(1 << 20, 1)
+    if comm.rank == 1:
+        time.sleep(1.3)  # Longer than sibling threads hold back for each other.
+        return comm.abort("enough")
+
+    def call():
+        for _ in range(3):
+            comm.all_reduce(array)
+        comm.synchronize()
+
+    assert "enough" in failure_of(call).message
+    return place.cupy.cuda.get_current_stream().synchronize()
+
+
+@pytest.mark.parametrize("name", [*WAITING, "time-sliced processes"])
+def test_an_abort_ends_the_kernels_and_a_new_group_works(seated, name):
+    seated(name)(abort_while_kernels_wait)
+    seated(name)(assert_works)
+
+
+def replay_graphs(comm, place, turns):
+    stream = place.cupy.cuda.get_current_stream()
+    small, large = place.full(100, 1), place.full(1_000_003, 1)
+    blocks = [place.full(100, 0) for _ in range(comm.size)]
+
+    def step():
+        comm.all_reduce(small, "max")
+        comm.all_reduce(large)
+        comm.all_gather(small, blocks)
+
+    comm.barrier()
+    stream.begin_capture()  # With no call before it, so the set-up happens inside the capture.
+    step()
+    graph = stream.end_capture()
+    comm.barrier()
+    for _ in range(turns):
+        graph.launch(stream)
+        stream.synchronize()
+        step()
+        assert_works(comm, place)
+    place.check(large, np.full(1_000_003, comm.size ** (2 * turns), "float32"))
+    place.check(blocks[-1], np.ones(100, "float32"))
+    comm.synchronize()
+
+
+@pytest.mark.parametrize("name", ["2 threads", *WAITING[1:], "time-sliced processes"])
+def test_graph_replays_mix_with_eager_calls(seated, name):
+    seated(name)(replay_graphs, 3)
+
+
+def outrun_the_log(comm, place):
+    array = place.full(64, comm.rank)
+    for _ in range(3000):
+        comm.all_reduce(array, "max")
+    comm.synchronize()
+    place.check(array, np.full(64, comm.size - 1, "float32"))
+
+
+def test_more_calls_than_the_log_holds(seated):
+    seated("2 threads")(outrun_the_log)
+
+
+def warm_up(me):
+    assert_works(world(me), Place("cuda"))
+
+
+def wait_for_the_dead(me):
+    place = Place("cuda")
+    work = world(me).all_reduce(place.full(1 << 20, 1), async_op=True)
+    failure = failure_of(work.wait)
+    place.cupy.cuda.Device().synchronize()
+    return failure
+
+
+def test_a_killed_rank_is_named_and_its_memory_stays_mapped(tmp_path):
+    with layouts.start(layouts.LAYOUTS["processes"], tmp_path) as ranks:
+        ranks.run(warm_up)
+        ranks.signal(1, signal.SIGKILL)
+        (failure,) = ranks.run(wait_for_the_dead, on=[0])
+        assert failure.kind is accl.PeerLostError, failure
+        assert "rank 1" in failure.message
