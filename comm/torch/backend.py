@@ -7,6 +7,7 @@ from typing import Any
 from torch._C._distributed_c10d import Store
 
 from accl import setting
+from accl.topo import core_setting
 from accl.torch import build
 from accl.torch.rendezvous import Leader, fetch_id
 
@@ -26,7 +27,7 @@ def join_group(
 ) -> Any:
     """Blocks until all the group's ranks have joined."""
     adapter = build.load()
-    config = {"name": name, "timeout": timeout, "like_gloo": like_gloo}
+    config = {"name": name, "timeout": timeout, "machine": core_setting(), "like_gloo": like_gloo}
     if rank != 0:
         seconds = float(setting("ACCL_TIMEOUT") or timeout.total_seconds())
         group_id = fetch_id(store, name, rank, seconds)

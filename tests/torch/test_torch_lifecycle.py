@@ -6,11 +6,13 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import accl
 from ranks import Ranks
 from torch_ranks import LOOPBACK, TIMEOUT, fails, join, same, sample
 
@@ -77,6 +79,17 @@ def test_wrong_ranks_are_an_error_at_start_up(shared_ranks, tmp_path, ranks, siz
 def test_one_rank_twice_is_an_error(tmp_path):
     with Ranks(3, LOOPBACK) as ranks:
         ranks.run(start_wrongly, tmp_path / "store", [0, 1, 1], [3, 3, 3], "rank 1")
+
+
+def start_on_a_bad_machine(me, path):
+    with mock.patch.dict(os.environ, ACCL_TOPO_FILE=str(path.with_name("missing.xml"))):
+        with pytest.raises(accl.InvalidArgumentError, match=r"ACCL_TOPO_FILE.*missing\.xml"):
+            start(me, path)
+        dist.distributed_c10d._world.group_count = 0
+
+
+def test_topology_file_is_read_when_a_group_is_made(shared_ranks, tmp_path):
+    shared_ranks(2, **LOOPBACK).run(start_on_a_bad_machine, tmp_path / "store")
 
 
 def name_group(me, path, backend):

@@ -25,6 +25,13 @@ void Backend::setTimeout(std::chrono::milliseconds timeout) {
   group_->set_timeout(timeout);
 }
 
+void Backend::eagerConnectSingleDevice(at::Device device) {
+  // A Gloo group inherits the default group's device, and seldom uses it.
+  if (!device.is_cuda() || group_->config().like_gloo) return;
+  with_torch_errors([&] { communicator().attach_device(device.index()); });
+  attached_ = device;
+}
+
 c10::intrusive_ptr<c10d::Backend> Backend::split(
     const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
     const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
@@ -50,6 +57,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
                                    ranks.size(), " members, but ", part->size(), " joined"));
     }
     result = c10::make_intrusive<Backend>(std::move(*part), std::move(config));
+    if (attached_) result->eagerConnectSingleDevice(*attached_);
   }
   split_store_ = c10::weak_intrusive_ptr<c10d::Store>(store);
   split_result_ = c10::weak_intrusive_ptr<c10d::Backend>(result);

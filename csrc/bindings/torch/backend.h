@@ -38,6 +38,8 @@ class Backend final : public c10d::Backend {
   // Torch asks the ranks to agree on where the count starts. Here it is 0 on all of them.
   void setSequenceNumberForGroup() override { collectives_ = 0; }
   std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
+  // Torch calls it on every member of a group that is made with `device_id=`.
+  void eagerConnectSingleDevice(at::Device device) override;
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(
       const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
@@ -133,6 +135,7 @@ class Backend final : public c10d::Backend {
   const std::shared_ptr<Group> group_;
   const c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> collectives_ = 0;
+  std::optional<at::Device> attached_;  // Torch tells a split group nothing of its device.
 
   std::atomic<std::thread::id> batch_owner_;
   Batch batch_;  // Touched only by its owner.

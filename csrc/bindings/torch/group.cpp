@@ -54,7 +54,11 @@ CudaFailure cuda_failure_from_environment() {
 }
 
 Config GroupConfig::for_core() const {
-  Config config{.name = name, .timeout = timeout, .interrupt = interrupt, .on_failure = {}};
+  Config config{.name = name,
+                .timeout = timeout,
+                .interrupt = interrupt,
+                .on_failure = {},
+                .machine = machine};
   if (cuda_failure == CudaFailure::kEndProcess) config.on_failure = end_process_if_on_stream;
   return config;
 }

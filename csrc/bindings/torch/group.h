@@ -30,6 +30,7 @@ struct GroupConfig {
   std::string name;
   std::chrono::milliseconds timeout;
   std::function<void()> interrupt;
+  std::string machine;
   // The job asked for Gloo, which it may use while a stream waits for another group's ranks.
   bool like_gloo = false;
   CudaFailure cuda_failure = cuda_failure_from_environment();

@@ -41,9 +41,12 @@ std::function<void()> signal_check() {
 // Calls `while_joining` about every 50 ms until all ranks have joined.
 c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
                                  const py::function& while_joining, const std::string& name,
-                                 milliseconds timeout, bool like_gloo) {
-  GroupConfig config{
-      .name = name, .timeout = timeout, .interrupt = signal_check(), .like_gloo = like_gloo};
+                                 milliseconds timeout, const std::string& machine, bool like_gloo) {
+  GroupConfig config{.name = name,
+                     .timeout = timeout,
+                     .interrupt = signal_check(),
+                     .machine = machine,
+                     .like_gloo = like_gloo};
   // The core keeps its Config, so the callback is lent to it for this call only.
   const auto lent = std::make_shared<py::handle>(while_joining);
   Config core = config.for_core();
@@ -84,13 +87,15 @@ void define_module(py::module_& module) {
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::options)
+      .def("_set_default_timeout", &Backend::setTimeout)
       // With `device_id=`, new_group calls this on the ranks that it leaves out, because NCCL
       // needs them to take part. Here the members meet through the store, without them.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 
   module.def("create_id", create_id);
   module.def("join", join, py::arg("id"), py::arg("rank"), py::arg("size"),
-             py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("like_gloo"));
+             py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
+             py::arg("like_gloo"));
   module.def("close_all", close_all);
 }
 
