@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "accl/communicator.h"
+#include "comm.h"
+
+namespace accl::nccl {
+
+// A checked collective, send or receive, which can be made later and on another thread.
+struct Call {
+  std::shared_ptr<Comm> comm;
+  std::optional<Collective> collective;  // Empty for a transfer.
+  Transfer transfer;
+  // Each holds all of its blocks. One that this rank does not use is empty.
+  Buffer input;
+  Buffer output;
+  int root = 0;
+  Fold fold;
+  int device = kHostMemory;
+  Stream stream = nullptr;
+
+  // Throws if the buffers cannot serve, and works out whether they are on the host or the GPU.
+  void place_buffers();
+  // Hands it to the core. A host call blocks unless `async`.
+  Work start(bool async) const;
+};
+
+}  // namespace accl::nccl

@@ -1,0 +1,167 @@
+#include "comm.h"
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <utility>
+
+#include "errors.h"
+
+namespace accl::nccl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Programs also abort as their usual way to leave. A rank whose calls end within this time leaves
+// in good order, and so does not fail the ranks that are still finishing theirs.
+constexpr auto kAbortPatience = std::chrono::milliseconds(100);
+
+}  // namespace
+
+Comm::Comm(Traits traits, std::shared_ptr<Home> home, bool claimed)
+    : traits_(std::move(traits)),
+      home_(std::move(home)),
+      claimed_(claimed),
+      deadline_(std::make_shared<Deadline>(Clock::time_point::max())),
+      detour_(traits_.device) {}
+
+Config Comm::config() const {
+  return {.name = traits_.name,
+          // NCCL has no timeout, and its programs keep their own.
+          .timeout = std::chrono::milliseconds::max(),
+          .interrupt =
+              [deadline = deadline_] {
+                if (Clock::now() < deadline->load()) return;
+                throw Error(ErrorCode::kAborted, "the communicator was aborted");
+              },
+          .on_failure =
+              [retired = home_->retired()](const Error& error, bool on_stream) {
+                *retired = true;
+                // No call is there to return the error, and the program may never poll for it.
+                if (on_stream) warn(error.what());
+              },
+          // Programs take a stream that has finished for success.
+          .holds_streams = true};
+}
+
+void Comm::form(const std::function<Communicator(Config)>& join) {
+  Communicator group = join(config());
+  agree(group);
+  core_.emplace(std::move(group));
+  if (claimed_) home_->release();
+  stage_ = Stage::kFormed;
+  if (aborted_) abort();
+}
+
+void Comm::agree(Communicator& group) {
+  const bool has_gpu = traits_.device != kHostMemory;
+  std::random_device random;
+  std::array<std::uint64_t, 2> sums{has_gpu ? 1U : 0U, (std::uint64_t{random()} << 32) | random()};
+  const Buffer buffer{sums.data(), sums.size(), DataType::kUInt64};
+  group.all_reduce(buffer, buffer);
+  all_have_gpus_ = std::cmp_equal(sums[0], group.size());
+  key_ = sums[1];
+  if (sums[0] != 0) group.attach_device(traits_.device);
+}
+
+void Comm::give_up(const std::exception_ptr& error) {
+  if (stage_ != Stage::kForming) return;
+  forming_error_ = error;
+  if (claimed_) home_->release();
+  stage_ = Stage::kStillborn;
+}
+
+Communicator& Comm::core() {
+  const Stage stage = stage_;
+  if (stage == Stage::kStillborn) std::rethrow_exception(forming_error_);
+  if (stage == Stage::kForming) check_idle();
+  return *core_;
+}
+
+Communicator& Comm::ready() {
+  check_idle();
+  if (finalized_) fail(Result::kInvalidUsage, "the communicator has been finalized");
+  return core();
+}
+
+void Comm::check_idle() const {
+  if (stage_ == Stage::kForming || background_ != 0) {
+    refuse("the communicator is not ready: end the group that made it, and poll ",
+           "ncclCommGetAsyncError until it no longer gives ncclInProgress");
+  }
+}
+
+Result Comm::state() const {
+  if (stage_ == Stage::kForming || background_ != 0) return Result::kInProgress;
+  const std::exception_ptr error = core_ ? core_->error() : forming_error_;
+  // A watchdog may still poll while the process exits.
+  if (error && !closed_) std::rethrow_exception(error);
+  return Result::kSuccess;
+}
+
+void Comm::reject(Collective collective, const std::exception_ptr& cause) noexcept {
+  try {
+    core().reject(collective, message_of(cause));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): it always throws, and the caller has `cause`.
+  }
+}
+
+void Comm::adopt(const std::shared_ptr<Comm>& child) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(children_, [](const auto& other) { return other.expired(); });
+  children_.push_back(child);
+}
+
+UniqueId Comm::next_shrunk_id(const std::vector<int>& excluded) {
+  // Excluded ranks take no part, so only shrinks with the same list can be counted alike.
+  const std::scoped_lock lock(mutex_);
+  std::string job = "shrink " + std::to_string(++shrinks_[excluded]) + " without";
+  int first = 0;
+  for (const int rank : excluded) {
+    job += " " + std::to_string(rank);
+    if (rank == first) ++first;
+  }
+  return core().derive_id(job, first);
+}
+
+void Comm::finalize() {
+  finalized_ = true;
+  core().synchronize();
+}
+
+void Comm::cancel() {
+  *home_->retired() = true;
+  core().abort();
+}
+
+void Comm::limit_waits(std::chrono::milliseconds patience) { *deadline_ = Clock::now() + patience; }
+
+void Comm::close() {
+  closed_ = true;
+  if (stage_ != Stage::kFormed) return;
+  try {
+    core_->close();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kAborted) throw;  // Otherwise patience has run out.
+  }
+}
+
+void Comm::abort() {
+  aborted_ = true;
+  if (stage_ != Stage::kFormed) {
+    limit_waits({});  // If the group forms all the same, form() comes back here.
+    return;
+  }
+  *home_->retired() = true;
+  limit_waits(kAbortPatience);
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& adopted : children_) {
+      const std::shared_ptr<Comm> child = adopted.lock();
+      if (child && child->stage_ == Stage::kForming) child->abort();
+    }
+  }
+  close();
+}
+
+}  // namespace accl::nccl

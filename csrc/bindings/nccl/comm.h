@@ -1,0 +1,107 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "accl/communicator.h"
+#include "gpu.h"
+#include "home.h"
+#include "ops.h"
+
+namespace accl::nccl {
+
+struct Traits {
+  int device = kHostMemory;
+  bool blocking = true;
+  std::string name = "nccl";
+};
+
+// What an ncclComm_t stands for. It exists before its group has formed, and if that fails.
+class Comm {
+ public:
+  // If `claimed`, the home is released once forming has ended either way.
+  Comm(Traits traits, std::shared_ptr<Home> home, bool claimed);
+
+  const Traits& traits() const { return traits_; }
+  const std::shared_ptr<Home>& home() const { return home_; }
+  Ops& ops() { return ops_; }
+  gpu::Detour& detour() { return detour_; }
+
+  // A collective: `join` makes the group with the Config that it is given.
+  void form(const std::function<Communicator(Config)>& join);
+  // For a communicator that will never form.
+  void give_up(const std::exception_ptr& error);
+
+  // Throws unless the group has formed. It may have failed since.
+  Communicator& core();
+  // As core(), but also throws if the communicator is busy or finalized.
+  Communicator& ready();
+  // Throws if a non-blocking call on it has not ended.
+  void check_idle() const;
+  // Marks the start and the end of a call that its caller does not wait for.
+  void begin_background() { ++background_; }
+  void end_background() { --background_; }
+  // For ncclCommGetAsyncError: throws its error, if it has one.
+  Result state() const;
+
+  // These two are known once it has formed, and are the same on all ranks.
+  std::uint64_t key() const { return key_; }
+  bool all_have_gpus() const { return all_have_gpus_; }
+
+  // Takes the place of a collective that this rank will not make, so that the others get an error.
+  void reject(Collective collective, const std::exception_ptr& cause) noexcept;
+  // Has abort() end the forming of `child`, in which a call on this communicator may be blocked.
+  void adopt(const std::shared_ptr<Comm>& child);
+  // The same on all survivors, and new each time. `excluded` is sorted.
+  UniqueId next_shrunk_id(const std::vector<int>& excluded);
+
+  void finalize();
+  // Fails the group on all ranks, and ends its calls.
+  void cancel();
+  // Aborts whatever is still waiting after `patience`.
+  void limit_waits(std::chrono::milliseconds patience);
+  void close();
+  // Ends its calls and leaves, from any thread and at any stage.
+  void abort();
+
+ private:
+  enum class Stage : std::uint8_t { kForming, kFormed, kStillborn };
+  using Deadline = std::atomic<std::chrono::steady_clock::time_point>;
+
+  Config config() const;
+  void agree(Communicator& group);
+
+  Traits traits_;
+  std::shared_ptr<Home> home_;
+  bool claimed_;
+  std::shared_ptr<Deadline> deadline_;
+  Ops ops_;
+  gpu::Detour detour_;
+
+  // Written before `stage_` leaves kForming, and never after.
+  std::optional<Communicator> core_;
+  std::exception_ptr forming_error_;
+  std::uint64_t key_ = 0;
+  bool all_have_gpus_ = false;
+
+  std::atomic<Stage> stage_ = Stage::kForming;
+  std::atomic<int> background_ = 0;
+  std::atomic<bool> finalized_ = false;
+  std::atomic<bool> aborted_ = false;
+  std::atomic<bool> closed_ = false;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Comm>> children_;
+  std::map<std::vector<int>, int> shrinks_;
+};
+
+}  // namespace accl::nccl

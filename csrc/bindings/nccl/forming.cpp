@@ -1,0 +1,241 @@
+// The entry points that make communicators.
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "accl/info.h"
+#include "group.h"
+#include "handles.h"
+
+namespace accl::nccl {
+namespace {
+
+// The other fields tune NVIDIA's kernels and transports.
+Traits traits_from(const Options* options, Traits traits) {
+  if (options == nullptr) return traits;
+  if (options->magic != kConfigMagic || options->size < offsetof(Options, cluster_size)) {
+    refuse("the config was not set up with NCCL_CONFIG_INITIALIZER");
+  }
+  if (options->blocking != kUnset && options->blocking != 0 && options->blocking != 1) {
+    refuse("the config's blocking must be 0 or 1, not ", options->blocking);
+  }
+  traits.blocking = options->blocking != 0;
+  if (options->size >= sizeof(Options) && options->name != nullptr) traits.name = options->name;
+  return traits;
+}
+
+int usable_gpus() {
+  static const bool kBuiltWithCuda = !build_info().cuda_toolkit.empty();
+  return kBuiltWithCuda ? gpu::count() : 0;
+}
+
+Traits default_traits() { return {.device = usable_gpus() == 0 ? kHostMemory : gpu::current()}; }
+
+void check_size(int size) {
+  if (size < 1) refuse("a communicator needs at least one rank, not ", size);
+}
+
+// The chore of joining a group at its meeting point, which runs on the thread of a claimed home.
+Chore joining(Traits traits, std::shared_ptr<Home> home, std::function<Communicator(Config)> join) {
+  const auto comm = std::make_shared<Comm>(std::move(traits), std::move(home), true);
+  return {.comm = comm,
+          .child = comm,
+          .blocking = comm->traits().blocking,
+          .run = [&comm = *comm, join = std::move(join)] {
+            comm.home()->maker().post([&] { comm.form(join); }).get();
+          }};
+}
+
+Chore joining(Traits traits, std::shared_ptr<Home> home, const UniqueId& id, int rank, int size) {
+  return joining(std::move(traits), std::move(home), [id, rank, size](Config config) {
+    return Communicator(id, rank, size, std::move(config));
+  });
+}
+
+// Hands out the handles first, so that another thread can abort a start-up that blocks.
+Result make(std::vector<Chore> chores, Handle* places) {
+  std::vector<Handle> made;
+  for (const Chore& chore : chores) {
+    made.push_back(chore.child ? handles::add(chore.child) : nullptr);
+  }
+  std::ranges::copy(made, places);
+  try {
+    return group::submit(std::move(chores));
+  } catch (...) {
+    std::fill_n(places, made.size(), nullptr);
+    for (Handle handle : made) handles::remove(handle);
+    throw;
+  }
+}
+
+Handle* cleared(Handle* place) {
+  *non_null(place, "the place for the communicator") = nullptr;
+  return place;
+}
+
+Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
+                 const Options* options) {
+  check_rank(rank, size, "rank");
+  Traits traits = traits_from(options, default_traits());
+  const UniqueId id{ids.front().bytes};
+  // One meeting point serves any number of ranks. Each of the others closes when a rank has come.
+  const UniqueId spare = std::cmp_less(rank, ids.size()) ? UniqueId{ids[rank].bytes} : id;
+  const auto join = [=](Config config) {
+    std::optional<Communicator> alone;
+    FirstError().attempt([&] {
+      if (spare.bytes != id.bytes)
+        alone.emplace(spare, 0, 1, Config{.interrupt = config.interrupt});
+    });
+    return Communicator(id, rank, size, std::move(config));
+  };
+  std::shared_ptr<Home> home = Home::claim(traits.device);
+  return make({joining(std::move(traits), std::move(home), join)}, place);
+}
+
+Traits traits_of_child(const Comm& parent, const Options* options, const std::string& suffix) {
+  Traits traits = parent.traits();
+  traits.name += "/" + suffix;
+  return traits_from(options, std::move(traits));
+}
+
+std::vector<int> sorted_exclusions(const int* list, int count, const Communicator& core) {
+  if (count < 0) refuse("the number of ranks to exclude is ", count);
+  if (count != 0) non_null(list, "the list of ranks to exclude");
+  std::vector<int> excluded(list, list + count);
+  std::ranges::sort(excluded);
+  for (const int rank : excluded) {
+    check_rank(rank, core.size(), "excluded rank");
+    if (rank == core.rank()) refuse("rank ", rank, " is excluded, so it must not make this call");
+  }
+  if (const auto twice = std::ranges::adjacent_find(excluded); twice != excluded.end()) {
+    refuse("rank ", *twice, " is excluded twice");
+  }
+  return excluded;
+}
+
+}  // namespace
+
+Result ncclGetUniqueId(Id* id) {
+  return guarded(__func__, [&] {
+    non_null(id, "the place for the id");
+    id->bytes = UniqueId::create().bytes;
+  });
+}
+
+Result ncclCommInitRank(Handle* comm, int size, Id id, int rank) {
+  return group::member(__func__, [&] {
+    cleared(comm);
+    check_size(size);
+    return init_rank(comm, size, rank, {&id, 1}, nullptr);
+  });
+}
+
+Result ncclCommInitRankConfig(Handle* comm, int size, Id id, int rank, const Options* options) {
+  return group::member(__func__, [&] {
+    cleared(comm);
+    check_size(size);
+    return init_rank(comm, size, rank, {&id, 1}, options);
+  });
+}
+
+Result ncclCommInitRankScalable(Handle* comm, int size, int rank, int id_count, const Id* ids,
+                                const Options* options) {
+  return group::member(__func__, [&] {
+    cleared(comm);
+    check_size(size);
+    if (id_count < 1 || id_count > size) {
+      refuse("there must be 1 to ", size, " unique ids, not ", id_count);
+    }
+    return init_rank(comm, size, rank, std::span(non_null(ids, "the list of ids"), id_count),
+                     options);
+  });
+}
+
+Result ncclCommInitAll(Handle* comms, int size, const int* devices) {
+  return group::member(__func__, [&] {
+    non_null(comms, "the place for the communicators");
+    check_size(size);
+    const int gpus = usable_gpus();
+    std::vector<int> chosen;
+    for (int rank = 0; rank < size; ++rank) {
+      const int device = devices != nullptr ? devices[rank] : gpus == 0 ? kHostMemory : rank;
+      if (device < kHostMemory || device >= gpus) {
+        refuse("rank ", rank, " is to use GPU ", device, ", but ACCL can use ", gpus, " GPUs here");
+      }
+      chosen.push_back(device);
+    }
+    const UniqueId id = UniqueId::create();
+    std::vector<Chore> chores;
+    for (int rank = 0; rank < size; ++rank) {
+      chores.push_back(joining({chosen[rank]}, Home::claim(chosen[rank]), id, rank, size));
+    }
+    return make(std::move(chores), comms);
+  });
+}
+
+Result ncclCommSplit(Handle comm, int color, int key, Handle* child, const Options* options) {
+  return group::member(__func__, [&] {
+    Chore chore{.comm = handles::find(comm), .collective = Collective::kAllGather};
+    Comm& parent = *chore.comm;
+    Communicator& core = parent.ready();
+    try {
+      cleared(child);
+      if (color < kNoColor) refuse("the color must be NCCL_SPLIT_NOCOLOR or at least 0: ", color);
+      Traits traits = traits_of_child(parent, options, std::to_string(color));
+      if (color != kNoColor) {
+        chore.child = std::make_shared<Comm>(std::move(traits), parent.home(), false);
+        parent.adopt(chore.child);
+      }
+    } catch (...) {
+      chore.drop(std::current_exception());
+      throw;
+    }
+    chore.blocking = parent.traits().blocking;
+    chore.run = [&core, made = chore.child.get(), color, key] {
+      if (made == nullptr) {
+        core.split(color, key);
+      } else {
+        made->form([&](Config config) { return *core.split(color, key, std::move(config)); });
+      }
+    };
+    return make({std::move(chore)}, child);
+  });
+}
+
+// The parent may have failed, so the survivors meet anew.
+Result ncclCommShrink(Handle comm, const int* excluded, int excluded_count, Handle* child,
+                      const Options* options, int flags) {
+  return group::member(__func__, [&] {
+    const std::shared_ptr<Comm> parent = handles::find(comm);
+    const Communicator& core = parent->ready();
+    cleared(child);
+    if (flags != 0 && flags != kShrinkAborts) refuse(flags, " is not a shrink flag");
+    const std::vector<int> gone = sorted_exclusions(excluded, excluded_count, core);
+    Traits traits = traits_of_child(*parent, options, "shrunk");
+    if (flags == kShrinkAborts) parent->cancel();
+
+    const UniqueId id = parent->next_shrunk_id(gone);
+    const auto before = std::ranges::lower_bound(gone, core.rank()) - gone.begin();
+    std::shared_ptr<Home> home =
+        parent->home()->try_to_claim() ? parent->home() : Home::claim(traits.device);
+    Chore chore = joining(std::move(traits), std::move(home), id,
+                          core.rank() - static_cast<int>(before), core.size() - excluded_count);
+    chore.comm = parent;
+    chore.blocking = parent->traits().blocking;
+    parent->adopt(chore.child);
+    return make({std::move(chore)}, child);
+  });
+}
+
+ACCL_SECOND_NAME(ncclGetUniqueId);
+ACCL_SECOND_NAME(ncclCommInitRank);
+ACCL_SECOND_NAME(ncclCommInitRankConfig);
+ACCL_SECOND_NAME(ncclCommInitRankScalable);
+ACCL_SECOND_NAME(ncclCommInitAll);
+ACCL_SECOND_NAME(ncclCommSplit);
+ACCL_SECOND_NAME(ncclCommShrink);
+
+}  // namespace accl::nccl

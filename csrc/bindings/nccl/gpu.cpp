@@ -1,0 +1,185 @@
+#include "gpu.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "accl/types.h"
+#include "errors.h"
+
+namespace accl::nccl::gpu {
+namespace {
+
+using Context = void*;
+using Event = void*;
+
+constexpr int kMemoryTypeAttribute = 2;
+constexpr int kIsManagedAttribute = 8;
+constexpr int kOrdinalAttribute = 9;
+constexpr unsigned kDeviceMemoryType = 2;
+constexpr unsigned kNonBlockingStream = 1;
+constexpr unsigned kEventWithoutTiming = 2;
+constexpr std::uintptr_t kPerThreadStream = 2;
+
+void* library() {
+  static void* const kLibrary = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  return kLibrary;
+}
+
+// A driver function that throws when it fails.
+template <typename... Arguments>
+class Function {
+ public:
+  explicit Function(const char* name)
+      : name_(name), function_(reinterpret_cast<int (*)(Arguments...)>(dlsym(library(), name))) {}
+
+  int unchecked(Arguments... arguments) const {
+    constexpr int kNotFound = 500;
+    return function_ != nullptr ? function_(arguments...) : kNotFound;
+  }
+
+  void operator()(Arguments... arguments) const {
+    const int result = unchecked(arguments...);
+    if (result == 0) return;
+    const char* text = nullptr;
+    Function<int, const char**>("cuGetErrorString").unchecked(result, &text);
+    fail(Result::kCudaError, name_, " failed: ", text != nullptr ? text : "unknown CUDA error");
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Arguments...);
+};
+
+struct Driver {
+  Function<unsigned> start{"cuInit"};
+  Function<int*> device_count{"cuDeviceGetCount"};
+  Function<int*> context_device{"cuCtxGetDevice"};
+  Function<Context*, int> retain_context{"cuDevicePrimaryCtxRetain"};
+  Function<Context> push_context{"cuCtxPushCurrent_v2"};
+  Function<Context*> pop_context{"cuCtxPopCurrent_v2"};
+  Function<unsigned, const int*, void* const*, const void*> inspect{"cuPointerGetAttributes"};
+  Function<void**, std::size_t> allocate{"cuMemAlloc_v2"};
+  Function<void*> free{"cuMemFree_v2"};
+  Function<void*, const void*, std::size_t, Stream> copy{"cuMemcpyAsync"};
+  Function<Stream*, unsigned> create_stream{"cuStreamCreate"};
+  Function<Stream> destroy_stream{"cuStreamDestroy_v2"};
+  Function<Stream> synchronize{"cuStreamSynchronize"};
+  Function<Stream, int*> capture_status{"cuStreamIsCapturing"};
+  Function<Stream, Event, unsigned> await{"cuStreamWaitEvent"};
+  Function<Event*, unsigned> create_event{"cuEventCreate"};
+  Function<Event> destroy_event{"cuEventDestroy_v2"};
+  Function<Event, Stream> record{"cuEventRecord"};
+};
+
+const Driver& driver() {
+  static const Driver kDriver;
+  return kDriver;
+}
+
+Context primary_context(int device) {
+  static std::mutex mutex;
+  static auto& retained = *new std::map<int, Context>;
+  const std::scoped_lock lock(mutex);
+  Context& context = retained[device];
+  if (context == nullptr) driver().retain_context(&context, device);
+  return context;
+}
+
+// Makes a GPU current until it is destroyed.
+class Entered {
+ public:
+  explicit Entered(int device) { driver().push_context(primary_context(device)); }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+  ~Entered() {
+    Context popped = nullptr;
+    driver().pop_context.unchecked(&popped);
+  }
+};
+
+}  // namespace
+
+int count() {
+  static const int kCount = [] {
+    int found = 0;
+    if (library() != nullptr && driver().start.unchecked(0) == 0) driver().device_count(&found);
+    return found;
+  }();
+  return kCount;
+}
+
+int current() {
+  if (count() == 0) return kHostMemory;
+  int device = 0;
+  return driver().context_device.unchecked(&device) == 0 ? device : 0;
+}
+
+Memory locate(const void* pointer) {
+  if (count() == 0) return {};
+  static constexpr std::array kWanted{kMemoryTypeAttribute, kIsManagedAttribute, kOrdinalAttribute};
+  unsigned type = 0;
+  unsigned is_managed = 0;
+  int device = 0;
+  const std::array<void*, kWanted.size()> answers{&type, &is_managed, &device};
+  driver().inspect(kWanted.size(), kWanted.data(), answers.data(), pointer);
+  if (type == 0) return {};
+  const bool is_device = type == kDeviceMemoryType && is_managed == 0;
+  return {is_device ? Memory::Kind::kDevice : Memory::Kind::kReachable, device};
+}
+
+void* allocate(int device, std::size_t bytes) {
+  const Entered entered(device);
+  void* memory = nullptr;
+  driver().allocate(&memory, bytes);
+  return memory;
+}
+
+void release(int device, void* memory) {
+  const Entered entered(device);
+  driver().free(memory);
+}
+
+bool is_per_thread(Stream stream) {
+  return reinterpret_cast<std::uintptr_t>(stream) == kPerThreadStream;
+}
+
+bool is_capturing(int device, Stream stream) {
+  if (stream == nullptr) return false;  // The legacy stream cannot be captured.
+  const Entered entered(device);
+  int status = 0;
+  driver().capture_status(stream, &status);
+  return status != 0;
+}
+
+void read_after(int device, Stream stream, void* target, const void* source, std::size_t bytes) {
+  const Entered entered(device);
+  // A copy to pageable memory waits inside the driver, where it could hold up other threads.
+  driver().synchronize(stream);
+  driver().copy(target, source, bytes, stream);
+  driver().synchronize(stream);
+}
+
+Detour::~Detour() {
+  if (stream_ != nullptr) driver().destroy_stream.unchecked(stream_);
+  if (event_ != nullptr) driver().destroy_event.unchecked(event_);
+}
+
+Stream Detour::stream() {
+  if (stream_ == nullptr) {
+    const Entered entered(device_);
+    driver().create_stream(&stream_, kNonBlockingStream);
+  }
+  return stream_;
+}
+
+void Detour::order(Stream earlier, Stream later) {
+  const Entered entered(device_);
+  if (event_ == nullptr) driver().create_event(&event_, kEventWithoutTiming);
+  driver().record(event_, earlier);
+  driver().await(later, event_, 0);
+}
+
+}  // namespace accl::nccl::gpu

@@ -1,0 +1,88 @@
+// The entry points that ask about communicators, and end them.
+
+#include "group.h"
+#include "handles.h"
+
+namespace accl::nccl {
+namespace {
+
+template <typename Ask>
+Result answer(const char* function, Handle handle, int* place, const Ask& ask) {
+  return guarded(function, [&] {
+    const std::shared_ptr<Comm> comm = handles::find(handle);
+    non_null(place, "the place for the answer");
+    *place = ask(*comm);
+  });
+}
+
+}  // namespace
+
+Result ncclGetVersion(int* version) {
+  return guarded(__func__, [&] { *non_null(version, "the place for the version") = kVersion; });
+}
+
+Result ncclCommCount(Handle comm, int* size) {
+  return answer(__func__, comm, size, [](Comm& found) { return found.core().size(); });
+}
+
+Result ncclCommUserRank(Handle comm, int* rank) {
+  return answer(__func__, comm, rank, [](Comm& found) { return found.core().rank(); });
+}
+
+Result ncclCommCuDevice(Handle comm, int* device) {
+  return answer(__func__, comm, device, [](Comm& found) { return found.traits().device; });
+}
+
+Result ncclCommGetAsyncError(Handle comm, Result* state) {
+  const char* const function = __func__;
+  return guarded(function, [&] {
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    non_null(state, "the place for the answer");
+    *state = guarded(function, [&] { return found->state(); });
+  });
+}
+
+// As in NCCL, ending a null communicator succeeds: a split may have given one.
+
+Result ncclCommFinalize(Handle comm) {
+  return group::member(__func__, [&] {
+    if (comm == nullptr) return Result::kSuccess;
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    found->ready();
+    return group::submit({Chore{.comm = found,
+                                .blocking = found->traits().blocking,
+                                .run = [&ending = *found] { ending.finalize(); }}});
+  });
+}
+
+Result ncclCommDestroy(Handle comm) {
+  return group::member(__func__, [&] {
+    if (comm == nullptr) return Result::kSuccess;
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    found->check_idle();
+    return group::submit({Chore{.comm = found, .run = [comm, &ending = *found] {
+                                  ending.close();
+                                  handles::remove(comm);
+                                }}});
+  });
+}
+
+Result ncclCommAbort(Handle comm) {
+  return guarded(__func__, [&] {
+    if (comm == nullptr) return;
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    handles::remove(comm);
+    found->abort();
+  });
+}
+
+ACCL_SECOND_NAME(ncclGetVersion);
+ACCL_SECOND_NAME(ncclCommCount);
+ACCL_SECOND_NAME(ncclCommUserRank);
+ACCL_SECOND_NAME(ncclCommCuDevice);
+ACCL_SECOND_NAME(ncclCommGetAsyncError);
+ACCL_SECOND_NAME(ncclCommFinalize);
+ACCL_SECOND_NAME(ncclCommDestroy);
+ACCL_SECOND_NAME(ncclCommAbort);
+
+}  // namespace accl::nccl

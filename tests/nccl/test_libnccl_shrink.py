@@ -1,0 +1,71 @@
+import os
+import signal
+from ctypes import byref, c_void_p
+from pathlib import Path
+
+import numpy as np
+import pytest
+from libnccl import (
+    INT32,
+    REMOTE_ERROR,
+    SHRINK_ABORT,
+    SUM,
+    WITHOUT_GPUS,
+    ask,
+    assert_fails,
+    call,
+    join,
+    total,
+)
+
+from ranks import Ranks
+from test_libnccl_lifetime import sum_of_ranks
+
+
+def shrink(me, excluded, flags):
+    parent, child = me.state["comm"], c_void_p()
+    call("CommShrink", parent, np.int32(excluded), len(excluded), byref(child), None, flags)
+    result = ask("UserRank", child), total(child, me.rank)
+    call("CommDestroy", child)
+    return result
+
+
+def test_a_sound_communicator_shrinks_again_and_again(trio):
+    assert trio.run(shrink, [1], 0, on=[0, 2]) == [(0, 2), (1, 2)]
+    assert trio.run(shrink, [0], 0, on=[1, 2]) == [(0, 3), (1, 3)]
+    assert trio.run(shrink, [1], 0, on=[0, 2]) == [(0, 2), (1, 2)]
+    assert trio.run(shrink, [2, 0], 0, on=[1]) == [(0, 1)]
+    assert trio.run(sum_of_ranks) == [3] * 3
+
+
+def notice_the_loss(me):
+    comm, array = me.state["comm"], np.zeros(1, np.int32)
+    assert_fails(REMOTE_ERROR, "rank 0", "AllReduce", array, array, 1, INT32, SUM, comm, None)
+    assert ask("GetAsyncError", comm) == REMOTE_ERROR
+
+
+def lose_rank_0_and_shrink(ranks):
+    join(ranks).signal(0, signal.SIGKILL)
+    ranks.run(notice_the_loss, on=[1, 2], timeout=30)
+    assert ranks.run(shrink, [0], SHRINK_ABORT, on=[1, 2], timeout=30) == [(0, 3), (1, 3)]
+
+
+def test_survivors_shrink_after_a_rank_is_killed():
+    with Ranks(3, WITHOUT_GPUS) as ranks:
+        lose_rank_0_and_shrink(ranks)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to make network namespaces")
+def test_survivors_find_each_other_across_hosts(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "hosts")
+    from network import Network
+
+    env = {"NCCL_SOCKET_IFNAME": "eth0", **WITHOUT_GPUS}
+    with Network(3) as network, Ranks(3, env, network.prefix) as ranks:
+        lose_rank_0_and_shrink(ranks)
+
+
+def test_survivors_shrink_past_a_frozen_rank():
+    with Ranks(3, WITHOUT_GPUS) as ranks:
+        join(ranks).signal(0, signal.SIGSTOP)
+        assert ranks.run(shrink, [0], SHRINK_ABORT, on=[1, 2], timeout=30) == [(0, 3), (1, 3)]
