@@ -17,6 +17,7 @@ SUBCOMMANDS: list[str] = [
     "accl.bench.command",
     "accl.build_torch",
     "accl.info",
+    "accl.plan_command",
     "accl.run",
     "accl.topo.command",
 ]
