@@ -332,6 +332,8 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                   .socket_volume = layout.network.volume * layout.lanes_per_rank / layout.chunks,
                   .staged = shape.on_device};
   if (choice.inner != Inner::kHost) add_island_load(load, shape, topology, choice.inner);
+  // Each part that arrives to be summed is read, and so is what it is added to.
+  load.memory_volume += 2.0 * layout.scratch_cells / layout.chunks;
   return load;
 }
 

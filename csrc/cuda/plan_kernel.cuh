@@ -176,7 +176,10 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
 extern "C" __global__ void accl_store(const __grid_constant__ StoreArguments arguments) {
   const auto* source = reinterpret_cast<const volatile std::uint64_t*>(arguments.source);
   for (unsigned i = threadIdx.x; i < arguments.count; i += blockDim.x) {
-    reinterpret_cast<std::uint64_t*>(arguments.target)[i] = source != nullptr ? source[i] : arguments.words[i];
+    // Not one conditional expression: that makes the read of an argument volatile, which faults.
+    std::uint64_t word = arguments.words[i];
+    if (source != nullptr) word = source[i];
+    reinterpret_cast<std::uint64_t*>(arguments.target)[i] = word;
   }
 }
 

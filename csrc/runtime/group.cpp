@@ -13,6 +13,8 @@ namespace {
 constexpr auto kRejectionPatience = std::chrono::milliseconds(2500);
 // How long closing waits for its last words to leave.
 constexpr auto kFlushPatience = std::chrono::milliseconds(3000);
+// How long forming may go on after another rank has reported a failure.
+constexpr auto kFormingPatience = std::chrono::milliseconds(1000);
 
 bool is_rejected(const Operation& operation) {
   return operation.call() != nullptr && operation.call()->signature.rejected != 0;
@@ -177,7 +179,8 @@ bool Group::advance() {
     guarded([&] {
       if (formed_) moved = advance_forming();
       if (!formed_) moved |= advance_calls();
-      if (reported_) throw *reported_;
+      // A quicker rank's first call may fail while this one forms, which is no fault of start-up.
+      if (reported_ && (!formed_ || Clock::now() - forming_since_ > kFormingPatience)) throw *reported_;
     });
     moved |= failed_;
   }

@@ -74,7 +74,7 @@ def on_each_rank(me, threads, device, function, *args):
     place = Place(device)
     id = accl.unique_id() if threads > 1 else None
     # Freeing GPU memory waits for the siblings' kernels, so no thread closes before all are done.
-    done = threading.Barrier(threads)
+    done = threading.Barrier(threads, timeout=30)
 
     def run(rank):
         stream = (
