@@ -13,9 +13,9 @@ pytestmark = pytest.mark.gpu
 PRELOAD = {"LD_PRELOAD": str(PATH)}
 
 
-def assert_only_ours_is_loaded():
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    assert {line.split()[-1] for line in maps if "/libnccl.so" in line} == {str(PATH)}
+def assert_accl_made_the_communicator():
+    """Torch also opens NVIDIA's library by its path, so what is loaded proves nothing."""
+    assert "memfd:accl" in Path("/proc/self/maps").read_text()
 
 
 def start_torch(me):
@@ -23,7 +23,8 @@ def start_torch(me):
     import torch.distributed as dist
 
     dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
-    assert_only_ours_is_loaded()
+    dist.barrier()
+    assert_accl_made_the_communicator()
 
 
 def stop_torch(me):
@@ -155,7 +156,7 @@ def cupy_calls(me, unique):
     from cupy.cuda import nccl
 
     comm, stream = nccl.NcclCommunicator(2, unique, me.rank), cupy.cuda.Stream.null.ptr
-    assert_only_ours_is_loaded()
+    assert_accl_made_the_communicator()
     assert (nccl.get_version(), comm.rank_id(), comm.size()) == (22809, me.rank, 2)
     given, got = cupy.arange(2, dtype="f4") + 10 * me.rank, cupy.zeros(2, "f4")
     buffers, real, peer = (given.data.ptr, got.data.ptr), nccl.NCCL_FLOAT32, 1 - me.rank
