@@ -28,6 +28,9 @@ def ranks():
         }
 
     with Ranks(3, environment) as started:
+        for outcome in started.attempt(start, timeout=60):
+            assert outcome.ok, outcome
+            assert set(re.findall(r"via NET/(\w+)", outcome.stderr)) == {"ACCL"}, outcome
         yield started
 
 
@@ -77,25 +80,26 @@ def use_another_group(me):
 
 
 def reduce_much(me):
-    import torch
     import torch.distributed as dist
 
-    dist.all_reduce(values(me.rank, COUNTS[-1]))
-    torch.cuda.synchronize()
+    # Only wait() looks for NCCL's errors, and a synchronous call does not go through it.
+    dist.all_reduce(values(me.rank, COUNTS[-1]), async_op=True).wait()
 
 
-def test_results_are_right_and_a_killed_rank_is_a_remote_error(ranks):
-    for outcome in ranks.attempt(start, timeout=60):
-        assert outcome.ok, outcome
-        assert set(re.findall(r"via NET/(\w+)", outcome.stderr)) == {"ACCL"}, outcome
-    print(re.findall(r"NCCL version \S+|Loaded net plugin .*", outcome.stderr))
-    ranks.run(call_collectives, timeout=40)
-    ranks.run(use_another_group, timeout=40)
+def test_results_are_right(ranks):
+    ranks.run(call_collectives, timeout=20)
+
+
+def test_a_second_group_comes_and_goes(ranks):
+    ranks.run(use_another_group, timeout=20)
     ranks.run(reduce_much, timeout=20)
 
+
+# Last, since it spoils the ranks.
+def test_a_killed_rank_is_a_remote_error_that_names_it(ranks):
+    ranks.run(reduce_much, timeout=20)
     ranks.signal(2, signal.SIGKILL)
-    outcomes = ranks.attempt(reduce_much, on=[0, 1], timeout=20)
-    for outcome in outcomes:
-        assert "ncclRemoteError" in outcome.error, outcome
-    named = f"(host host2, pid {ranks.pid(2)})"
-    assert any(named in outcome.stderr for outcome in outcomes), "\n".join(map(str, outcomes))
+    outcomes = ranks.attempt(reduce_much, on=[0, 1], timeout=15)
+    report = "\n".join(map(str, outcomes))
+    assert all("ncclRemoteError" in outcome.error for outcome in outcomes), report
+    assert f"(host host2, pid {ranks.pid(2)})" in report
