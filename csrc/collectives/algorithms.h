@@ -50,7 +50,7 @@ std::vector<WeightedTree> peer_trees(const plan::Shape& shape, const plan::Islan
                                      const Choice& choice);
 plan::Load peer_load(const plan::Shape& shape, const plan::Island& island, const Choice& choice);
 plan::Load tree_load(std::span<const WeightedTree> trees, const plan::Island& island,
-                     Collective collective);
+                     const plan::Shape& shape);
 // Uses no slot. Serves all_reduce, all_gather and reduce_scatter, without a premultiplier.
 plan::Plan registered_plan(const plan::Shape& shape, int ranks, int rank);
 

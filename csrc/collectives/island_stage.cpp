@@ -90,7 +90,7 @@ void add_island_load(plan::Load& load, const plan::Shape& shape, const plan::Top
       smallest = std::min(smallest, island.size());
       if (island.size() == 1) continue;
       const plan::Load part =
-          tree_load(island_trees(island, inner), island, Collective::kAllGather);
+          tree_load(island_trees(island, inner), island, {Collective::kAllGather});
       // Launching a kernel costs about as much as two rounds.
       load.kernel_rounds = std::max(load.kernel_rounds, kernels * (part.kernel_rounds + 2));
       load.lane_volume =

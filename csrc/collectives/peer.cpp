@@ -55,9 +55,7 @@ std::vector<WeightedTree> peer_trees(const plan::Shape& shape, const plan::Islan
   if (shape.collective == Collective::kBroadcast) return relays(island.size(), shape.root);
   std::vector<WeightedTree> stars;
   for (int root = 0; root < island.size(); ++root) {
-    if (!rooted || root != shape.root || island.size() == 2) {
-      stars.push_back({root, 1, star(island.size(), root)});
-    }
+    if (!rooted || root != shape.root) stars.push_back({root, 1, star(island.size(), root)});
   }
   return stars;
 }
@@ -89,8 +87,7 @@ plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, i
     cell += tree.weight;
   }
 
-  const bool sums_elsewhere =
-      collective == Collective::kReduce && trees[0].root != trees.back().root;
+  const bool sums_elsewhere = collective == Collective::kReduce && trees[0].root != shape.root;
   const bool spreads_sums = collective == Collective::kAllReduce || sums_elsewhere;
   if (is_reduction(collective)) crew.gather(flows, division, spreads_sums);
   for (std::size_t index = 0; spreads_sums && index < flows.size(); ++index) {
@@ -133,7 +130,9 @@ plan::Plan registered_plan(const plan::Shape& shape, int ranks, int rank) {
 }
 
 plan::Load tree_load(std::span<const WeightedTree> trees, const plan::Island& island,
-                     Collective collective) {
+                     const plan::Shape& shape) {
+  const Collective collective = shape.collective;
+  const bool sums_elsewhere = collective == Collective::kReduce && trees[0].root != shape.root;
   const bool goes_up = is_reduction(collective);
   const bool goes_down = collective == Collective::kAllReduce || !goes_up;
   const double chunks = chunks_of(trees, collective);
@@ -141,22 +140,19 @@ plan::Load tree_load(std::span<const WeightedTree> trees, const plan::Island& is
   int height = 0;
   for (const WeightedTree& tree : trees) {
     height = std::max(height, height_of(tree.parent));
+    if (sums_elsewhere) volumes[tree.root][shape.root] += tree.weight / chunks;
     for (int child = 0; child < island.size(); ++child) {
       const int parent = tree.parent[child];
       if (parent >= 0 && goes_up) volumes[child][parent] += tree.weight / chunks;
       if (parent >= 0 && goes_down) volumes[parent][child] += tree.weight / chunks;
     }
   }
-  return {.kernel_rounds = 1.0 + (height * (goes_up && goes_down ? 2 : 1)),
+  return {.kernel_rounds = 1.0 + (height * (goes_up && (goes_down || sums_elsewhere) ? 2 : 1)),
           .lane_volume = plan::busiest_link(volumes, island).per_lane()};
 }
 
 plan::Load peer_load(const plan::Shape& shape, const plan::Island& island, const Choice& choice) {
-  plan::Load load = tree_load(peer_trees(shape, island, choice), island, shape.collective);
-  if (shape.collective == Collective::kReduce && choice.inner == Inner::kDirect &&
-      !choice.one_shot) {
-    ++load.kernel_rounds;
-  }
+  plan::Load load = tree_load(peer_trees(shape, island, choice), island, shape);
   load.gpu_volume = has_blocks(shape.collective) ? 2.0 * island.size() : 4;
   return load;
 }

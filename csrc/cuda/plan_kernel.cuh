@@ -7,6 +7,8 @@
 namespace accl::cuda {
 
 struct BlockMemory {
+  // A wait empties the L1 cache, so a script that fits is read from here.
+  alignas(Instruction) std::uint64_t script[1024];
   std::uint64_t addresses[kPlanThreads / kWarp][2 * kMostPeers];  // Of each warp's operands.
   std::uint64_t offers[2][kMostPeers];
 };
@@ -24,7 +26,8 @@ class Interpreter {
       : arguments_(arguments), pass_(pass), memory_(memory), cell_bytes_(column_width(pass.chunk_bytes)) {}
 
   __device__ bool run(Handshake& handshake) {
-    const auto* instructions = reinterpret_cast<const Instruction*>(pass_.instructions);
+    const Instruction* instructions = load_script();
+    operands_ = reinterpret_cast<const Operand*>(instructions + pass_.instructions);
     for (slice_ = 0; slice_ < pass_.slices; ++slice_) {
       const std::uint32_t start = slice_ * Handshake::kChannels;
       if (slice_ >= 1) handshake.retire(start);
@@ -51,6 +54,16 @@ class Interpreter {
   }
 
  private:
+  __device__ const Instruction* load_script() {
+    const auto* script = reinterpret_cast<const std::uint64_t*>(pass_.script);
+    if (pass_.words * sizeof(std::uint64_t) <= sizeof memory_.script) {
+      for (unsigned i = threadIdx.x; i < pass_.words; i += blockDim.x) memory_.script[i] = script[i];
+      __syncthreads();
+      script = memory_.script;
+    }
+    return reinterpret_cast<const Instruction*>(script);
+  }
+
   static __device__ std::uint64_t start_of(const Side& side, unsigned block) {
     if (side.list == 0) return side.address + block * side.stride;
     return reinterpret_cast<const ListedBlock*>(side.list)[block].address;
@@ -80,7 +93,7 @@ class Interpreter {
   // Tiles are dealt to the warps in turn, and the turn carries over from one instruction to the
   // next, so that small ones run side by side.
   __device__ void move(const Instruction& instruction) {
-    const Operand* operands = reinterpret_cast<const Operand*>(pass_.operands) + instruction.first_operand;
+    const Operand* operands = operands_ + instruction.first_operand;
     const Operand extent = operands[0];
     const std::uint32_t tile_bytes =
         (instruction.code == Code::kCopy ? kCopyWords : kReduceWords) * kWarp * kWord;
@@ -124,6 +137,7 @@ class Interpreter {
   const PlanArguments& arguments_;
   const Pass& pass_;
   BlockMemory& memory_;
+  const Operand* operands_ = nullptr;
   std::uint64_t cell_bytes_;
   std::uint32_t slice_ = 0;
   std::uint64_t offset_ = 0;

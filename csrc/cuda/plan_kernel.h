@@ -51,8 +51,9 @@ struct alignas(16) Instruction {
 
 // A range of instructions, and the slices to run it on.
 struct Pass {
-  std::uint64_t instructions;
-  std::uint64_t operands;
+  std::uint64_t script;
+  std::uint32_t words;
+  std::uint32_t instructions;  // The operands follow these.
   std::uint32_t begin;
   std::uint32_t end;
   std::uint32_t slices;

@@ -18,9 +18,7 @@ std::size_t knob(const char* name, std::size_t fallback) {  // KNOB
 
 // Less work than this for a block is not worth its flags.
 const std::size_t kBytesPerBlock = knob("K_BLOCK", 16) * kKiB;
-// Ranks on one GPU pass their slots through its L2 cache, if these stay small.
-const std::size_t kCachedSlotBytes = knob("K_SLOT", 128) * kKiB;
-const std::size_t kRegisteredFrom = knob("K_REG", 512) * kKiB;
+constexpr std::size_t kRegisteredFrom = 2 * kMiB;
 // These fill PCIe.
 constexpr unsigned kMostStagingBlocks = 8;
 
@@ -90,8 +88,9 @@ cuda::Pass KernelCalls::load(const Lowered& lowered, const plan::Plan& plan, boo
     program.uploads.push_back({address, script.words});
     shelf->loaded = !captured;  // A graph may never run.
   }
-  return {.instructions = address,
-          .operands = address + (script.instructions * sizeof(cuda::Instruction)),
+  return {.script = address,
+          .words = static_cast<std::uint32_t>(script.words.size()),
+          .instructions = script.instructions,
           .end = script.instructions,
           .cells = static_cast<std::uint32_t>(plan.cells)};
 }
@@ -157,9 +156,7 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
   launch.blocks = call.uneven() ? most
                                 : std::clamp<std::size_t>(
                                       message_bytes(call, group_.size()) / kBytesPerBlock, 1, most);
-  std::size_t slot_bytes = PeerMemory::kSlotBytes / 2 / launch.blocks;
-  if (arguments.one_gpu && !access_->time_sliced)
-    slot_bytes = std::min(slot_bytes, kCachedSlotBytes);
+  const std::size_t slot_bytes = PeerMemory::kSlotBytes / 2 / launch.blocks;
   const std::size_t width = std::max<std::size_t>(
       round_down(slot_bytes / plan.cells, cuda::kColumnUnit), cuda::kColumnUnit);
   const plan::Slicing slicing = cut_into(plan, call, width * launch.blocks);

@@ -128,6 +128,22 @@ TEST_CASE("N-trees plans load a random mesh to within 2% of its limit") {
   }
 }
 
+TEST_CASE("the cost model knows the busiest link of every plan inside an island") {
+  for (const Topology& topology : wired_topologies()) {
+    if (!topology.is_one_island()) continue;
+    for (const Shape& shape : all_shapes(topology)) {
+      for (const auto& bid : bids(shape, topology, kMiB)) {
+        if (bid.choice.inner == Inner::kHost || shape.collective > Collective::kReduce) continue;
+        INFO(label(shape, topology, bid.choice));
+        const Plans plans(topology, shape, bid.choice);
+        const plan::LinkLoad counted =
+            busiest_link(count_peer_traffic(plans.of, topology, 0), topology.island_of(0));
+        CHECK(bid.load.lane_volume == doctest::Approx(counted.per_lane()));
+      }
+    }
+  }
+}
+
 TEST_CASE("the selector fits the algorithm to the links") {
   CHECK(chosen(alike(1, 8, kSwitch), kKiB) == "direct, one shot");
   CHECK(chosen(alike(1, 8, kSwitch), 64 * kMiB) == "direct");

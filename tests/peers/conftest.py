@@ -12,9 +12,9 @@ def seated(tmp_path_factory):
         layout = layouts.LAYOUTS[name]
         layout = layout._replace(env=(*layout.env, *env.items()))
         key = (name, *env.items())
-        if key not in running or not running[key].sound:
-            while running:
-                running.popitem()[1].close()
+        if key in running and not running[key].sound:
+            running.pop(key).close()
+        if key not in running:
             running[key] = layouts.start(layout, tmp_path_factory.mktemp("layout"))
 
         def run(function, *args):

@@ -56,7 +56,7 @@ def smi_text(links, gpus):
     return "\n".join(rows) + "\n"
 
 
-def start(layout, folder):
+def start(layout, folder, prefix=()):
     # A transfer is not paced, so sibling threads need hardware queues of their own.
     env = {"ACCL_LOG": "info", "CUDA_DEVICE_MAX_CONNECTIONS": "32", "NCCL_SOCKET_IFNAME": "lo"}
     if layout.links:
@@ -65,7 +65,9 @@ def start(layout, folder):
         env["ACCL_TOPO_FILE"] = str(file)
     env |= dict(layout.env)
     return Ranks(
-        layout.processes, lambda rank: env | {"NCCL_HOSTID": layout.hosts[rank : rank + 1]}
+        layout.processes,
+        lambda rank: env | {"NCCL_HOSTID": layout.hosts[rank : rank + 1]},
+        lambda rank: prefix,
     )
 
 
@@ -81,9 +83,9 @@ def on_each_rank(me, threads, device, function, *args):
             place.cupy.cuda.Stream(non_blocking=True) if place.on_gpu else contextlib.nullcontext()
         )
         comm = (
-            accl.Communicator(id, rank, threads, timeout=15)
+            accl.Communicator(id, rank, threads, timeout=10)
             if id
-            else accl.Communicator.from_env(timeout=15)
+            else accl.Communicator.from_env(timeout=10)
         )
         with comm, stream:
             try:

@@ -16,9 +16,9 @@ LARGE = 10_000_019
 WITH_TREES = [name for name, layout in LAYOUTS.items() if layout.links and name != "processes"]
 
 
-def make_every_call(comm, place, counts, with_transfers):
+def make_every_call(comm, place, counts):
     for seed, call in enumerate(cases.CALLS):
-        if with_transfers or call is not cases.shift:
+        if call is not cases.shift:
             for count in counts:
                 call(cases.Trial(comm, place, [seed, count or 0], count))
             call(cases.Trial(comm, place, seed, 200_003, "float32", "sum"))
@@ -35,14 +35,38 @@ def make_every_call(comm, place, counts, with_transfers):
 def test_every_call_matches_numpy(seated, name):
     layout = LAYOUTS[name]
     counts = (0, 1, None, None, None) if layout.threads > 1 else (0, None)
-    _, log = seated(name)(make_every_call, counts, name != "one hardware queue")
+    _, log = seated(name)(make_every_call, counts)
     assert re.search(rf"all_reduce from 33554432 bytes uses .*{layout.chosen}", log), log
 
 
 @pytest.mark.parametrize("name", WITH_TREES)
 def test_the_same_plans_run_on_host_memory(seated, name):
-    _, log = seated(name, "cpu", ACCL_ALGO="ntrees")(make_every_call, (0, 1, None, None), False)
+    _, log = seated(name, "cpu", ACCL_ALGO="ntrees")(make_every_call, (0, 1, None, None))
     assert re.search(r"all_reduce from \d+ bytes uses (ntrees|.* trees inside islands)", log), log
+
+
+def pass_round(comm, place):
+    comm.attach_device(0)
+    for step in range(min(comm.size, 3)):
+        for counts in ([5], [200_003], [LARGE // 2, 7, 600_011]):
+            target, source = (comm.rank + step) % comm.size, (comm.rank - step) % comm.size
+            sent = [place.put(np.arange(count, dtype="int32") + comm.rank) for count in counts]
+            received = [place.full(count, 0, "int32") for count in counts]
+            # Transfers are not paced, and a thread that waits inside a copy to pageable memory
+            # keeps its siblings from starting theirs.
+            comm.barrier()
+            comm.batch(
+                [accl.Send(a, target) for a in sent] + [accl.Recv(a, source) for a in received]
+            )
+            comm.synchronize()
+            for array, count in zip(received, counts, strict=True):
+                place.check(array, np.arange(count, dtype="int32") + source)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["5 threads", "threads on a mesh", "processes"])
+def test_transfers_between_linked_gpus(seated, name):
+    seated(name)(pass_round)
 
 
 def compare_bits_with_the_cpu(comm, place):
