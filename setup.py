@@ -23,8 +23,7 @@ SOURCE_COPIES = ("include", "torch_src")
 def list_packages() -> list[str]:
     packages = []
     for package, folder in FOLDERS.items():
-        if (ROOT / folder / "__init__.py").exists():
-            packages += [package, *(f"{package}.{sub}" for sub in find_packages(ROOT / folder))]
+        packages += [package, *(f"{package}.{sub}" for sub in find_packages(ROOT / folder))]
     return packages
 
 
@@ -85,7 +84,7 @@ class CMakeBuild(build_ext):
 setup(
     packages=list_packages(),
     py_modules=["accl_torch_autoload"],
-    package_dir={name: folder for name, folder in FOLDERS.items() if (ROOT / folder).is_dir()},
+    package_dir=FOLDERS,
     package_data={"accl": ["py.typed", "*.pyi"]},
     include_package_data=False,
     ext_modules=[Extension("accl._core", sources=[])],

@@ -1,7 +1,6 @@
 """The `accl` command."""
 
 import argparse
-import contextlib
 import importlib
 import os
 import signal
@@ -29,8 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in SUBCOMMANDS:
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(module).add_parser(subparsers)
+        importlib.import_module(module).add_parser(subparsers)
     return parser
 
 

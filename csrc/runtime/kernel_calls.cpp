@@ -12,12 +12,8 @@ namespace {
 using cuda::PeerMemory;
 using plan::Engine;
 
-std::size_t knob(const char* name, std::size_t fallback) {  // KNOB
-  return getenv(name) ? atol(getenv(name)) : fallback;      // KNOB
-}  // KNOB
-
 // Less work than this for a block is not worth its flags.
-const std::size_t kBytesPerBlock = knob("K_BLOCK", 16) * kKiB;
+constexpr std::size_t kBytesPerBlock = 16 * kKiB;
 constexpr std::size_t kRegisteredFrom = 2 * kMiB;
 // These fill PCIe.
 constexpr unsigned kMostStagingBlocks = 8;
