@@ -20,6 +20,8 @@ constexpr int kMostMeshMembers = 8;
 
 // The smallest slot, of 248 KiB, still has room for the widest element in each of this many cells.
 constexpr int kMostCells = 248 * 1024 / 16;
+// A kernel's two slots, of 8 MiB, have room for a column of 128 bytes in each of these.
+constexpr int kMostDeviceCells = 1 << 16;
 
 bool is_exchange(Collective collective) {
   return collective == Collective::kGather || collective == Collective::kScatter ||
@@ -163,7 +165,8 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   }
   if (!is_exchange(shape.collective)) {
     prefer(choices, [&](const Choice& c) {
-      return hybrid_cells(shape.collective, topology, c) <= kMostCells;
+      return hybrid_cells(shape.collective, topology, c) <=
+             (shape.on_device ? kMostDeviceCells : kMostCells);
     });
   }
   prefer(choices, [&](const Choice& c) { return family(c, shape, topology) == policy.algorithm; });
