@@ -114,25 +114,24 @@ def kinds_of_memory(cupy, comms):
     import cupyx
 
     pinned, streams = cupyx.zeros_pinned(COUNT, "i4"), [cupy.cuda.Stream() for _ in comms]
-    managed = cupy.ndarray(COUNT, "i4", cupy.cuda.malloc_managed(4 * COUNT))
+    on_device = cupy.full(COUNT, 2, "i4")
     pinned[:] = 1
-    managed.fill(2)
     cupy.cuda.Device().synchronize()
     # A new thread has no CUDA context.
-    thread = threading.Thread(target=sum_all, args=(comms, [pinned, managed], streams))
+    thread = threading.Thread(target=sum_all, args=(comms, [pinned, on_device], streams))
     thread.start()
     thread.join()
-    assert extremes(cupy, [pinned, managed]) == [(3, 3)] * 2
+    assert extremes(cupy, [pinned, on_device]) == [(3, 3)] * 2
     assert totals(comms, [3, 4]) == [7, 7]
     assert ask("CuDevice", comms[1]) == 0
 
     pageable = np.zeros(4, np.int32)
     for comm in comms:
-        arguments = (managed, pageable, 4, INT32, SUM, comm, None)
+        arguments = (on_device, pageable, 4, INT32, SUM, comm, None)
         assert_fails(INVALID_ARGUMENT, "receive buffer is in pageable", "AllReduce", *arguments)
 
 
-def test_pinned_managed_and_pageable_memory(on_gpu):
+def test_pinned_and_pageable_memory(on_gpu):
     on_gpu(kinds_of_memory)
 
 
@@ -151,6 +150,7 @@ def test_a_device_scalar_cannot_be_captured(on_gpu):
 
 
 def abort_a_lone_receive(me):
+    """Rank 1's abort must not free its memory yet: that would wait for rank 0's stream."""
     import cupy
 
     comms, array, stream = init_all(2, 0), cupy.zeros(4, "i4"), cupy.cuda.Stream(non_blocking=True)

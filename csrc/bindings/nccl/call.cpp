@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include <cstdint>
+#include <utility>
 
 #include "errors.h"
 
@@ -97,6 +98,11 @@ Work Call::start(bool async) const {
       break;
   }
   fail(Result::kInternalError, "ACCL bug: NCCL has no ", name_of(*collective));
+}
+
+void Call::run() const {
+  Work work = start(false);
+  if (device != kHostMemory) comm->note_cuda_call(std::move(work));
 }
 
 }  // namespace accl::nccl

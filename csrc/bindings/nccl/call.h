@@ -25,6 +25,8 @@ struct Call {
   void place_buffers();
   // Hands it to the core. A host call blocks unless `async`.
   Work start(bool async) const;
+  // Makes it as a call of its own.
+  void run() const;
 };
 
 }  // namespace accl::nccl

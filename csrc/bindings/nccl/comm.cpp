@@ -99,6 +99,16 @@ Result Comm::state() const {
   return Result::kSuccess;
 }
 
+void Comm::note_cuda_call(Work work) {
+  const std::scoped_lock lock(mutex_);
+  latest_cuda_call_ = std::move(work);
+}
+
+bool Comm::has_pending_cuda_call() {
+  const std::scoped_lock lock(mutex_);
+  return !latest_cuda_call_.done();
+}
+
 void Comm::reject(Collective collective, const std::exception_ptr& cause) noexcept {
   try {
     core().reject(collective, message_of(cause));

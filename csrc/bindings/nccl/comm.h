@@ -57,6 +57,11 @@ class Comm {
   std::uint64_t key() const { return key_; }
   bool all_have_gpus() const { return all_have_gpus_; }
 
+  // Calls run in order, so the latest CUDA call tells whether any is pending.
+  void note_cuda_call(Work work);
+  bool has_pending_cuda_call();
+  bool has_failed() const { return stage_ == Stage::kFormed && core_->error() != nullptr; }
+
   // Takes the place of a collective that this rank will not make, so that the others get an error.
   void reject(Collective collective, const std::exception_ptr& cause) noexcept;
   // Has abort() end the forming of `child`, in which a call on this communicator may be blocked.
@@ -100,6 +105,7 @@ class Comm {
   std::atomic<bool> closed_ = false;
 
   std::mutex mutex_;
+  Work latest_cuda_call_;
   std::vector<std::weak_ptr<Comm>> children_;
   std::map<std::vector<int>, int> shrinks_;
 };

@@ -36,7 +36,7 @@ void group::submit(Call call) {
   if (is_open()) {
     open_group->calls.push_back(std::move(call));
   } else {
-    call.start(false);
+    call.run();
   }
 }
 

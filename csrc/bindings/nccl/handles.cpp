@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
@@ -10,6 +11,7 @@
 #include <ranges>
 #include <shared_mutex>
 #include <utility>
+#include <vector>
 
 #include "errors.h"
 
@@ -21,6 +23,7 @@ constexpr auto kExitPatience = std::chrono::milliseconds(2000);
 struct Table {
   std::shared_mutex mutex;
   std::map<Handle, std::shared_ptr<Comm>> live;
+  std::vector<std::shared_ptr<Comm>> unfreed;
 };
 
 // Never destroyed: freeing a communicator calls CUDA, which may be gone at exit.
@@ -68,6 +71,18 @@ void remove(Handle handle) {
   std::unique_lock lock(table()->mutex);
   const auto removed = table()->live.extract(handle);
   lock.unlock();
+}
+
+void dispose(std::shared_ptr<Comm> comm, bool may_wait) {
+  if (comm->traits().device == kHostMemory) return;
+  std::vector<std::shared_ptr<Comm>> freed;  // Destroyed outside the lock.
+  const std::scoped_lock lock(table()->mutex);
+  table()->unfreed.push_back(std::move(comm));
+  const bool may_be_stuck = std::ranges::any_of(table()->live, [&](const auto& entry) {
+    Comm& other = *entry.second;
+    return other.has_failed() || (!may_wait && other.has_pending_cuda_call());
+  });
+  if (!may_be_stuck) freed.swap(table()->unfreed);
 }
 
 }  // namespace accl::nccl::handles

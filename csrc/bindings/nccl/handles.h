@@ -14,4 +14,9 @@ Handle add(std::shared_ptr<Comm> comm);
 std::shared_ptr<Comm> find(Handle handle);
 void remove(Handle handle);
 
+// Lets go of a closed communicator. Freeing one waits for every stream of its GPU, so it is put off
+// while another communicator has failed, or, unless `may_wait`, has a call pending: the program may
+// be about to abort that one.
+void dispose(std::shared_ptr<Comm> comm, bool may_wait);
+
 }  // namespace accl::nccl::handles

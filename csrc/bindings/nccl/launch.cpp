@@ -111,7 +111,11 @@ void run(const Share& share) {
   FirstError errors;
   std::vector<Work> on_host;
   const auto keep = [&](const Call& call, Work work) {
-    if (call.device == kHostMemory) on_host.push_back(std::move(work));
+    if (call.device == kHostMemory) {
+      on_host.push_back(std::move(work));
+    } else {
+      call.comm->note_cuda_call(std::move(work));
+    }
   };
   for (const Call* call : share.collectives) {
     errors.attempt([&] { keep(*call, call->start(true)); });
@@ -134,7 +138,7 @@ void run(const Share& share) {
 
 void launch(std::vector<Call> calls) {
   if (calls.size() <= 1) {
-    if (!calls.empty()) calls.front().start(false);
+    if (!calls.empty()) calls.front().run();
     return;
   }
   const std::vector<Share> shares = divide(calls);

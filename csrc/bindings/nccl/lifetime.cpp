@@ -60,9 +60,10 @@ Result ncclCommDestroy(Handle comm) {
     if (comm == nullptr) return Result::kSuccess;
     const std::shared_ptr<Comm> found = handles::find(comm);
     found->check_idle();
-    return group::submit({Chore{.comm = found, .run = [comm, &ending = *found] {
-                                  ending.close();
+    return group::submit({Chore{.comm = found, .run = [comm, found] {
+                                  found->close();
                                   handles::remove(comm);
+                                  handles::dispose(found, true);
                                 }}});
   });
 }
@@ -73,6 +74,7 @@ Result ncclCommAbort(Handle comm) {
     const std::shared_ptr<Comm> found = handles::find(comm);
     handles::remove(comm);
     found->abort();
+    handles::dispose(found, false);
   });
 }
 
