@@ -5,7 +5,6 @@
 #include <list>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "base/error.h"
@@ -15,7 +14,6 @@
 namespace accl::cuda {
 namespace {
 
-constexpr auto kHangTime = std::chrono::seconds(20);
 // A whole number of the driver's own blocks, so that sharing it shares nothing else.
 constexpr std::size_t kBytes = round_up(PeerMemory::page_offset(kPages), 2 * kMiB);
 
@@ -183,13 +181,19 @@ class DeviceMemory final : public PeerMemory {
     launch(device_.store, 1, kStoreWords, &arguments, stream_.get());
   }
 
-  bool read(std::uint64_t source, std::span<std::uint64_t> words) override {
+  bool is_idle() const override {
     const RelaxedCapture relaxed;
-    if (!settle()) return false;
-    if (words.empty()) return true;
+    const CUresult result = driver().cuStreamQuery(stream_.get());
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    check(result, "check peer access (NCCL_P2P_DISABLE=1 does without it)");
+    return true;
+  }
+
+  void read(std::uint64_t source, std::span<std::uint64_t> words) override {
+    const RelaxedCapture relaxed;
     check(driver().cuMemcpyDtoHAsync(words.data(), source, words.size_bytes(), stream_.get()),
           "check peer access");
-    return settle();
+    check(driver().cuStreamSynchronize(stream_.get()), "check peer access");
   }
 
  private:
@@ -205,17 +209,6 @@ class DeviceMemory final : public PeerMemory {
   void zero(std::size_t offset, std::size_t bytes) {
     check(driver().cuMemsetD8Async(exported_.address + offset, 0, bytes, stream_.get()),
           "clear GPU memory");
-  }
-
-  bool settle() const {
-    const Clock::time_point deadline = Clock::now() + kHangTime;
-    CUresult result = CUDA_ERROR_NOT_READY;
-    while ((result = driver().cuStreamQuery(stream_.get())) == CUDA_ERROR_NOT_READY) {
-      if (Clock::now() > deadline) return false;
-      std::this_thread::sleep_for(std::chrono::microseconds(50));
-    }
-    check(result, "check peer access (NCCL_P2P_DISABLE=1 does without it)");
-    return true;
   }
 
   const Device& device_;

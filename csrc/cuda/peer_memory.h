@@ -66,11 +66,13 @@ class PeerMemory {
   };
   virtual Shelf* shelve(std::span<const std::uint64_t> words) = 0;
 
-  // These three work on a stream of their own, with kernels, and so test what kernels can reach.
+  // These work on a stream of their own, with kernels, and so test what kernels can reach.
   virtual void write(const Upload& upload) = 0;
   virtual void copy(std::uint64_t target, std::uint64_t source, std::size_t words) = 0;
-  // Waits for those, and then fetches from our own memory. Returns false if they hang.
-  virtual bool read(std::uint64_t source, std::span<std::uint64_t> words) = 0;
+  // Whether those have ended. They may be queued behind other streams' work.
+  virtual bool is_idle() const = 0;
+  // Blocks to fetch from this rank's own memory.
+  virtual void read(std::uint64_t source, std::span<std::uint64_t> words) = 0;
 };
 
 }  // namespace accl::cuda

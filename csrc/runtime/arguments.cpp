@@ -156,7 +156,8 @@ void CallBuilder::check_overlap() {
     for (int out = 0; out < output_blocks_; ++out) {
       if (!overlap(call_.input[in], call_.output[out])) continue;
       const bool paired = input_blocks_ == output_blocks_ ? in == out : in + out == rank_;
-      if (!paired || call_.input[in].data() != call_.output[out].data()) {
+      if (!paired || call_.input[in].data() != call_.output[out].data() ||
+          call_.input[in].size() != call_.output[out].size()) {
         refuse("the input and the output overlap, but not as an in-place call's do");
       }
       call_.in_place = call_.uneven();

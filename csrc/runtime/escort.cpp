@@ -59,7 +59,10 @@ bool Escort::advance() {
   if (rounds_ != 0) {
     progressed |= advance_rounds();
   } else {
-    finished = agreed() && logged_call_has_ended(group_.endpoint().gates());
+    // A rank may exit as soon as its stream is done, before its CPU has posted a notice. A kernel
+    // ends only if its peers' greetings agreed.
+    finished = (agreed() || !group_.departures().empty()) &&
+               logged_call_has_ended(group_.endpoint().gates());
   }
   if (finished) group_.marks(group_.rank(), Lane::kDevice).retired.set(number_ + 1, 0);
   if (progressed || finished) group_.ring_neighbours();

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <map>
+#include <thread>
 
 #include "accl/info.h"
 #include "base/log.h"
@@ -17,6 +18,8 @@ using cuda::Page;
 using cuda::PeerMemory;
 using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
 using Row = std::array<plan::Wire, plan::kMostGpus>;
+
+constexpr auto kHangTime = std::chrono::seconds(20);
 
 struct Seat {
   cuda::GpuFacts gpu;  // Its id is zero for none.
@@ -71,8 +74,13 @@ class Setup {
     access_->time_sliced = is_time_sliced();
     if (!is_wanted()) return {group_.topology(), nullptr};
 
-    offers_ = member_.exchange(make_offer());
+    const Offer offer = make_offer();
+    // This may queue behind a call of another group, which is no sign of trouble.
+    if (!settle(group_.config().timeout))
+      fail(ErrorCode::kTimeout, "its GPU is still busy with earlier calls");
+    offers_ = member_.exchange(offer);
     if (access_->page) member_.with_gpu(device_, [&](cuda::Feeder&) { visit_neighbours(); });
+    hangs_ = !settle(kHangTime);
     member_.exchange(0);  // After this, all that neighbours wrote should have arrived.
     Row row{};
     if (access_->page) member_.with_gpu(device_, [&](cuda::Feeder& feeder) { judge(feeder, row); });
@@ -125,7 +133,6 @@ class Setup {
       write_gate(group_.endpoint().gates().aborted[*page], 0);
       const std::uint64_t start = memory->exported().address + PeerMemory::page_offset(*page);
       memory->write({start + offsetof(Page, shown), pattern(place_, place_)});
-      if (!memory->read(0, {})) return {};
       access_->memory = memory;
       access_->page = page;
       return {memory->exported(), *page};
@@ -146,22 +153,38 @@ class Setup {
       memory.write({page_at(place) + offsetof(Page, received) + (place_ * sizeof(Pattern)),
                     pattern(place_, place)});
     }
-    hangs_ = !memory.read(0, {});
+  }
+
+  // Returns whether the work given to the GPU has ended within `limit`.
+  bool settle(std::chrono::milliseconds limit) {
+    const auto is_idle = [&](cuda::Feeder&) { return access_->memory->is_idle(); };
+    const Clock::time_point start = Clock::now();
+    const std::atomic<bool> never = false;
+    while (access_->page && !member_.with_gpu(device_, is_idle)) {
+      member_.check_usable();
+      const Clock::duration waited = Clock::now() - start;
+      if (waited > limit) return false;
+      if (waited < Engine::kTick) {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      } else {
+        member_.group().wait(never, 2 * Engine::kTick);  // Which heeds an interrupt.
+      }
+    }
+    return true;
   }
 
   void judge(const cuda::Feeder& feeder, Row& row) const {
     std::array<Pattern, 2 * std::size_t{cuda::kMostPeers}> found{};  // Fetched, then received.
     const std::span words(found[0].data(), found.size() * cuda::kProbeWords);
-    const bool answered =
-        !hangs_ && access_->memory->read(page_at(place_) + offsetof(Page, fetched), words);
+    if (!hangs_) access_->memory->read(page_at(place_) + offsetof(Page, fetched), words);
     for (int place = 0; place < places(); ++place) {
       if (place == place_ || !access_->bases[place]) continue;
-      if (answered && found[place] == pattern(place, place) &&
+      if (found[place] == pattern(place, place) &&
           found[cuda::kMostPeers + place] == pattern(place, place_)) {
         row[place] = wire_to(feeder, seats_[rank_at(place)]);
       } else {
         log_warning(concat("peer access between the GPUs of rank ", group_.rank(), " and ",
-                           group_.describe(rank_at(place)), answered ? " loses data" : " hangs",
+                           group_.describe(rank_at(place)), hangs_ ? " hangs" : " loses data",
                            ", and is not used; check the IOMMU and PCIe ACS"));
       }
     }

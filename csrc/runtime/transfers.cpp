@@ -134,6 +134,8 @@ class HostBatch final : public Batch {
   std::size_t progress_ = 0;
 };
 
+// Sends and receives advance apart, as their streams do, so that one of the batch's receives may
+// depend on one of its sends.
 class DeviceBatch final : public Batch {
  public:
   DeviceBatch(Group& group, std::shared_ptr<const DeviceTransfers> batch,
@@ -141,38 +143,20 @@ class DeviceBatch final : public Batch {
       : Batch(group, limit), batch_(std::move(batch)), gates_(group.endpoint().gates()) {}
 
   bool advance() override {
-    const std::uint32_t before = admitted_ + sent_ + opened_ + taken_ + retired_;
-    while (admitted_ < batch_->slices() && admitted_ - retired_ < DeviceTransfers::kDepth) {
-      Flight& flight = flight_of(admitted_);
-      flight.pieces = batch_->pieces(admitted_);
-      flight.requests.assign(flight.pieces.size(), {});
-      flight.receipts.assign(flight.pieces.size(), {});
-      post_all(flight, false);
-      post_receipts(flight, false);
-      write_gate(gates_.may_copy_out, ++admitted_);
-    }
-    while (sent_ < admitted_ && read_gate(gates_.copied_out) > sent_)
-      post_all(flight_of(sent_++), true);
-    // A neighbour's pieces are read from its ring, which it gives up if it fails.
-    while (opened_ < sent_ && all_done(flight_of(opened_)) && !group().neighbour_failed()) {
-      if (batch_->awaits_receipts() && opened_ + 1 == batch_->slices() && retired_ < opened_) break;
-      write_gate(gates_.may_copy_in, ++opened_);
-    }
-    while (taken_ < opened_ && read_gate(gates_.copied_in) > taken_)
-      post_receipts(flight_of(taken_++), true);
-    const auto is_pending = [](const Request& r) { return r.state == Request::State::kPending; };
-    while (retired_ < taken_ && std::ranges::none_of(flight_of(retired_).receipts, is_pending))
-      ++retired_;
-    finished = retired_ == batch_->slices();
-    return admitted_ + sent_ + opened_ + taken_ + retired_ != before;
+    const std::uint32_t before = out_.count() + in_.count();
+    advance_sends();
+    advance_receives();
+    finished = in_.retired == batch_->slices();
+    return out_.count() + in_.count() != before;
   }
 
   bool needs(int rank) const override {
-    return std::ranges::any_of(flights_, [&](const Flight& flight) {
-      const auto is_awaited = [&](const Request& r) { return awaits(r, rank); };
+    const auto is_awaited = [&](const Request& r) { return awaits(r, rank); };
+    const auto waits = [&](const Flight& flight) {
       return std::ranges::any_of(flight.requests, is_awaited) ||
              std::ranges::any_of(flight.receipts, is_awaited);
-    });
+    };
+    return std::ranges::any_of(out_.flights, waits) || std::ranges::any_of(in_.flights, waits);
   }
 
  private:
@@ -182,46 +166,102 @@ class DeviceBatch final : public Batch {
     std::vector<Request> receipts;
   };
 
-  std::span<const Transfer> transfers() const override { return batch_->transfers(); }
-  Flight& flight_of(std::uint32_t slice) { return flights_[slice % flights_.size()]; }
+  // One direction's slices, counted at each stage that they pass.
+  struct Way {
+    std::array<Flight, DeviceTransfers::kDepth> flights;
+    std::uint32_t admitted = 0;
+    std::uint32_t opened = 0;  // For receives: the stream may copy them.
+    std::uint32_t copied = 0;
+    std::uint32_t retired = 0;
 
-  void post_all(Flight& flight, bool sending) {
-    for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
-      const DeviceTransfers::Piece& piece = flight.pieces[index];
-      if (sends(*piece.transfer) != sending) continue;
-      post(flight.requests[index], *piece.transfer,
+    Flight& flight(std::uint32_t slice) { return flights[slice % flights.size()]; }
+    std::uint32_t count() const { return admitted + opened + copied + retired; }
+  };
+
+  std::span<const Transfer> transfers() const override { return batch_->transfers(); }
+
+  // Null if the slots are full, or there are no more slices.
+  Flight* admit(Way& way, bool sending) {
+    if (way.admitted == batch_->slices() || way.admitted - way.retired == way.flights.size())
+      return nullptr;
+    Flight& flight = way.flight(way.admitted);
+    flight.pieces = batch_->pieces(way.admitted++);
+    std::erase_if(flight.pieces,
+                  [&](const auto& piece) { return sends(*piece.transfer) != sending; });
+    flight.requests.assign(flight.pieces.size(), {});
+    flight.receipts.assign(
+        std::ranges::count(flight.pieces, true, &DeviceTransfers::Piece::stays_on_gpu), {});
+    return &flight;
+  }
+
+  void retire(Way& way) {
+    while (way.retired < way.copied && all_done(way.flight(way.retired).requests) &&
+           all_done(way.flight(way.retired).receipts)) {
+      ++way.retired;
+    }
+  }
+
+  void advance_sends() {
+    while (Flight* flight = admit(out_, true)) {
+      post_receipts(*flight);
+      write_gate(gates_.may_copy_out, out_.admitted);
+    }
+    while (out_.copied < out_.admitted && read_gate(gates_.copied_out) > out_.copied) {
+      post_pieces(out_.flight(out_.copied++));
+    }
+    retire(out_);
+  }
+
+  void advance_receives() {
+    while (Flight* flight = admit(in_, false)) post_pieces(*flight);
+    while (in_.opened < in_.admitted && may_open(in_.opened))
+      write_gate(gates_.may_copy_in, ++in_.opened);
+    while (in_.copied < in_.opened && read_gate(gates_.copied_in) > in_.copied) {
+      post_receipts(in_.flight(in_.copied++));
+    }
+    retire(in_);
+  }
+
+  // The last slice releases the stream, so it waits for the sends too.
+  bool may_open(std::uint32_t slice) {
+    if (!all_done(in_.flight(slice).requests)) return false;
+    if (slice + 1 == batch_->slices() &&
+        (out_.retired <= slice || (batch_->uses_gpu_slots() && in_.copied < slice))) {
+      return false;
+    }
+    // A neighbour's pieces are read from its slots, which it gives up if it fails.
+    return !group().neighbour_failed();
+  }
+
+  void post_pieces(Flight& flight) {
+    for (std::size_t index = 0; const DeviceTransfers::Piece& piece : flight.pieces) {
+      post(flight.requests[index++], *piece.transfer,
            piece.stays_on_gpu ? std::span<std::byte>() : piece.cell);
     }
   }
 
-  void post_receipts(Flight& flight, bool sending) {
-    for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
-      const DeviceTransfers::Piece& piece = flight.pieces[index];
-      if (!piece.stays_on_gpu || sends(*piece.transfer) == sending) continue;
-      Request& receipt = flight.receipts[index] =
+  void post_receipts(Flight& flight) {
+    for (std::size_t index = 0; const DeviceTransfers::Piece& piece : flight.pieces) {
+      if (!piece.stays_on_gpu) continue;
+      Request& receipt = flight.receipts[index++] =
           group().request(piece.transfer->peer, transport::Channel::kDeviceTransfer, kReceiptTag);
-      if (sending) {
-        group().messenger().send(receipt);
-      } else {
+      if (sends(*piece.transfer)) {
         group().messenger().receive(receipt);
+      } else {
+        group().messenger().send(receipt);
       }
     }
   }
 
   // Looks at every request, so that a pending one cannot hide a refusal.
-  bool all_done(const Flight& flight) const {
-    return std::ranges::count_if(flight.requests, [&](const Request& r) { return !is_done(r); }) ==
-           0;
+  bool all_done(const std::vector<Request>& requests) const {
+    return std::ranges::count_if(requests, [&](const Request& r) { return !is_done(r); }) == 0;
   }
 
   std::shared_ptr<const DeviceTransfers> batch_;
   cuda::Gates& gates_;
-  std::array<Flight, DeviceTransfers::kDepth> flights_;
-  std::uint32_t admitted_ = 0;
-  std::uint32_t sent_ = 0;
-  std::uint32_t opened_ = 0;
-  std::uint32_t taken_ = 0;
-  std::uint32_t retired_ = 0;
+  Way out_;
+  Way in_;
 };
 
 }  // namespace
@@ -253,14 +293,14 @@ DeviceTransfers::DeviceTransfers(const Group& group, std::vector<Transfer> trans
                                                       (gpu_piece_bytes_ * kDepth * receiver));
       // The receiver knows a piece's number, but not its slice in the sender's batch.
       course.first_slice = round_up(course.first_slice, kDepth);
-      awaits_receipts_ |= sends(transfer);
+      uses_gpu_slots_ = true;
     }
     course.slices = std::max<std::size_t>(
         1, divide_up(transfer.buffer.bytes(), stays_on_gpu ? gpu_piece_bytes_ : piece_bytes_));
     courses_.push_back(course);
     slices_ = std::max(slices_, course.first_slice + course.slices);
   }
-  if (awaits_receipts_) ++slices_;
+  if (uses_gpu_slots_) ++slices_;
 }
 
 std::vector<DeviceTransfers::Piece> DeviceTransfers::pieces(std::uint32_t slice) const {

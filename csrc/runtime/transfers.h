@@ -37,8 +37,9 @@ class DeviceTransfers {
   DeviceTransfers(const Group& group, std::vector<Transfer> transfers, const PeerAccess* access);
 
   std::uint32_t slices() const { return slices_; }
-  // If so, the last slice is empty, and holds the stream until the GPU slots are free.
-  bool awaits_receipts() const { return awaits_receipts_; }
+  // If so, the last slice is empty, and holds the stream until this rank's slots are free, and
+  // its senders are known not to have given theirs up.
+  bool uses_gpu_slots() const { return uses_gpu_slots_; }
   std::span<const Transfer> transfers() const { return transfers_; }
   std::vector<Piece> pieces(std::uint32_t slice) const;
   void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
@@ -54,7 +55,7 @@ class DeviceTransfers {
   std::span<std::byte> ring_;
   std::size_t piece_bytes_;
   std::size_t gpu_piece_bytes_;
-  bool awaits_receipts_ = false;
+  bool uses_gpu_slots_ = false;
   std::vector<Transfer> transfers_;
   std::vector<Course> courses_;
   std::uint32_t slices_ = 1;

@@ -1,5 +1,6 @@
 """Kernels that wait for each other: disagreements, aborts, deaths, and graphs."""
 
+import os
 import re
 import signal
 import time
@@ -131,6 +132,27 @@ def wait_for_the_dead(me):
     failure = failure_of(work.wait)
     place.cupy.cuda.Device().synchronize()
     return failure
+
+
+def sum_and_vanish(me):
+    place = Place("cuda")
+    array = place.full(8, 1)
+    if me.rank == 0:
+        time.sleep(0.3)  # So that the other's progress thread is napping when its kernel ends.
+    world(me).all_reduce(array)
+    place.check(array, np.full(8, 2, "float32"))
+    if me.rank == 1:
+        os._exit(0)
+    time.sleep(0.5)
+    world(me).synchronize()
+
+
+def test_a_rank_that_exits_after_its_stream_fails_no_one(tmp_path):
+    with layouts.start(layouts.LAYOUTS["processes"], tmp_path) as ranks:
+        ranks.run(warm_up)
+        stayed, left = ranks.attempt(sum_and_vanish)
+        assert stayed.ok, stayed
+        assert left.exit_code == 0, left
 
 
 def test_a_killed_rank_is_named_and_its_memory_stays_mapped(tmp_path):

@@ -69,6 +69,28 @@ def test_transfers_between_linked_gpus(seated, name):
     seated(name)(pass_round)
 
 
+def relay_round_a_ring(comm, place):
+    """The first rank's receive cannot begin until its send has ended."""
+    comm.attach_device(0)
+    data = np.arange(LARGE, dtype="int32")
+    sent, received = place.put(data), place.full(LARGE, 0, "int32")
+    comm.barrier()
+    if comm.rank == 0:
+        comm.batch([accl.Send(sent, 1), accl.Recv(received, comm.size - 1)])
+    else:
+        comm.recv(received, comm.rank - 1)
+        comm.send(received, (comm.rank + 1) % comm.size)
+    comm.synchronize()
+    comm.barrier()
+    place.check(received, data)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["2 threads", "threads without peer access"])
+def test_a_receive_may_depend_on_a_send_of_its_batch(seated, name):
+    seated(name)(relay_round_a_ring)
+
+
 def compare_bits_with_the_cpu(comm, place):
     """Any bits at all: NaNs, infinities, denormals and overflowing integers among them."""
     for dtype in reference.NUMPY_TYPES:

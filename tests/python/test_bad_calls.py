@@ -45,6 +45,10 @@ BAD_CALLS = [
     ("0 or more", lambda c, ones: c.all_to_all(ones(6), ones(6), [-1, 5, 2], [2, 2, 2])),
     (r"\b3\b", lambda c, ones: c.send(ones(4), 3)),
     ("peer -1", lambda c, ones: c.recv(ones(4), -1)),
+    (
+        "overlap|sends itself",
+        lambda c, ones: c.all_to_all([a := ones(4), ones(4), ones(4)], [a[:2], ones(4), ones(4)]),
+    ),
     ("accl.Send", lambda c, ones: c.batch([(ones(4), 0)])),
     ("color", lambda c, ones: c.split("red")),
     ("array is read-only", lambda c, ones: c.all_reduce(read_only(4))),
