@@ -101,6 +101,9 @@ class Link {
   virtual bool delivered() const { return flushed(); }
   // What has been tried, while the peer's host has not answered at all. Otherwise empty.
   virtual std::string obstacle() const { return {}; }
+  // Whether this end of a message larger than kMostNoteBytes may lie in the GPU memory that the
+  // network was given, wherever the other end does. Once true, it stays so.
+  virtual bool reaches_gpu() const { return false; }
 };
 
 // Takes a link that a peer has opened.

@@ -310,6 +310,11 @@ bool Messenger::delivered() const {
                              [](const auto& entry) { return entry.second->link().delivered(); });
 }
 
+bool Messenger::reaches_gpu(PeerId peer) const {
+  const Peer* found = find(peer);
+  return found != nullptr && found->link().reaches_gpu();
+}
+
 std::string Messenger::obstacle(PeerId peer) const {
   const Peer* found = find(peer);
   return found == nullptr ? "" : found->link().obstacle();

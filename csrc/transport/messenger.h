@@ -86,6 +86,7 @@ class Messenger {
   bool flushed() const;
   bool delivered() const;
   std::string obstacle(PeerId peer) const;
+  bool reaches_gpu(PeerId peer) const;
   std::size_t open_groups() const { return groups_.size(); }
 
  private:

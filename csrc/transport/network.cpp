@@ -86,6 +86,13 @@ void Network::expose(std::span<std::byte> memory) {
   if (rdma_) rdma_->expose(memory);
 }
 
+bool Network::expose_gpu(const GpuMemory& memory, const Runner& run) {
+  if (rdma_) return rdma_->expose_gpu(memory, run);
+  warn_once("staging through host memory, because GPUDirect needs RDMA and this host " +
+            contact_.no_rdma);
+  return false;
+}
+
 std::unique_ptr<Link> Network::choose(PeerId peer, const std::string& its_lack,
                                       std::unique_ptr<Link> tcp) {
   if (rdma_ && its_lack.empty()) return rdma_->upgrade(peer, std::move(tcp));

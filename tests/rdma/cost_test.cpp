@@ -19,7 +19,10 @@ bool lies_in(std::uintptr_t address, std::span<const std::byte> memory) {
 
 TEST_CASE_FIXTURE(WarmPair, "a large message takes no registration, and one completion a slot") {
   Place place = Place::kArena;
-  SUBCASE("between staging slots, with no copy") {}
+  SUBCASE("between staging slots, with no copy") {
+    deliver(a, b, {40 * kKiB, place, place});
+    spy().reset_counts();
+  }
   SUBCASE("between users' buffers, with one copy at each end") { place = Place::kHeap; }
   const Message& message = start(a, b, {kLarge, place, place});
   finish(message);

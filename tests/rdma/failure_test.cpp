@@ -10,18 +10,12 @@ namespace {
 
 using doctest::Contains;
 
-void break_pair(ibv_qp* pair) {
-  ibv_qp_attr state{.qp_state = IBV_QPS_ERR};
-  REQUIRE(transport::rdma::verbs().modify_qp(pair, &state, IBV_QP_STATE) == 0);
-}
-
 TEST_CASE_FIXTURE(WarmPair, "a lane in error is made anew, and its pieces are pulled again") {
   for (const Place place : {Place::kHeap, Place::kArena}) {
     const Message& message = start(a, b, {3 * kMiB, place, place});
     turn_until([&] { return message.received.landed_bytes != 0; });
     b.turn();
-    const std::vector<ibv_qp*> lanes(spy().pairs.begin() + 2, spy().pairs.end());
-    for (ibv_qp* lane : lanes) break_pair(lane);
+    break_lanes();
     finish(message);
   }
   CHECK(spy().counts.cm_connections >= 4);
@@ -32,8 +26,7 @@ TEST_CASE_FIXTURE(WarmPair, "a lane in error is made anew, and its pieces are pu
 TEST_CASE_FIXTURE(WarmPair, "lanes that cannot be made anew are done without") {
   const Override misdirected(spy().calls_closed_port, true);
   const Log log;
-  const std::vector<ibv_qp*> lanes(spy().pairs.begin() + 2, spy().pairs.end());
-  for (ibv_qp* lane : lanes) break_pair(lane);
+  break_lanes();
   deliver(a, b, {600 * kKiB});
   CHECK(spy().counts.sent_bytes > 600 * kKiB);
   CHECK(log.text().c_str() == Contains(("do without an RDMA connection from " + device()).c_str()));

@@ -12,6 +12,7 @@
 #include "base/fd.h"
 #include "conformance.h"
 #include "spy.h"
+#include "transport/rdma/verbs.h"
 
 // What the tests know of the guest that tools/rdma-vm boots: a soft device on the interface net0.
 namespace accl::test {
@@ -91,15 +92,24 @@ class Log {
   Fd file_ = Fd::open("make a log", [] { return memfd_create("log", 0); });
 };
 
-// Two ranks that must use RDMA, with their connections made and their memory registered.
+inline void break_pair(ibv_qp* pair) {
+  ibv_qp_attr state{.qp_state = IBV_QPS_ERR};
+  REQUIRE(transport::rdma::verbs().modify_qp(pair, &state, IBV_QP_STATE) == 0);
+}
+
+// Two ranks that must use RDMA, with the connections from a to b made.
 class WarmPair : public Cluster {
  public:
   WarmPair() {
-    deliver(a, b, {256 * kKiB, Place::kArena, Place::kArena});
+    deliver(a, b, {40 * kKiB});
     // A queue pair for notes and two lanes, at each end.
     turn_until([] { return spy().pairs.size() == 6; });
-    turn_for(std::chrono::milliseconds(100));
+    turn_for(std::chrono::milliseconds(50));
     spy().reset_counts();
+  }
+
+  static void break_lanes() {
+    std::for_each(spy().pairs.begin() + 2, spy().pairs.end(), break_pair);
   }
 
   Setting only_rdma{"ACCL_TRANSPORT", "rdma"};

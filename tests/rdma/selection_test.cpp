@@ -135,7 +135,8 @@ TEST_CASE("a low locked-memory limit is named") {
 TEST_CASE("a locked-memory limit that holds the slots alone costs a copy") {
   const LockedMemoryLimit limit(12 * kMiB);
   const Log log;
-  const WarmPair pair;
+  WarmPair pair;
+  pair.deliver(pair.a, pair.b, {100 * kKiB, Place::kArena, Place::kArena});
   CHECK(log.text().c_str() == Contains("one more copy"));
   CHECK(log.text().c_str() == Contains("ulimit -l unlimited"));
 }

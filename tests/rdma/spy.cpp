@@ -1,6 +1,7 @@
 #include "spy.h"
 
 #include <netinet/in.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -98,9 +99,12 @@ void watch_memory(rdma::Verbs& verbs) {
       errno = EFAULT;  // What a GPU's address gets without a peer-memory module.
       return nullptr;
     }
-    ibv_mr* made = real.reg_mr(domain, address, bytes, access);
-    if (made == nullptr) return made;
     const std::scoped_lock lock(spy().mutex);
+    const bool is_untouchable = std::ranges::count(spy().untouchable, address) != 0;
+    if (is_untouchable) mprotect(address, bytes, PROT_READ | PROT_WRITE);
+    ibv_mr* made = real.reg_mr(domain, address, bytes, access);
+    if (is_untouchable) mprotect(address, bytes, PROT_NONE);
+    if (made == nullptr) return made;
     ++spy().counts.registrations;
     spy().registered[made] = {{static_cast<std::byte*>(address), bytes}, access};
     return made;

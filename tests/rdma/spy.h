@@ -51,6 +51,7 @@ struct Spy {
   bool calls_wrong_pair = false;  // Out of band.
   bool writes_too_little = false;
   std::span<std::byte> unregistrable;
+  std::vector<void*> untouchable;  // Mappings with no access, which are opened to be registered.
 };
 
 Spy& spy();

@@ -45,6 +45,7 @@ def steps(driver: str) -> dict[str, str]:
         "--test-case='*order*,random*,*closes*'",
         "cost": f"{RDMA} --source-file='*cost*'",
         "failures": f"{RDMA} --source-file='*failure*'",
+        "GPUDirect": f"{RDMA} --source-file='*gpu*'",
         "plugin": f"ACCL_TRANSPORT=rdma {PLUGIN}",
         "without libibverbs": without("libibverbs"),
         "without librdmacm": without("librdmacm"),

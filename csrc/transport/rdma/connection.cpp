@@ -182,6 +182,12 @@ bool Connection::progress() {
   return moved || failed() != had_failed;
 }
 
+void Connection::flush(QueuePair::Remote last_byte) {
+  // iWARP lands a read only in memory that a peer may write to.
+  Slots& landing = connector_.station().memory().landing();
+  pair_->read(landing.spare(), *landing.region().find(device()), last_byte);
+}
+
 bool Connection::arm() {
   if (!pair_) return false;
   pair_->arm();

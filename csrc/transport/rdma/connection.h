@@ -48,6 +48,10 @@ class Connection {
   // Names both devices, and what went wrong at each end.
   std::string failure() const;
   QueuePair& pair() { return *pair_; }
+  // A packet goes to host memory, and could pass an earlier write on its way to a GPU. A read of
+  // the write's last byte cannot, so a packet that is fenced behind this one arrives after the
+  // data.
+  void flush(QueuePair::Remote last_byte);
 
   // For its connector.
   void on_opened(QueuePair::Identity other);

@@ -138,8 +138,7 @@ bool Inflow::dispatch(Piece piece, bool is_small, LinkListener& listener) {
   if (is_small && !has_lanes && !needs_lane) return ask(piece);
   if (!open_lanes()) {
     if (!needs_lane) return ask(piece);
-    fail(ErrorCode::kPeerLost, "cannot be reached with GPUDirect (", last_failure_,
-         "); unset ACCL_GPUDIRECT");
+    fail(ErrorCode::kPeerLost, "cannot be reached with GPUDirect (", last_failure_, ")");
   }
   Lane* lane = emptiest_lane();
   if (lane == nullptr) return false;

@@ -39,7 +39,11 @@ const ibv_mr& Region::on(Device& device) {
   // With a peer-memory module loaded, this takes a GPU's addresses too.
   if (!made) made.reset((verbs().reg_mr)(domain, bytes_.data(), bytes_.size(), access));
   if (!made) {
-    const std::string why = explain_errno(errno);
+    const std::string why =
+        kind_ == Kind::kGpu
+            ? errno_text(errno) +
+                  "; load nvidia-peermem, or use NVIDIA's open kernel module for dma-buf"
+            : explain_errno(errno);
     fail(ErrorCode::kSystem, "cannot register ", bytes_.size() / kKiB, " KiB of ",
          kind_ == Kind::kGpu ? "GPU " : "", "memory with ", device.name(), ": ", why);
   }

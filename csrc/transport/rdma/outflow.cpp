@@ -84,11 +84,7 @@ std::optional<Notice> Outflow::serve(Lane& lane, const Pull& pull,
   flight.ticket = pair.write(data, *region, {pull.address, key});
   lane.flights.push_back(std::move(flight));
   if ((pull.piece.flags & Piece::kOnGpu) != 0) {
-    // The notice goes to host memory, and could pass the data on its way to the GPU. A read cannot,
-    // and the notice is fenced behind it. iWARP lands a read only in memory that a peer may write.
-    Slots& landing = memory_.landing();
-    pair.read(landing.spare(), *landing.region().find(device),
-              {pull.address + data.size() - 1, key});
+    lane.connection->flush({pull.address + data.size() - 1, key});
   }
   return Notice::kWritten;
 }

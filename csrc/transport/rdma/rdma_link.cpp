@@ -133,7 +133,7 @@ void RdmaLink::on_rdma_frame(const Frame& frame, std::span<const std::byte> payl
 }
 
 bool RdmaLink::exchange() {
-  auto& [notes, in, out] = *flows_;
+  auto& [notes, in, out, rails] = *flows_;
   // Notes go first, and again once reading has made more: the peer may be waiting for them.
   bool moved = notes.send();
   moved |= notes.connection().progress();
@@ -178,6 +178,13 @@ Attention RdmaLink::attention() const {
   const bool is_busy = is_negotiating() || connector_.is_answering() || !refusal_.empty() ||
                        (flows_ && (flows_->notes.is_busy() || flows_->notes.connection().failed()));
   return std::max(most, is_busy ? Attention::kOnEvent : Attention::kNone);
+}
+
+bool RdmaLink::reaches_gpu() const {
+  Station& station = connector_.station();
+  return flows_ && std::ranges::all_of(flows_->rails, [&](Pairing rails) {
+           return station.memory().reaches_gpu(*station.ports()[rails.own].device);
+         });
 }
 
 bool RdmaLink::flushed() const {

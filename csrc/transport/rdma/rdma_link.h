@@ -32,17 +32,20 @@ class RdmaLink final : public Link, private LinkListener {
   bool flushed() const override;
   bool delivered() const override;
   std::string obstacle() const override { return tcp_->obstacle(); }
+  bool reaches_gpu() const override;
 
  private:
   struct Flows {
     Flows(Connector& connector, Negotiation::Outcome outcome)
         : notes(std::move(outcome.notes)),
           in(connector, notes, outcome.rails),
-          out(connector, notes) {}
+          out(connector, notes),
+          rails(std::move(outcome.rails)) {}
 
     NoteStream notes;
     Inflow in;
     Outflow out;
+    std::vector<Pairing> rails;  // Of both ends' lanes.
   };
 
   // What the TCP link delivers.

@@ -1,4 +1,8 @@
+#include <algorithm>
+
+#include "base/log.h"
 #include "transport/rdma.h"
+#include "transport/rdma/gpu_check.h"
 #include "transport/rdma/rdma_link.h"
 
 namespace accl::transport {
@@ -19,6 +23,26 @@ class Transport final : public Rdma {
 
   void prefer(const std::vector<std::string>& nics) override { station_.prefer(nics); }
   void expose(std::span<std::byte> memory) override { station_.memory().expose(memory); }
+
+  bool expose_gpu(const GpuMemory& memory, const Runner& run) override {
+    std::vector<rdma::Port> ports;
+    run([&] { ports = station_.ports(); });
+    const auto is_preferred = [](const rdma::Port& port) { return port.rail.preferred; };
+    if (std::ranges::any_of(ports, is_preferred)) std::erase_if(ports, std::not_fn(is_preferred));
+    bool works = false;
+    for (const rdma::Port& port : ports) {
+      try {
+        rdma::check_gpu(port.rail.name(), memory);
+        run([&] { station_.memory().expose_gpu(*port.device, memory.bytes, memory.dma_buf); });
+        works = true;
+        log_info(concat("GPUDirect works on ", port.rail.name()));
+      } catch (const Error& error) {
+        warn_once(
+            concat("staging through host memory, because GPUDirect does not work: ", error.what()));
+      }
+    }
+    return works;
+  }
 
   std::unique_ptr<Link> upgrade(PeerId peer, std::unique_ptr<Link> tcp) override {
     return std::make_unique<rdma::RdmaLink>(station_, std::move(tcp), id_ < peer, required_);
