@@ -34,7 +34,7 @@ class Network {
   // used, and peers can then write to it, so it must be the library's own.
   void expose(std::span<std::byte> memory);
   // The same for one span of a GPU's memory, with each preferred device that moves test data to and
-  // from it. Returns whether any does, and warns of each that does not. Unlike the other methods it
+  // from it. Returns whether any does, and warns if one does not. Unlike the other methods it
   // is for a thread that may call CUDA. See Link::reaches_gpu for which messages may lie there.
   bool expose_gpu(const GpuMemory& memory, const Runner& run);
 

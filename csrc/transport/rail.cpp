@@ -76,12 +76,12 @@ std::vector<Pairing> plan_pairings(std::span<const Rail> own, std::span<const Ra
     }
   }
   // Like hosts are cabled alike, so where rails are separate networks equal names meet.
-  std::ranges::stable_sort(pairings, {}, [&](const Pairing& pairing) {
+  std::ranges::sort(pairings, {}, [&](const Pairing& pairing) {
     const Rail& ours = own[pairing.own];
     const Rail& other = theirs[pairing.theirs];
     const bool both_preferred = ours.preferred && other.preferred;
     return std::tuple(!both_preferred, !ours.shares_subnet_with(other), ours.name() != other.name(),
-                      distance(ours, other));
+                      distance(ours, other), pairing.own, pairing.theirs);
   });
   return pairings;
 }

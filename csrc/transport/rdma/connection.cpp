@@ -64,10 +64,12 @@ Connection::Connection(Connector& connector, const Opening& opening)
       opening_(opening),
       calls_(true),
       port_(connector.station().ports()[opening.rails.own]),
-      peer_(connector.their_rails()[opening.rails.theirs]) {
+      peer_(connector.their_rails()[opening.rails.theirs]),
+      is_by_cm_(port_.rail.cm_port != 0 && peer_.cm_port != 0 &&
+                (fabric() == Fabric::kIwarp || !connector.avoids_cm())) {
   connector_.add(*this);
   attempt([&] {
-    if (port_.rail.cm_port != 0 && peer_.cm_port != 0) {
+    if (is_by_cm_) {
       line_ = connector_.station().switchboard().call(port_, peer_);
       return;
     }
@@ -83,6 +85,7 @@ Connection::Connection(Connector& connector, const Opening& opening, std::unique
       calls_(false),
       port_(connector.station().ports()[opening.rails.theirs]),
       peer_(connector.their_rails()[opening.rails.own]),
+      is_by_cm_(line != nullptr),
       line_(std::move(line)) {
   connector_.add(*this);
   attempt([&] {
@@ -203,7 +206,7 @@ void Connection::fail_with(const std::string& what) {
 
 std::string Connection::describe() const {
   return concat(port_.rail.describe(), " to ", peer_.describe(),
-                port_.rail.cm_port != 0 && peer_.cm_port != 0 ? " by rdma_cm" : " out of band");
+                is_by_cm_ ? " by rdma_cm" : " out of band");
 }
 
 std::string Connection::failure() const {

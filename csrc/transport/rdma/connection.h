@@ -13,13 +13,14 @@ class Connector;
 
 // What a caller tells its peer of a connection that it wants.
 struct Opening {
-  enum Purpose : std::uint16_t { kNotes, kLane };
+  enum Purpose : std::uint8_t { kNotes, kLane };
   static constexpr std::uint32_t kLeastCellBytes = 64;
   static constexpr std::uint32_t kMostCellBytes = 4 * kKiB;
 
   std::uint32_t number = 0;  // Never used again between these two ranks.
   std::uint32_t cell_bytes = 0;
   Purpose purpose = kNotes;
+  std::uint8_t unused = 0;
   Pairing rails;                 // As the caller sees them.
   QueuePair::Identity identity;  // The caller's, in an out-of-band exchange.
 };
@@ -38,6 +39,7 @@ class Connection {
   const Opening& opening() const { return opening_; }
   Device& device() const { return *port_.device; }
   Fabric fabric() const { return port_.rail.fabric; }
+  bool is_by_cm() const { return is_by_cm_; }
   // As "rxe0:1 (RoCE, 198.18.0.1) to rxe0:1 (RoCE, 198.18.0.2) by rdma_cm".
   std::string describe() const;
 
@@ -72,6 +74,7 @@ class Connection {
   bool calls_;
   const Port& port_;
   const Rail& peer_;
+  bool is_by_cm_;
   std::unique_ptr<Line> line_;
   Memory::Claim claim_;
   std::optional<QueuePair> pair_;

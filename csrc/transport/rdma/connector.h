@@ -41,6 +41,9 @@ class Connector {
   const std::vector<Rail>& own_rails() const { return own_rails_; }
   const std::vector<Rail>& their_rails() const { return their_rails_; }
 
+  // Has later calls on RoCE go out of band.
+  void avoid_cm() { avoids_cm_ = true; }
+  bool avoids_cm() const { return avoids_cm_; }
   std::unique_ptr<Connection> call(Pairing rails, Opening::Purpose purpose);
   // A connection that the peer made and that has been ready, or null.
   std::unique_ptr<Connection> take_notes(std::uint32_t number);
@@ -78,6 +81,7 @@ class Connector {
   std::uint32_t packet_bytes_ = 0;
   std::vector<Rail> own_rails_;
   std::vector<Rail> their_rails_;
+  bool avoids_cm_ = false;
   std::uint32_t last_number_;
   std::vector<Connection*> connections_;
   std::list<std::unique_ptr<Connection>> answered_;

@@ -39,6 +39,7 @@ void Device::take_events() {
 }
 
 std::string Port::outage() const {
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the query fills it.
   ibv_port_attr state{};
   if (const int error = verbs().query_port(device->context(), rail.port, &state); error != 0) {
     return concat("cannot be queried: ", errno_text(error));

@@ -136,6 +136,7 @@ void inspect(Port& port, const Survey& survey) {
     fail(ErrorCode::kSystem, "is excluded by NCCL_IB_HCA=", filter);
   }
   if (const std::string outage = port.outage(); !outage.empty()) fail(ErrorCode::kSystem, outage);
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the query fills it.
   ibv_port_attr state{};
   verbs().query_port(port.device->context(), port.rail.port, &state);
   const ibv_transport_type kind = port.device->context()->device->transport_type;

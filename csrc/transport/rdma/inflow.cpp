@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "transport/rdma.h"
-
 namespace accl::transport::rdma {
 namespace {
 
@@ -81,7 +79,8 @@ bool Inflow::tend(Lane& lane, LinkListener& listener) {
   last_failure_ = lane.connection->failure();
   if (++lane.failures >= kMostFailures) {
     lane.rests_until = Clock::now() + kRest;
-    warn_once(concat("large messages do without an RDMA connection from ", last_failure_));
+    connector_.station().report("large messages do without an RDMA connection from ",
+                                last_failure_);
   }
   close(lane);
   return true;
@@ -127,14 +126,13 @@ bool Inflow::ask(const Piece& piece) {
   return true;
 }
 
-bool Inflow::dispatch(Piece piece, bool is_small, LinkListener& listener) {
-  std::byte* target = listener.landing(piece.message, piece.offset, piece.bytes);
-  if (target == nullptr) return true;
+bool Inflow::dispatch(Piece piece, std::byte* target) {
   const std::span<std::byte> place(target, piece.bytes);
   if (memory_.is_gpu(place)) piece.flags |= Piece::kOnGpu | Piece::kLaneOnly;
   const bool needs_lane = (piece.flags & Piece::kLaneOnly) != 0;
   const bool has_lanes =
       std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.connection != nullptr; });
+  const bool is_small = piece.offset == 0 && piece.bytes <= kMostNoteBytes;
   if (is_small && !has_lanes && !needs_lane) return ask(piece);
   if (!open_lanes()) {
     if (!needs_lane) return ask(piece);
@@ -203,11 +201,12 @@ bool Inflow::progress(LinkListener& listener) {
   while (!wanted_.empty()) {
     Piece piece = wanted_.front();
     piece.bytes = std::min<std::uint64_t>(piece.bytes, Slots::kBytes);
-    if (!dispatch(piece, piece.offset == 0 && piece.bytes <= kMostNoteBytes, listener)) break;
+    std::byte* target = listener.landing(piece.message, piece.offset, piece.bytes);
+    if (target != nullptr && !dispatch(piece, target)) break;
     Piece& rest = wanted_.front();
     rest.offset += piece.bytes;
     rest.bytes -= piece.bytes;
-    if (rest.bytes == 0) wanted_.pop_front();
+    if (rest.bytes == 0 || target == nullptr) wanted_.pop_front();
     moved = true;
   }
   if (wanted_.empty()) for_slot_.end();

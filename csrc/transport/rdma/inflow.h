@@ -46,7 +46,7 @@ class Inflow {
   Lane* emptiest_lane();
   bool holds_slots() const;
   // Each returns false if the piece must wait.
-  bool dispatch(Piece piece, bool is_small, LinkListener& listener);
+  bool dispatch(Piece piece, std::byte* target);
   bool ask(const Piece& piece);
 
   Connector& connector_;

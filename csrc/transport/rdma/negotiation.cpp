@@ -44,6 +44,7 @@ void Negotiation::on_signal(Signal signal, std::uint32_t number,
   if (!outcome.notes || outcome.rails.empty() || !is_sound) {
     fail(ErrorCode::kPeerLost, "it chose an RDMA connection that does not exist");
   }
+  if (!outcome.notes->is_by_cm()) connector_.avoid_cm();
   outcome_ = std::move(outcome);
 }
 
@@ -70,10 +71,15 @@ bool Negotiation::progress() {
     ++attempts_;
   }
   const bool moved = attempt_->progress();
-  const Pairing tried = attempt_->opening().rails;
   if (attempt_->failed()) {
-    failures_ += concat(failures_.empty() ? "" : "; ", std::exchange(attempt_, {})->failure());
-    std::erase(*untried_, tried);
+    failures_ += concat(failures_.empty() ? "" : "; ", attempt_->failure());
+    // A RoCE fabric that was proved with NCCL has never had to carry rdma_cm's packets.
+    if (attempt_->is_by_cm() && attempt_->fabric() == Fabric::kRoce) {
+      connector_.avoid_cm();
+    } else {
+      untried_->erase(untried_->begin());
+    }
+    attempt_.reset();
     return true;
   }
   if (!attempt_->was_ready()) return moved;

@@ -53,6 +53,7 @@ QueuePair::QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* line)
   if (!queue_) fail(ErrorCode::kSystem, "cannot create a completion queue: ", explain_errno(errno));
   create();
   if (line_ == nullptr) {
+    // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the mask leaves the MTU out.
     ibv_qp_attr state{.qp_state = IBV_QPS_INIT,
                       .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
                       .port_num = port.rail.port};

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "transport/rdma.h"
 
 namespace accl::transport::rdma {
 namespace {
@@ -111,7 +110,7 @@ bool RdmaLink::negotiate() {
     refusal_ = outcome->failure;
     return true;
   } else {
-    warn_once(concat("using TCP, because RDMA cannot connect: ", outcome->failure));
+    connector_.station().report("using TCP, because RDMA cannot connect: ", outcome->failure);
   }
   release_held();
   return true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "transport/rdma.h"
 #include "transport/rdma/connector.h"
 
 namespace accl::transport::rdma {
@@ -47,6 +48,10 @@ std::uint32_t Station::packet_bytes() const {
   return std::ranges::count_if(connectors_, &Connector::has_greeted) < kRoomyLinks
              ? Opening::kMostCellBytes
              : Opening::kMostCellBytes / 8;
+}
+
+void Station::report(const std::string& lead, const std::string& detail) {
+  reported_.insert(lead).second ? warn_once(lead + detail) : log_info(lead + detail);
 }
 
 bool Station::progress() {

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,9 @@ class Station {
   // How large a new link's packets may be. The first links get larger ones.
   std::uint32_t packet_bytes() const;
 
+  // A fault often hits many peers alike, so only the first with each `lead` is a warning.
+  void report(const std::string& lead, const std::string& detail);
+
   void add(Connector& connector) { connectors_.push_back(&connector); }
   void remove(Connector& connector) { std::erase(connectors_, &connector); }
 
@@ -45,6 +49,7 @@ class Station {
   Memory memory_;
   std::optional<Switchboard> switchboard_;
   std::vector<Connector*> connectors_;
+  std::set<std::string> reported_;
   Poller::Hooks::iterator hook_;
 };
 

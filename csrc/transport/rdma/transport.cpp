@@ -37,8 +37,9 @@ class Transport final : public Rdma {
         works = true;
         log_info(concat("GPUDirect works on ", port.rail.name()));
       } catch (const Error& error) {
-        warn_once(
-            concat("staging through host memory, because GPUDirect does not work: ", error.what()));
+        run([&] {
+          station_.report("staging through host memory, because GPUDirect fails: ", error.what());
+        });
       }
     }
     return works;
