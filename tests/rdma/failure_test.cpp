@@ -92,14 +92,25 @@ TEST_CASE("frozen peers that hold every slot block no other, and finish when the
   for (const auto& [peer, message] : sleepers) cluster.finish(*message);
 }
 
+// It runs last of all, since Soft-RoCE serves no rdma_cm afterwards.
+TEST_CASE_FIXTURE(WarmPair, "a port that goes down mid-transfer is named" * doctest::skip()) {
+  const Message& message = start(a, b, {4 * kMiB});
+  turn_until([&] { return message.received.landed_bytes != 0; });
+  const Change down("ip link set net0 down", "ip link set net0 up; sleep 0.3");
+  turn_until([&] { return !a.departures.empty() && !b.departures.empty(); });
+  CHECK(losses().c_str() == Contains((device() + ":1 is down: check its cable").c_str()));
+  CHECK(!message.done());
+}
+
 TEST_CASE("ranks leave no descriptor behind") {
-  const auto descriptors = [] {
+  const auto descriptors_after_a_pair = [] {
+    {
+      const WarmPair pair;
+    }
     return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
   };
-  WarmPair{};  // librdmacm opens its devices once, for good.
-  const auto before = descriptors();
-  WarmPair{};
-  CHECK(descriptors() == before);
+  const auto first = descriptors_after_a_pair();  // librdmacm opens its devices once, for good.
+  CHECK(descriptors_after_a_pair() == first);
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ class Log {
 };
 
 inline void break_pair(ibv_qp* pair) {
-  ibv_qp_attr state{.qp_state = IBV_QPS_ERR};
+  ibv_qp_attr state{.qp_state = IBV_QPS_ERR, .path_mtu = IBV_MTU_256};
   REQUIRE(transport::rdma::verbs().modify_qp(pair, &state, IBV_QP_STATE) == 0);
 }
 

@@ -141,9 +141,15 @@ TEST_CASE("a locked-memory limit that holds the slots alone costs a copy") {
   CHECK(log.text().c_str() == Contains("ulimit -l unlimited"));
 }
 
-TEST_CASE("a refused connection is named") {
+TEST_CASE("a refused connection is named, or on RoCE made out of band") {
   const Override misdirected(spy().calls_closed_port, true);
-  check_without_rdma({device() + ":1", "the connection was refused", "firewall"});
+  if (is_iwarp()) {
+    check_without_rdma({"siw0:1", "the connection was refused", "firewall"});
+    return;
+  }
+  WarmPair pair;
+  check_with_rdma(pair, pair.a, pair.b);
+  check_with_rdma(pair, pair.b, pair.a);
 }
 
 TEST_CASE("ACCL_PORT_RANGE holds iWARP's port too" * doctest::skip(!is_iwarp())) {
@@ -184,8 +190,8 @@ TEST_CASE("NCCL_IB_TC and NCCL_IB_TIMEOUT reach the queue pairs" * doctest::skip
     const Setting index("NCCL_IB_GID_INDEX", gid);
     const WarmPair pair;
     for (ibv_qp* queue_pair : spy().pairs) {
-      ibv_qp_attr state{};
-      ibv_qp_init_attr wish{};
+      ibv_qp_attr state{.path_mtu = IBV_MTU_256};
+      ibv_qp_init_attr wish{.qp_type = IBV_QPT_RC};
       REQUIRE(query(queue_pair, &state, IBV_QP_AV | IBV_QP_TIMEOUT, &wish) == 0);
       CHECK(state.ah_attr.grh.traffic_class == 0x60);
       CHECK(state.timeout == 17);
@@ -217,6 +223,19 @@ TEST_CASE("data is spread over two NICs, or kept to the preferred one") {
     b.network.prefer({"net1", second});
     check_with_rdma(cluster, a, b, kMiB);
     CHECK(spy().counts.written_on[second] == kMiB);
+  }
+  SUBCASE("preferred for TCP") {
+    const Setting nics("NCCL_SOCKET_IFNAME", "net");
+    const Setting family("NCCL_SOCKET_FAMILY", "AF_INET");
+    transport::TcpTransport tcp(a.poller, 1, {}, {});
+    const auto first_routes = [&] {
+      return concat(tcp.routes_for_stripe(tcp.contact(), 0).front().to.text(), " ",
+                    tcp.routes_for_stripe(tcp.contact(), 1).front().to.text());
+    };
+    CHECK(first_routes() == "198.18.0.1 198.19.0.1");
+    tcp.prefer({"net1"});
+    CHECK(first_routes() == "198.19.0.1 198.19.0.1");
+    CHECK(tcp.routes_to(tcp.contact()).size() == 2);
   }
 }
 

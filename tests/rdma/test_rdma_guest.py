@@ -39,8 +39,9 @@ def steps(driver: str) -> dict[str, str]:
     mode = "NCCL_IB_GID_INDEX=1" if driver == "rxe" else ""
     return {
         "conformance": f"ACCL_TRANSPORT=rdma {RDMA} {ON_NETWORK}",
+        "collectives": f"{RDMA} --source-file='*collectives*'",
         "as eRDMA": f"ACCL_TRANSPORT=rdma {mode} {RDMA} --as-erdma --subcase-exclude=shm "
-        "--source-file='*conformance*,*collectives*'",
+        "--source-file='*conformance*,*collectives*' --test-case-exclude='*killed*,*aborted*'",
         "while leaving TCP": f"ACCL_TRANSPORT=auto {RDMA} {ON_NETWORK} "
         "--test-case='*order*,random*,*closes*'",
         "cost": f"{RDMA} --source-file='*cost*'",
@@ -49,7 +50,9 @@ def steps(driver: str) -> dict[str, str]:
         "plugin": f"ACCL_TRANSPORT=rdma {PLUGIN}",
         "without libibverbs": without("libibverbs"),
         "without librdmacm": without("librdmacm"),
-        "selection": f"{RDMA} --source-file='*selection*'",  # Last, since it adds a device.
+        # These two leave the guest changed.
+        "selection": f"{RDMA} --source-file='*selection*'",
+        "port goes down": f"{RDMA} --no-skip --test-case='a port that goes down*'",
     }
 
 
