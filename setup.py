@@ -57,6 +57,8 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         ]
+        if not (self.editable_mode or self.inplace):
+            command.append("-DCMAKE_UNITY_BUILD=ON")  # Quicker from scratch, slower after an edit.
         if ninja := shutil.which("ninja"):
             command += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
         command += shlex.split(os.environ.get("CMAKE_ARGS", ""))

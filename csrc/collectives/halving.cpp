@@ -73,8 +73,8 @@ void add_from(Builder& builder, int peer, std::span<Region> held, plan::Division
   }
 }
 
-void reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
-                    plan::Division division) {
+void halving_reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
+                            plan::Division division) {
   const Seats seats(team);
   if (seats.sits_out()) {
     send_parts(builder, team.ranks[seats.partner()], parts);
@@ -95,7 +95,7 @@ void reduce_scatter(Builder& builder, const Team& team, Parts parts, const Regio
   builder.copy(held[team.me], result);
 }
 
-void all_gather(Builder& builder, const Team& team, Parts parts) {
+void halving_all_gather(Builder& builder, const Team& team, Parts parts) {
   const Seats seats(team);
   if (seats.sits_out()) {
     builder.send(team.ranks[seats.partner()], parts[team.me]);
@@ -116,7 +116,7 @@ void all_gather(Builder& builder, const Team& team, Parts parts) {
   }
 }
 
-FlatCost cost(int members) {
+FlatCost halving_cost(int members) {
   const auto count = static_cast<unsigned>(members);
   const double rounds = std::bit_width(count) - 1;
   if (std::has_single_bit(count)) {
@@ -133,6 +133,6 @@ FlatCost cost(int members) {
 
 }  // namespace
 
-const Scatterer kHalving{reduce_scatter, all_gather, cost};
+const Scatterer kHalving{halving_reduce_scatter, halving_all_gather, halving_cost};
 
 }  // namespace accl::collectives

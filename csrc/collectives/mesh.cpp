@@ -18,8 +18,8 @@ void sum_from_all(Builder& builder, const Team& team, const Region& mine, const 
   builder.reduce(sources, result, division);
 }
 
-void reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
-                    plan::Division division) {
+void mesh_reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
+                         plan::Division division) {
   for (int offset = 1; offset < team.size(); ++offset) {
     builder.send(team.ranks[team.after(offset)], parts[team.after(offset)]);
   }
@@ -32,21 +32,21 @@ void send_to_all(Builder& builder, const Team& team, const Region& region) {
   }
 }
 
-void all_gather(Builder& builder, const Team& team, Parts parts) {
+void mesh_all_gather(Builder& builder, const Team& team, Parts parts) {
   send_to_all(builder, team, parts[team.me]);
   for (int offset = 1; offset < team.size(); ++offset) {
     builder.receive(team.ranks[team.after(-offset)], parts[team.after(-offset)]);
   }
 }
 
-FlatCost cost(int members) {
+FlatCost mesh_cost(int members) {
   const double others = members - 1;
   return {.hops = 1, .messages = others, .volume = others, .scratch = members - 1};
 }
 
 }  // namespace
 
-const Scatterer kMesh{reduce_scatter, all_gather, cost};
+const Scatterer kMesh{mesh_reduce_scatter, mesh_all_gather, mesh_cost};
 
 void mesh_all_reduce(Builder& builder, const Team& team, const Region& source, const Region& result,
                      plan::Division division) {
@@ -58,7 +58,7 @@ void mesh_all_reduce(Builder& builder, const Team& team, const Region& source, c
 }
 
 FlatCost mesh_all_reduce_cost(int members) {
-  FlatCost total = cost(members);
+  FlatCost total = mesh_cost(members);
   ++total.scratch;
   return total;
 }

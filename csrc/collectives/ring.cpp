@@ -8,8 +8,8 @@
 namespace accl::collectives {
 namespace {
 
-void reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
-                    plan::Division division) {
+void ring_reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
+                         plan::Division division) {
   Region outgoing = parts[team.after(-1)];
   for (int hop = 1; hop < team.size(); ++hop) {
     builder.send(team.ranks[team.after(1)], outgoing);
@@ -22,20 +22,20 @@ void reduce_scatter(Builder& builder, const Team& team, Parts parts, const Regio
   }
 }
 
-void all_gather(Builder& builder, const Team& team, Parts parts) {
+void ring_all_gather(Builder& builder, const Team& team, Parts parts) {
   for (int hop = 1; hop < team.size(); ++hop) {
     builder.send(team.ranks[team.after(1)], parts[team.after(1 - hop)]);
     builder.receive(team.ranks[team.after(-1)], parts[team.after(-hop)]);
   }
 }
 
-FlatCost cost(int members) {
+FlatCost ring_cost(int members) {
   const double others = members - 1;
   return {.hops = others, .messages = others, .volume = others, .scratch = members - 1};
 }
 
 }  // namespace
 
-const Scatterer kRing{reduce_scatter, all_gather, cost};
+const Scatterer kRing{ring_reduce_scatter, ring_all_gather, ring_cost};
 
 }  // namespace accl::collectives

@@ -284,10 +284,9 @@ class StreamFeeder final : public Feeder {
   }
 
   void launch_relay(std::uint32_t call, const SliceCopies& copies, CUstream stream) {
-    RelayArguments arguments{
-        .gates = reinterpret_cast<Gates*>(mapped(&gates_)),  // NOLINT(performance-no-int-to-ptr)
-        .call = call,
-        .patience_ns = patience_ns()};
+    RelayArguments arguments{.gates = reinterpret_cast<Gates*>(mapped(&gates_)),
+                             .call = call,
+                             .patience_ns = patience_ns()};
     const auto describe = [&](const std::vector<Copy>& list, RelayBatch& batch) {
       for (const auto& [way, target, source, bytes] : list) {
         batch.copies[batch.count++] = {way == Copy::Way::kToHost ? mapped(target) : raw(target),

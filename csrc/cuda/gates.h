@@ -22,13 +22,11 @@ struct Gates {
 
   // A call that one kernel runs alone takes no gate, and never waits for the CPU. It enters its
   // number in this ring, and the CPU follows behind to check it, and clears the entry.
-  // NOLINTBEGIN(*-avoid-c-arrays): device code indexes them.
   alignas(128) std::uint32_t log[kLogEntries];
   alignas(128) std::uint32_t log_ended;  // Kernel: how many of those calls have ended.
   alignas(128) std::uint32_t log_taken;  // CPU: how many entries it has cleared.
   // CPU: for each page, whether its group has failed. A waiting kernel then gives up.
   alignas(128) std::uint32_t aborted[kPages];
-  // NOLINTEND(*-avoid-c-arrays)
 };
 
 }  // namespace accl::cuda

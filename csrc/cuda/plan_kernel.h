@@ -9,7 +9,6 @@
 // Each thread block runs the whole plan on its own column of every chunk, through its own part of
 // the GPU slots, and signals only to the block of the same number on its peers. A block ends once
 // they have all done with its slots, so every kernel starts with free ones.
-// NOLINTBEGIN(*-avoid-c-arrays): device code indexes them.
 namespace accl::cuda {
 
 inline constexpr int kPlanThreads = 512;
@@ -165,4 +164,3 @@ struct StoreArguments {
 };
 
 }  // namespace accl::cuda
-// NOLINTEND(*-avoid-c-arrays)

@@ -17,7 +17,7 @@ struct RelayCopy {
 
 struct RelayBatch {
   std::uint64_t count;
-  RelayCopy copies[kMostRelayCopies];  // NOLINT(*-avoid-c-arrays): device code indexes it.
+  RelayCopy copies[kMostRelayCopies];
 };
 
 // A whole call of one slice.

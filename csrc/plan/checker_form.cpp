@@ -105,7 +105,7 @@ class StepForm {
       reject("copies the wrong way for its engine");
     }
     const int holder = ref.space == Space::kGpuSlot ? ref.index : ref.owner;
-    if (holder >= 0 && !(in_kernel() && (holder == event_.rank || is_linked(holder)))) {
+    if (holder >= 0 && (!in_kernel() || (holder != event_.rank && !is_linked(holder)))) {
       reject("uses ", describe(ref), ", which it cannot reach");
     }
     if (is_slot(ref.space)) {

@@ -176,7 +176,7 @@ struct ExponentCodec {
 
   static Floats decode(Bits code) {
     const Bits bits = code << 23;
-    return reinterpret<Floats>((code == 0) | (code == 0xFF) ? bits | 0x400000 : bits);
+    return reinterpret<Floats>(((code == 0) | (code == 0xFF)) ? bits | 0x400000 : bits);
   }
   static Bits encode(Floats value) {
     const Bits magnitude = reinterpret<Bits>(value) & 0x7FFFFFFF;

@@ -180,7 +180,8 @@ bool Group::advance() {
       if (formed_) moved = advance_forming();
       if (!formed_) moved |= advance_calls();
       // A quicker rank's first call may fail while this one forms, which is no fault of start-up.
-      if (reported_ && (!formed_ || Clock::now() - forming_since_ > kFormingPatience)) throw *reported_;
+      if (reported_ && (!formed_ || Clock::now() - forming_since_ > kFormingPatience))
+        throw *reported_;
     });
     moved |= failed_;
   }

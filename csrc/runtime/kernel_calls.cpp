@@ -10,7 +10,6 @@ namespace accl::runtime {
 namespace {
 
 using cuda::PeerMemory;
-using plan::Engine;
 
 // Less work than this for a block is not worth its flags.
 constexpr std::size_t kBytesPerBlock = 16 * kKiB;
@@ -53,7 +52,7 @@ KernelCalls::KernelCalls(const Group& group, std::shared_ptr<const PeerAccess> a
                          std::shared_ptr<Registry> registry)
     : group_(group), access_(std::move(access)), registry_(std::move(registry)) {}
 
-const KernelCalls::Lowered& KernelCalls::lowered(const plan::Plan& plan, Engine engine) {
+const KernelCalls::Lowered& KernelCalls::lowered(const plan::Plan& plan, plan::Engine engine) {
   const auto [entry, is_new] = lowered_.try_emplace({&plan, engine});
   Lowered& lowered = entry->second;
   if (is_new) {
@@ -156,7 +155,7 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
   const std::size_t width = std::max<std::size_t>(
       round_down(slot_bytes / plan.cells, cuda::kColumnUnit), cuda::kColumnUnit);
   const plan::Slicing slicing = cut_into(plan, call, width * launch.blocks);
-  const Lowered& steps = lowered(plan, Engine::kKernel);
+  const Lowered& steps = lowered(plan, plan::Engine::kKernel);
   arguments.pass = load(steps, plan, captured, program);
   cover(arguments.pass, slicing);
 
@@ -182,7 +181,7 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
     // With no slot to fit, slices only keep a column's length within 32 bits.
     constexpr std::size_t kMostChunkBytes = 1024 * kMiB;
     arguments.registered =
-        load(lowered(*registered, Engine::kKernel), *registered, captured, program);
+        load(lowered(*registered, plan::Engine::kKernel), *registered, captured, program);
     cover(arguments.registered, cut_into(*registered, call, kMostChunkBytes));
     offer_buffers(call, arguments);
   }
@@ -191,8 +190,8 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
 
 void KernelCalls::add_to(const Call& call, const Layout& layout, const cuda::Feeder& feeder,
                          bool captured, cuda::Program& program) {
-  const Lowered& first = lowered(*call.plan, Engine::kKernel);
-  const Lowered& last = lowered(*call.plan, Engine::kLateKernel);
+  const Lowered& first = lowered(*call.plan, plan::Engine::kKernel);
+  const Lowered& last = lowered(*call.plan, plan::Engine::kLateKernel);
   if (first.script.instructions == 0 && last.script.instructions == 0) return;
   cuda::Launch launch = begin(call, program);
   const std::array passes{load(first, *call.plan, captured, program),

@@ -24,7 +24,8 @@ int count_rank(const Endpoint* endpoint, int change) {
   static std::mutex mutex;
   static auto& members = *new std::map<const Endpoint*, int>;
   const std::scoped_lock lock(mutex);
-  if ((members[endpoint] += change) == 0) members.erase(endpoint);
+  members[endpoint] += change;
+  if (members[endpoint] == 0) members.erase(endpoint);
   return static_cast<int>(members.size());
 }
 

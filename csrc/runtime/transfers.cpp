@@ -288,7 +288,6 @@ DeviceTransfers::DeviceTransfers(const Group& group, std::vector<Transfer> trans
     if (stays_on_gpu) {
       const int own = group.local_index();
       const auto [sender, receiver] = sends(transfer) ? std::pair(own, peer) : std::pair(peer, own);
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
       course.gpu_cells = reinterpret_cast<std::byte*>(*access->bases[sender] +
                                                       (gpu_piece_bytes_ * kDepth * receiver));
       // The receiver knows a piece's number, but not its slice in the sender's batch.

@@ -154,8 +154,8 @@ TEST_CASE("the selector fits the algorithm to the links") {
   CHECK(chosen(bridged_pairs(8), 64 * kMiB) == "cpu_reduce, with peer access inside islands");
   CHECK(chosen(alike(2, 4, kSwitch), 64 * kMiB).ends_with("with peer access inside islands"));
   const Wiring line{{{}, {true, 2}, {true}}, {{true, 2}, {}, {true, 2}}, {{true}, {true, 2}, {}}};
-  CHECK(chosen(wired(Topology::uniform(1, 3), [&](std::size_t) { return line; }), 64 * kMiB) ==
-        "ntrees");
+  CHECK(chosen(wired(Topology::uniform(1, 3), [&](std::size_t) { return Wiring(line); }),
+               64 * kMiB) == "ntrees");
 }
 
 TEST_CASE("deterministic plans sum by rank, whatever the links") {

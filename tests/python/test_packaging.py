@@ -25,12 +25,14 @@ print(out[0], bool(accl.build_info().cuda_toolkit))
 """
 
 
-def install_and_use(source, folder, **environment):
+def install_and_use(source, folder, option):
     # The build tools come from this environment, so the test needs no network.
     target = folder / "site"
     pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"]
     options = ["--no-index", "--target", target]
-    subprocess.run([*pip, *options, source], env={**os.environ, **environment}, check=True)
+    # With the checkout's own compiler options, ccache has most of the build already.
+    environment = {**os.environ, "CMAKE_ARGS": f"-DACCL_WERROR=ON {option}"}
+    subprocess.run([*pip, *options, source], env=environment, check=True)
 
     (installed,) = distributions(path=[str(target)])
     assert [need.split(">")[0] for need in installed.requires if "extra" not in need] == [
@@ -47,7 +49,9 @@ def test_the_last_commit_installs_from_git(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-    result = install_and_use(f"git+{ROOT.as_uri()}@{commit}", tmp_path)
+    result = install_and_use(
+        f"git+{ROOT.as_uri()}@{commit}", tmp_path, "-DACCL_CUDA_ARCHITECTURES=90"
+    )
     assert result == ["1.0", str(shutil.which("nvcc") is not None)]
 
 
@@ -57,5 +61,5 @@ def test_the_source_archive_installs_without_nvcc(tmp_path):
     (archive,) = tmp_path.glob("*.tar.gz")
     with tarfile.open(archive) as contents:
         assert not [name for name in contents.getnames() if name.endswith(".so")]
-    result = install_and_use(archive, tmp_path, CMAKE_ARGS="-DACCL_WITH_CUDA=OFF")
+    result = install_and_use(archive, tmp_path, "-DACCL_WITH_CUDA=OFF")
     assert result == ["1.0", "False"]

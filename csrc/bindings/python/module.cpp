@@ -102,7 +102,6 @@ void bind_group(py::module_& module) {
       .def("_split", split)
       .def("_register",
            [](Group& self, std::uintptr_t address, std::size_t bytes, int device) {
-             // NOLINTNEXTLINE(performance-no-int-to-ptr)
              const Buffer buffer{reinterpret_cast<void*>(address), bytes, DataType::kUInt8, device};
              std::uint64_t id = 0;
              self.use([&](Communicator& core) { id = core.register_buffer(buffer); });
