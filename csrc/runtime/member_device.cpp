@@ -152,9 +152,6 @@ Work Member::enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program,
         endpoint->engine().post([endpoint, number] { endpoint->device_queue().remove(number); });
       });
     } else {
-      static const bool turns = getenv("K_NOTURN") == nullptr;  // KNOB
-      if (turns && pacer != nullptr && program.alone && program.alone->arguments.one_gpu)
-        pacer->await_turn();
       feeder.enqueue(program, stream);
     }
   } catch (const Error& error) {

@@ -38,33 +38,23 @@ void Pacer::leave() {
   meet(0, false);
 }
 
-void Pacer::await_turn() {
-  if (own_ > 0) await((*marks_)[own_ - 1], call_ + 1, 0, true);
-}
-
 void Pacer::meet(std::uint32_t round, bool briefly) {
-  (*marks_)[own_].set(call_, round);
-  for (const Mark& mark : *marks_) {
-    if (!await(mark, call_, round, briefly)) return;
-  }
-}
-
-bool Pacer::await(const Mark& mark, std::uint64_t call, std::uint32_t round, bool briefly) const {
   using std::chrono::microseconds;
-  if (mark.reached(call, round)) return true;
+  (*marks_)[own_].set(call_, round);
   const Clock::time_point start = Clock::now();
-  while (!mark.reached(call, round) && !group_.failed()) {
-    const Clock::duration waited = Clock::now() - start;
-    if (briefly && waited > std::chrono::seconds(1)) return false;
-    if (waited < microseconds(40)) {
-      cpu_relax();
-    } else if (waited < microseconds(500)) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 32, microseconds(2000)));
+  for (const Mark& mark : *marks_) {
+    while (!mark.reached(call_, round) && !group_.failed()) {
+      const Clock::duration waited = Clock::now() - start;
+      if (briefly && waited > std::chrono::seconds(1)) return;
+      if (waited < microseconds(20)) {
+        cpu_relax();
+      } else if (waited < microseconds(500)) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::min<Clock::duration>(waited / 32, microseconds(2000)));
+      }
     }
   }
-  return true;
 }
 
 }  // namespace accl::runtime

@@ -25,17 +25,12 @@ class Pacer {
   // Before the call enqueues anything, so that a sibling that is still freeing memory or loading a
   // kernel is not blocked by it. Gives up after a moment: only a running call can be diagnosed.
   void arrive();
-  // Waits for the sibling before this one to leave. Threads that launch on one GPU at once queue
-  // for a lock in the driver, and sleeping on it costs more than a launch.
-  void await_turn();
   void reach(std::uint32_t point) { meet(point + 2, false); }
   // After the call's last stream operation.
   void leave();
 
  private:
   void meet(std::uint32_t round, bool briefly);
-  // Returns false if it has waited `briefly`, in vain.
-  bool await(const Mark& mark, std::uint64_t call, std::uint32_t round, bool briefly) const;
 
   Group& group_;
   std::shared_ptr<std::vector<Mark>> marks_;

@@ -20,6 +20,7 @@ using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
 using Row = std::array<plan::Wire, plan::kMostGpus>;
 
 constexpr auto kHangTime = std::chrono::seconds(20);
+constexpr int kSpareMultiprocessors = 4;
 
 struct Seat {
   cuda::GpuFacts gpu;  // Its id is zero for none.
@@ -219,8 +220,10 @@ class Setup {
       const Seat& seat = seats_[rank_at(place)];
       if (seat.gpu.id == 0) continue;
       arguments.one_gpu &= seat.gpu.id == own().gpu.id && seat.assumed < 0;
-      // Blocks wait for each other, so all that may run on a GPU at once must fit it.
-      blocks = std::min(blocks, seat.gpu.multiprocessors / std::max(1, seat.ranks_in_process));
+      // Blocks wait for each other, so all that may run on a GPU at once must fit it, with some to
+      // spare.
+      blocks = std::min(blocks, (seat.gpu.multiprocessors - kSpareMultiprocessors) /
+                                    std::max(1, seat.ranks_in_process));
       const bool linked = topology.linked(group_.rank(), rank_at(place));
       if (!linked && place != place_) {
         access_->bases[place].reset();

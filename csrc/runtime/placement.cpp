@@ -22,9 +22,8 @@ void place_near(const cuda::GpuFacts& gpu, const plan::Machine& machine, Endpoin
   if (node < 0) return;
   const bool memory = prefer_node(endpoint.shm().arena().bytes(), node);
   const bool thread = confine_to_node(endpoint.engine().thread(), node);
-  log_info(concat("GPU ", gpu.bus.data(), " is on NUMA node ", node,
-                  memory ? "; so is" : "; not so", " its staging memory",
-                  thread ? "; so is" : "; not so", " its progress thread"));
+  log_info(concat("GPU ", gpu.bus.data(), " is on NUMA node ", node, ". Staging memory is ",
+                  memory ? "" : "not ", "there, and the progress thread is", thread ? "" : " not"));
 }
 
 }  // namespace accl::runtime
