@@ -121,6 +121,17 @@ class DeviceMemory final : public PeerMemory {
 
   const Export& exported() const override { return exported_; }
 
+  Fd export_slots() override {
+    const RelaxedCapture relaxed;
+    int number = -1;
+    if (driver().cuMemGetHandleForAddressRange(&number, exported_.address, kSlotBytes,
+                                               CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+                                               0) != CUDA_SUCCESS) {
+      return {};
+    }
+    return Fd::try_open([&] { return number; });
+  }
+
   // In turn, so that a peer that is late to give up a group finds its page long out of use.
   std::shared_ptr<const int> take_page() override {
     const RelaxedCapture relaxed;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "base/fd.h"
 #include "base/numbers.h"
 #include "cuda/plan_kernel.h"
 
@@ -47,6 +48,9 @@ class PeerMemory {
   static constexpr std::size_t page_offset(std::size_t page) {
     return kTallies + (4 * kKiB) + (page * sizeof(Page));
   }
+
+  // The slots as a dma-buf, for RDMA devices. Empty if the driver or the GPU has none.
+  virtual Fd export_slots() = 0;
 
   // The number of a page of zeros, which is free again once the pointer and its copies are gone.
   // Null if there is none.

@@ -42,6 +42,7 @@ class Endpoint final : private Engine::Machine {
     std::mutex mutex;
     std::unique_ptr<cuda::Feeder> feeder;
     std::uint32_t last_call = 0;
+    bool has_gpu_direct = false;
   };
   Feeding& feeding() { return feeding_; }
 

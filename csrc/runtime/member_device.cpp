@@ -19,7 +19,10 @@ void Member::check_device(int device) {
            ", but this rank has set the group up for GPU ", kernels_->access().device);
     }
     const transport::Arena& arena = group_->arena(group_->rank());
-    if (arena.gpu() == 0) place_near(feeder.gpu(), machine_, *endpoint_);
+    if (arena.gpu() == 0) {
+      place_near(feeder.gpu(), machine_, *endpoint_);
+      set_up_gpu_direct(*endpoint_, feeder);
+    }
     arena.gpu() = feeder.gpu().id;
     feeder.pin(arena.pinned(), nullptr);
   });
@@ -101,8 +104,9 @@ Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stre
 Work Member::run_on_gpu(std::vector<Transfer> transfers, std::chrono::milliseconds timeout,
                         void* stream) {
   return with_gpu(transfers.front().buffer.device, [&](cuda::Feeder& feeder) {
+    DirectRing direct = find_direct_ring(*group_, feeder, transfers);
     const auto batch = std::make_shared<const DeviceTransfers>(
-        *group_, std::move(transfers), kernels_ ? &kernels_->access() : nullptr);
+        *group_, std::move(transfers), kernels_ ? &kernels_->access() : nullptr, std::move(direct));
     cuda::Program program{.slices = batch->slices(),
                           .depth = DeviceTransfers::kDepth,
                           .fill = [&](std::uint32_t slice,

@@ -269,8 +269,9 @@ class DeviceBatch final : public Batch {
 // Both sides must cut alike without knowing each other's batch, so a piece is sized for a batch
 // that sends to and receives from every rank.
 DeviceTransfers::DeviceTransfers(const Group& group, std::vector<Transfer> transfers,
-                                 const PeerAccess* access)
+                                 const PeerAccess* access, DirectRing direct)
     : ring_(group.arena(group.rank()).device_ring()),
+      direct_(std::move(direct)),
       piece_bytes_(round_down(ring_.size() / kDepth / 2 / group.size(), 256)),
       gpu_piece_bytes_(
           round_down(cuda::PeerMemory::kSlotBytes / kDepth / group.local_ranks().size(), 256)),
@@ -314,24 +315,31 @@ std::vector<DeviceTransfers::Piece> DeviceTransfers::pieces(std::uint32_t slice)
     const std::size_t offset = (slice - course.first_slice) * bytes;
     std::byte* cell =
         stays_on_gpu ? course.gpu_cells + (slice % kDepth * bytes) : &slot[course.cell * bytes];
+    const std::size_t length = std::min(bytes, buffer.bytes() - offset);
+    // The CPU copies smaller ones into notes.
+    const bool is_direct = !uses_gpu_slots_ && length > transport::kMostNoteBytes &&
+                           std::ranges::count(direct_.peers, transfers_[index].peer) != 0;
+    if (is_direct) cell = direct_.start + (cell - ring_.data());
     pieces.push_back({&transfers_[index],
                       static_cast<std::byte*>(buffer.data) + offset,
-                      {cell, std::min(bytes, buffer.bytes() - offset)},
-                      stays_on_gpu});
+                      {cell, length},
+                      stays_on_gpu,
+                      is_direct});
   }
   return pieces;
 }
 
 void DeviceTransfers::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {
   using Way = cuda::Copy::Way;
-  for (const auto& [transfer, on_device, cell, stays_on_gpu] : pieces(slice)) {
+  for (const auto& [transfer, on_device, cell, stays_on_gpu, is_direct] : pieces(slice)) {
     if (cell.empty()) continue;
+    const bool is_on_gpu = stays_on_gpu || is_direct;
     if (sends(*transfer)) {
       copies.out.push_back(
-          {stays_on_gpu ? Way::kOnDevice : Way::kToHost, cell.data(), on_device, cell.size()});
+          {is_on_gpu ? Way::kOnDevice : Way::kToHost, cell.data(), on_device, cell.size()});
     } else {
       copies.in.push_back(
-          {stays_on_gpu ? Way::kOnDevice : Way::kToDevice, on_device, cell.data(), cell.size()});
+          {is_on_gpu ? Way::kOnDevice : Way::kToDevice, on_device, cell.data(), cell.size()});
     }
   }
 }

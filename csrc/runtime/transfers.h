@@ -7,6 +7,7 @@
 
 #include "accl/communicator.h"
 #include "cuda/feeder.h"
+#include "runtime/gpu_direct.h"
 #include "runtime/operation.h"
 #include "runtime/peer_setup.h"
 
@@ -32,9 +33,12 @@ class DeviceTransfers {
     std::byte* on_device;
     std::span<std::byte> cell;
     bool stays_on_gpu;
+    bool is_direct =
+        false;  // Its cell is in GPU memory, and the network moves it from or to there.
   };
 
-  DeviceTransfers(const Group& group, std::vector<Transfer> transfers, const PeerAccess* access);
+  DeviceTransfers(const Group& group, std::vector<Transfer> transfers, const PeerAccess* access,
+                  DirectRing direct);
 
   std::uint32_t slices() const { return slices_; }
   // If so, the last slice is empty, and holds the stream until this rank's slots are free, and
@@ -53,6 +57,7 @@ class DeviceTransfers {
   };
 
   std::span<std::byte> ring_;
+  DirectRing direct_;
   std::size_t piece_bytes_;
   std::size_t gpu_piece_bytes_;
   bool uses_gpu_slots_ = false;

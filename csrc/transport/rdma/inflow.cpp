@@ -136,7 +136,8 @@ bool Inflow::dispatch(Piece piece, std::byte* target) {
   if (is_small && !has_lanes && !needs_lane) return ask(piece);
   if (!open_lanes()) {
     if (!needs_lane) return ask(piece);
-    fail(ErrorCode::kPeerLost, "cannot be reached with GPUDirect (", last_failure_, ")");
+    fail(ErrorCode::kPeerLost, "cannot be reached with GPUDirect (", last_failure_,
+         "); unset ACCL_GPUDIRECT");
   }
   Lane* lane = emptiest_lane();
   if (lane == nullptr) return false;
