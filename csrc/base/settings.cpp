@@ -48,8 +48,8 @@ constexpr std::array kRows{
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
     Row{"ACCL_PORT_RANGE", Form::kPorts, Scope::kRank, "LOW-HIGH, as 50000-50100", "",
-        "The TCP ports to listen on: one for each rank of a host, and one for each group that is "
-        "starting. Unset: any."},
+        "The TCP ports to listen on: one for each rank of a host (four under the NCCL plugin), and "
+        "one for each group that is starting. Unset: any."},
     Row{"ACCL_GPUDIRECT", Form::kFlag, Scope::kRank, "0, 1", "0",
         "CUDA sends and receives over RDMA skip host memory. It has never been run on real cards."},
     Row{"ACCL_TOPO_FILE", Form::kText, Scope::kRank, "a file that `accl topo` reads", "",

@@ -21,12 +21,13 @@ Driver load() {
   }
   using Lookup = CUresult (*)(const char*, void**, int, cuuint64_t, void*);
   const auto lookup = reinterpret_cast<Lookup>(dlsym(library, "cuGetProcAddress_v2"));
-  const auto find = [&]<typename Function>(const char* name, Function& function) {
+  const auto find = [&]<typename Function>(const char* name, Function& function,
+                                           bool needed = true) {
     void* address = nullptr;
     if (lookup != nullptr) {
       lookup(name, &address, kDriverApiVersion, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
     }
-    if (address == nullptr) {
+    if (address == nullptr && needed) {
       fail(ErrorCode::kUnsupported, "NVIDIA's driver lacks ", name,
            "; ACCL needs CUDA 12 or later");
     }
@@ -38,6 +39,7 @@ Driver load() {
   ACCL_DRIVER_FUNCTIONS(ACCL_FIND)
 #undef ACCL_FIND
   find("cuStreamGetCaptureInfo", loaded.get_capture_info);
+  find("cuMemGetHandleForAddressRange", loaded.get_range_handle, false);
   if (const CUresult result = loaded.cuInit(0); result != CUDA_SUCCESS) {
     fail(ErrorCode::kUnsupported, "cannot start CUDA: ", text_of(loaded, result));
   }

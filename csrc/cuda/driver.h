@@ -21,8 +21,7 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuUserObjectCreate) X(cuCtxEnablePeerAccess) X(cuDeviceGetAttribute) \
   X(cuDeviceGetByPCIBusId) X(cuDeviceGetP2PAttribute) X(cuDeviceGetPCIBusId) \
   X(cuIpcCloseMemHandle) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuMemAlloc) X(cuMemFree) \
-  X(cuMemGetAddressRange) X(cuMemsetD8Async) X(cuStreamQuery) X(cuStreamSynchronize) \
-  X(cuMemGetHandleForAddressRange)
+  X(cuMemGetAddressRange) X(cuMemsetD8Async) X(cuStreamQuery) X(cuStreamSynchronize)
 // clang-format on
 
 struct Driver {
@@ -30,6 +29,8 @@ struct Driver {
 #define ACCL_DECLARE(name) decltype(&::name) name = nullptr;
   ACCL_DRIVER_FUNCTIONS(ACCL_DECLARE)
 #undef ACCL_DECLARE
+  // Null if the driver lacks it: only GPUDirect asks.
+  decltype(&::cuMemGetHandleForAddressRange) get_range_handle = nullptr;
   // Newer toolkits declare a form with another argument.
   CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                const CUgraphNode**, size_t*) = nullptr;

@@ -124,9 +124,9 @@ class DeviceMemory final : public PeerMemory {
   Fd export_slots() override {
     const RelaxedCapture relaxed;
     int number = -1;
-    if (driver().cuMemGetHandleForAddressRange(&number, exported_.address, kSlotBytes,
-                                               CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
-                                               0) != CUDA_SUCCESS) {
+    if (driver().get_range_handle == nullptr ||
+        driver().get_range_handle(&number, exported_.address, kSlotBytes,
+                                  CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) != CUDA_SUCCESS) {
       return {};
     }
     return Fd::try_open([&] { return number; });

@@ -33,8 +33,7 @@ class DeviceTransfers {
     std::byte* on_device;
     std::span<std::byte> cell;
     bool stays_on_gpu;
-    bool is_direct =
-        false;  // Its cell is in GPU memory, and the network moves it from or to there.
+    bool is_direct;  // The network moves it from or to a cell in GPU memory.
   };
 
   DeviceTransfers(const Group& group, std::vector<Transfer> transfers, const PeerAccess* access,
