@@ -134,8 +134,12 @@ TEST_CASE("counts that differ are an error on every rank, with both counts") {
     comm.all_reduce(buffer_of(values), buffer_of(values));
   });
   for (const std::string& error : errors) {
-    CHECK(error.starts_with("all_reduce #1 in group \"world\": rank 3 (host "));
-    CHECK(error.ends_with("passed 409600 elements, ranks 0-2 passed 409598 elements"));
+    // A rank that is slow to make its call is left out of the list.
+    CHECK(error.starts_with("all_reduce #1 in group \"world\": rank "));
+    for (const char* part :
+         {"rank 3 (host ", ") passed 409600 elements", "passed 409598 elements"}) {
+      CHECK(error.find(part) != std::string::npos);
+    }
   }
 }
 

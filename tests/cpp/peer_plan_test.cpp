@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "base/types.h"
+#include "cuda/lowering.h"
 #include "plan/machine.h"
 #include "plan_cases.h"
 
@@ -139,6 +140,24 @@ TEST_CASE("the cost model knows the busiest link of every plan inside an island"
         const plan::LinkLoad counted =
             busiest_link(count_peer_traffic(plans.of, topology, 0), topology.island_of(0));
         CHECK(bid.load.lane_volume == doctest::Approx(counted.per_lane()));
+      }
+    }
+  }
+}
+
+// Time-sliced ranks meet after each round, so one with fewer would leave the others waiting.
+TEST_CASE("a kernel's plan is lowered to as many rounds on every rank") {
+  for (const Topology& topology : wired_topologies()) {
+    if (!topology.is_one_island()) continue;
+    for (const Shape& shape : all_shapes(topology)) {
+      for (const auto& bid : bids(shape, topology, kMiB)) {
+        if (bid.choice.inner == Inner::kHost) continue;
+        std::set<std::size_t> rounds;
+        for (const plan::Plan& plan : Plans(topology, shape, bid.choice).of) {
+          rounds.insert(cuda::lower(plan, plan::Engine::kKernel, topology).rounds.size());
+        }
+        INFO(label(shape, topology, bid.choice));
+        CHECK(rounds.size() == 1);
       }
     }
   }

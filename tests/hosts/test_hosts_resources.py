@@ -9,6 +9,7 @@ import pytest
 
 import accl
 import test_results as cases
+from accl import topo
 from places import Place, assert_works, world
 from placing import place
 from ranks import Ranks
@@ -20,7 +21,9 @@ NOBODY = 65534
 def run_unprivileged(me):
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
-    cases.Trial(me, HOST, 0)  # Imports what it needs, while Python's files can still be read.
+    # These import what they need, while Python's files can still be read.
+    cases.Trial(me, HOST, 0)
+    topo.core_setting()
     os.setgid(NOBODY)
     os.setuid(NOBODY)  # This also makes the process one that others may not trace.
     for seed, call in enumerate(cases.CALLS):

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 
 #include "peer_process.h"
@@ -82,7 +83,9 @@ TEST_CASE("no call waits for a frozen peer, and one that resumes does no harm") 
 }
 
 TEST_CASE("at ACCL_TIMEOUT a frozen peer is lost, but one that merely makes no call is not") {
-  const Setting timeout("ACCL_TIMEOUT", "1");
+  // Connecting must fit the timeout too, and over RDMA these tests run in an emulator.
+  const std::string seconds = std::getenv("ACCL_TRANSPORT") != nullptr ? "6" : "1";
+  const Setting timeout("ACCL_TIMEOUT", seconds.c_str());
   Nccl nccl;
   PeerProcess slow;
   PeerProcess frozen;
@@ -90,7 +93,7 @@ TEST_CASE("at ACCL_TIMEOUT a frozen peer is lost, but one that merely makes no c
   void* from_slow = nccl.receive(slow.join(nccl).receiver, got);
   void* from_frozen = nccl.receive(frozen.join(nccl).receiver, got);
   frozen.signal(SIGSTOP);
-  CHECK(fails(Result::kRemoteError, name_of(frozen) + " has not answered for 1 s",
+  CHECK(fails(Result::kRemoteError, name_of(frozen) + " has not answered for " + seconds + " s",
               [&] { nccl.wait(from_frozen); }));
   std::this_thread::sleep_for(milliseconds(100));
   slow.exit_unannounced();
