@@ -12,15 +12,6 @@ using plan::Engine;
 using plan::Ref;
 using plan::Step;
 
-namespace {
-
-Ref advanced(Ref ref, int chunks) {
-  ref.chunk += chunks;
-  return ref;
-}
-
-}  // namespace
-
 Region Region::part(int first, int count) const {
   return {advanced(place, first), {advanced(extent.first, first), count}};
 }

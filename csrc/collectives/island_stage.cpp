@@ -14,14 +14,15 @@ int porter_in(const plan::Island& island, int lane) {
   return next != island.places.end() && *next == lane ? below : (lane - below) % island.size();
 }
 
-}  // namespace
-
+// One tree from each member, in their order.
 std::vector<WeightedTree> island_trees(const plan::Island& island, Inner inner) {
   if (inner == Inner::kTrees && island.kind == plan::Island::Kind::kMesh) {
     return packed(island.lanes, Packing::kOneFromEach);
   }
   return peer_trees({}, island, {.inner = Inner::kDirect});
 }
+
+}  // namespace
 
 IslandStage::IslandStage(Builder& builder, const plan::Topology& topology, Inner inner)
     : builder_(builder), topology_(topology), inner_(inner) {
@@ -32,6 +33,7 @@ IslandStage::IslandStage(Builder& builder, const plan::Topology& topology, Inner
   const plan::Fabric* fabric = topology.fabric_of(rank);
   if (fabric != nullptr && topology.island_of(rank).size() > 1) {
     crew_.emplace(builder, topology.island_of(rank), topology.ranks_beside(rank));
+    trees_ = island_trees(topology.island_of(rank), inner);
   }
 }
 
@@ -47,12 +49,7 @@ std::vector<int> IslandStage::porters(int lane) const {
 }
 
 Parents IslandStage::tree_for(int lane) const {
-  const plan::Island& island = topology_.island_of(builder_.rank());
-  const int root = porter_in(island, lane);
-  if (inner_ == Inner::kDirect || island.kind != plan::Island::Kind::kMesh) {
-    return star(island.size(), root);
-  }
-  return packed(island.lanes, Packing::kOneFromEach)[root].parent;
+  return trees_[porter_in(topology_.island_of(builder_.rank()), lane)].parent;
 }
 
 void IslandStage::offer(const Region& input, int cell, int lane) {

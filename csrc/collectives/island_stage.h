@@ -33,6 +33,7 @@ class IslandStage {
   const plan::Topology& topology_;
   Inner inner_;
   std::optional<Crew> crew_;
+  std::vector<WeightedTree> trees_;  // The crew's, by root.
   std::vector<Flow> offers_;
   std::vector<Flow> deliveries_;
 };
@@ -40,8 +41,5 @@ class IslandStage {
 // Turns the load of a plan in which every rank is its own porter into that of one with islands.
 void add_island_load(plan::Load& load, const plan::Shape& shape, const plan::Topology& topology,
                      Inner inner);
-
-// One tree from each member, in their order.
-std::vector<WeightedTree> island_trees(const plan::Island& island, Inner inner);
 
 }  // namespace accl::collectives

@@ -74,9 +74,4 @@ struct Subject {
 // As "chunk 2 of input block 0".
 std::string describe(const Ref& ref);
 
-inline Ref advanced(Ref ref, int chunks) {
-  ref.chunk += chunks;
-  return ref;
-}
-
 }  // namespace accl::plan::checker

@@ -39,6 +39,11 @@ struct Ref {
   bool operator==(const Ref&) const = default;
 };
 
+constexpr Ref advanced(Ref ref, int chunks) {
+  ref.chunk += chunks;
+  return ref;
+}
+
 // The chunks of the message that a step carries, wherever they now are. They fix the step's
 // length, which shrinks at a block's end. A step whose length comes to zero is skipped.
 struct Extent {

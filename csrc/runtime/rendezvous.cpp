@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <thread>
 
 #include "base/settings.h"
@@ -28,6 +29,18 @@ constexpr auto kPortPatience = milliseconds(10000);
 constexpr auto kVerdictTime = milliseconds(3000);
 
 std::size_t packed_size(const transport::Address& address) { return address.is_v4() ? 4 : 16; }
+
+// The first of `addresses`, as many as an id has room for.
+std::vector<transport::Address> those_that_fit(const auto& addresses) {
+  std::vector<transport::Address> fitting;
+  std::size_t bytes = 0;
+  for (const transport::Address& address : addresses) {
+    bytes += 1 + packed_size(address);
+    if (bytes > kIdAddressBytes) break;
+    fitting.push_back(address);
+  }
+  return fitting;
+}
 
 Fd listen_for_meeting(std::uint16_t port, const Config& config) {
   const Clock::time_point deadline = Clock::now() + std::min(config.timeout, kPortPatience);
@@ -161,12 +174,7 @@ Invitation Invitation::to_meet_at(const Card& card, std::uint64_t occasion, bool
   constexpr std::uint64_t kLowestPort = 16384;
   const auto range = port_range_setting("ACCL_PORT_RANGE");
   invitation.port = range ? range->first : kLowestPort + (hash_of(occasion) % kLowestPort);
-  std::size_t bytes = 0;
-  for (const transport::Address& address : card.contact.addresses) {
-    bytes += 1 + packed_size(address);
-    if (bytes > kIdAddressBytes) break;
-    invitation.addresses.push_back(address);
-  }
+  invitation.addresses = those_that_fit(card.contact.addresses);
   return invitation;
 }
 
@@ -243,12 +251,8 @@ UniqueId UniqueId::create() {
     if (!tcp.fd) tcp = transport::listen_on_tcp(interfaces, 0);
   }
   invitation.port = tcp.port;
-  std::size_t bytes = 0;
-  for (const transport::Interface& interface : interfaces) {
-    bytes += 1 + runtime::packed_size(interface.address);
-    if (bytes > runtime::kIdAddressBytes) break;
-    invitation.addresses.push_back(interface.address);
-  }
+  invitation.addresses =
+      runtime::those_that_fit(std::views::transform(interfaces, &transport::Interface::address));
   runtime::open_meeting(invitation.token, std::move(local), std::move(tcp.fd));
   return invitation.write();
 }
