@@ -18,6 +18,9 @@ class _Options(TypedDict, total=False):
 class _ReduceOptions(_Options, total=False):
     factor: float | None
 
+class _CompressibleOptions(_ReduceOptions, total=False):
+    compression: str | None
+
 VERSION: str
 
 class BuildInfo:
@@ -60,7 +63,7 @@ class Group:
         out: _Array = None,
         *,
         async_op: Literal[True],
-        **options: Unpack[_ReduceOptions],
+        **options: Unpack[_CompressibleOptions],
     ) -> Work: ...
     @overload
     def all_reduce(
@@ -70,7 +73,7 @@ class Group:
         out: _Array = None,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_ReduceOptions],
+        **options: Unpack[_CompressibleOptions],
     ) -> None: ...
     @overload
     def all_gather(
@@ -93,7 +96,7 @@ class Group:
         op: _Op = "sum",
         *,
         async_op: Literal[True],
-        **options: Unpack[_ReduceOptions],
+        **options: Unpack[_CompressibleOptions],
     ) -> Work: ...
     @overload
     def reduce_scatter(
@@ -103,7 +106,7 @@ class Group:
         op: _Op = "sum",
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_ReduceOptions],
+        **options: Unpack[_CompressibleOptions],
     ) -> None: ...
     @overload
     def broadcast(

@@ -39,7 +39,7 @@ struct Choice {
 // Serves all_reduce, all_gather, reduce_scatter, broadcast and reduce.
 plan::Plan hybrid_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
                        const Choice& choice);
-int hybrid_cells(Collective collective, const plan::Topology& topology, const Choice& choice);
+int hybrid_cells(const plan::Shape& shape, const plan::Topology& topology, const Choice& choice);
 plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                        const Choice& choice);
 

@@ -25,6 +25,9 @@ Builder::Builder(const plan::Shape& shape, int rank, int chunks, int fixed_cells
     : shape_(shape), rank_(rank), next_cell_(fixed_cells) {
   plan_.chunks = chunks;
   plan_.cells = std::max(1, fixed_cells + scratch_cells);
+  if (shape.compression != Compression::kNone) {
+    plan_.narrow = {shape.compression, fixed_cells, plan_.cells};
+  }
 }
 
 Region Builder::whole(plan::Space space, int block) const {

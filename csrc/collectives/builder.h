@@ -31,7 +31,8 @@ struct Region {
 // Writes one rank's plan. Steps on empty regions are left out.
 class Builder {
  public:
-  // A slot has `fixed_cells` that the algorithm numbers itself, then `scratch_cells`.
+  // A slot has `fixed_cells` that the algorithm numbers itself, then `scratch_cells`. If the shape
+  // has a compression, those are narrow.
   Builder(const plan::Shape& shape, int rank, int chunks, int fixed_cells, int scratch_cells);
 
   const plan::Shape& shape() const { return shape_; }

@@ -6,6 +6,9 @@
 // On one host there is no network stage: that is the direct algorithm, or CPU-Reduce for buffers on
 // a GPU. With every rank taken as a host of its own, only the flat algorithm is left.
 // GPUs that are linked first sum a lane among themselves, and share its result: see IslandStage.
+//
+// With compression, a host's sum is stored in narrow cells. The flat algorithm runs unchanged among
+// those, and its result is widened.
 
 #include <algorithm>
 #include <utility>
@@ -32,9 +35,11 @@ struct Layout {
   int lanes_per_rank = 1;
   int fixed_cells = 1;
   int scratch_cells = 0;
+  int sum_cells = 0;  // More scratch, for a compressed call's sums.
   FlatCost network;
 
-  Layout(Collective collective, const plan::Topology& topology, const Choice& choice) {
+  Layout(const plan::Shape& shape, const plan::Topology& topology, const Choice& choice) {
+    const Collective collective = shape.collective;
     const int hosts = choice.flat ? topology.size() : topology.host_count();
     if (!choice.flat && (has_blocks(collective) || !choice.one_shot)) {
       lanes = topology.most_per_host();
@@ -53,6 +58,9 @@ struct Layout {
     if (has_blocks(collective) && choice.network != Network::kHalving) {
       scratch_cells = std::min(scratch_cells, topology.size());
     }
+    if (shape.compression == Compression::kNone) return;
+    sum_cells = has_blocks(collective) ? std::min(lanes_per_rank * hosts, topology.size())
+                                       : lanes_per_rank * lane_chunks;
   }
 };
 
@@ -63,9 +71,10 @@ class Hybrid {
         hosts_(hosts),
         rank_(rank),
         choice_(choice),
-        layout_(shape.collective, hosts, choice),
+        layout_(shape, hosts, choice),
         local_(hosts.ranks_beside(rank)),
-        builder_(shape, rank, layout_.chunks, layout_.fixed_cells, layout_.scratch_cells),
+        builder_(shape, rank, layout_.chunks, layout_.fixed_cells,
+                 layout_.scratch_cells + layout_.sum_cells),
         islands_(builder_, hosts, choice.inner) {}
 
   plan::Plan write() {
@@ -86,6 +95,7 @@ class Hybrid {
 
  private:
   bool crosses() const { return hosts_.host_count() > 1; }
+  bool compresses() const { return shape_.compression != Compression::kNone; }
   bool alone() const { return local_.size() == 1; }
   bool on_root_host() const { return hosts_.host_of(rank_) == hosts_.host_of(shape_.root); }
   bool guards() const { return shape_.guard_range && crosses() && !builder_.divides_input(); }
@@ -166,7 +176,7 @@ class Hybrid {
       const bool unstaged = peer == rank_ && !builder_.stages_input();
       sources.push_back(unstaged ? input : input.in_cells(peer, cell));
     }
-    if (crosses() && sources.size() == 1 && !guards()) return sources.front();
+    if (crosses() && sources.size() == 1 && !guards() && !compresses()) return sources.front();
     const Division partial = guards() ? Division::kEarly : Division::kNone;
     builder_.reduce(sources, target, crosses() ? partial : last_division());
     return target;
@@ -196,7 +206,7 @@ class Hybrid {
     }
     meet_after_staging();
     for (const int lane : my_lanes()) {
-      const Region result = result_of(lane);
+      const Region result = compresses() ? builder_.scratch(result_of(lane)) : result_of(lane);
       const Region sum =
           sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane), lane,
                       sums_into_output() ? lane_of(builder_.output(0), lane) : result);
@@ -207,6 +217,7 @@ class Hybrid {
       }
       if (to_all) {
         network_all_reduce(builder_, team(lane), choice_, sum, result, last_division());
+        builder_.copy(result, result_of(lane));
       } else {
         tree_reduce(builder_, team(lane), tree_of(choice_.network), hosts_.host_of(shape_.root),
                     sum, result, last_division());
@@ -226,12 +237,15 @@ class Hybrid {
     for (const int lane : my_lanes()) {
       const std::vector<Region> sums = block_parts(lane, [&](int block) {
         const Region input = builder_.input(block);
+        if (compresses()) return sum_on_host(input, block, lane, builder_.scratch(input));
         return sum_on_host(input, block, lane, crosses() ? input.in_cells(rank_, block) : result);
       });
       if (!crosses()) continue;
+      const Region wanted = lane == hosts_.local_index(rank_) ? result : Region{};
+      const Region total = compresses() ? sums[hosts_.host_of(rank_)] : wanted;
       scatterer_of(choice_.network)
-          .reduce_scatter(builder_, team(lane), sums,
-                          lane == hosts_.local_index(rank_) ? result : Region{}, last_division());
+          .reduce_scatter(builder_, team(lane), sums, total, last_division());
+      builder_.copy(total, wanted);
     }
     builder_.copy(result, output);
   }
@@ -303,22 +317,32 @@ class Hybrid {
   IslandStage islands_;
 };
 
+// A flat algorithm among ranks that share hosts has no leg that is only the network's.
+plan::Shape as_served(plan::Shape shape, const plan::Topology& topology, const Choice& choice) {
+  if (topology.host_count() == 1 || (choice.flat && topology.most_per_host() > 1)) {
+    shape.compression = Compression::kNone;
+  }
+  return shape;
+}
+
 }  // namespace
 
 plan::Plan hybrid_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
                        const Choice& choice) {
-  if (!choice.flat) return Hybrid(shape, topology, rank, choice).write();
-  return Hybrid(shape, plan::Topology::uniform(topology.size(), 1), rank, choice).write();
+  const plan::Shape served = as_served(shape, topology, choice);
+  if (!choice.flat) return Hybrid(served, topology, rank, choice).write();
+  return Hybrid(served, plan::Topology::uniform(topology.size(), 1), rank, choice).write();
 }
 
-int hybrid_cells(Collective collective, const plan::Topology& topology, const Choice& choice) {
-  const Layout layout(collective, topology, choice);
-  return layout.fixed_cells + layout.scratch_cells;
+int hybrid_cells(const plan::Shape& shape, const plan::Topology& topology, const Choice& choice) {
+  const Layout layout(as_served(shape, topology, choice), topology, choice);
+  return layout.fixed_cells + layout.scratch_cells + layout.sum_cells;
 }
 
 plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                        const Choice& choice) {
-  const Layout layout(shape.collective, topology, choice);
+  const Layout layout(as_served(shape, topology, choice), topology, choice);
+  const double on_wire = layout.network.volume * (layout.sum_cells == 0 ? 1 : 0.5);
   const double local = choice.flat ? 1 : topology.most_per_host();
   const double blocks = has_blocks(shape.collective) ? topology.size() : 1;
   // A flat algorithm is charged as if all of a rank's traffic left the host, as it may.
@@ -328,8 +352,8 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                   .hops = layout.network.hops,
                   .messages = layout.network.messages * layout.lanes_per_rank,
                   .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
-                  .network_volume = layout.network.volume * teams_per_host / layout.chunks,
-                  .socket_volume = layout.network.volume * layout.lanes_per_rank / layout.chunks,
+                  .network_volume = on_wire * teams_per_host / layout.chunks,
+                  .socket_volume = on_wire * layout.lanes_per_rank / layout.chunks,
                   .staged = shape.on_device};
   if (choice.inner != Inner::kHost) add_island_load(load, shape, topology, choice.inner);
   // Each part that arrives to be summed is read, and so is what it is added to.

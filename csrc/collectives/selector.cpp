@@ -165,8 +165,7 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   }
   if (!is_exchange(shape.collective)) {
     prefer(choices, [&](const Choice& c) {
-      return hybrid_cells(shape.collective, topology, c) <=
-             (shape.on_device ? kMostDeviceCells : kMostCells);
+      return hybrid_cells(shape, topology, c) <= (shape.on_device ? kMostDeviceCells : kMostCells);
     });
   }
   prefer(choices, [&](const Choice& c) { return family(c, shape, topology) == policy.algorithm; });

@@ -14,7 +14,7 @@ namespace accl::plan {
 // length and blocks of uneven sizes. Each rank has a shape, since `in_place` may differ.
 //
 // Returns the orders in which a reduction adds ranks. "((0+2)+1)" is a step that adds 0 and 2, then
-// one that adds 1.
+// one that adds 1. Square brackets mark what is rounded to be stored narrow.
 std::set<std::string> check_plans(std::span<const Shape> shapes, const Topology& topology,
                                   std::span<const Plan> plans);
 

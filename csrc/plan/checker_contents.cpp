@@ -69,6 +69,14 @@ class Machine {
     return *value.sum;
   }
 
+  bool rounds(Event event) const {
+    const Step& step = subject_.step(event);
+    const NarrowCells& narrow = subject_.plans.front().narrow;
+    return narrow.hold(step.target) &&
+           (step.action == Action::kReduce ||
+            (step.action == Action::kCopy && !narrow.hold(subject_.sources(event)[0])));
+  }
+
   void run(Event event, int chunk) {
     const Step& step = subject_.step(event);
     const Sum* result = nullptr;
@@ -92,6 +100,11 @@ class Machine {
       case Action::kSignal:
       case Action::kWait:
         return;
+    }
+    if (rounds(event)) {
+      Sum rounded = *result;
+      rounded.order = '[' + rounded.order + ']';
+      result = keep(std::move(rounded));
     }
     at(event.rank, advanced(step.target, chunk)) = {result,
                                                     subject_.first_piece(event).after(chunk)};

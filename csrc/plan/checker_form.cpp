@@ -15,6 +15,7 @@ class StepForm {
     check_peer();
     check_extent();
     check_source_count();
+    check_storage();
     for (const Ref& source : subject_.sources(event_)) check_place(source);
     if (synchronizes() || step_.action == Action::kSend) return;
     if (step_.target.space == Space::kInput) reject("writes to the input");
@@ -97,6 +98,28 @@ class StepForm {
     }
   }
 
+  void check_storage() const {
+    const NarrowCells& narrow = subject_.plans.front().narrow;
+    if (synchronizes() || narrow.compression == Compression::kNone) return;
+    const std::span<const Ref> sources = subject_.sources(event_);
+    const auto check = [&](const Ref& ref) {
+      if (narrow.hold(ref) != narrow.hold(advanced(ref, step_.extent.chunks - 1))) {
+        reject("runs from wide cells into narrow ones, from ", describe(ref));
+      }
+      const bool converts = step_.engine == Engine::kCpu && step_.action != Action::kScale;
+      if (!converts && narrow.hold(ref) != is_message()) {
+        reject("uses ", describe(ref),
+               ", but in a compressed plan messages are narrow, and only the CPU converts");
+      }
+    };
+    for (const Ref& source : sources) {
+      check(source);
+      if (narrow.hold(source) != narrow.hold(sources[0]))
+        reject("has both wide and narrow sources");
+    }
+    if (step_.action != Action::kSend) check(step_.target);
+  }
+
   void check_place(const Ref& ref) const {
     const bool is_target = &ref == &step_.target;
     if ((step_.engine == Engine::kFromDevice && !is_target && ref.space != Space::kInput) ||
@@ -142,7 +165,8 @@ void check_form(const Subject& subject) {
     shape.in_place = subject.shape().in_place;
     const Plan& plan = subject.plans[rank];
     if (shape != subject.shape() || plan.chunks != first.chunks || plan.cells != first.cells ||
-        plan.hears_all_hosts != first.hears_all_hosts || plan.in_kernel != first.in_kernel) {
+        plan.narrow != first.narrow || plan.hears_all_hosts != first.hears_all_hosts ||
+        plan.in_kernel != first.in_kernel) {
       subject.reject({rank}, "disagrees with rank 0 on shape, chunks, cells or hears_all_hosts");
     }
     for (int step = 0; step < subject.step_count(rank); ++step) {

@@ -21,6 +21,7 @@ struct Shape {
   bool premultiply = false;  // Each rank scales its input first.
   bool guard_range = false;  // An average whose partial sums could overflow their type.
   bool in_place = false;     // Set for all_to_all only. It changes nothing that peers can see.
+  Compression compression = Compression::kNone;  // For all_reduce and reduce_scatter across hosts.
 
   auto operator<=>(const Shape&) const = default;
 };
@@ -103,14 +104,32 @@ struct Step {
   std::uint32_t source_count = 0;
 };
 
+// The cells of each host slot that store their chunks compressed (base/narrow.h), and so closer
+// together. A copy or a reduce step into or out of them converts. Only the CPU and the network use
+// them.
+struct NarrowCells {
+  Compression compression = Compression::kNone;
+  int first = 0;
+  int end = 0;
+
+  bool hold(const Ref& ref) const {
+    return ref.chunk < end && ref.chunk >= first && ref.space == Space::kSlot;
+  }
+  Compression storage_of(const Ref& ref) const {
+    return hold(ref) ? compression : Compression::kNone;
+  }
+  bool operator==(const NarrowCells&) const = default;
+};
+
 // One rank's steps for one slice. Each step depends on the one before it, and a receive or a wait
 // also on its peer's send or signal.
 struct Plan {
   std::vector<Step> steps;
   std::vector<Ref> sources;
-  // These three are the same on all ranks.
+  // These four are the same on all ranks.
   int chunks = 1;
   int cells = 1;
+  NarrowCells narrow;
   // Whether every rank's last step follows from data of every host. If not, hosts compare the
   // call's signature in an exchange of their own.
   bool hears_all_hosts = false;

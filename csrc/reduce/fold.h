@@ -5,6 +5,7 @@
 
 #include "reduce/formats.h"
 #include "reduce/kernel.h"
+#include "reduce/narrow_fold.h"
 
 // The one loop behind every vector kernel. Like formats.h, it is compiled once for each
 // instruction set and must not call into the standard library.
@@ -160,6 +161,8 @@ constexpr KernelTable make_table() {
   add_sums<Float16>(table, kComplex32);
   add_sums<Native<float>>(table, kComplex64);
   add_sums<Native<double>>(table, kComplex128);
+  add_narrow<Float16Run>(table, Compression::kFloat16);
+  add_narrow<BFloat16Run>(table, Compression::kBFloat16);
   return table;
 }
 

@@ -28,6 +28,8 @@ using Kernel = void (*)(const Task&);
 // real and imaginary parts, and kAverage and kPremulSum are kSum with a Finish.
 struct KernelTable {
   Kernel at[kDataTypeCount][kReduceOpCount];
+  // Sums of float32, by how the inputs and the output are stored.
+  Kernel narrow[kCompressionCount][kCompressionCount];
 };
 
 extern const KernelTable kPortableKernels;

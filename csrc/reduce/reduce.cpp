@@ -121,7 +121,12 @@ void combine(const Job& job, Simd simd) {
     task.real_operand = job.divisor;
   }
   const StandardFloatMode mode;
-  if (const Kernel kernel = find_kernel(simd, job.type, job.op)) {
+  if (job.from != Compression::kNone || job.to != Compression::kNone) {
+    const Kernel narrow =
+        kernels(simd).narrow[static_cast<int>(job.from)][static_cast<int>(job.to)];
+    require(narrow != nullptr && job.type == DataType::kFloat32, "float32 has one narrow form");
+    narrow(task);
+  } else if (const Kernel kernel = find_kernel(simd, job.type, job.op)) {
     kernel(task);
   } else if (!supports(job.type, job.op)) {
     fail_meaningless(job.type, job.op);

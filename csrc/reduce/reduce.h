@@ -22,6 +22,9 @@ struct Job {
   // overflow, and the quotient is truncated.
   double divisor = 1.0;
   bool wraps = false;  // Lets those integers overflow before the division.
+  // For a sum or an average of float32, how the inputs and the output are stored (base/narrow.h).
+  Compression from = Compression::kNone;
+  Compression to = Compression::kNone;
 };
 
 void combine(const Job& job);

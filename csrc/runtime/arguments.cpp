@@ -49,7 +49,7 @@ CallBuilder::CallBuilder(Collective collective, int rank, int size) : rank_(rank
 
 void CallBuilder::set_root(int root) {
   check_rank(root, size_, "root");
-  call_.signature.root = root;
+  call_.signature.root = static_cast<std::int16_t>(root);
 }
 
 void CallBuilder::set_reduction(const Reduction& reduction) {
@@ -65,6 +65,14 @@ void CallBuilder::set_reduction(const Reduction& reduction) {
   call_.signature.op = reduction.op;
   call_.factor = reduction.factor;
   call_.wraps = reduction.wraps;
+  if (static_cast<int>(reduction.compression) >= kCompressionCount) {
+    refuse(static_cast<int>(reduction.compression), " is not a compression");
+  }
+  const bool adds = reduction.op == ReduceOp::kSum || reduction.op == ReduceOp::kAverage ||
+                    reduction.op == ReduceOp::kPremulSum;
+  if (adds && type == DataType::kFloat32 && call_.signature.collective != Collective::kReduce) {
+    call_.signature.compression = reduction.compression;
+  }
 }
 
 void CallBuilder::adopt(const Buffer& buffer, std::string_view role) {

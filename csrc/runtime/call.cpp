@@ -6,7 +6,7 @@
 namespace accl::runtime {
 
 std::uint64_t Signature::hash() const {
-  return hash_of(count, root, collective, type, op, rejected);
+  return hash_of(count, root, collective, type, op, rejected, compression);
 }
 
 BlockList::BlockList(std::span<const Buffer> buffers) {

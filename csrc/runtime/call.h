@@ -20,14 +20,16 @@ inline constexpr std::size_t kLaneCount = 2;
 // What all ranks must agree on for a collective.
 struct Signature {
   std::uint64_t count = 0;  // Elements in a block. Zero for all_to_all, which has a balance.
-  std::int32_t root = 0;
+  std::int16_t root = 0;
   Collective collective = Collective::kBarrier;
   DataType type = DataType::kUInt8;
   ReduceOp op = ReduceOp::kSum;
   std::uint8_t rejected = 0;
+  Compression compression = Compression::kNone;
+  std::uint8_t unused = 0;  // Leaves no padding, since signatures travel as bytes.
 
   // The root of the allgathers in which ranks set up for CUDA calls.
-  static constexpr std::int32_t kSetUp = -1;
+  static constexpr std::int16_t kSetUp = -1;
 
   bool operator==(const Signature&) const = default;
   std::uint64_t hash() const;

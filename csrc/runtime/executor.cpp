@@ -1,11 +1,9 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
-#include "base/copy.h"
-#include "reduce/reduce.h"
+#include "runtime/compute.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
 
@@ -94,31 +92,14 @@ void Executor::admit() {
     transport::Request& request = flight.requests.emplace_back(
         group_.request(step.peer, transport::Channel::kPlan,
                        message_tag(call_, number_, slice, step.channel, bytes)));
-    request.data = {layout_->address(sends ? call_.plan->sources_of(step)[0] : step.target, slice),
-                    bytes};
+    request.data =
+        layout_->stored(sends ? call_.plan->sources_of(step)[0] : step.target, bytes, slice);
     // Marks a receive, until the list has stopped growing.
     if (!sends) request.state = State::kPending;
   }
   for (transport::Request& request : flight.requests) {
     if (request.state == State::kPending) group_.messenger().receive(request);
   }
-}
-
-void Executor::reduce(const plan::Step& step, std::uint32_t slice, std::size_t bytes) const {
-  std::vector<const std::byte*>& inputs = group_.endpoint().reduce_inputs();
-  inputs.clear();
-  for (const plan::Ref& source : call_.plan->sources_of(step)) {
-    inputs.push_back(layout_->address(source, slice));
-  }
-  const Signature& signature = call_.signature;
-  const bool averages = signature.op == ReduceOp::kAverage;
-  reduce::combine({.type = signature.type,
-                   .op = signature.op,
-                   .inputs = inputs,
-                   .output = layout_->address(step.target, slice),
-                   .count = bytes / size_of(signature.type),
-                   .divisor = averages ? divisor_of(step.division, group_.size()) : 1,
-                   .wraps = call_.wraps});
 }
 
 // A neighbour that has failed may have put its large slots to another use under us.
@@ -135,24 +116,11 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
   const std::size_t bytes = layout_->length(step.extent, slice);
   if (bytes == 0 && step.extent.chunks != 0) return true;
 
-  const auto source = [&] { return layout_->address(call_.plan->sources_of(step)[0], slice); };
   switch (step.action) {
     case Action::kCopy:
-      if (std::byte* target = layout_->address(step.target, slice); target != source()) {
-        if (step.target.space == plan::Space::kSlot && !call_.plan->passes_cells_on &&
-            group_.local_ranks().size() > 1) {
-          copy_for_peer(target, source(), bytes);
-        } else {
-          std::memcpy(target, source(), bytes);
-        }
-      }
-      return true;
     case Action::kScale:
-      reduce::scale(call_.signature.type, source(), layout_->address(step.target, slice),
-                    bytes / size_of(call_.signature.type), call_.factor);
-      return true;
     case Action::kReduce:
-      reduce(step, slice, bytes);
+      compute(group_, call_, *layout_, step, slice, bytes);
       return true;
     case Action::kSignal:
       group_.marks(group_.rank(), call_.lane()).signals[step.channel].set(number_, slice + 1);

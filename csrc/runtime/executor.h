@@ -36,7 +36,6 @@ class Executor final : public Operation {
   void admit();
   bool run_steps(std::uint32_t slice);
   bool run(const plan::Step& step, std::uint32_t slice, Flight& flight);
-  void reduce(const plan::Step& step, std::uint32_t slice, std::size_t bytes) const;
   bool open_to_device(std::uint32_t slice);
   bool retire();
   bool can_finish() const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/narrow.h"
 #include "runtime/group.h"
 
 namespace accl::runtime {
@@ -67,7 +68,11 @@ std::span<std::byte> Layout::block(const plan::Ref& ref) const {
 
 std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
   const plan::Slice range = slicing_.slice(slice);
-  const std::size_t within = ref.chunk * range.chunk_bytes;
+  std::size_t within = ref.chunk * range.chunk_bytes;
+  if (const plan::NarrowCells& narrow = call_.plan->narrow; narrow.hold(ref)) {
+    within = (narrow.first * range.chunk_bytes) +
+             ((ref.chunk - narrow.first) * narrow_bytes(narrow.compression, range.chunk_bytes));
+  }
   if (ref.space != plan::Space::kSlot) return block(ref).data() + range.offset + within;
   const std::size_t offset =
       ((first_slot_ + slice) % slicing_.depth * slicing_.slot_bytes) + within;
@@ -80,6 +85,16 @@ std::size_t Layout::length(const plan::Extent& extent, std::uint32_t slice) cons
   if (extent.chunks == 0) return 0;
   return slicing_.slice(slice).length(
       extent, call_.uneven() ? block(extent.first).size() : call_.block_bytes);
+}
+
+std::span<std::byte> Layout::stored(const plan::Ref& ref, std::size_t bytes,
+                                    std::uint32_t slice) const {
+  if (const plan::NarrowCells& narrow = call_.plan->narrow; narrow.hold(ref)) {
+    const std::size_t chunk = slicing_.slice(slice).chunk_bytes;
+    bytes = (bytes / chunk * narrow_bytes(narrow.compression, chunk)) +
+            narrow_bytes(narrow.compression, bytes % chunk);
+  }
+  return {address(ref, slice), bytes};
 }
 
 void Layout::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {

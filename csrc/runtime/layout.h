@@ -32,6 +32,9 @@ class Layout {
   std::byte* address(const plan::Ref& ref, std::uint32_t slice) const;
   std::size_t length(const plan::Extent& extent, std::uint32_t slice) const;
 
+  // The memory that holds a step's `bytes` from `ref` on, which is shorter in narrow cells.
+  std::span<std::byte> stored(const plan::Ref& ref, std::size_t bytes, std::uint32_t slice) const;
+
   // The plan's device steps for one slice.
   void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
 

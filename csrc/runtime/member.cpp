@@ -90,8 +90,12 @@ Work Member::run(Call call, const CallOptions& options) {
   const Signature& signature = call.signature;
   auto demand = collectives::Demand::of(
       signature.rejected != 0 ? Collective::kBarrier : signature.collective, signature.type,
-      signature.op, std::max(signature.root, 0), call.lane() == Lane::kDevice);
+      signature.op, std::max<int>(signature.root, 0), call.lane() == Lane::kDevice);
   demand.shape.in_place = call.in_place;
+  if (signature.compression != Compression::kNone && group_->topology().host_count() > 1) {
+    demand.shape.compression = signature.compression;
+    demand.rounds_each_hop = true;
+  }
   call.timeout = timeout_of(options);
   if (call.lane() == Lane::kDevice) {
     if (has_rejection_) settle_rejections();

@@ -54,6 +54,7 @@ std::string describe_deed(const Status& status, Lane lane, const std::vector<Sig
   if (differ(&Signature::type)) add(name_of(own.type));
   if (differ(&Signature::op)) add("op ", name_of(own.op));
   if (differ(&Signature::root)) add("root ", own.root);
+  if (differ(&Signature::compression)) add("compression ", name_of(own.compression));
   return text;
 }
 

@@ -43,13 +43,14 @@ double read_real(py::handle value, const char* name) {
   return number;
 }
 
-ReduceOp read_op(py::handle op) {
+template <typename Enum>
+Enum read_named(py::handle value, const char* parameter, int count) {
   Py_ssize_t length = 0;
-  if (const char* text = PyUnicode_AsUTF8AndSize(op.ptr(), &length)) {
+  if (const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &length)) {
     const std::string_view name(text, static_cast<std::size_t>(length));
-    if (const auto found = find_named<ReduceOp>(name, kReduceOpCount)) return *found;
+    if (const auto found = find_named<Enum>(name, count)) return *found;
   }
-  refuse_value("op", "one of " + list_names<ReduceOp>(kReduceOpCount), op);
+  refuse_value(parameter, "one of " + list_names<Enum>(count), value);
 }
 
 }  // namespace
@@ -84,8 +85,11 @@ std::optional<std::chrono::milliseconds> read_timeout(py::handle value) {
   return std::chrono::milliseconds(std::llround(std::ceil(std::min(seconds, kLongest) * 1000)));
 }
 
-Reduction read_reduction(py::handle op, py::handle factor) {
-  Reduction reduction{read_op(op)};
+Reduction read_reduction(py::handle op, py::handle factor, py::handle compression) {
+  Reduction reduction{read_named<ReduceOp>(op, "op", kReduceOpCount)};
+  if (!compression.is_none()) {
+    reduction.compression = read_named<Compression>(compression, "compression", kCompressionCount);
+  }
   if (reduction.op != ReduceOp::kPremulSum) {
     if (!factor.is_none()) refuse("factor goes only with op=\"premul_sum\"");
     return reduction;

@@ -23,7 +23,7 @@ int read_int(py::handle value, const char* name);
 bool read_flag(py::handle value);
 // Seconds, or None.
 std::optional<std::chrono::milliseconds> read_timeout(py::handle value);
-Reduction read_reduction(py::handle op, py::handle factor);
+Reduction read_reduction(py::handle op, py::handle factor, py::handle compression = Py_None);
 DataType type_named(std::string_view name);
 
 }  // namespace accl::python

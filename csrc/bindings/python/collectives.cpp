@@ -46,8 +46,9 @@ std::pair<Buffer, Buffer> add_input_and_output(Call& call, handle array, handle 
   return {call.add(array, kRead, "array"), call.add(out, kWrite, "out")};
 }
 
-auto all_reduce(Group&, Call& call, handle array, handle op, handle out, handle factor) {
-  const Reduction reduction = read_reduction(op, factor);
+auto all_reduce(Group&, Call& call, handle array, handle op, handle out, handle factor,
+                handle compression) {
+  const Reduction reduction = read_reduction(op, factor, compression);
   const auto buffers = add_input_and_output(call, array, out);
   return [=](Communicator& core, const CallOptions& options) {
     return core.all_reduce(buffers.first, buffers.second, reduction, options);
@@ -62,8 +63,9 @@ auto all_gather(Group& group, Call& call, handle array, handle out) {
   };
 }
 
-auto reduce_scatter(Group& group, Call& call, handle array, handle out, handle op, handle factor) {
-  const Reduction reduction = read_reduction(op, factor);
+auto reduce_scatter(Group& group, Call& call, handle array, handle out, handle op, handle factor,
+                    handle compression) {
+  const Reduction reduction = read_reduction(op, factor, compression);
   Buffers input = add_blocks(group, call, array, kRead, "array");
   const Buffer output = call.add(out, kWrite, "out");
   return [=, input = std::move(input)](Communicator& core, const CallOptions& options) {
@@ -213,15 +215,16 @@ void bind_calls(py::class_<Group>& type) {
   const Parameter root{"root", py::int_(0)};
   const Parameter tag{"tag", py::int_(0)};
   const Parameter factor = optional("factor");
+  const Parameter compression = optional("compression");
 
   define<all_reduce>(type, "all_reduce", kAllReduce,
                      "Reduces every rank's array into every rank's out, or in place.",
-                     {array, op, optional("out")}, {factor});
+                     {array, op, optional("out")}, {factor, compression});
   define<all_gather>(type, "all_gather", kAllGather,
                      "Puts rank r's array in block r of every rank's out.", {array, out});
   define<reduce_scatter>(type, "reduce_scatter", kReduceScatter,
                          "Reduces block r of every rank's array into rank r's out.",
-                         {array, out, op}, {factor});
+                         {array, out, op}, {factor, compression});
   define<broadcast>(type, "broadcast", kBroadcast, "Copies the root's array into the others'.",
                     {array, root});
   define<reduce>(type, "reduce", kReduce,

@@ -46,6 +46,10 @@ enum class ReduceOp : std::uint8_t {
 };
 inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kBitXor) + 1;
 
+// What float32 elements are rounded to while they cross the network.
+enum class Compression : std::uint8_t { kNone, kFloat16, kBFloat16 };
+inline constexpr int kCompressionCount = static_cast<int>(Compression::kBFloat16) + 1;
+
 enum class Collective : std::uint8_t {
   kAllReduce,
   kAllGather,
@@ -65,6 +69,8 @@ ACCL_API std::size_t size_of(DataType type);
 ACCL_API std::string_view name_of(DataType type);
 // "sum", "prod", "min", "max", "avg", "premul_sum", "band", "bor" or "bxor".
 ACCL_API std::string_view name_of(ReduceOp op);
+// "none", "fp16" or "bf16".
+ACCL_API std::string_view name_of(Compression compression);
 // The name of the Communicator method: "all_reduce".
 ACCL_API std::string_view name_of(Collective collective);
 
@@ -79,6 +85,9 @@ struct Reduction {
   // For kAverage of integers: the sum overflows as kSum's does, and is then divided, which is
   // NCCL's rule. It must be the same on all ranks.
   bool wraps = false;
+  // Allows a loss of precision, for half the bytes between hosts. Only all_reduce and
+  // reduce_scatter use it, when they sum or average float32. It must be the same on all ranks.
+  Compression compression = Compression::kNone;
 };
 
 inline constexpr int kHostMemory = -1;
