@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from accl import _core, launcher
 from accl.errors import Error, InvalidArgumentError
+from accl.tuning import Tunable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -28,7 +29,7 @@ def _machine() -> str:
     return core_setting()
 
 
-class Communicator(_core.Group):
+class Communicator(_core.Group, Tunable):
     """One rank's handle on a group of ranks.
 
     `name` names the group in errors. `timeout` is how many seconds start-up or a call may go

@@ -7,6 +7,9 @@ import pytest
 
 from ranks import Ranks
 
+# Whatever this machine was tuned to must not steer the tests, or be written by them.
+os.environ["ACCL_PROFILE"] = "none"
+
 
 @functools.cache
 def why_no_gpu() -> str | None:

@@ -18,6 +18,7 @@ import torch
 
 from accl import SystemCallError, UnsupportedError, setting
 from accl._paths import include_dir, lib_dir, torch_source_dir
+from accl.tuning import lend_methods
 
 MODULE = "accl_torch_adapter"
 OLDEST_TORCH = (2, 11)
@@ -79,6 +80,7 @@ def load() -> ModuleType:
         raise UnsupportedError(
             f"cannot load the torch adapter: {error}. `accl build-torch --force` builds it again."
         ) from error
+    lend_methods(module.Backend)
     return module
 
 

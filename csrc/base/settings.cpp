@@ -44,7 +44,11 @@ constexpr std::array kRows{
     Row{"ACCL_ENABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
         "Torch groups that ask for nccl, gloo or nothing get ACCL. `accl run` sets it."},
     Row{"ACCL_CACHE_DIR", Form::kText, Scope::kRank, "a folder", "",
-        "Where the compiled torch adapter is kept. Unset: $XDG_CACHE_HOME/accl or ~/.cache/accl."},
+        "Where the compiled torch adapter and the tuning profile are kept. Unset: "
+        "$XDG_CACHE_HOME/accl or ~/.cache/accl."},
+    Row{"ACCL_PROFILE", Form::kText, Scope::kRank, "a file, or none", "",
+        "The profile that `accl tune` writes and jobs follow. Rank 0's counts. Unset: profile.json "
+        "in the cache folder."},
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
     Row{"ACCL_PORT_RANGE", Form::kPorts, Scope::kRank, "LOW-HIGH, as 50000-50100", "",

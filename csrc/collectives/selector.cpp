@@ -1,19 +1,15 @@
 #include "collectives/selector.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <functional>
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/types.h"
 
 namespace accl::collectives {
 namespace {
-
-constexpr std::array<std::string_view, 4> kNetworkNames{"direct", "ring", "halving", "tree"};
 
 // A mesh needs connections to every host, which stops paying beyond a few.
 constexpr int kMostMeshMembers = 8;
@@ -144,8 +140,11 @@ Demand Demand::of(Collective collective, DataType type, ReduceOp op, int root, b
   return demand;
 }
 
-std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topology,
-                              std::size_t block_bytes, const Policy& policy) {
+namespace {
+
+// What the call and the settings allow. No rule can reach beyond these.
+std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology& topology,
+                                      const Policy& policy) {
   const plan::Shape& shape = demand.shape;
   const bool crosses = topology.host_count() > 1;
   std::vector<Choice> choices = all_choices(shape.collective, topology);
@@ -172,19 +171,46 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   if (policy.algorithm == "ntrees") {
     prefer(choices, [](const Choice& c) { return c.inner == Inner::kTrees; });
   }
-  prefer(choices, [](const Choice& c) { return !c.flat; });
-  prefer(choices, [&](const Choice& c) {
-    return c.network != Network::kMesh || topology.host_count() <= kMostMeshMembers;
-  });
+  return choices;
+}
 
+std::vector<Bid> price(const std::vector<Choice>& choices, const Demand& demand,
+                       const plan::Topology& topology, std::size_t block_bytes) {
   std::vector<Bid> bids;
   for (const Choice& choice : choices) {
-    const plan::Load load = load_of(choice, shape, topology);
+    const plan::Load load = load_of(choice, demand.shape, topology);
     // Too little to outweigh a real difference, but it breaks ties toward fewer roundings.
     const double rounding = demand.rounds_each_hop ? 1 + (1e-4 * load.hops) : 1;
     bids.push_back({choice, plan::predict_seconds(load, block_bytes) * rounding, load});
   }
   std::ranges::stable_sort(bids, {}, &Bid::seconds);
+  return bids;
+}
+
+}  // namespace
+
+std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topology,
+                              std::size_t block_bytes, const Policy& policy) {
+  std::vector<Choice> choices = permitted_choices(demand, topology, policy);
+  prefer(choices, [](const Choice& c) { return !c.flat; });
+  prefer(choices, [&](const Choice& c) {
+    return c.network != Network::kMesh || topology.host_count() <= kMostMeshMembers;
+  });
+  return price(choices, demand, topology, block_bytes);
+}
+
+std::vector<Bid> Selector::list_bids(const Demand& demand, std::size_t block_bytes) const {
+  std::vector<Choice> choices = permitted_choices(demand, topology_, policy_);
+  const Choice usual =
+      collect_bids(demand, topology_, std::bit_floor(block_bytes), policy_).front().choice;
+  // Flat plans do not compress, and inside one host a flat mesh is only a slower way to be direct.
+  std::erase_if(choices, [&](const Choice& c) {
+    return c != usual && c.flat &&
+           (demand.shape.compression != Compression::kNone ||
+            (c.network == Network::kMesh && topology_.host_count() == 1));
+  });
+  std::vector<Bid> bids = price(choices, demand, topology_, block_bytes);
+  std::ranges::stable_partition(bids, [&](const Bid& bid) { return bid.choice == usual; });
   return bids;
 }
 
@@ -222,22 +248,6 @@ std::string describe(const Choice& choice, const plan::Shape& shape,
 
 Selector::Selector(plan::Topology topology, int rank, Policy policy)
     : topology_(std::move(topology)), rank_(rank), policy_(std::move(policy)) {}
-
-const plan::Plan& Selector::select(const Demand& demand, std::size_t block_bytes) {
-  // One choice serves each doubling of the size, which bounds the cache.
-  const auto size_class = static_cast<int>(std::bit_width(block_bytes));
-  const plan::Plan*& selected = by_size_class_[{demand, size_class}];
-  if (selected != nullptr) return *selected;
-
-  const std::size_t typical = std::bit_floor(block_bytes);
-  const Choice choice = collect_bids(demand, topology_, typical, policy_).front().choice;
-  if (rank_ == 0 && logs_info()) {
-    log_info(concat(name_of(demand.shape.collective), " from ", typical, " bytes uses ",
-                    describe(choice, demand.shape, topology_)));
-  }
-  selected = &plan_for(demand.shape, choice);
-  return *selected;
-}
 
 const plan::Plan* Selector::select_registered(const Demand& demand) {
   const plan::Shape& shape = demand.shape;

@@ -1,15 +1,21 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <map>
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
+#include "accl/tuning.h"
 #include "collectives/algorithms.h"
 
 namespace accl::collectives {
+
+// By Network.
+inline constexpr std::array<std::string_view, 4> kNetworkNames{"direct", "ring", "halving", "tree"};
 
 // What the settings allow. It is the same on all ranks.
 struct Policy {
@@ -51,24 +57,36 @@ std::string_view family(const Choice& choice, const plan::Shape& shape,
 std::string describe(const Choice& choice, const plan::Shape& shape,
                      const plan::Topology& topology);
 
+// What a Rule calls the choice. It differs between any two that may serve a call.
+std::string algorithm_name(const Choice& choice, const plan::Shape& shape,
+                           const plan::Topology& topology);
+bool is_algorithm_name(std::string_view name);
+
 // One rank's plans, each written on first use and kept for the selector's life.
 class Selector {
  public:
   Selector(plan::Topology topology, int rank, Policy policy);
 
-  const plan::Plan& select(const Demand& demand, std::size_t block_bytes);
+  using Selection = std::pair<const plan::Plan*, Knobs>;
+
+  const Selection& select(const Demand& demand, std::size_t block_bytes);
+  // Of the rules, only those for the memory of the calls that it is asked about count.
+  void set_rules(std::vector<Rule> rules);
+  // All that a rule may ask for: the choice under no rule, and then the rest, cheapest first.
+  std::vector<Bid> list_bids(const Demand& demand, std::size_t block_bytes) const;
+  const plan::Plan& plan_for(const plan::Shape& shape, const Choice& choice);
   // What to run in place of a kernel's plan if all ranks' buffers are registered, or null.
   const plan::Plan* select_registered(const Demand& demand);
 
   const plan::Topology& topology() const { return topology_; }
 
  private:
-  const plan::Plan& plan_for(const plan::Shape& shape, const Choice& choice);
   plan::Topology topology_;
   int rank_;
   Policy policy_;
+  std::vector<Rule> rules_;
   std::map<std::pair<plan::Shape, Choice>, plan::Plan> plans_;
-  std::map<std::pair<Demand, int>, const plan::Plan*> by_size_class_;
+  std::map<std::pair<Demand, int>, Selection> by_size_class_;
 };
 
 }  // namespace accl::collectives

@@ -39,6 +39,7 @@ Device open_device(int ordinal) {
                                 handle),
         "inspect the GPU");
   check(cu.cuDeviceGetPCIBusId(facts.bus.data(), facts.bus.size() - 1, handle), "inspect the GPU");
+  check(cu.cuDeviceGetName(facts.name.data(), facts.name.size() - 1, handle), "inspect the GPU");
   for (char& letter : facts.bus) letter = static_cast<char>(std::tolower(letter));
   CUmodule module = nullptr;
   check(cu.cuModuleLoadData(&module, &accl_kernel_image), "load ACCL's kernels for this GPU");

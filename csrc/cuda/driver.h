@@ -11,7 +11,7 @@ inline constexpr int kDriverApiVersion = 12000;
 // clang-format off
 #define ACCL_DRIVER_FUNCTIONS(X) \
   X(cuCtxGetCurrent) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuDeviceGet) \
-  X(cuDevicePrimaryCtxRetain) X(cuDeviceGetUuid) X(cuEventCreate) \
+  X(cuDevicePrimaryCtxRetain) X(cuDeviceGetUuid) X(cuDeviceGetName) X(cuEventCreate) \
   X(cuEventDestroy) X(cuEventRecord) X(cuEventRecordWithFlags) X(cuFuncGetAttribute) \
   X(cuGetErrorString) X(cuGraphRetainUserObject) X(cuInit) X(cuLaunchKernel) \
   X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyDtoDAsync) \

@@ -59,6 +59,7 @@ struct GpuFacts {
   std::uint64_t id = 0;  // Tells GPUs apart, across processes. Not zero.
   int multiprocessors = 0;
   std::array<char, 20> bus{};  // As "0000:07:00.0".
+  std::array<char, 64> name{};
 };
 
 // Puts one rank's calls on CUDA streams, in one order. Only callers' threads use it, one at a time.

@@ -18,6 +18,7 @@ BlockList::BlockList(std::span<const Buffer> buffers) {
 
 std::string describe_call(const Signature& signature, Lane lane, std::uint64_t number) {
   if (signature.root == Signature::kSetUp) return "set-up for CUDA calls";
+  if (signature.root == Signature::kSetRules) return concat("set_rules #", number);
   return concat(lane == Lane::kDevice ? "CUDA " : "", name_of(signature.collective), " #", number);
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "accl/tuning.h"
 #include "accl/types.h"
 #include "plan/plan.h"
 
@@ -30,6 +31,8 @@ struct Signature {
 
   // The root of the allgathers in which ranks set up for CUDA calls.
   static constexpr std::int16_t kSetUp = -1;
+  // And of the one in which they compare their rules.
+  static constexpr std::int16_t kSetRules = -2;
 
   bool operator==(const Signature&) const = default;
   std::uint64_t hash() const;
@@ -71,6 +74,7 @@ struct Call {
   int device = kHostMemory;
   bool in_place = false;
   const plan::Plan* plan = nullptr;
+  Knobs knobs;
   std::chrono::milliseconds timeout{};
 
   bool uneven() const { return signature.collective == Collective::kAllToAll; }

@@ -9,6 +9,7 @@
 #include "accl/info.h"
 #include "base/numbers.h"
 #include "base/settings.h"
+#include "runtime/cluster_shape.h"
 
 namespace accl::runtime {
 namespace {
@@ -39,7 +40,8 @@ Card Card::of_this_thread() {
   Card card{.machine = machine_id(),
             .process = hash_of(kImage, getpid()),
             .host_name = runtime::host_name(),
-            .pid = static_cast<std::uint32_t>(getpid())};
+            .pid = static_cast<std::uint32_t>(getpid()),
+            .cpu = describe_cpu()};
   const std::string host_id = setting("NCCL_HOSTID");
   card.host = hash_text(host_id, hash_of(card.machine, network_namespace()));
   if (!host_id.empty()) card.host_name = host_id;
@@ -58,12 +60,15 @@ Card Card::read(WireReader& reader) {
           .process = reader.get<std::uint64_t>(),
           .host_name = reader.get_text(),
           .pid = reader.get<std::uint32_t>(),
-          .contact = transport::Contact::read(reader)};
+          .contact = transport::Contact::read(reader),
+          .cpu = reader.get_text(),
+          .profile = reader.get_text()};
 }
 
 void Card::write(WireWriter& writer) const {
   writer.put(endpoint).put(secret).put(host).put(machine).put(process).put_text(host_name);
   contact.write(writer.put(pid));
+  writer.put_text(cpu).put_text(profile);
 }
 
 std::string describe_rank(int rank, const Card& card) {

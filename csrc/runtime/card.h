@@ -19,6 +19,8 @@ struct Card {
   std::string host_name;
   std::uint32_t pid = 0;
   transport::Contact contact;
+  std::string cpu;
+  std::string profile;  // Rank 0's is the group's: see GroupProfile.
 
   // This thread's card, without an endpoint's fields.
   static Card of_this_thread();

@@ -47,8 +47,9 @@ Communicator::Communicator(const UniqueId& id, int rank, int size, Config config
   const runtime::Invitation invitation = runtime::Invitation::read(id);
   member_ = std::make_unique<Member>(runtime::Endpoint::of_this_thread(), invitation.group_id(),
                                      std::move(config));
-  member_->form(rank, runtime::meet(invitation, rank, size, member_->endpoint()->card(),
-                                    member_->group().config()));
+  runtime::Card card = member_->endpoint()->card();
+  if (rank == 0 && size > 1) card.profile = runtime::GroupProfile::offer();
+  member_->form(rank, runtime::meet(invitation, rank, size, card, member_->group().config()));
 }
 
 Communicator::Communicator(std::unique_ptr<Member> member) : member_(std::move(member)) {}
@@ -186,6 +187,7 @@ std::optional<Communicator> Communicator::split(int color, int key, std::optiona
   std::vector<runtime::Card> cards;
   cards.reserve(order.size());
   for (const auto& [ignored, peer] : order) cards.push_back(parent.card(peer));
+  cards.front().profile = parent.card(0).profile;
   const auto place = std::ranges::find(order, std::pair(key, rank())) - order.begin();
   child->form(static_cast<int>(place), std::move(cards), member_->seat());
   return Communicator(std::move(child));
@@ -216,6 +218,34 @@ std::uint64_t Communicator::register_buffer(const Buffer& buffer) {
 }
 
 void Communicator::deregister_buffer(std::uint64_t id) { member_->deregister_buffer(id); }
+
+std::vector<Candidate> Communicator::candidates(Collective collective, std::size_t block_bytes,
+                                                bool on_device, DataType type, ReduceOp op) {
+  member_->check_usable();
+  check_rule({.collective = collective});
+  return member_->candidates(collectives::Demand::of(collective, type, op, 0, on_device),
+                             collective == Collective::kAllToAll ? 0 : block_bytes);
+}
+
+std::vector<Rule> Communicator::rules() const { return member_->rules(); }
+
+void Communicator::set_rules(std::vector<Rule> rules) {
+  member_->check_usable();
+  try {
+    if (rules.size() > kMostRules) {
+      fail(ErrorCode::kInvalidArgument, "a group takes at most ", kMostRules, " rules");
+    }
+    for (const Rule& rule : rules) check_rule(rule);
+  } catch (const Error& error) {
+    reject(Collective::kAllGather, concat("set_rules: ", error.what()));
+  }
+  member_->set_rules(std::move(rules));
+}
+
+ClusterShape Communicator::cluster_shape(int device) {
+  member_->check_usable();
+  return member_->shape(device);
+}
 
 void Communicator::synchronize() { member_->synchronize(); }
 std::exception_ptr Communicator::error() const { return member_->group().error(); }

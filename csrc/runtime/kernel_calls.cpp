@@ -14,6 +14,8 @@ using cuda::PeerMemory;
 // Less work than this for a block is not worth its flags.
 constexpr std::size_t kBytesPerBlock = 16 * kKiB;
 constexpr std::size_t kRegisteredFrom = 2 * kMiB;
+// A kernel can count enough slices of this size for any GPU's memory.
+constexpr std::size_t kLeastKernelSlice = 128 * kKiB;
 // These fill PCIe.
 constexpr unsigned kMostStagingBlocks = 8;
 
@@ -141,20 +143,35 @@ void KernelCalls::offer_buffers(const Call& call, cuda::PlanArguments& arguments
   std::ranges::copy(*outputs, &arguments.offered_outputs[0]);
 }
 
+// Ranks must agree on this, and in an all_to_all they do not know each other's sizes.
+unsigned KernelCalls::blocks_for(const Call& call) const {
+  std::size_t wanted = call.knobs.channels;
+  if (wanted == 0) {
+    wanted =
+        call.uneven() ? access_->most_blocks : message_bytes(call, group_.size()) / kBytesPerBlock;
+  }
+  return std::clamp<std::size_t>(wanted, 1, access_->most_blocks);
+}
+
+plan::Slicing KernelCalls::slicing_for(const Call& call) const {
+  const plan::Plan& plan = *call.plan;
+  const std::size_t blocks = blocks_for(call);
+  std::size_t width = PeerMemory::kSlotBytes / 2 / blocks / plan.cells;
+  if (call.knobs.slice_bytes != 0) {
+    const std::size_t slice = std::max(call.knobs.slice_bytes, kLeastKernelSlice);
+    width = std::min(width, round_up(divide_up(slice, plan.chunks * blocks), cuda::kColumnUnit));
+  }
+  width = std::max<std::size_t>(round_down(width, cuda::kColumnUnit), cuda::kColumnUnit);
+  return cut_into(plan, call, width * blocks);
+}
+
 void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bool captured,
                               cuda::Program& program) {
   const plan::Plan& plan = *call.plan;
   cuda::Launch launch = begin(call, program);
   cuda::PlanArguments& arguments = launch.arguments;
-  // Ranks must agree on this, and in an all_to_all they do not know each other's sizes.
-  const std::size_t most = access_->most_blocks;
-  launch.blocks = call.uneven() ? most
-                                : std::clamp<std::size_t>(
-                                      message_bytes(call, group_.size()) / kBytesPerBlock, 1, most);
-  const std::size_t slot_bytes = PeerMemory::kSlotBytes / 2 / launch.blocks;
-  const std::size_t width = std::max<std::size_t>(
-      round_down(slot_bytes / plan.cells, cuda::kColumnUnit), cuda::kColumnUnit);
-  const plan::Slicing slicing = cut_into(plan, call, width * launch.blocks);
+  launch.blocks = blocks_for(call);
+  const plan::Slicing slicing = slicing_for(call);
   const Lowered& steps = lowered(plan, plan::Engine::kKernel);
   arguments.pass = load(steps, plan, captured, program);
   cover(arguments.pass, slicing);

@@ -25,7 +25,9 @@ class KernelCalls {
 
   const PeerAccess& access() const { return *access_; }
 
-  // For a plan that is all in a kernel. `registered` may be null.
+  // These three are for a plan that is all in a kernel. `registered` may be null.
+  unsigned blocks_for(const Call& call) const;
+  plan::Slicing slicing_for(const Call& call) const;
   void write_whole(const Call& call, const plan::Plan* registered, bool captured,
                    cuda::Program& program);
   // For any other plan: adds its kernels, if it has any, to the program's copies.

@@ -33,25 +33,51 @@ std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
       1, divide_up(call.block_bytes, plan.chunks * static_cast<std::size_t>(slices)));
 }
 
+std::uint32_t depth_for(const Call& call, Staging staging) {
+  const bool on_board = staging == Staging::kBoard;
+  if (call.knobs.channels == 0) return on_board ? Board::kSlots : kLargeSlots;
+  return std::min(call.knobs.channels, on_board ? Board::kSlots : kMostSlicesInFlight);
+}
+
+// Small slots pass from call to call with no handover, so they never move. A pinned slot never
+// grows, because a kernel's slots mirror it.
+std::uint32_t slots_for(const Call& call, Staging staging) {
+  if (staging == Staging::kBoard) return Board::kSlots;
+  return std::max(depth_for(call, staging), staging == Staging::kDeviceRing ? kLargeSlots : 1);
+}
+
 plan::SlotBudget budget_for(const Group& group, const Call& call, Staging staging) {
-  if (staging == Staging::kDeviceRing) {
-    return {Arena::kDeviceRingBytes / kLargeSlots, kLargeSlots,
-            balanced_chunk(call, kDeviceSliceCost)};
-  }
+  constexpr std::size_t kPage = 4 * kKiB;
+  plan::SlotBudget budget{.depth = depth_for(call, staging)};
   if (staging == Staging::kBoard) {
-    return {Board::kSlotBytes, Board::kSlots,
-            crosses_hosts(group) ? Board::kSlotBytes : kBoardChunk};
+    budget.slot_bytes = Board::kSlotBytes;
+    budget.wanted_chunk_bytes = crosses_hosts(group) ? Board::kSlotBytes : kBoardChunk;
+  } else {
+    const bool pinned = staging == Staging::kDeviceRing;
+    budget.slot_bytes = round_down(
+        (pinned ? Arena::kDeviceRingBytes : Arena::kPoolBytes) / slots_for(call, staging), kPage);
+    budget.wanted_chunk_bytes = balanced_chunk(call, pinned ? kDeviceSliceCost : kNetworkSliceCost);
   }
-  return {Arena::kPoolBytes / kLargeSlots, kLargeSlots, balanced_chunk(call, kNetworkSliceCost)};
+  if (call.knobs.slice_bytes != 0) {
+    budget.wanted_chunk_bytes = divide_up(call.knobs.slice_bytes, call.plan->chunks);
+  }
+  return budget;
 }
 
 }  // namespace
 
 bool wants_pool(const Group& group, const Call& call) {
-  if (call.lane() == Lane::kDevice || call.signature.rejected != 0 || !crosses_hosts(group))
-    return false;
-  const std::size_t in_slot = call.block_bytes / call.plan->chunks * call.plan->cells;
-  return call.uneven() || in_slot > Board::kSlots * Board::kSlotBytes;
+  if (call.lane() == Lane::kDevice || call.signature.rejected != 0) return false;
+  const Knobs& knobs = call.knobs;
+  if (!crosses_hosts(group) && knobs.slice_bytes == 0 && knobs.channels == 0) return false;
+  const auto in_slot = [&](std::size_t bytes) {
+    return (call.uneven() ? bytes : std::min(bytes, call.block_bytes)) / call.plan->chunks *
+           call.plan->cells;
+  };
+  if (in_slot(knobs.slice_bytes) > Board::kSlotBytes) return true;
+  const bool fills_board =
+      call.uneven() || in_slot(call.block_bytes) > Board::kSlots * Board::kSlotBytes;
+  return fills_board && (crosses_hosts(group) || knobs.channels > Board::kSlots);
 }
 
 Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint32_t first_slot)
@@ -59,8 +85,9 @@ Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint3
       call_(call),
       staging_(staging),
       first_slot_(first_slot),
-      slicing_(plan::cut(*call.plan, call.block_bytes, call.uneven(),
-                         budget_for(group, call, staging))) {}
+      slicing_(
+          plan::cut(*call.plan, call.block_bytes, call.uneven(), budget_for(group, call, staging))),
+      slots_(slots_for(call, staging)) {}
 
 std::span<std::byte> Layout::block(const plan::Ref& ref) const {
   return (ref.space == plan::Space::kInput ? call_.input : call_.output)[ref.index];
@@ -74,8 +101,7 @@ std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
              ((ref.chunk - narrow.first) * narrow_bytes(narrow.compression, range.chunk_bytes));
   }
   if (ref.space != plan::Space::kSlot) return block(ref).data() + range.offset + within;
-  const std::size_t offset =
-      ((first_slot_ + slice) % slicing_.depth * slicing_.slot_bytes) + within;
+  const std::size_t offset = ((first_slot_ + slice) % slots_ * slicing_.slot_bytes) + within;
   if (staging_ == Staging::kBoard) return group_.small_slots(ref.index) + offset;
   const Arena& arena = group_.arena(ref.index);
   return (staging_ == Staging::kPool ? arena.pool() : arena.device_ring()).data() + offset;

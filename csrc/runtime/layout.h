@@ -17,6 +17,8 @@ enum class Staging : std::uint8_t {
   kDeviceRing,  // The pinned slots, which CUDA calls take in turn.
 };
 
+inline constexpr std::uint32_t kMostSlicesInFlight = 16;
+
 // Whether a host call gains from large slots. It is the same on all ranks.
 bool wants_pool(const Group& group, const Call& call);
 
@@ -46,6 +48,7 @@ class Layout {
   Staging staging_;
   std::uint32_t first_slot_;
   plan::Slicing slicing_;
+  std::uint32_t slots_;  // At least as many as slices are in flight.
 };
 
 }  // namespace accl::runtime

@@ -15,7 +15,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr std::size_t kMostEntryBytes = 64 * kKiB;
+constexpr std::size_t kMostEntryBytes = (64 * kKiB) + Profile::kMostBytes;
 // After a failure, how long the point stays open so that ranks yet to come learn the cause.
 constexpr auto kLinger = milliseconds(1500);
 constexpr auto kDeliveryTime = std::chrono::seconds(60);

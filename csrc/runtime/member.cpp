@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "accl/info.h"
@@ -67,6 +68,7 @@ void Member::form(int rank, std::vector<Card> cards, std::optional<int> seat) {
   seat_ = seat.value_or(group_->local_index());
   selector_ = make_selector(group_->topology());
   if (setting("ACCL_ALGO") == "ntrees") selector_ = make_selector(assume_links(*this));
+  adopt_rules(profile_.emplace(*group_).host_rules());
   pacer_ = Pacer::of(*group_);
   if (rank == 0) {
     log_info(concat("group \"", group_->config().name, "\" has ", group_->size(), " ranks on ",
@@ -103,7 +105,8 @@ Work Member::run(Call call, const CallOptions& options) {
   }
   {
     const std::scoped_lock lock(mutex_);
-    call.plan = &selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
+    std::tie(call.plan, call.knobs) =
+        selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
   }
   auto executor = std::make_unique<Executor>(*group_, std::move(call));
 
@@ -136,10 +139,9 @@ void Member::settle_rejections() {
   work.wait();
 }
 
-void Member::exchange_bytes(std::span<const std::byte> own, std::span<std::byte> all) {
-  run({.signature = {.count = own.size(),
-                     .root = Signature::kSetUp,
-                     .collective = Collective::kAllGather},
+void Member::exchange_bytes(std::span<const std::byte> own, std::span<std::byte> all,
+                            std::int16_t purpose) {
+  run({.signature = {.count = own.size(), .root = purpose, .collective = Collective::kAllGather},
        .input = {const_cast<std::byte*>(own.data()), own.size()},
        .output = {all.data(), own.size()},
        .block_bytes = own.size()},

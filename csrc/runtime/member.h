@@ -11,6 +11,7 @@
 #include "plan/machine.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/group_profile.h"
 #include "runtime/kernel_calls.h"
 #include "runtime/pacer.h"
 
@@ -56,11 +57,17 @@ class Member {
   void synchronize();
   void close();
 
-  // A blocking allgather, for set-up.
+  std::vector<Candidate> candidates(const collectives::Demand& demand, std::size_t block_bytes);
+  std::vector<Rule> rules();
+  void set_rules(std::vector<Rule> rules);
+  ClusterShape shape(int device);
+
+  // A blocking allgather, for set-up. `purpose` is the root of its signature.
   template <typename Value>
-  std::vector<Value> exchange(const Value& own) {
+  std::vector<Value> exchange(const Value& own, std::int16_t purpose = Signature::kSetUp) {
     std::vector<Value> all(group_->size());
-    exchange_bytes(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)));
+    exchange_bytes(std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(all)),
+                   purpose);
     return all;
   }
 
@@ -77,7 +84,11 @@ class Member {
  private:
   std::shared_ptr<collectives::Selector> make_selector(plan::Topology topology) const;
   std::chrono::milliseconds timeout_of(const CallOptions& options) const;
-  void exchange_bytes(std::span<const std::byte> own, std::span<std::byte> all);
+  void exchange_bytes(std::span<const std::byte> own, std::span<std::byte> all,
+                      std::int16_t purpose);
+  // These two are called under attach_mutex_, or before any call.
+  void adopt_rules(std::vector<Rule> rules);
+  void adopt_device_rules(int device);
   void settle_rejections();
   Work run_inline(std::unique_ptr<Operation> operation);
   Work run_on_host(std::unique_ptr<Operation> operation, bool async);
@@ -101,11 +112,14 @@ class Member {
   std::atomic<bool> closed_{false};
 
   std::mutex mutex_;
+  std::vector<Rule> rules_;
   std::shared_ptr<collectives::Selector> selector_;  // For host calls.
   Work rejection_;                                   // The latest.
   std::atomic<bool> has_rejection_{false};
 
   std::mutex attach_mutex_;
+  std::optional<GroupProfile> profile_;
+  bool profile_applies_ = true;  // Until set_rules().
   std::atomic<bool> attached_{false};
   std::atomic<int> checked_device_{kHostMemory};
 

@@ -1,6 +1,7 @@
 // The part of Member that puts calls on CUDA streams.
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "runtime/escort.h"
@@ -35,9 +36,11 @@ void Member::attach(int device) {
   try {
     if (device != kHostMemory) check_device(device);
     PeerSetup setup = set_up_peers(*this, device);
-    const std::scoped_lock feeding(endpoint_->feeding().mutex);
+    std::unique_lock feeding(endpoint_->feeding().mutex);
     device_selector_ = make_selector(std::move(setup.topology));
     if (setup.access) kernels_ = std::make_shared<KernelCalls>(*group_, setup.access, registry_);
+    feeding.unlock();
+    adopt_device_rules(device);
   } catch (const Error& error) {
     fail_group("set-up for CUDA calls", error, false);
     throw;
@@ -66,7 +69,8 @@ void Member::pin_neighbours(cuda::Feeder& feeder) {
 Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stream) {
   if (!attached_) attach(call.device);
   return with_gpu(call.device, [&](cuda::Feeder& feeder) {
-    call.plan = &device_selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
+    std::tie(call.plan, call.knobs) =
+        device_selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
     const bool captured = feeder.is_capturing(stream);
     cuda::Program program{.timeout = call.timeout};
     // The selector owns the plan, and a graph may outlive this member.

@@ -40,10 +40,12 @@ std::string describe_deed(const Status& status, Lane lane, const std::vector<Sig
     return concat("made a bad call to ", name_of(own.collective), " (", status.rejection, ")");
   }
   if (own.root == Signature::kSetUp) return "made its first call on a GPU buffer";
+  if (own.root == Signature::kSetRules) return "called set_rules";
   if (std::ranges::count(all, Signature::kSetUp, &Signature::root) != 0) {
     return concat("called ", name_of(own.collective), " on host memory");
   }
-  if (differ(&Signature::collective) || differ(&Signature::rejected)) {
+  if (differ(&Signature::collective) || differ(&Signature::rejected) ||
+      std::ranges::count(all, Signature::kSetRules, &Signature::root) != 0) {
     return concat("called ", name_of(own.collective));
   }
   std::string text;

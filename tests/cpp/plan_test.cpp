@@ -194,7 +194,7 @@ TEST_CASE("the selector's plans fit the smallest slot up to 4096 ranks") {
         for (const std::size_t bytes : {std::size_t{8}, 4 * kMiB, 1024 * kMiB}) {
           const auto collective = static_cast<Collective>(number);
           INFO(name_of(collective), " on ", topology.host_count(), " hosts, ", policy.algorithm);
-          CHECK(selector.select({{collective}}, bytes).cells <= 248 * 1024 / 16);
+          CHECK(selector.select({{collective}}, bytes).first->cells <= 248 * 1024 / 16);
         }
       }
     }

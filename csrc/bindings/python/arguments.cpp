@@ -85,8 +85,10 @@ std::optional<std::chrono::milliseconds> read_timeout(py::handle value) {
   return std::chrono::milliseconds(std::llround(std::ceil(std::min(seconds, kLongest) * 1000)));
 }
 
+ReduceOp read_op(py::handle op) { return read_named<ReduceOp>(op, "op", kReduceOpCount); }
+
 Reduction read_reduction(py::handle op, py::handle factor, py::handle compression) {
-  Reduction reduction{read_named<ReduceOp>(op, "op", kReduceOpCount)};
+  Reduction reduction{read_op(op)};
   if (!compression.is_none()) {
     reduction.compression = read_named<Compression>(compression, "compression", kCompressionCount);
   }
@@ -96,6 +98,11 @@ Reduction read_reduction(py::handle op, py::handle factor, py::handle compressio
   }
   reduction.factor = read_real(factor, "premul_sum's factor");
   return reduction;
+}
+
+Collective collective_named(const std::string& name) {
+  if (const auto found = find_named<Collective>(name, kCollectiveCount)) return *found;
+  refuse(name + " is not a collective");
 }
 
 DataType type_named(std::string_view name) {

@@ -23,7 +23,9 @@ int read_int(py::handle value, const char* name);
 bool read_flag(py::handle value);
 // Seconds, or None.
 std::optional<std::chrono::milliseconds> read_timeout(py::handle value);
+ReduceOp read_op(py::handle op);
 Reduction read_reduction(py::handle op, py::handle factor, py::handle compression = Py_None);
 DataType type_named(std::string_view name);
+Collective collective_named(const std::string& name);
 
 }  // namespace accl::python

@@ -9,13 +9,6 @@ namespace {
 
 using py::literals::operator""_a;
 
-Collective collective_named(const std::string& name) {
-  for (int number = 0; number < kCollectiveCount; ++number) {
-    if (name_of(static_cast<Collective>(number)) == name) return static_cast<Collective>(number);
-  }
-  refuse(name + " is not a collective");
-}
-
 py::dict answer(const std::string& collective, std::size_t block_bytes, const std::string& dtype,
                 const std::string& machine, int ranks_per_host, int hosts, bool on_device) {
   const Question question{collective_named(collective),

@@ -30,6 +30,8 @@ class Backend final : public c10d::Backend {
 
   Backend(Communicator communicator, GroupConfig config);
 
+  Communicator& communicator() { return group_->communicator(); }
+
   // The group's life: backend.cpp.
   const std::string getBackendName() const override { return kBackendName; }
   c10::intrusive_ptr<Options> options() const { return options_; }
@@ -104,8 +106,6 @@ class Backend final : public c10d::Backend {
     std::vector<TensorTransfer> transfers;
     BatchWork::Parts collectives;
   };
-
-  Communicator& communicator() { return group_->communicator(); }
 
   // Runs `body(call)`, which checks all its arguments and then starts the core's calls. What it
   // throws before the first of those becomes a rejection, so that the other ranks hear of it.

@@ -87,6 +87,9 @@ void define_module(py::module_& module) {
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::options)
+      // For accl._core. It is good for as long as the backend is.
+      .def("_core_handle",
+           [](Backend& self) { return py::capsule(&self.communicator(), "accl.Communicator"); })
       .def("_set_default_timeout", &Backend::setTimeout)
       // With `device_id=`, new_group calls this on the ranks that it leaves out, because NCCL
       // needs them to take part. Here the members meet through the store, without them.

@@ -11,9 +11,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "accl/error.h"
 #include "accl/export.h"
+#include "accl/tuning.h"
 #include "accl/types.h"
 #include "accl/work.h"
 
@@ -153,6 +155,19 @@ class ACCL_API Communicator {
   std::uint64_t register_buffer(const Buffer& buffer);
   // Waits for pending calls. Call it before freeing the buffer, and after any graph's last replay.
   void deregister_buffer(std::uint64_t id);
+
+  // The algorithms that may serve a call: the default first, then the rest by modelled time. It is
+  // local, and the same on all ranks. For CUDA calls the group must have been attached.
+  std::vector<Candidate> candidates(Collective collective, std::size_t block_bytes, bool on_device,
+                                    DataType type = DataType::kFloat32,
+                                    ReduceOp op = ReduceOp::kSum);
+  // At first the profile's, whose rules for CUDA calls join them when the group is attached.
+  std::vector<Rule> rules() const;
+  // A blocking collective, which replaces all rules. Calls made or captured before it are not
+  // changed. If ranks pass different rules, all get kMismatch and go on with the old ones.
+  void set_rules(std::vector<Rule> rules);
+  // What a profile knows this group by. With a device it is a collective, and attaches the group.
+  ClusterShape cluster_shape(int device = kHostMemory);
 
   // Blocks until every call made so far, CUDA ones too, has completed; throws the group's error.
   void synchronize();

@@ -1,0 +1,1 @@
+"""Measures which rules suit a group, and stores them in a profile."""

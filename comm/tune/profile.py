@@ -1,0 +1,184 @@
+"""Adds a cluster's rules to a profile. The core reads profiles, here as in every job."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from accl import _core
+from accl.errors import InvalidArgumentError, UnsupportedError
+from accl.tuning import COLLECTIVES, Rule
+
+DOUBLINGS = 64  # Doubling k holds the sizes that have k bits.
+
+
+class Cluster(NamedTuple):
+    shape: dict[str, str]
+    rules: list[Rule]
+
+
+def default_path() -> Path | None:
+    """Where jobs look under the present settings, if they do."""
+    return Path(os.fsdecode(path)) if (path := _core.profile_path()) else None
+
+
+def load(path: Path) -> list[Cluster]:
+    """Nothing if there is no file. Raises an Error that says what is wrong with any other."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidArgumentError("is not a file")
+        with path.open("rb") as file:
+            found = _core.parse_profile(file.read(_core.MOST_PROFILE_BYTES + 1))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except (InvalidArgumentError, UnsupportedError) as error:
+        raise type(error)(f"{path} {error}") from None
+    return [Cluster(shape, [Rule(**rule) for rule in rules]) for shape, rules in found]
+
+
+def check_writable(path: Path) -> None:
+    """Raises now what `save` would raise once the measuring is done."""
+    _earlier(path)
+    with _writing(path):
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        _partial(path.resolve()).unlink()
+
+
+def save(path: Path, clusters: Iterable[Cluster]) -> Path | None:
+    """Each cluster's rules take the place of the earlier ones for the calls that they cover.
+
+    A file that is no profile is kept under another name, which is returned.
+    """
+    with _writing(path):
+        path = path.resolve()  # A link stays one.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path.parent):
+            earlier = _earlier(path)
+            kept = {tuple(one.shape.items()): one for one in earlier or []}
+            for shape, rules in clusters:
+                old = kept.get(tuple(shape.items()), Cluster(shape, []))
+                kept[tuple(shape.items())] = Cluster(shape, _merge(rules, old.rules))
+            data = encode(kept.values())
+            try:
+                _core.parse_profile(data)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(
+                    f"{path} is left as it was, because the result {error}. Name another with -o"
+                ) from None
+            aside = None
+            if earlier is None:
+                aside = path.with_name(f"{path.name}.bad-{uuid.uuid4().hex[:6]}")
+                path.rename(aside)
+            _replace(path, data)
+    return aside
+
+
+def _merge(new: Sequence[Rule], old: Sequence[Rule]) -> list[Rule]:
+    """All calls get the new rules' socket buffer, since each change of it takes new connections."""
+    if not new:
+        return list(old)
+    rules = [*new, *old, *(Rule(name, new[0].cuda) for name in COLLECTIVES)]
+    return condense([replace(one, socket_buffer_bytes=new[0].socket_buffer_bytes) for one in rules])
+
+
+def condense(rules: Sequence[Rule]) -> list[Rule]:
+    """Rules to the same effect that do not overlap, and none of which leaves all as it is."""
+    condensed = []
+    for name, cuda in itertools.product(COLLECTIVES, (False, True)):
+        default = Rule(name, cuda)
+        knobs = [default] * DOUBLINGS
+        for rule in reversed(rules):
+            if (rule.collective, rule.cuda) == (name, cuda):
+                last = DOUBLINGS - 1 if rule.max_bytes is None else rule.max_bytes.bit_length()
+                for doubling in range(rule.min_bytes.bit_length(), min(last + 1, DOUBLINGS)):
+                    knobs[doubling] = replace(rule, min_bytes=0, max_bytes=None)
+        for rule, run in itertools.groupby(range(DOUBLINGS), knobs.__getitem__):
+            doublings = list(run)
+            most = None if doublings[-1] == DOUBLINGS - 1 else (1 << doublings[-1]) - 1
+            if rule != default:
+                condensed.append(replace(rule, min_bytes=1 << doublings[0] >> 1, max_bytes=most))
+    return condensed
+
+
+def encode(clusters: Iterable[Cluster]) -> bytes:
+    """A rule on each line, which people can read and edit."""
+
+    def listed(items: Iterable[str], indent: str) -> str:
+        lines = ",".join(f"\n{indent}  {item}" for item in items)
+        return f"[{lines}\n{indent}]" if lines else "[]"
+
+    def of_cluster(shape: Mapping[str, str], rules: Sequence[Rule]) -> str:
+        given = (
+            {
+                key: value
+                for key, value in asdict(rule).items()
+                if key != "cuda" and value is not None
+            }
+            for rule in rules
+        )
+        rows = listed(map(json.dumps, given), " " * 6)
+        return f'{{\n      "shape": {json.dumps(shape)},\n      "rules": {rows}\n    }}'
+
+    body = listed(itertools.starmap(of_cluster, clusters), "  ")
+    head = f'"format": "accl-profile",\n  "version": {_core.PROFILE_VERSION}'
+    return f'{{\n  {head},\n  "clusters": {body}\n}}\n'.encode()
+
+
+def _earlier(path: Path) -> list[Cluster] | None:
+    """None for a file that is no profile. A newer one is another installation's, and stays."""
+    try:
+        return load(path)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}. Name another file with -o") from None
+    except InvalidArgumentError:
+        if path.is_file() and os.access(path, os.R_OK):
+            return None
+        raise
+
+
+def _partial(path: Path) -> Path:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    partial.touch(exist_ok=False)
+    return partial
+
+
+def _replace(path: Path, data: bytes) -> None:
+    partial = _partial(path)
+    try:
+        if path.exists():
+            partial.chmod(path.stat().st_mode)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the new name on no data.
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps two tunes that end together from dropping each other's clusters."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no such locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
