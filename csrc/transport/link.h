@@ -15,7 +15,7 @@
 namespace accl::transport {
 
 // Raised with any change to what ranks send each other, or keep in shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::uint32_t kProtocolVersion = 2;
 
 using PeerId = std::uint64_t;
 inline constexpr PeerId kAnyPeer = 0;
@@ -70,6 +70,14 @@ class LinkListener {
 // When a link next needs Link::progress for the sake of what it has queued.
 enum class Attention : std::uint8_t { kNone, kOnEvent, kSoon };
 
+// What has passed between this rank and a peer.
+struct Traffic {
+  std::uint64_t sent_bytes = 0;  // Of messages, without frames and notes.
+  std::uint64_t received_bytes = 0;
+  std::uint64_t reconnects = 0;  // TCP connections that broke, and whose work went to others.
+  std::size_t connections = 0;   // That this end sends data on just now.
+};
+
 // No method blocks, and post() and write() never call the listener. One thread at a time uses a
 // link. Memory that a transport may register, or let its peer read, is given to it when it is made.
 class Link {
@@ -104,6 +112,8 @@ class Link {
   // Whether this end of a message larger than kMostNoteBytes may lie in the GPU memory that the
   // network was given, wherever the other end does. Once true, it stays so.
   virtual bool reaches_gpu() const { return false; }
+  // Adds what only the link knows.
+  virtual void count(Traffic& /*traffic*/) const {}
 };
 
 // Takes a link that a peer has opened.

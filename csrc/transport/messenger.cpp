@@ -20,11 +20,16 @@ std::size_t credit_for(std::size_t payload) { return payload + sizeof(Frame); }
 // The state of the protocol with one peer.
 class Messenger::Peer final : public LinkListener {
  public:
-  Peer(Messenger& owner, PeerId id, std::unique_ptr<Link> link)
-      : owner_(owner), id_(id), link_(std::move(link)) {}
+  Peer(Messenger& owner, PeerId id, std::unique_ptr<Link> link, const Traffic& past)
+      : owner_(owner), id_(id), link_(std::move(link)), traffic_(past) {}
 
   PeerId id() const { return id_; }
   Link& link() const { return *link_; }
+  Traffic traffic() const {
+    Traffic now = traffic_;
+    link_->count(now);
+    return now;
+  }
 
   void send(Request& request) {
     Frame frame{.channel = request.channel,
@@ -35,6 +40,7 @@ class Messenger::Peer final : public LinkListener {
     const std::size_t cost = credit_for(request.data.size());
     if (request.data.size() <= kMostNoteBytes && spent + cost <= kCreditBytes) {
       spent += cost;
+      traffic_.sent_bytes += request.data.size();
       link_->post(frame, request.data);
       request.state = Request::State::kDone;
       return;
@@ -88,6 +94,7 @@ class Messenger::Peer final : public LinkListener {
       case FrameKind::kAck:
         if (const auto offer = offered_.extract(frame.message)) {
           link_->retire(frame.message);
+          traffic_.sent_bytes += offer.mapped()->data.size();
           offer.mapped()->state = Request::State::kDone;
         }
         return;
@@ -98,6 +105,7 @@ class Messenger::Peer final : public LinkListener {
       case FrameKind::kEager:
         credit_used_[channel] += credit_for(payload.size());
         if (credit_used_[channel] > kCreditBytes) fail_protocol("more than it had credit for");
+        traffic_.received_bytes += payload.size();
         [[fallthrough]];
       case FrameKind::kOffer:
       case FrameKind::kControl:
@@ -124,6 +132,7 @@ class Messenger::Peer final : public LinkListener {
   void landed(std::uint64_t message, std::size_t bytes) override {
     Landing& landing = granted_.at(message);
     landing.missing -= bytes;
+    traffic_.received_bytes += bytes;
     landing.request->landed_bytes += bytes;
     if (landing.missing != 0) return;
     landing.request->state = Request::State::kDone;
@@ -140,6 +149,7 @@ class Messenger::Peer final : public LinkListener {
   Messenger& owner_;
   PeerId id_;
   std::unique_ptr<Link> link_;
+  Traffic traffic_;
   std::array<std::size_t, kChannelCount> credit_spent_{};
   std::array<std::size_t, kChannelCount> credit_used_{};  // By the peer.
   std::array<std::size_t, kChannelCount> credit_owed_{};
@@ -152,7 +162,7 @@ Messenger::Messenger(PeerId self) { add(self, make_self_link()); }
 Messenger::~Messenger() = default;
 
 void Messenger::add(PeerId peer, std::unique_ptr<Link> link) {
-  peers_.emplace(peer, std::make_unique<Peer>(*this, peer, std::move(link)));
+  peers_.emplace(peer, std::make_unique<Peer>(*this, peer, std::move(link), traffic(peer)));
 }
 
 Messenger::Peer* Messenger::find(PeerId id) const {
@@ -187,6 +197,7 @@ void Messenger::drop(std::uint64_t group) {
 void Messenger::close(std::uint64_t group, std::span<const PeerId> members) {
   drop(group);
   groups_.erase(group);
+  if (groups_.empty()) past_traffic_.clear();
   for (const PeerId id : members) {
     if (const Peer* peer = find(id)) {
       peer->link().post({.kind = FrameKind::kClosed, .group = group}, {});
@@ -276,6 +287,8 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
 }
 
 void Messenger::lose(PeerId id, const std::string& loss) {
+  past_traffic_[id] = traffic(id);
+  past_traffic_[id].connections = 0;
   peers_.erase(id);
   for (const auto& [group, listener] : groups_) listener->on_departure(id, loss);
 }
@@ -313,6 +326,12 @@ bool Messenger::delivered() const {
 bool Messenger::reaches_gpu(PeerId peer) const {
   const Peer* found = find(peer);
   return found != nullptr && found->link().reaches_gpu();
+}
+
+Traffic Messenger::traffic(PeerId peer) const {
+  if (const Peer* found = find(peer)) return found->traffic();
+  const auto past = past_traffic_.find(peer);
+  return past == past_traffic_.end() ? Traffic{} : past->second;
 }
 
 std::string Messenger::obstacle(PeerId peer) const {

@@ -87,6 +87,8 @@ class Messenger {
   bool delivered() const;
   std::string obstacle(PeerId peer) const;
   bool reaches_gpu(PeerId peer) const;
+  // Outlasts the peer's link, for as long as any group is open.
+  Traffic traffic(PeerId peer) const;
   std::size_t open_groups() const { return groups_.size(); }
 
  private:
@@ -111,6 +113,7 @@ class Messenger {
   std::map<PeerId, std::unique_ptr<Peer>> peers_;
   std::unordered_map<std::uint64_t, GroupListener*> groups_;
   std::map<Key, Queue> queues_;
+  std::map<PeerId, Traffic> past_traffic_;
   std::uint64_t last_message_ = 0;
 };
 

@@ -113,11 +113,16 @@ void TcpLink::on_failed_dial() {
   }
 }
 
+std::size_t TcpLink::wanted_stripes() const {
+  const std::size_t tuned = transport_.tuning().connections;
+  return tuned != 0 ? std::min(tuned, Growth::kMost) : growth_.wanted();
+}
+
 // A data connection that cannot be made is done without.
 bool TcpLink::dial_for_data() {
-  if (data_bytes_ >= kStripeFrom && data_dials_ < growth_.wanted()) {
+  if (data_bytes_ >= kStripeFrom && data_dials_ < wanted_stripes()) {
     if (!contact_) contact_ = transport_.contact(peer_);
-    while (contact_ && data_dials_ < growth_.wanted() && transport_.reserve_connection()) {
+    while (contact_ && data_dials_ < wanted_stripes() && transport_.reserve_connection()) {
       data_dialers_.emplace_back(transport_.poller(),
                                  transport_.routes_for_stripe(*contact_, data_dials_++),
                                  contact_->port, transport_.hello(*contact_, kData));
@@ -141,7 +146,9 @@ bool TcpLink::deal() {
   const Clock::time_point now = Clock::now();
   if (was_backlogged_ && now - last_deal_ < kDealPause) return false;
   fallback_.connection = notes_;
-  const std::span<Stripe> stripes = stripes_.empty() ? std::span(&fallback_, 1) : stripes_;
+  const std::span<Stripe> stripes =
+      stripes_.empty() ? std::span(&fallback_, 1)
+                       : std::span(stripes_).first(std::min(stripes_.size(), wanted_stripes()));
   for (auto& [connection, gauge] : stripes) {
     const std::size_t held = connection->held();
     const bool at_rest = gauge.backlog() == 0 && connection != notes_;

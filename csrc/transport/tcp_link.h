@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <list>
 #include <memory>
@@ -38,6 +39,9 @@ class TcpLink final : public Link {
   bool flushed() const override;
   bool delivered() const override;
   std::string obstacle() const override;
+  void count(Traffic& traffic) const override {
+    traffic.connections += std::min(stripes_.size(), wanted_stripes());
+  }
 
  private:
   struct Stripe {
@@ -49,6 +53,7 @@ class TcpLink final : public Link {
     Clock::time_point time;
   };
 
+  std::size_t wanted_stripes() const;
   bool dial_for_notes();
   void on_failed_dial();
   bool dial_for_data();

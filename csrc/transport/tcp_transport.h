@@ -12,6 +12,14 @@
 
 namespace accl::transport {
 
+// How a rank sends its data over TCP. Zero leaves a choice to the link, or to the kernel.
+struct TcpTuning {
+  std::size_t connections = 0;   // To each peer. Any beyond this stay open, and rest.
+  std::size_t buffer_bytes = 0;  // At both ends of each. A change replaces the connections.
+
+  bool operator==(const TcpTuning&) const = default;
+};
+
 // Listens for ranks of other hosts, and makes the links to them. It must outlive its links.
 class TcpTransport {
  public:
@@ -26,6 +34,7 @@ class TcpTransport {
   bool has_links() const { return !links_.empty(); }
   std::string describe() const;
   void prefer(std::vector<std::string> nics) { preferred_ = std::move(nics); }
+  void tune(const TcpTuning& tuning) { tuning_ = tuning; }
   // Has each call say that this rank has RDMA, since a callee may not have the caller's contact.
   void announce_rdma() { has_rdma_ = true; }
 
@@ -36,6 +45,7 @@ class TcpTransport {
   // For its links.
   Poller& poller() const { return poller_; }
   std::optional<Contact> contact(PeerId peer) const { return directory_(peer); }
+  const TcpTuning& tuning() const { return tuning_; }
   Hello hello(const Contact& to, TcpLink::Purpose purpose) const;
   std::vector<Route> routes_to(const Contact& to) const;
   // The same routes, but led in turn by each network card that shares a network with the peer:
@@ -54,6 +64,7 @@ class TcpTransport {
   Directory directory_;
   std::vector<Interface> interfaces_;
   std::vector<std::string> preferred_;
+  TcpTuning tuning_;
   bool has_rdma_ = false;
   Contact own_;
   Doorman doorman_;

@@ -33,6 +33,7 @@ class RdmaLink final : public Link, private LinkListener {
   bool delivered() const override;
   std::string obstacle() const override { return tcp_->obstacle(); }
   bool reaches_gpu() const override;
+  void count(Traffic& traffic) const override { tcp_->count(traffic); }
 
  private:
   struct Flows {
