@@ -2,7 +2,13 @@
 
 
 class Error(RuntimeError):
-    """The base of every error that ACCL raises."""
+    """The base of every error that ACCL raises.
+
+    `ranks` are the group's ranks that are at fault, sorted: those that died, froze, never called,
+    aborted, or differ from the majority. It is empty if no rank is known to be.
+    """
+
+    ranks: tuple[int, ...] = ()
 
 
 class InvalidArgumentError(Error, ValueError):

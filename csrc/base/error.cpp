@@ -1,9 +1,23 @@
 #include "base/error.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 namespace accl {
+
+Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks)
+    : Error(code, message) {
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  ranks_ = std::make_shared<const std::vector<int>>(std::move(ranks));
+}
+
+Error Error::reworded(const std::string& message) const {
+  Error other(code_, message);
+  other.ranks_ = ranks_;
+  return other;
+}
 
 std::string errno_text(int number) { return std::generic_category().message(number); }
 

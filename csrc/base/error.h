@@ -4,6 +4,8 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "accl/error.h"
 
@@ -19,6 +21,12 @@ std::string concat(const Parts&... parts) {
 template <typename... Parts>
 [[noreturn]] void fail(ErrorCode code, const Parts&... parts) {
   throw Error(code, concat(parts...));
+}
+
+// The same, with the ranks at fault.
+template <typename... Parts>
+[[noreturn]] void fail_for(std::vector<int> ranks, ErrorCode code, const Parts&... parts) {
+  throw Error(code, concat(parts...), std::move(ranks));
 }
 
 // Throws kSystem with errno's text.

@@ -40,6 +40,18 @@ class WireWriter {
   WireWriter& put_text(std::string_view text) {
     return put(static_cast<std::uint32_t>(text.size())).append(std::as_bytes(std::span(text)));
   }
+  // Two bytes each, so that all of the largest group's fit in a control note.
+  WireWriter& put_ranks(std::span<const int> ranks) {
+    put(static_cast<std::uint32_t>(ranks.size()));
+    for (const int rank : ranks) put(static_cast<std::uint16_t>(rank));
+    return *this;
+  }
+  WireWriter& put_error(const Error& error) {
+    constexpr std::size_t kMostTextBytes = 8192;
+    put(static_cast<std::uint32_t>(error.code()));
+    return put_text(std::string_view(error.what()).substr(0, kMostTextBytes))
+        .put_ranks(error.ranks());
+  }
   WireWriter& append(std::span<const std::byte> bytes) {
     bytes_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
     return *this;
@@ -71,6 +83,20 @@ class WireReader {
     const auto value = get<std::uint32_t>();
     if (value >= limit) fail(ErrorCode::kMismatch, "a peer sent a number that is out of range");
     return value;
+  }
+  // Ranks of a group of `size`.
+  std::vector<int> get_ranks(int size) {
+    std::vector<int> ranks(get_below(static_cast<std::size_t>(size) + 1));
+    for (int& rank : ranks) {
+      rank = get<std::uint16_t>();
+      if (rank >= size) fail(ErrorCode::kMismatch, "a peer named a rank that is out of range");
+    }
+    return ranks;
+  }
+  Error get_error(int size) {
+    const auto code = get_below(static_cast<std::size_t>(ErrorCode::kInternal) + 1);
+    const std::string text = get_text();
+    return {static_cast<ErrorCode>(code), text, get_ranks(size)};
   }
 
  private:

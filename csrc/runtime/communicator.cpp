@@ -28,7 +28,8 @@ Work run(Member& member, Collective collective, const CallOptions& options,
     if (call.device != kHostMemory) member.check_device(call.device);
   } catch (const Error& error) {
     member.take_place_of(collective, error.what());
-    fail(error.code(), member.group().place(name_of(collective)), ": ", error.what());
+    fail_for({member.group().rank()}, error.code(), member.group().place(name_of(collective)), ": ",
+             error.what());
   }
   return member.run(std::move(call), options);
 }
@@ -52,7 +53,8 @@ Communicator::Communicator(const UniqueId& id, int rank, int size, Config config
   member_->form(rank, runtime::meet(invitation, rank, size, card, member_->group().config()));
 }
 
-Communicator::Communicator(std::unique_ptr<Member> member) : member_(std::move(member)) {}
+Communicator::Communicator(std::unique_ptr<Member> member, std::vector<int> parent_ranks)
+    : member_(std::move(member)), parent_ranks_(std::move(parent_ranks)) {}
 Communicator::Communicator(Communicator&& other) noexcept = default;
 Communicator& Communicator::operator=(Communicator&& other) noexcept = default;
 Communicator::~Communicator() = default;
@@ -186,11 +188,15 @@ std::optional<Communicator> Communicator::split(int color, int key, std::optiona
   std::ranges::sort(order);
   std::vector<runtime::Card> cards;
   cards.reserve(order.size());
-  for (const auto& [ignored, peer] : order) cards.push_back(parent.card(peer));
+  std::vector<int> peers;
+  for (const auto& [ignored, peer] : order) {
+    cards.push_back(parent.card(peer));
+    peers.push_back(peer);
+  }
   cards.front().profile = parent.card(0).profile;
   const auto place = std::ranges::find(order, std::pair(key, rank())) - order.begin();
   child->form(static_cast<int>(place), std::move(cards), member_->seat());
-  return Communicator(std::move(child));
+  return Communicator(std::move(child), std::move(peers));
 }
 
 UniqueId Communicator::derive_id(std::string_view job, int first_rank) const {

@@ -16,12 +16,12 @@ Card with_identity(Card card) {
 
 }  // namespace
 
-std::shared_ptr<Endpoint> Endpoint::of_this_thread() {
+std::shared_ptr<Endpoint> Endpoint::of_this_thread(const Endpoint* shunned) {
   thread_local std::weak_ptr<Endpoint> own;
   const Card card = Card::of_this_thread();
   std::shared_ptr<Endpoint> endpoint = own.lock();
-  if (endpoint && !endpoint->inherited() && endpoint->card_.host == card.host &&
-      !endpoint->device_queue_.spoiled()) {
+  if (endpoint && endpoint.get() != shunned && !endpoint->inherited() &&
+      endpoint->card_.host == card.host && !endpoint->device_queue_.spoiled()) {
     return endpoint;
   }
   // A forked child has none of its parent's threads or mappings to clean up.

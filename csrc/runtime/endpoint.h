@@ -20,7 +20,8 @@ class Group;
 // calls. Each thread that makes groups has one, so ranks may be processes or threads.
 class Endpoint final : private Engine::Machine {
  public:
-  static std::shared_ptr<Endpoint> of_this_thread();
+  // A new one takes the place of `shunned`.
+  static std::shared_ptr<Endpoint> of_this_thread(const Endpoint* shunned = nullptr);
   // Lets go of an endpoint. One that streams or graphs still refer to is kept until they are done.
   static void release(std::shared_ptr<Endpoint> endpoint);
 

@@ -50,8 +50,10 @@ bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milli
 void Group::abort(const std::string& reason) {
   endpoint_.run([&] {
     const std::string who = cards_.empty() ? "this rank" : describe(rank_);
-    fail(Error(ErrorCode::kAborted, concat("group \"", config_.name, "\" was aborted by ", who,
-                                           reason.empty() ? "" : ": ", reason)),
+    fail(Error(ErrorCode::kAborted,
+               concat("group \"", config_.name, "\" was aborted by ", who,
+                      reason.empty() ? "" : ": ", reason),
+               {rank_}),
          true);
     give_up();
   });
@@ -132,7 +134,7 @@ void Group::guarded(const Action& action) {
     fail(error);
   } catch (const std::exception& error) {
     fail(Error(ErrorCode::kSystem,
-               concat(place("a call"), " failed on rank ", rank_, ": ", error.what())));
+               concat(place("a call"), " failed on rank ", rank_, ": ", error.what()), {rank_}));
   }
 }
 
@@ -205,8 +207,10 @@ bool Group::advance_drains() {
   const Clock::duration waited = Clock::now() - drain.started;
   const Operation* front = running(Lane::kHost);
   if (drain.closing && front != nullptr && is_rejected(*front) && waited > kRejectionPatience) {
-    fail(Error(ErrorCode::kMismatch, concat(describe(*front), ": ", describe(rank_),
-                                            " made a bad call (", front->call()->rejection, ")")),
+    fail(Error(ErrorCode::kMismatch,
+               concat(describe(*front), ": ", describe(rank_), " made a bad call (",
+                      front->call()->rejection, ")"),
+               {rank_}),
          true);
   }
   const auto is_awaited = [&](const auto& one) {

@@ -21,6 +21,7 @@
 namespace accl::runtime {
 
 class Endpoint;
+class Postbox;
 
 struct LaneHistory {
   std::uint64_t number = 0;  // Of the last collective begun. The first is 1.
@@ -86,6 +87,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   transport::Messenger& messenger() const;
   transport::Request request(int peer, transport::Channel channel, std::uint64_t tag) const;
   Health& health() { return health_; }
+  Postbox& postbox() const { return *postbox_; }
   LaneHistory& history(Lane lane) { return history_[static_cast<std::size_t>(lane)]; }
   const std::map<int, Departure>& departures() const { return departures_; }
   bool has_departed(int rank) const { return departures_.contains(rank); }
@@ -165,6 +167,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::uint32_t settled_rejections_ = 0;
 
   Health health_{*this};
+  std::shared_ptr<Postbox> postbox_;
   std::map<int, Departure> departures_;
   std::optional<Error> reported_;  // A failure heard inside the messenger, which we act on outside.
   std::atomic<bool> failed_{false};

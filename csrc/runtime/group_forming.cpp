@@ -34,7 +34,7 @@ void Group::form(int rank, std::vector<Card> cards, std::shared_ptr<Completion> 
 bool Group::advance_forming() {
   const auto blame = [&](ErrorCode code, int rank, const std::string& what) {
     if (reported_) throw *reported_;  // The first to fall has said why.
-    accl::fail(code, place("start-up"), ": ", describe(rank), " ", what);
+    fail_for({rank}, code, place("start-up"), ": ", describe(rank), " ", what);
   };
   transport::ShmTransport& shm = endpoint_.shm();
   for (int rank = 0; topology_->host_count() > 1 && rank < size(); ++rank) {

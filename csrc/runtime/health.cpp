@@ -39,7 +39,7 @@ void Health::send(int rank, const WireWriter& note) {
 
 void Health::announce(const Error& error) {
   WireWriter note = start(Note::kFailure);
-  note.put(static_cast<std::uint32_t>(error.code())).put_text(clipped(error.what()));
+  note.put_error(error);
   // Rank 0 passes the news on to all. Without it, those who know that it has gone must.
   const bool tells_all = group_.rank() == kSurveyor || group_.has_departed(kSurveyor);
   for (int rank = 0; rank < group_.size(); ++rank) {
@@ -67,7 +67,8 @@ void Health::watch(Operation& operation, Clock::time_point now) {
   const auto where = [&] { return group_.describe(operation); };
   for (const auto& [rank, departure] : group_.departures()) {
     if (now - departure.time >= kBlameDelay && operation.needs(rank)) {
-      fail(ErrorCode::kPeerLost, where(), ": ", group_.describe(rank), " ", departure.what());
+      fail_for({rank}, ErrorCode::kPeerLost, where(), ": ", group_.describe(rank), " ",
+               departure.what());
     }
   }
   const Clock::duration waited = now - operation.still_since;
@@ -79,12 +80,12 @@ void Health::watch(Operation& operation, Clock::time_point now) {
   }
   const bool late = waited >= operation.timeout;
   if (!late && (operation.warned || waited < std::min(kWarnAfter, operation.timeout / 2))) return;
-  std::string why = explain(operation, now);
+  auto [why, culprits] = explain(operation, now);
   if (why.empty()) return;
   why += find_obstacle();
   if (late) {
-    fail(ErrorCode::kTimeout, where(), ": rank ", group_.rank(), " timed out after ",
-         to_seconds(operation.timeout), " s: ", why);
+    fail_for(std::move(culprits), ErrorCode::kTimeout, where(), ": rank ", group_.rank(),
+             " timed out after ", to_seconds(operation.timeout), " s: ", why);
   }
   operation.warned = true;
   log_warning(concat(where(), ": rank ", group_.rank(), " is still waiting: ", why));
@@ -99,18 +100,21 @@ std::vector<int> Health::awaited_by(const Operation& operation) const {
 }
 
 // Empty while the answer may yet come.
-std::string Health::explain(const Operation& operation, Clock::time_point now) const {
+Finding Health::explain(const Operation& operation, Clock::time_point now) const {
   if (const Call* call = operation.call()) {
     const bool surveyor_silent = unanswered_since_ && now - *unanswered_since_ > kAnswerTime;
     if (!surveyor_silent) {
-      return answered_ > operation.still_since ? findings_[static_cast<int>(call->lane())] : "";
+      return answered_ > operation.still_since ? findings_[static_cast<int>(call->lane())]
+                                               : Finding{};
     }
-    if (!group_.has_departed(kSurveyor)) return describe_silent(group_.describe(kSurveyor));
+    if (!group_.has_departed(kSurveyor))
+      return {describe_silent(group_.describe(kSurveyor)), {kSurveyor}};
   }
   const std::vector<int> awaited = awaited_by(operation);
-  if (awaited.empty()) return "no rank has made a matching call";
-  return concat(awaited.size() == 1 ? group_.describe(awaited[0]) : describe_ranks(awaited),
-                " made no matching call");
+  if (awaited.empty()) return {"no rank has made a matching call", {}};
+  return {concat(awaited.size() == 1 ? group_.describe(awaited[0]) : describe_ranks(awaited),
+                 " made no matching call"),
+          awaited};
 }
 
 std::string Health::find_obstacle() const {
@@ -159,9 +163,9 @@ void Health::compare_count(int from, WireReader& reader) {
   const std::size_t expected = call.output[from].size();
   if (sent == expected) return;
   const std::size_t element = size_of(call.signature.type);
-  fail(ErrorCode::kMismatch, group_.describe(*operation), ": ", group_.describe(from), " sends ",
-       sent / element, " elements to ", group_.describe(group_.rank()), ", which expects ",
-       expected / element);
+  fail_for({from, group_.rank()}, ErrorCode::kMismatch, group_.describe(*operation), ": ",
+           group_.describe(from), " sends ", sent / element, " elements to ",
+           group_.describe(group_.rank()), ", which expects ", expected / element);
 }
 
 Status Health::own_status() const {
@@ -190,12 +194,14 @@ void Health::open_survey(int asker) {
 
 void Health::close_survey() {
   survey_.open = false;
-  if (const std::optional<std::string> mismatch = find_mismatch(group_, survey_.statuses)) {
-    fail(ErrorCode::kMismatch, *mismatch);
+  if (const std::optional<Finding> mismatch = find_mismatch(group_, survey_.statuses)) {
+    fail_for(mismatch->ranks, ErrorCode::kMismatch, mismatch->text);
   }
   WireWriter note = start(Note::kFinding);
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
-    note.put_text(clipped(find_laggards(group_, survey_.statuses, lane)));
+    const Finding finding = find_laggards(group_, survey_.statuses, lane);
+    // Half as long as other texts, to leave room for the ranks.
+    note.put_text(finding.text.substr(0, kMostTextBytes / 2)).put_ranks(finding.ranks);
   }
   for (const int asker : survey_.askers) send(asker, note);
 }
@@ -203,10 +209,8 @@ void Health::close_survey() {
 void Health::on_note(int from, std::span<const std::byte> note) {
   WireReader reader(note);
   switch (static_cast<Note>(reader.get_below(static_cast<std::size_t>(Note::kPing) + 1))) {
-    case Note::kFailure: {
-      const auto code = reader.get_below(static_cast<std::size_t>(ErrorCode::kInternal) + 1);
-      fail(static_cast<ErrorCode>(code), reader.get_text());
-    }
+    case Note::kFailure:
+      throw reader.get_error(group_.size());
     case Note::kAsk:
       open_survey(from);
       break;
@@ -222,7 +226,8 @@ void Health::on_note(int from, std::span<const std::byte> note) {
       if (std::cmp_equal(survey_.statuses.size(), group_.size())) close_survey();
       break;
     case Note::kFinding:
-      for (std::string& finding : findings_) finding = reader.get_text();
+      for (Finding& finding : findings_)
+        finding = {reader.get_text(), reader.get_ranks(group_.size())};
       answered_ = Clock::now();
       unanswered_since_.reset();
       break;

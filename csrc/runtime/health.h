@@ -50,7 +50,7 @@ class Health {
   void send(int rank, const WireWriter& note);
   void watch(Operation& operation, Clock::time_point now);
   std::vector<int> awaited_by(const Operation& operation) const;
-  std::string explain(const Operation& operation, Clock::time_point now) const;
+  Finding explain(const Operation& operation, Clock::time_point now) const;
   std::string find_obstacle() const;
   void ping(const Operation& operation);
   void ask(Clock::time_point now);
@@ -65,7 +65,7 @@ class Health {
   Clock::time_point asked_;
   std::optional<Clock::time_point> unanswered_since_;
   Clock::time_point answered_;
-  std::array<std::string, kLaneCount> findings_;
+  std::array<Finding, kLaneCount> findings_;
   Survey survey_;  // On rank 0.
 };
 

@@ -72,7 +72,8 @@ class Meeting {
       if (!visitor.reader.read(*visitor.socket)) return true;
     } catch (const Error&) {
       if (visitor.entry && !failure_) {
-        failure_ = Error(ErrorCode::kPeerLost, who(*visitor.entry) + " has died or given up");
+        failure_ = Error(ErrorCode::kPeerLost, who(*visitor.entry) + " has died or given up",
+                         {static_cast<int>(visitor.entry->rank)});
         deadline_ = Clock::now() + kLinger;
       }
       return false;
@@ -120,14 +121,15 @@ class Meeting {
       if (!cards_.contains(rank)) missing.push_back(rank);
     }
     if (!missing.empty())
-      fail(ErrorCode::kTimeout, "timed out: ", describe_ranks(missing), " did not join");
+      fail_for(missing, ErrorCode::kTimeout, "timed out: ", describe_ranks(missing),
+               " did not join");
   }
 
   void answer() {
     WireWriter body;
     body.put(std::uint32_t{failure_ ? 1U : 0U});
     if (failure_) {
-      body.put(static_cast<std::uint32_t>(failure_->code())).put_text(failure_->what());
+      body.put_error(*failure_);
     } else {
       for (const auto& [rank, card] : cards_) card.write(body);
     }

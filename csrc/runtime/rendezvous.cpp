@@ -74,15 +74,13 @@ class Visit {
         rest = rest.subspan(transport::send_some(*socket_, rest));
         if (answer.read(*socket_)) break;
       } catch (const Error& error) {
-        fail(ErrorCode::kPeerLost, "rank 0 has died or given up (", error.what(), ")");
+        fail_for({0}, ErrorCode::kPeerLost, "rank 0 has died or given up (", error.what(), ")");
       }
-      if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, "rank 0 has stopped answering");
+      if (Clock::now() > deadline_)
+        fail_for({0}, ErrorCode::kTimeout, "rank 0 has stopped answering");
     }
     WireReader reader(answer.record());
-    if (reader.get<std::uint32_t>() != 0) {
-      const auto code = reader.get_below(static_cast<std::size_t>(ErrorCode::kInternal) + 1);
-      fail(static_cast<ErrorCode>(code), reader.get_text());
-    }
+    if (reader.get<std::uint32_t>() != 0) throw reader.get_error(kMostRanks);
     std::vector<Card> cards(entry.size);
     for (Card& card : cards) card = Card::read(reader);
     return cards;
@@ -127,11 +125,12 @@ class Visit {
         return dial();
       } catch (const Error& error) {
         if (error.code() != ErrorCode::kTimeout && Clock::now() < give_up) continue;
-        fail(invitation_.derived ? ErrorCode::kTimeout : error.code(), "cannot reach rank 0 (",
-             error.what(), "). It has died or not started, or the group has already formed",
-             invitation_.port == 0
-                 ? ""
-                 : "; or the network is at fault: see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE");
+        fail_for({0}, invitation_.derived ? ErrorCode::kTimeout : error.code(),
+                 "cannot reach rank 0 (", error.what(),
+                 "). It has died or not started, or the group has already formed",
+                 invitation_.port == 0
+                     ? ""
+                     : "; or the network is at fault: see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE");
       }
     }
   }
@@ -231,7 +230,7 @@ std::vector<Card> meet(const Invitation& invitation, int rank, int size, const C
                .settings = shared_settings(),
                .card = card});
   } catch (const Error& error) {
-    fail(error.code(), "start-up in group \"", config.name, "\": ", error.what());
+    throw error.reworded(concat("start-up in group \"", config.name, "\": ", error.what()));
   }
 }
 

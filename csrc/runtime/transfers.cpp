@@ -60,9 +60,10 @@ class Batch : public Operation {
 
   bool is_done(const Request& request) const {
     if (request.state != Request::State::kRefused) return request.state == Request::State::kDone;
-    fail(ErrorCode::kMismatch, group_.describe(*this), ": ", group_.describe(source_of(request)),
-         " sent ", describe_label(request.sent_label), ", ", group_.describe(group_.rank()),
-         " expected ", describe_label(request.label));
+    fail_for({source_of(request), group_.rank()}, ErrorCode::kMismatch, group_.describe(*this),
+             ": ", group_.describe(source_of(request)), " sent ",
+             describe_label(request.sent_label), ", ", group_.describe(group_.rank()), " expected ",
+             describe_label(request.label));
   }
 
   int source_of(const Request& request) const {

@@ -30,6 +30,15 @@ std::string list_deeds(const Group& group, const std::map<std::string, std::vect
   return sorted.size() > kMostDeeds ? text + ", and others differ too" : text;
 }
 
+// The ranks of all the deeds, but for one that more than `most` ranks share.
+std::vector<int> doers(const std::map<std::string, std::vector<int>>& deeds, std::size_t most) {
+  std::vector<int> all;
+  for (const auto& [deed, ranks] : deeds) {
+    if (ranks.size() <= most) all.insert(all.end(), ranks.begin(), ranks.end());
+  }
+  return all;
+}
+
 // What a rank did, naming only the fields in which the calls differ.
 std::string describe_deed(const Status& status, Lane lane, const std::vector<Signature>& all) {
   const Signature& own = in(status, lane).signature;
@@ -60,8 +69,7 @@ std::string describe_deed(const Status& status, Lane lane, const std::vector<Sig
   return text;
 }
 
-std::optional<std::string> mismatch_within(const Group& group, const Statuses& statuses,
-                                           Lane lane) {
+std::optional<Finding> mismatch_within(const Group& group, const Statuses& statuses, Lane lane) {
   std::map<std::uint64_t, std::vector<int>> by_number;
   for (const auto& [rank, status] : statuses) {
     if (in(status, lane).running != 0) by_number[in(status, lane).number].push_back(rank);
@@ -73,14 +81,15 @@ std::optional<std::string> mismatch_within(const Group& group, const Statuses& s
     if (std::ranges::all_of(all, agrees)) continue;
     std::map<std::string, std::vector<int>> deeds;
     for (const int rank : ranks) deeds[describe_deed(statuses.at(rank), lane, all)].push_back(rank);
-    return concat(group.place(describe_call(all.front(), lane, number)), ": ",
-                  list_deeds(group, deeds));
+    return Finding{concat(group.place(describe_call(all.front(), lane, number)), ": ",
+                          list_deeds(group, deeds)),
+                   doers(deeds, ranks.size() / 2)};
   }
   return {};
 }
 
 // Two ranks wait for each other in different lanes, and neither has made the other's call.
-std::optional<std::string> mismatch_across(const Group& group, const Statuses& statuses) {
+std::optional<Finding> mismatch_across(const Group& group, const Statuses& statuses) {
   const auto stuck_in = [&](Lane lane, Lane other) {
     return std::ranges::find_if(statuses, [=](const auto& entry) {
       return in(entry.second, lane).running != 0 && in(entry.second, other).expected == 0;
@@ -99,9 +108,11 @@ std::optional<std::string> mismatch_across(const Group& group, const Statuses& s
       on_host.signature.rejected != 0
           ? describe_deed(host->second, Lane::kHost, {})
           : concat("called ", name_of(on_host.signature.collective), " on host memory");
-  return concat(group.place(describe_call(on_device.signature, Lane::kDevice, on_device.number)),
-                ": ", group.describe(host->first), " ", deed, ", ", group.describe(device->first),
-                " called ", name_of(on_device.signature.collective), " on a GPU buffer");
+  return Finding{
+      concat(group.place(describe_call(on_device.signature, Lane::kDevice, on_device.number)), ": ",
+             group.describe(host->first), " ", deed, ", ", group.describe(device->first),
+             " called ", name_of(on_device.signature.collective), " on a GPU buffer"),
+      {host->first, device->first}};
 }
 
 }  // namespace
@@ -112,7 +123,7 @@ Status Status::read(WireReader& reader) {
 
 void Status::write(WireWriter& writer) const { writer.put(lanes).put_text(rejection); }
 
-std::optional<std::string> find_mismatch(const Group& group, const Statuses& statuses) {
+std::optional<Finding> find_mismatch(const Group& group, const Statuses& statuses) {
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     if (auto found = mismatch_within(group, statuses, lane)) return found;
   }
@@ -123,7 +134,7 @@ std::string describe_silent(const std::string& who) {
   return who + " gave no answer (frozen or cut off)";
 }
 
-std::string find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
+Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
   std::uint64_t newest = 0;
   for (const auto& [rank, status] : statuses) newest = std::max(newest, in(status, lane).number);
   std::vector<int> silent;
@@ -140,9 +151,10 @@ std::string find_laggards(const Group& group, const Statuses& statuses, Lane lan
       deeds[concat("did not make this call (last operation: ", previous, ")")].push_back(rank);
     }
   }
-  if (!silent.empty()) return describe_silent(name_ranks(group, silent));
-  if (deeds.empty()) return "every rank has made the call, but no data moves; check the network";
-  return list_deeds(group, deeds);
+  if (!silent.empty()) return {describe_silent(name_ranks(group, silent)), silent};
+  if (deeds.empty())
+    return {"every rank has made the call, but no data moves; check the network", {}};
+  return {list_deeds(group, deeds), doers(deeds, group.size())};
 }
 
 }  // namespace accl::runtime

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/wire.h"
 #include "runtime/call.h"
@@ -31,10 +32,15 @@ struct Status {
 
 using Statuses = std::map<int, Status>;  // By rank, of those that answered.
 
-std::optional<std::string> find_mismatch(const Group& group, const Statuses& statuses);
+struct Finding {
+  std::string text;
+  std::vector<int> ranks;  // Those at fault.
+};
+
+std::optional<Finding> find_mismatch(const Group& group, const Statuses& statuses);
 
 // Who holds up a lane's collective.
-std::string find_laggards(const Group& group, const Statuses& statuses, Lane lane);
+Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane);
 
 std::string describe_silent(const std::string& who);
 

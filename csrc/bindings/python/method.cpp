@@ -64,7 +64,12 @@ void set_error(const Error& error) {
   const py::tuple classes = py::module_::import("accl.errors").attr("BY_CODE");
   // A message may quote a setting or a host name, which need not be UTF-8.
   const auto text = py::bytes(error.what()).attr("decode")("utf-8", "replace");
-  py::set_error(classes[static_cast<std::size_t>(error.code())], text);
+  const py::object kind = classes[static_cast<std::size_t>(error.code())];
+  const py::object raised = kind(text);
+  py::list ranks;
+  for (const int rank : error.ranks()) ranks.append(rank);
+  raised.attr("ranks") = py::tuple(ranks);
+  py::set_error(kind, raised);
 }
 
 }  // namespace accl::python

@@ -66,6 +66,18 @@ struct CallOptions {
   std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // Replaces Config::timeout.
 };
 
+struct ShrinkOptions {
+  // Exactly these ranks are left out. They make no call, and all others pass the same list. With no
+  // list, the group is aborted, and whoever is lost is left out.
+  std::optional<std::vector<int>> exclude = std::nullopt;
+  // Without a list: the fewest ranks to go on with. 0 asks for a majority, the only number that
+  // keeps both sides of a cut network from going on.
+  int min_size = 0;
+  // Without a list: how long a rank may be silent before it counts as lost.
+  std::chrono::milliseconds patience = std::chrono::seconds(5);
+  std::optional<Config> config = std::nullopt;  // By default, the old group's.
+};
+
 // One block for each rank: either a buffer for each, or a single buffer of equal blocks.
 using Blocks = std::span<const Buffer>;
 
@@ -87,7 +99,8 @@ struct Transfer {
 // reduce_scatter, gather and scatter: this rank's block), but may not otherwise overlap.
 //
 // A bad argument throws kInvalidArgument before any data moves. If every rank's call was rejected,
-// the group goes on. Any other error fails the group on all ranks for good; make a new one.
+// the group goes on. Any other error fails the group on all ranks for good: shrink it, or make
+// a new one.
 //
 // Groups made on one thread, and those split from them, share a progress thread, connections and
 // staging memory, and their CUDA calls run in one order. Ranks that are threads of one process
@@ -139,6 +152,12 @@ class ACCL_API Communicator {
   // A collective. Ranks with the same `color` form a group, ordered by `key` and then by rank.
   // A negative color joins none. The group inherits this one's Config unless given its own.
   std::optional<Communicator> split(int color, int key, std::optional<Config> config = {});
+  // A collective of the ranks that stay, which keep their order. It works after a failure too. All
+  // get the same group; if one of them is lost after they have agreed, that group has failed, and
+  // can be shrunk in turn. A rank that a failed group's survivors have left out gets kAborted.
+  Communicator shrink(const ShrinkOptions& options = {});
+  // For each rank, its rank in the group that this one was shrunk or split from, if there is one.
+  std::span<const int> parent_ranks() const { return parent_ranks_; }
   // An id for a new group of some of these ranks, in which `first_rank` will be rank 0. Each rank
   // works it out alone, so it serves after a failure too. `job` is as in UniqueId::derive.
   UniqueId derive_id(std::string_view job, int first_rank) const;
@@ -180,9 +199,10 @@ class ACCL_API Communicator {
   void close();
 
  private:
-  explicit Communicator(std::unique_ptr<runtime::Member> member);
+  Communicator(std::unique_ptr<runtime::Member> member, std::vector<int> parent_ranks);
 
   std::unique_ptr<runtime::Member> member_;
+  std::vector<int> parent_ranks_;
 };
 
 }  // namespace accl
