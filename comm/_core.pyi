@@ -39,7 +39,9 @@ class SettingInfo:
     help: str
     value: str
 
-class Joined: ...
+class Joined:
+    @property
+    def parent_ranks(self) -> tuple[int, ...]: ...
 
 class Work:
     @property
@@ -271,6 +273,16 @@ class Group:
     def abort(self, reason: str = "") -> None: ...
     def close(self) -> None: ...
     def _busy(self) -> bool: ...
+    def _shrink(
+        self,
+        exclude: Iterable[int] | None,
+        min_size: int | None,
+        patience: float | None,
+        name: str,
+        timeout: float | None,
+        machine: str,
+        /,
+    ) -> Joined: ...
     def _split(
         self, color: int | None, key: int, name: str, timeout: float | None, machine: str, /
     ) -> Joined | None: ...

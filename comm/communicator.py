@@ -1,10 +1,11 @@
-"""Starting, splitting and ending groups. The calls that move data are in C++, for speed."""
+"""Starting, splitting, shrinking and ending groups. The calls that move data are in C++, for speed."""
 
 import atexit
 import itertools
 import os
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from accl import _core, launcher
@@ -94,11 +95,35 @@ class Communicator(_core.Group, Tunable):
         timeout = self._timeout if timeout is None else timeout
         name = f"{self.name}/{color}" if name is None else name
         joined = self._split(color, key, name, timeout, _machine())
-        if joined is None:
-            return None
-        group = type(self).__new__(type(self))
-        group._adopt(joined, timeout)
-        return group
+        return None if joined is None else self._child(joined, timeout)
+
+    def shrink(
+        self,
+        exclude: Iterable[int] | None = None,
+        *,
+        min_size: int | None = None,
+        patience: float | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> "Self":
+        """A collective of the ranks that stay, which keep their order. It works after a failure.
+
+        With `exclude`, exactly those ranks are left out, and they make no call. Without it, this
+        group is aborted and whoever is lost is left out: ranks that have died, and those that give
+        no answer for `patience` seconds (default 5). A majority must remain, or else `min_size`.
+
+        All get the same group, whose `parent_ranks` says who stayed. A rank that the survivors of
+        a failure have left out gets AbortedError. Close this group afterwards.
+        """
+        timeout = self._timeout if timeout is None else timeout
+        name = f"{self.name}/shrunk" if name is None else name
+        joined = self._shrink(exclude, min_size, patience, name, timeout, _machine())
+        return self._child(joined, timeout)
+
+    @property
+    def parent_ranks(self) -> tuple[int, ...]:
+        """For each rank, its rank in the group that this one was shrunk or split from, if any."""
+        return self._parent_ranks
 
     def register(self, array: Any) -> None:
         """Lets other ranks' kernels use a contiguous CUDA array, or any part of it, in place.
@@ -130,7 +155,13 @@ class Communicator(_core.Group, Tunable):
         super().close()
         self._registered.clear()
 
+    def _child(self, joined: _core.Joined, timeout: float | None) -> "Self":
+        group = type(self).__new__(type(self))
+        group._adopt(joined, timeout)
+        return group
+
     def _adopt(self, joined: _core.Joined, timeout: float | None) -> None:
+        self._parent_ranks = joined.parent_ranks
         super().__init__(joined)
         self._timeout = timeout
         self._registered: dict[int, tuple[int, object]] = {}

@@ -255,6 +255,16 @@ ClusterShape Communicator::cluster_shape(int device) {
 
 void Communicator::synchronize() { member_->synchronize(); }
 std::exception_ptr Communicator::error() const { return member_->group().error(); }
+
+std::vector<int> Communicator::ranks_at_fault() const {
+  try {
+    if (error()) std::rethrow_exception(error());
+  } catch (const Error& failure) {
+    return {failure.ranks().begin(), failure.ranks().end()};
+  }
+  return {};
+}
+
 void Communicator::abort(const std::string& reason) { member_->group().abort(reason); }
 void Communicator::close() { member_->close(); }
 

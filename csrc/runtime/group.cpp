@@ -5,6 +5,7 @@
 
 #include "base/spin.h"
 #include "runtime/endpoint.h"
+#include "runtime/postbox.h"
 
 namespace accl::runtime {
 namespace {
@@ -23,7 +24,11 @@ bool is_rejected(const Operation& operation) {
 }  // namespace
 
 Group::Group(const std::shared_ptr<Endpoint>& endpoint, std::uint64_t id, Config config)
-    : endpoint_(*endpoint), weak_endpoint_(endpoint), id_(id), config_(std::move(config)) {}
+    : endpoint_(*endpoint),
+      weak_endpoint_(endpoint),
+      id_(id),
+      config_(std::move(config)),
+      postbox_(std::make_shared<Postbox>(*this)) {}
 
 bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milliseconds> limit) {
   const std::shared_ptr<Endpoint> endpoint = weak_endpoint_.lock();
@@ -191,6 +196,7 @@ bool Group::advance() {
 }
 
 void Group::tick(Clock::time_point now) {
+  postbox_->tick(now);
   if (!failed_ && !formed_ && topology_) guarded([&] { health_.tick(now); });
 }
 
@@ -225,7 +231,7 @@ bool Group::advance_drains() {
     drain.started = Clock::now();
     return true;
   }
-  if (drain.closing && waited < kFlushPatience) {
+  if (drain.closing && !cards_.empty() && waited < kFlushPatience) {
     // After the last group the sockets close, and the kernel may not resend what was dropped.
     const bool is_last = messenger().open_groups() == 0;
     if (!(is_last ? messenger().delivered() : messenger().flushed())) return false;
@@ -283,11 +289,15 @@ void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) 
     return;
   }
   const std::optional<int> from = rank_of(peer);
-  if (!from || reported_) return;
+  if (!from) return;
   try {
-    if (!failed_) health_.on_note(*from, note);
+    if (Postbox::takes(note)) {
+      postbox_->on_note(*from, note);
+    } else if (!failed_ && !reported_) {
+      health_.on_note(*from, note);
+    }
   } catch (const Error& error) {
-    reported_ = error;
+    if (!reported_) reported_ = error;
   }
 }
 

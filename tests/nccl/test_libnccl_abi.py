@@ -83,7 +83,8 @@ def without_comments(header):
 
 def test_it_exports_nothing_else_and_needs_neither_python_nor_cuda(exported):
     names = [*IMPLEMENTED, *DECLINED]
-    assert exported == {*names, *(f"p{name}" for name in names)}
+    own = re.findall(r"int (accl\w+)\(", (ROOT / "csrc/include/accl/nccl_extensions.h").read_text())
+    assert exported == {*names, *(f"p{name}" for name in names), *own}
     dynamic = read_elf("readelf", "-d")
     assert "soname: [libnccl.so.2]" in dynamic
     assert "path: [$ORIGIN]" in dynamic

@@ -46,7 +46,11 @@ Config Comm::config() const {
 
 void Comm::form(const std::function<Communicator(Config)>& join) {
   Communicator group = join(config());
-  agree(group);
+  try {
+    agree(group);
+  } catch (const Error&) {
+    if (!traits_.may_start_failed || !group.error()) throw;
+  }
   core_.emplace(std::move(group));
   if (claimed_) home_->release();
   stage_ = Stage::kFormed;
@@ -120,18 +124,6 @@ void Comm::adopt(const std::shared_ptr<Comm>& child) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(children_, [](const auto& other) { return other.expired(); });
   children_.push_back(child);
-}
-
-UniqueId Comm::next_shrunk_id(const std::vector<int>& excluded) {
-  // Excluded ranks take no part, so only shrinks with the same list can be counted alike.
-  const std::scoped_lock lock(mutex_);
-  std::string job = "shrink " + std::to_string(++shrinks_[excluded]) + " without";
-  int first = 0;
-  for (const int rank : excluded) {
-    job += " " + std::to_string(rank);
-    if (rank == first) ++first;
-  }
-  return core().derive_id(job, first);
 }
 
 void Comm::finalize() {

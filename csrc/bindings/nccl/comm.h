@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -23,6 +22,8 @@ struct Traits {
   int device = kHostMemory;
   bool blocking = true;
   std::string name = "nccl";
+  // It counts as formed even if a rank is lost at once, so that all can shrink it in turn.
+  bool may_start_failed = false;
 };
 
 // What an ncclComm_t stands for. It exists before its group has formed, and if that fails.
@@ -66,8 +67,6 @@ class Comm {
   void reject(Collective collective, const std::exception_ptr& cause) noexcept;
   // Has abort() end the forming of `child`, in which a call on this communicator may be blocked.
   void adopt(const std::shared_ptr<Comm>& child);
-  // The same on all survivors, and new each time. `excluded` is sorted.
-  UniqueId next_shrunk_id(const std::vector<int>& excluded);
 
   void finalize();
   // Fails the group on all ranks, and ends its calls.
@@ -107,7 +106,6 @@ class Comm {
   std::mutex mutex_;
   Work latest_cuda_call_;
   std::vector<std::weak_ptr<Comm>> children_;
-  std::map<std::vector<int>, int> shrinks_;
 };
 
 }  // namespace accl::nccl

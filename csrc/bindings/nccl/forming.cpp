@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "accl/info.h"
+#include "accl/nccl_extensions.h"
 #include "group.h"
 #include "handles.h"
 
@@ -98,6 +99,7 @@ Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
 Traits traits_of_child(const Comm& parent, const Options* options, const std::string& suffix) {
   Traits traits = parent.traits();
   traits.name += "/" + suffix;
+  traits.may_start_failed = false;
   return traits_from(options, std::move(traits));
 }
 
@@ -205,24 +207,31 @@ Result ncclCommSplit(Handle comm, int color, int key, Handle* child, const Optio
   });
 }
 
-// The parent may have failed, so the survivors meet anew.
 Result ncclCommShrink(Handle comm, const int* excluded, int excluded_count, Handle* child,
                       const Options* options, int flags) {
   return group::member(__func__, [&] {
     const std::shared_ptr<Comm> parent = handles::find(comm);
-    const Communicator& core = parent->ready();
+    Communicator& core = parent->ready();
     cleared(child);
-    if (flags != 0 && flags != kShrinkAborts) refuse(flags, " is not a shrink flag");
-    const std::vector<int> gone = sorted_exclusions(excluded, excluded_count, core);
+    if ((flags & ~(kShrinkAborts | ACCL_SHRINK_LOST)) != 0) refuse(flags, " is not a shrink flag");
     Traits traits = traits_of_child(*parent, options, "shrunk");
-    if (flags == kShrinkAborts) parent->cancel();
+    ShrinkOptions shrink;
+    if ((flags & ACCL_SHRINK_LOST) == 0) {
+      shrink.exclude = sorted_exclusions(excluded, excluded_count, core);
+      if (flags == kShrinkAborts) parent->cancel();
+    } else {
+      if (excluded_count != 0) refuse("ACCL_SHRINK_LOST takes no list of ranks to exclude");
+      traits.may_start_failed = true;
+      *parent->home()->retired() = true;
+    }
 
-    const UniqueId id = parent->next_shrunk_id(gone);
-    const auto before = std::ranges::lower_bound(gone, core.rank()) - gone.begin();
     std::shared_ptr<Home> home =
         parent->home()->try_to_claim() ? parent->home() : Home::claim(traits.device);
-    Chore chore = joining(std::move(traits), std::move(home), id,
-                          core.rank() - static_cast<int>(before), core.size() - excluded_count);
+    Chore chore =
+        joining(std::move(traits), std::move(home), [&core, shrink](Config config) mutable {
+          shrink.config = std::move(config);
+          return core.shrink(shrink);
+        });
     chore.comm = parent;
     chore.blocking = parent->traits().blocking;
     parent->adopt(chore.child);

@@ -67,6 +67,27 @@ py::object split(Group& group, py::handle color_argument, py::handle key_argumen
   return joined.communicator ? py::cast(std::move(joined)) : py::none();
 }
 
+Joined shrink(Group& group, py::handle exclude, py::handle min_size, py::handle patience,
+              py::handle name, py::handle timeout, const std::string& machine) {
+  ShrinkOptions options{.config = make_config(name, timeout, machine)};
+  if (!exclude.is_none()) {
+    if (!py::isinstance<py::iterable>(exclude)) refuse("exclude must be a list of ranks, or None");
+    options.exclude.emplace();
+    for (const py::handle rank : exclude) options.exclude->push_back(read_int(rank, "a rank"));
+  }
+  if (!min_size.is_none()) options.min_size = read_int(min_size, "min_size");
+  options.patience = read_timeout(patience).value_or(options.patience);
+  Joined joined;
+  group.use([&](Communicator& core) { joined.communicator = core.shrink(options); });
+  return joined;
+}
+
+py::tuple parent_ranks(const Joined& joined) {
+  py::list ranks;
+  for (const int rank : joined.communicator.value().parent_ranks()) ranks.append(rank);
+  return {ranks};
+}
+
 void bind_group(py::module_& module) {
   py::class_<Call, std::shared_ptr<Call>>(module, "Work", "A call that may still be running.")
       .def("done", &Call::done, "Whether the call has ended, in success or in failure.")
@@ -82,7 +103,7 @@ void bind_group(py::module_& module) {
           },
           "The rank whose message a finished host receive took.");
 
-  const py::class_<Joined> joined(module, "Joined");
+  py::class_<Joined>(module, "Joined").def_property_readonly("parent_ranks", parent_ranks);
   module.def("join", join);
   module.def("create_id", [] { return to_bytes(UniqueId::create()); });
   module.def("derive_id", [](const std::string& job, const std::string& host, std::uint16_t port) {
@@ -100,6 +121,7 @@ void bind_group(py::module_& module) {
       .def_property_readonly("closed", &Group::closed)
       .def("_busy", &Group::busy)
       .def("_split", split)
+      .def("_shrink", shrink)
       .def("_register",
            [](Group& self, std::uintptr_t address, std::size_t bytes, int device) {
              const Buffer buffer{reinterpret_cast<void*>(address), bytes, DataType::kUInt8, device};

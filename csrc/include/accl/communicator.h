@@ -192,6 +192,8 @@ class ACCL_API Communicator {
   void synchronize();
   // Null while the group is sound.
   std::exception_ptr error() const;
+  // That error's Error::ranks().
+  std::vector<int> ranks_at_fault() const;
   // Fails the group on all ranks and ends every wait. May be called from any thread.
   void abort(const std::string& reason = {});
   // Finishes this rank's pending collectives and sends, cancels its host receives, and leaves. It
