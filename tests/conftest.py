@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 
 import pytest
 
+import fork_server
 from ranks import Ranks
 
 # Whatever this machine was tuned to must not steer the tests, or be written by them.
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    fork_server.expect(torch=not {"torch", "dist"}.isdisjoint(vars(item.module)))
 
 
 def forbid_skip_in_ci(report: pytest.TestReport | pytest.CollectReport) -> None:

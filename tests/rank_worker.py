@@ -49,6 +49,11 @@ def serve(me: Me, channel: Connection) -> None:
 
 
 if __name__ == "__main__":
+    CHANNEL = int(sys.argv[1])
+    if modules := sys.argv[2:]:
+        import fork_server
+
+        CHANNEL = fork_server.serve(CHANNEL, modules)  # It returns in each new rank.
     # No rank outlives a test run that is itself killed.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
@@ -56,4 +61,4 @@ if __name__ == "__main__":
     faulthandler.enable()
     # A global, so that what the functions left in it is still there when the interpreter exits.
     ME = Me(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    serve(ME, Connection(int(sys.argv[1])))
+    serve(ME, Connection(CHANNEL))

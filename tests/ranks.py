@@ -8,6 +8,9 @@
 
 Each rank gets torchrun's environment, on loopback. `run` expects success; `attempt` returns an
 Outcome for each rank whatever happened; `start` and `collect` let a test act in between.
+
+To spare the imports, a rank is forked from a server, unless it has a prefix or a variable that an
+import could read. `prefix=lambda rank: ["env"]` asks for a new interpreter.
 """
 
 import contextlib
@@ -23,8 +26,9 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
+
+import fork_server
 
 TIMEOUT = 120.0
 Environment = Mapping[str, str] | Callable[[int], Mapping[str, str]]
@@ -67,20 +71,23 @@ def free_port() -> int:
 class _Process:
     def __init__(self, rank: int, environment: Mapping[str, str], prefix: Sequence[str]):
         self.rank = rank
+        self.started_with = environment, prefix
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end())
         self.log_read = 0
         ours, theirs = socket.socketpair()
-        worker = Path(__file__).with_name("rank_worker.py")
         with theirs:
-            self.popen = subprocess.Popen(
-                [*prefix, sys.executable, "-u", worker, str(theirs.fileno())],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=self.log,
-                stderr=self.log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # So that end() reaches whatever the rank forks.
-            )
+            if not prefix and (server := fork_server.suiting(environment)):
+                self.popen = server.fork(environment, theirs.fileno(), self.log.fileno())
+            else:
+                self.popen = subprocess.Popen(
+                    [*prefix, sys.executable, "-u", fork_server.WORKER, str(theirs.fileno())],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self.log,
+                    stderr=self.log,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # So that end() reaches whatever the rank forks.
+                )
         self.channel = Connection(ours.detach())
 
     def send(self, message: object) -> None:
@@ -187,6 +194,15 @@ class Ranks:
         self.sound &= all(outcome.ok for outcome in outcomes.values())
         return [outcomes[process.rank] for process in chosen]
 
+    def ready(self, on: Sequence[int], timeout: float) -> list[int]:
+        """Those of the ranks that have answered or died, as soon as one has."""
+        channels = wait([process.channel for process in self._chosen(on)], timeout)
+        return [
+            process.rank
+            for process in self._chosen(on)
+            if process.channel in channels or process.popen.poll() is not None
+        ]
+
     def exit(self, on: Sequence[int] | None = None, timeout: float = TIMEOUT) -> list[Outcome]:
         """Lets the ranks' scripts end, with the interpreter's usual clean-up."""
         for process in self._chosen(on):
@@ -198,6 +214,12 @@ class Ranks:
 
     def signal(self, rank: int, number: int) -> None:
         self._processes[rank].popen.send_signal(number)
+
+    def replace(self, rank: int) -> None:
+        """Kills one rank if it still lives, and starts a new process in its place."""
+        old = self._processes[rank]
+        self._processes[rank] = _Process(rank, *old.started_with)
+        old.end()
 
     def close(self) -> None:
         """Kills the ranks and their children, stopped ones too."""
