@@ -1,0 +1,42 @@
+"""A run of operations with no fault, in which a rank's usage must stay flat."""
+
+from ranks import Ranks
+from soak import usage, values
+from soak.workload import Workload, new_id
+
+STRETCHES = 10
+TIMEOUT = 60
+# Links open connections and grow their queues as traffic first calls for them.
+ALLOWED = usage.Usage(heap_kib=1024, shared_kib=0, descriptors=16, threads=0)
+
+
+def run(seed: int, operations: int, device: str) -> usage.Usage:
+    """Returns how much the worst rank grew, from the run's first third to its last."""
+    with Ranks(values.RANKS) as ranks:
+        (id,) = ranks.run(new_id, on=[0])
+        ranks.run(_begin, id, seed, device)
+        samples = []
+        for stretch in range(STRETCHES):
+            count = len(range(stretch, operations, STRETCHES))
+            samples.append(ranks.run(_go_on, count, timeout=2 * TIMEOUT + count / 20))
+        ranks.run(_end)
+    grown = usage.worst([usage.growth(own[:3], own[-3:]) for own in zip(*samples, strict=True)])
+    usage.check(grown, ALLOWED)
+    return grown
+
+
+def _begin(me, id, seed, device):
+    workload = me.state["workload"] = Workload(id, me.rank, seed, device, TIMEOUT)
+    for members in workload.groups:
+        if me.rank in members:
+            values.work_out(members)
+
+
+def _go_on(me, operations):
+    me.state["workload"].run(operations)
+    me.state["workload"].meet()
+    return usage.measure()
+
+
+def _end(me):
+    me.state.pop("workload").close()

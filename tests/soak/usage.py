@@ -1,0 +1,53 @@
+"""What a rank's process holds."""
+
+import ctypes
+import gc
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    heap_kib: int
+    shared_kib: int  # Mapped, whether touched or not.
+    descriptors: int
+    threads: int
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ["arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"]
+    ]
+
+
+def measure() -> Usage:
+    gc.collect()
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = _HeapInfo
+    heap = mallinfo2()
+    process = Path("/proc/self")
+    mappings = re.findall(r"^(\w+)-(\w+) .*memfd:", (process / "maps").read_text(), re.MULTILINE)
+    return Usage(
+        (heap.uordblks + heap.hblkhd) >> 10,
+        sum(int(end, 16) - int(start, 16) for start, end in mappings) >> 10,
+        len(list((process / "fd").iterdir())),
+        len(list((process / "task").iterdir())),
+    )
+
+
+def growth(earlier: list[Usage], later: list[Usage]) -> Usage:
+    """How far the least of the later samples is above the most of the earlier ones."""
+    most, least = map(max, zip(*earlier, strict=True)), map(min, zip(*later, strict=True))
+    return Usage(*(max(0, after - before) for before, after in zip(most, least, strict=True)))
+
+
+def worst(growths: list[Usage]) -> Usage:
+    return Usage(*map(max, zip(*growths, strict=True)))
+
+
+def check(grown: Usage, allowed: Usage) -> None:
+    if any(amount > limit for amount, limit in zip(grown, allowed, strict=True)):
+        raise AssertionError(f"a rank grew by {grown}, where {allowed} is allowed")
