@@ -59,7 +59,8 @@ def test_results_are_within_the_rounding_and_alike_on_all_ranks(two_hosts, devic
 
 
 @pytest.mark.parametrize(
-    ("hosts", "algorithm"), [("abcab", "auto"), ("abc", "ring"), ("abc", "halving"), ("abc", "tree")]
+    ("hosts", "algorithm"),
+    [("abcab", "auto"), ("abc", "ring"), ("abc", "halving"), ("abc", "tree")],
 )
 def test_uneven_hosts_and_every_algorithm(hosts, algorithm):
     with placed(hosts, ACCL_ALGO=algorithm) as ranks:
