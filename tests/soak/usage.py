@@ -17,10 +17,13 @@ class Usage(NamedTuple):
 class _HeapInfo(ctypes.Structure):
     """glibc's struct mallinfo2."""
 
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in ["arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"]
-    ]
+    _fields_ = (
+        ("first", ctypes.c_size_t * 4),
+        ("hblkhd", ctypes.c_size_t),
+        ("middle", ctypes.c_size_t * 2),
+        ("uordblks", ctypes.c_size_t),
+        ("last", ctypes.c_size_t * 2),
+    )
 
 
 def measure() -> Usage:

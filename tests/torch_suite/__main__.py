@@ -126,9 +126,8 @@ def main() -> int:
                     Result("cannot pass", reason) if reason else shard.run(name)
                 )
                 if arguments.verbose or result.verdict == "FAILED":
-                    print(
-                        f"{result.verdict} {name} ({time.monotonic() - began:.1f} s): {result.detail}"
-                    )
+                    seconds = time.monotonic() - began
+                    print(f"{result.verdict} {name} ({seconds:.1f} s): {result.detail}")
         finally:
             shard.close()
 

@@ -1,6 +1,6 @@
 """Loads torch's distributed_test.py so that as many of its tests apply as can.
 
-Its assertions are left as they are. What changes is which tests it skips, and which GPU a rank uses.
+Its assertions stay as they are. What changes is which tests it skips, and which GPU a rank uses.
 """
 
 import ast
