@@ -8,6 +8,7 @@ from typing import Any
 
 from accl import _core
 from accl.errors import InvalidArgumentError
+from accl.sizes import parse_size
 from accl.topo import Machine
 from accl.topo.command import FILE_HELP, open_machine, svg_path
 
@@ -24,7 +25,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add = parser.add_argument
     names = ", ".join(_COLLECTIVES)
     add("collective", type=_collective, choices=_COLLECTIVES, metavar="COLLECTIVE", help=names)
-    add("--bytes", type=_size, default="1G", metavar="SIZE", help="as nccl-tests' size (1G)")
+    add("--bytes", type=parse_size, default="1G", metavar="SIZE", help="as nccl-tests' size (1G)")
     add("--dtype", default="float32", help="the type of the elements (float32)")
     add("--topo", metavar="FILE", help=f"{FILE_HELP} (this machine)")
     add(
@@ -41,14 +42,6 @@ def _collective(text: str) -> str:
     """People also write allreduce and all-reduce."""
     joined = re.sub("[-_]", "", text.lower())
     return next((name for name in _COLLECTIVES if name.replace("_", "") == joined), text)
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,16}\.?[0-9]*) ?([KMGT]?)(?:I?B)?", text.upper())
-    size = int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " ")) if match else 0
-    if not 0 < size <= _MOST_BYTES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1 to 1024T, as 64K or 1G")
-    return size
 
 
 def _count(text: str) -> int:
@@ -119,6 +112,8 @@ def _report(arguments: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     ranks_per_host = len(gpus) or arguments.ranks
     blocks = ranks_per_host * arguments.hosts if arguments.collective in _IN_BLOCKS else None
     dtype = _NCCL_TYPES.get(arguments.dtype, arguments.dtype)
+    if not 0 < arguments.bytes <= _MOST_BYTES:
+        raise InvalidArgumentError("--bytes is not a size from 1 to 1024T")
     block_bytes = _block_bytes(arguments.bytes, blocks, dtype)
     answer = _core.explain(
         arguments.collective,
