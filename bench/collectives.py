@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from accl.bench.elements import Element
+from accl.bench.elements import Element, narrowed
 
 COLLECTIVES = (
     "all_reduce",
@@ -56,6 +56,12 @@ class Trial:
     op: str
     root: int  # -1 if the collective has none.
     half: str  # "out_of_place" or "in_place".
+    compression: str | None = None  # ACCL's. Its peers get the same inputs, and send them whole.
+
+    @property
+    def pattern(self) -> Element:
+        """What the inputs are made for."""
+        return narrowed(self.element, self.compression)
 
     @property
     def in_place(self) -> bool:

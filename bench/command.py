@@ -6,6 +6,8 @@ import functools
 from accl.bench.collectives import COLLECTIVES
 from accl.bench.flags import add_flags
 from accl.bench.options import make_options
+from accl.bench.report import options as reporting
+from accl.bench.train import options as training
 from accl.errors import InvalidArgumentError
 from accl.launcher import detect
 
@@ -16,9 +18,9 @@ HELP = {
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "time a collective over a range of sizes, beside other libraries"
+    summary = "time a collective or a training job, beside other libraries"
     bench = subparsers.add_parser("bench", help=summary, description=summary)
-    benchmarks = bench.add_subparsers(title="benchmarks", metavar="COLLECTIVE", required=True)
+    benchmarks = bench.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for collective in COLLECTIVES:
         joined = collective.replace("_", "")
         spellings = {joined, f"{joined}_perf", f"{collective}_perf"} - {collective}
@@ -31,6 +33,20 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         add_flags(parser)
         parser.set_defaults(collective=collective, run=functools.partial(_sweep, parser))
 
+    about = "train ResNet, BERT and Llama under DDP, FSDP2 and HSDP"
+    parser = benchmarks.add_parser(
+        "train", help=about, description=about, usage="accl bench train [options]"
+    )
+    training.add_flags(parser)
+    parser.set_defaults(run=functools.partial(_train, parser))
+
+    about = "run every comparison that this machine allows, and write tables and plots"
+    parser = benchmarks.add_parser(
+        "report", help=about, description=about, usage="accl bench report [options]"
+    )
+    reporting.add_flags(parser)
+    parser.set_defaults(run=_report)
+
 
 def _sweep(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
     from accl.bench.sweep import sweep  # It imports NumPy, which other commands need not wait for.
@@ -40,3 +56,19 @@ def _sweep(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
     except InvalidArgumentError as error:
         parser.error(str(error))
     return sweep(options)
+
+
+def _train(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
+    from accl.bench.train.session import train
+
+    try:
+        options = training.make_options(flags, detect())
+    except InvalidArgumentError as error:
+        parser.error(str(error))
+    return train(options)
+
+
+def _report(flags: argparse.Namespace) -> int:
+    from accl.bench.report.session import report
+
+    return report(flags)

@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from accl.bench import table
-from accl.bench.limits import Pcie, least_wire_bytes
+from accl.bench.limits import Pcie, WireBytes, least_memory_seconds, least_wire_bytes
 from accl.bench.options import HALVES, Options
 from accl.bench.results import Run
+
+VERSION = 1
 
 
 @dataclass
@@ -16,6 +18,7 @@ class Comparison:
     runs: Sequence[Run]  # ACCL's comes first.
     pcie: Pcie | None
     links: Sequence[int]  # The GPU of each rank of this machine.
+    copy_rate: float | None = None  # Within the one memory that all ranks use.
 
     def lines(self) -> Iterator[str]:
         """All are comments, so that a parser of the standard table passes over them."""
@@ -34,6 +37,8 @@ class Comparison:
                 f"#   pcie: {pcie.to_host / 1e9:.1f} GB/s to the host, {pcie.to_gpu / 1e9:.1f} to "
                 f"the GPU, {pcie.both_ways / 1e9:.1f} each way at once; % is the limit over ACCL"
             )
+        if self.copy_rate:
+            yield f"#   memory: copies at {self.copy_rate / 1e9:.1f} GB/s; % is the limit over ACCL"
         if rate := self.options.wire_rate:
             yield f"#   wire: {rate * 8e-9:g} Gbit/s a host; % is the limit over the library's time"
         if self.options.netns:
@@ -57,7 +62,11 @@ class Comparison:
         shown = ("collective", "ranks", "threads", "device", "api", "warmups", "repeats", "checks")
         shown_too = ("graph_launches", "no_peer_access", "registered", "netns", "wire_rate")
         return {
-            "config": {name: getattr(options, name) for name in (*shown, *shown_too)},
+            "format": "accl bench",
+            "version": VERSION,
+            "config": {
+                name: getattr(options, name) for name in (*shown, *shown_too, "compression")
+            },
             "runs": {
                 self._label(run): {
                     name: getattr(run, name)
@@ -66,6 +75,7 @@ class Comparison:
                 for run in self.runs
             },
             "pcie": self.pcie and asdict(self.pcie),
+            "copy_rate": self.copy_rate,
             "results": results,
             "out_of_bounds": {"count": ours.wrong, "okay": not (ours.wrong or ours.failure)},
             "average_bus_bandwidth": {"bandwidth": table.average_bus_bandwidth(options, ours)},
@@ -85,8 +95,8 @@ class Comparison:
             "sent_over_least": self._sent(run, index),
         }
         if run is self.runs[0]:
-            limits = self._limits(index)
-            entry |= {f"{name}_limit": seconds * 1e6 for name, seconds in limits.items()}
+            limits = self._limits(index, run)
+            entry |= {f"{name}_limit": time and time * 1e6 for name, time in limits.items()}
             entry["peers"] = {self._label(peer): self._entry(peer, index) for peer in self.runs[1:]}
         else:
             entry["ratio"] = _over(self._time(run, index), self._time(self.runs[0], index))
@@ -105,32 +115,42 @@ class Comparison:
             best = quickest[library] = min(runs, key=lambda run: self._time(run, index) or 1e300)
             if library != "accl":
                 first = _over(self._time(runs[0], index), ours)
-                cells[f"{self._label(runs[0])}/accl"] = _text(first, "{:.2f}")
+                cells[f"{self._label(runs[0])}/accl"] = text_of(first, "{:.2f}")
             if len(runs) > 1:
-                cells[f"best-{library}/accl"] = _text(
+                cells[f"best-{library}/accl"] = text_of(
                     _over(self._time(best, index), ours), "{:.2f}"
                 )
-        for name, limit in self._limits(index).items():
+        for name, limit in self._limits(index, self.runs[0]).items():
             cells[name] = _micro(limit)
             # A peer with peer access does not cross PCIe, so only the wire bounds all libraries.
             for library in quickest if name == "wire" else ["accl"]:
-                share = _over(limit, self._time(quickest[library], index))
-                cells[f"{library}%{name}"] = _text(share, "{:.1%}")
+                run = quickest[library]
+                share = _over(self._limits(index, run)[name], self._time(run, index))
+                cells[f"{library}%{name}"] = text_of(share, "{:.1%}")
         if self.options.netns:
             for library, run in quickest.items():
-                cells[f"{library}-sent"] = _text(self._sent(run, index), "{:.3f}")
+                cells[f"{library}-sent"] = text_of(self._sent(run, index), "{:.3f}")
         return cells
 
-    def _limits(self, index: int) -> dict[str, float]:
-        trial, limits = self.options.trials[index], {}
+    def _limits(self, index: int, run: Run) -> dict[str, float | None]:
+        trial = self.options.trials[index]
+        limits: dict[str, float | None] = {}
         if self.pcie:
             limits["pcie"] = self.pcie.least_seconds(trial, self.links)
+        if self.copy_rate:
+            limits["memory"] = least_memory_seconds(trial, self.copy_rate)
         if rate := self.options.wire_rate:
-            limits["wire"] = least_wire_bytes(trial, self.options.hosts).busiest / rate
+            limits["wire"] = self._wire_bytes(index, run).busiest / rate
         return limits
 
+    def _wire_bytes(self, index: int, run: Run) -> WireBytes:
+        least = least_wire_bytes(self.options.trials[index], self.options.hosts)
+        if self.options.compression and run.library == "accl":
+            return WireBytes(least.total / 2, least.busiest / 2)
+        return least
+
     def _sent(self, run: Run, index: int) -> float | None:
-        least = least_wire_bytes(self.options.trials[index], self.options.hosts).total
+        least = self._wire_bytes(index, run).total
         return _over(run.results[index].sent if index in run.results else None, least)
 
     def _time(self, run: Run, index: int) -> float | None:
@@ -150,7 +170,7 @@ def _over(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def _text(value: float | None, form: str) -> str:
+def text_of(value: float | None, form: str) -> str:
     return "-" if value is None else form.format(value)
 
 

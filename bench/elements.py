@@ -1,6 +1,6 @@
 """The element types and reduction ops that can be benchmarked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -66,6 +66,15 @@ ELEMENTS = (
 BITWISE_OPS = ("band", "bor", "bxor")
 OPS = (*NCCL_OPS, *BITWISE_OPS)
 NO_OP = "none"
+COMPRESSIONS = {"fp16": "float16", "bf16": "bfloat16"}
+
+
+def narrowed(element: Element, compression: str | None) -> Element:
+    """`element`, holding only values that it keeps exactly while it is compressed."""
+    if not compression:
+        return element
+    narrow = next(other for other in ELEMENTS if other.name == COMPRESSIONS[compression])
+    return replace(element, fraction_bits=narrow.fraction_bits, bias=narrow.bias)
 
 
 def accl_op(op: str) -> str:

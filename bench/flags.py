@@ -1,21 +1,24 @@
 """The flags of a size sweep, each parsed on its own. options.py checks them against each other."""
 
 import argparse
+import importlib.util
 import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from accl.bench.elements import ELEMENTS, NCCL_ELEMENTS, NCCL_OPS, OPS, Element
+from accl.bench.elements import COMPRESSIONS, ELEMENTS, NCCL_ELEMENTS, NCCL_OPS, OPS, Element
+from accl.errors import InvalidArgumentError
+from accl.sizes import parse_size
 
-PEERS = ("gloo", "mpi", "nccl")
+PEERS = ("gloo", "mpi", "nccl", "uncompressed")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("as in nccl-tests").add_argument
-    add("-b", "--minbytes", type=size, default="32M", metavar="SIZE", help="first size (32M)")
-    add("-e", "--maxbytes", type=size, default="32M", metavar="SIZE", help="last size (32M)")
-    add("-i", "--stepbytes", type=size, metavar="SIZE", help="step between sizes (1M)")
+    add("-b", "--minbytes", type=parse_size, default="32M", metavar="SIZE", help="first size (32M)")
+    add("-e", "--maxbytes", type=parse_size, default="32M", metavar="SIZE", help="last size (32M)")
+    add("-i", "--stepbytes", type=parse_size, metavar="SIZE", help="step between sizes (1M)")
     add("-f", "--stepfactor", type=whole(1), default=1, metavar="N", help="factor between sizes")
     add("-n", "--iters", type=whole(1), metavar="N", help="timed calls in a repeat (20)")
     add("-w", "--warmup_iters", type=whole(0), default=1, metavar="N", help="untimed calls (1)")
@@ -27,7 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-t", "--nthreads", type=whole(1), metavar="N", help="thread ranks in a process (1)")
     add("-G", "--cudagraph", type=whole(0), default=0, metavar="N", help="graph replays (0)")
     add("-R", "--local_register", type=int, choices=(0, 1), default=0, help="register buffers (0)")
-    add("-J", "--output_file", type=Path, metavar="FILE", help="also write the results as JSON")
+    add("-J", "--output_file", type=new_file, metavar="FILE", help="also write the results as JSON")
     add("-T", "--timeout", type=seconds, default=120.0, metavar="S", help="limit on a step (120)")
 
     add = parser.add_argument_group("ranks and timing").add_argument
@@ -37,9 +40,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=whole(1), default=3, metavar="N", help="report their median (3)")
     add("--seconds", type=seconds, metavar="S", help="instead of -n: how long a repeat should last")
     add("--only", choices=("in-place", "out-of-place"), help="skip the other half of the table")
+    add("--compression", choices=COMPRESSIONS, help="what ACCL sends float32 as, between hosts")
+    add("--plot", type=picture, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
     add = parser.add_argument_group("peers and limits").add_argument
-    add("--against", type=peers, default=(), metavar="LIST", help="any of gloo,mpi,nccl")
+    add(
+        "--against",
+        type=some_of(PEERS),
+        default=(),
+        metavar="LIST",
+        help="any of gloo,mpi,nccl,uncompressed",
+    )
     add(
         "--setting",
         type=setting,
@@ -50,15 +61,32 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--nccl-lib", type=Path, metavar="FILE", help="libnccl.so.2, gzipped or not (the wheel's)")
     add("--no-peer-access", action="store_true", help="make GPUs go through host memory")
+    add_host_flags(add)
+
+
+def add_host_flags(add: Callable[..., object]) -> None:
     add("--netns", type=names, default=(), metavar="LIST", help="network namespaces, as hosts")
     add("--wire-rate", type=rate, metavar="RATE", help="what a host can send, such as 2gbit")
 
 
-def size(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*)([KMG]?)(?:I?B)?", text.upper())
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8, 64K, 32M or 1G")
-    return int(float(match[1]) * (1 << 10 * ("", "K", "M", "G").index(match[2])))
+def refuse(condition: object, message: str) -> None:
+    if condition:
+        raise InvalidArgumentError(message)
+
+
+def new_file(text: str) -> Path:
+    file = Path(text)
+    if file.is_dir() or not file.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text}: cannot write a file there")
+    return file
+
+
+def picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("a plot needs matplotlib installed")
+    return new_file(text)
 
 
 def rate(text: str) -> float:
@@ -99,8 +127,8 @@ def ops(text: str) -> tuple[str, ...]:
     return NCCL_OPS if text == "all" else _chosen(text.replace("premul_sum", "mulsum"), OPS, "all")
 
 
-def peers(text: str) -> tuple[str, ...]:
-    return _chosen(text, PEERS)
+def some_of(known: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
+    return lambda text: _chosen(text, known)
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -110,12 +138,12 @@ def names(text: str) -> tuple[str, ...]:
     return listed
 
 
-def setting(text: str) -> tuple[str, dict[str, str]]:
+def setting(text: str, libraries: tuple[str, ...] = PEERS) -> tuple[str, dict[str, str]]:
     peer, _, rest = text.partition(":")
     words = [] if rest == "default" else rest.split()
-    if peer not in PEERS or not rest or not all(re.match(r"\w+=", word) for word in words):
+    if peer not in libraries or not rest or not all(re.match(r"\w+=", word) for word in words):
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not like 'nccl:NCCL_MAX_CTAS=2 NCCL_PROTO=Simple' or 'mpi:default'"
+            f"{text!r} is not like 'nccl:NCCL_MAX_CTAS=2 NCCL_PROTO=Simple' or 'gloo:default'"
         )
     return peer, {name: value for name, _, value in (word.partition("=") for word in words)}
 

@@ -1,10 +1,16 @@
-"""The least that a collective must move over a network or a PCIe link."""
+"""The least that a collective must move over a network, a PCIe link or a memory bus."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from accl.bench.collectives import Trial
+
+BEYOND_CACHES = 32 << 20  # Bytes a rank, from which memory's speed is taken to be a limit.
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,24 @@ def least_pcie_bytes(trial: Trial, rank: int) -> tuple[float, float]:
     return size, size
 
 
+def least_memory_seconds(trial: Trial, copy_rate: float) -> float | None:
+    """To read what others need of each input, and write what they give to each output, once."""
+    moved = sum(sum(least_pcie_bytes(trial, rank)) for rank in range(trial.ranks))
+    return moved / (2 * copy_rate) if trial.asked_bytes >= BEYOND_CACHES else None
+
+
+def measure_copy_rate(threads: int) -> float:
+    """The bytes a second that this many threads copy in host memory together, at best."""
+    pairs = [np.ones((2, max(BEYOND_CACHES, (256 << 20) // threads)), "u1") for _ in range(threads)]
+    times = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(lambda pair: np.copyto(*pair), pairs))
+            times.append(time.perf_counter() - start)
+    return sum(pair[0].nbytes for pair in pairs) / min(times)
+
+
 @dataclass(frozen=True)
 class Pcie:
     """A GPU's measured copy rates, in bytes a second."""
@@ -75,6 +99,7 @@ class Pcie:
     to_host: float
     to_gpu: float
     both_ways: float  # Each way, while both run.
+    within_gpu: float = 0.0
 
     def least_seconds(self, trial: Trial, links: Sequence[int]) -> float:
         """`links` gives the GPU of each rank of this machine."""

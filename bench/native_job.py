@@ -29,7 +29,7 @@ class Job:
             for trial in self.options.trials:
                 if (trial.element, trial.op) not in offsets:
                     offsets[trial.element, trial.op] = file.tell()
-                    file.write(make_rows(trial.element, trial.op, trial.ranks).tobytes())
+                    file.write(make_rows(trial.pattern, trial.op, trial.ranks).tobytes())
         paths = []
         for process in processes:
             paths.append(folder / f"job{process}")
@@ -50,6 +50,7 @@ class Job:
             GUARD,
             POISON,
         )
+        yield (self.library == "accl" and options.compression) or "none"
         yield from (self.p2p_transport, patterns)
 
         spaces = [str(netns.path_of(name)) for name in options.netns] or [""]

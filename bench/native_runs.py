@@ -31,7 +31,8 @@ class NativeRuns:
         self.copies = nccl.make_copies(options, scratch) if "nccl" in options.against else []
         patched = self.copies and options.no_peer_access
         self.p2p_transport = nccl.find_p2p_transport(self.copies[0]) if patched else 0
-        self.gpus = [row["gpu"] for row in self._ask("gpus")] if options.device == "cuda" else []
+        found = ask_driver("gpus", options.timeout) if options.device == "cuda" else []
+        self.gpus = [row["gpu"] for row in found]
         if options.device == "cuda" and not self.gpus:
             raise UnsupportedError("--device cuda needs a GPU, and none was found")
         processes = options.launch.local_size if options.launch else options.processes
@@ -39,10 +40,13 @@ class NativeRuns:
 
     def plan(self) -> list[Run]:
         settings = nccl.settings(self.options, self._sharing()) if self.copies else []
-        return [Run("accl"), *(Run("nccl", setting) for setting in settings)]
+        runs = [Run("accl"), *(Run("nccl", setting) for setting in settings)]
+        if "uncompressed" in self.options.against:
+            runs += [Run("uncompressed", s) for s in self.options.settings_of("uncompressed", [{}])]
+        return runs
 
     def measure_pcie(self) -> Pcie | None:
-        rates = self._ask("pcie") if self.gpus else []
+        rates = ask_driver("pcie", self.options.timeout) if self.gpus else []
         return Pcie(**rates[0]) if rates else None
 
     def execute(self, run: Run, on_record: Callable[[Record], None]) -> None:
@@ -85,15 +89,13 @@ class NativeRuns:
     def _environment(self, run: Run) -> dict[str, str]:
         environment = CUDA_DEFAULTS | dict(os.environ)
         if self.sites:
-            # An inherited identity or interface is the real host's. ACCL must find its own way.
-            environment.pop("NCCL_HOSTID", None)
-            environment.pop("NCCL_SOCKET_IFNAME", None)
+            netns.forget_real_host(environment)
         if run.library != "nccl":
             if self.options.no_peer_access:
                 environment["NCCL_P2P_DISABLE"] = "1"
             if self.gpus and (machine := core_setting()):
                 environment["ACCL_MACHINE"] = machine  # The driver has no Python to discover it.
-            return environment
+            return environment | run.setting
         if self.sites:
             interfaces = sorted({site.interface for site in self.sites})
             environment["NCCL_SOCKET_IFNAME"] = "=" + ",".join(interfaces)
@@ -111,7 +113,8 @@ class NativeRuns:
         site = netns.survey(self.options.netns[0])
         return uuid.uuid4().hex, site.address, site.port
 
-    def _ask(self, question: str) -> list[Record]:
-        records: list[Record] = []
-        supervise([Command([DRIVER, question], os.environ)], records.append, self.options.timeout)
-        return records
+
+def ask_driver(question: str, timeout: float) -> list[Record]:
+    records: list[Record] = []
+    supervise([Command([DRIVER, question], os.environ)], records.append, timeout)
+    return records

@@ -23,7 +23,7 @@ CTAS_ON_A_GPU = 128
 
 def make_copies(options: Options, folder: Path) -> list[Path]:
     """A file for each host: a loaded NCCL knows one host, and a file is loaded only once."""
-    source = options.nccl_lib or _in_wheel()
+    source = options.nccl_lib or in_wheel()
     if source.suffix != ".gz" and source.is_file() and len(options.netns) < 2:
         return [source.resolve()]
     copies = [folder / f"libnccl-{host}.so" for host in range(options.hosts[-1] + 1)]
@@ -110,7 +110,7 @@ def _asks_for_plugin(setting: dict[str, str]) -> bool:
     return setting.get("NCCL_NET_PLUGIN") == "accl"
 
 
-def _in_wheel() -> Path:
+def in_wheel() -> Path:
     spec = importlib.util.find_spec("nvidia")
     for folder in (spec and spec.submodule_search_locations) or ():
         if (library := Path(folder, "nccl/lib/libnccl.so.2")).exists():

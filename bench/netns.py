@@ -6,6 +6,7 @@ import fcntl
 import os
 import socket
 import struct
+from collections.abc import MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +48,35 @@ def survey(name: str | None) -> Site:
         return Site("lo", "127.0.0.1", _free_port("127.0.0.1"))
     with ThreadPoolExecutor(1) as visitor:
         return visitor.submit(_survey_inside, name).result()
+
+
+def deal(ranks: int, names: Sequence[str]) -> list[int]:
+    """Each rank's place in `names`, in blocks."""
+    return [rank * max(len(names), 1) // ranks for rank in range(ranks)]
+
+
+def as_torchrun(names: Sequence[str], hosts: Sequence[int], job: str) -> list[dict[str, str]]:
+    """The variables that tell each rank its place. With no names, all are on loopback."""
+    sites = [survey(name) for name in names] or [survey(None)]
+    return [
+        {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(len(hosts)),
+            "LOCAL_RANK": str(rank - hosts.index(host)),
+            "LOCAL_WORLD_SIZE": str(hosts.count(host)),
+            "MASTER_ADDR": sites[0].address,
+            "MASTER_PORT": str(sites[0].port),
+            "TORCHELASTIC_RUN_ID": job,
+            "GLOO_SOCKET_IFNAME": sites[host].interface,
+        }
+        for rank, host in enumerate(hosts)
+    ]
+
+
+def forget_real_host(environment: MutableMapping[str, str]) -> None:
+    """An inherited identity or interface is the real host's. ACCL must find its own way."""
+    environment.pop("NCCL_HOSTID", None)
+    environment.pop("NCCL_SOCKET_IFNAME", None)
 
 
 def bytes_sent() -> int:

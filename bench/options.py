@@ -9,7 +9,8 @@ from pathlib import Path
 
 from accl.bench.collectives import REDUCING, ROOTED, Trial
 from accl.bench.elements import NO_OP, Element
-from accl.errors import InvalidArgumentError
+from accl.bench.flags import refuse
+from accl.bench.netns import deal
 from accl.launcher import Launch
 
 HALVES = ("out_of_place", "in_place")
@@ -33,6 +34,7 @@ class Options:
     repeats: int
     checks: int
     graph_launches: int
+    compression: str | None
     timeout: float
     device: str
     api: str
@@ -47,6 +49,7 @@ class Options:
     netns: tuple[str, ...]
     wire_rate: float | None
     json_file: Path | None
+    plot_file: Path | None
 
     @property
     def ranks(self) -> int:
@@ -55,12 +58,12 @@ class Options:
     @functools.cached_property
     def hosts(self) -> list[int]:
         """Each rank's place in `netns`."""
-        return [rank * max(len(self.netns), 1) // self.ranks for rank in range(self.ranks)]
+        return deal(self.ranks, self.netns)
 
     @functools.cached_property
     def trials(self) -> list[Trial]:
         return [
-            Trial(self.collective, self.ranks, size, element, op, root, half)
+            Trial(self.collective, self.ranks, size, element, op, root, half, self.compression)
             for element in self.elements
             for op in self.ops
             if element.takes(op)
@@ -84,10 +87,10 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
     threads = (flags.nthreads or 1) * (flags.ngpus or 1)
     processes = launch.size if launch else flags.np or 1
     ranks, collective = processes * threads, flags.collective
-    _refuse(launch and flags.np, "--np starts processes, but a launcher has already started these")
-    _refuse(flags.iters and flags.seconds, "give -n or --seconds, not both")
+    refuse(launch and flags.np, "--np starts processes, but a launcher has already started these")
+    refuse(flags.iters and flags.seconds, "give -n or --seconds, not both")
     roots = range(ranks) if flags.root is None else (flags.root,)
-    _refuse(roots[-1] >= ranks, f"-r {flags.root}: the ranks are 0 to {ranks - 1}")
+    refuse(roots[-1] >= ranks, f"-r {flags.root}: the ranks are 0 to {ranks - 1}")
     options = Options(
         collective=collective,
         sizes=(0,) if collective == "barrier" else _sizes(flags),
@@ -101,6 +104,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         repeats=flags.repeats,
         checks=flags.check,
         graph_launches=flags.cudagraph,
+        compression=flags.compression,
         timeout=flags.timeout,
         device=device,
         api=flags.api or ("native" if device == "cuda" or flags.nthreads else "python"),
@@ -115,79 +119,88 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         netns=flags.netns,
         wire_rate=flags.wire_rate,
         json_file=flags.output_file,
+        plot_file=flags.plot,
     )
     _check_sweep(options)
+    _check_compression(options)
     _check_peers(options)
-    _check_hosts(options)
+    check_hosts(options.netns, options.wire_rate, ranks, launch)
     return options
 
 
 def _sizes(flags: argparse.Namespace) -> tuple[int, ...]:
     first, last = flags.minbytes, flags.maxbytes
-    _refuse(first > last, f"-b ({first} bytes) is above -e ({last} bytes)")
+    refuse(first > last, f"-b ({first} bytes) is above -e ({last} bytes)")
     if flags.stepfactor > 1:
-        _refuse(flags.stepbytes is not None, "give -i or -f, not both")
-        _refuse(first == 0, "-f needs -b above 0")
+        refuse(flags.stepbytes is not None, "give -i or -f, not both")
+        refuse(first == 0, "-f needs -b above 0")
         sizes = [first]
         while sizes[-1] * flags.stepfactor <= last:
             sizes.append(sizes[-1] * flags.stepfactor)
         return tuple(sizes)
-    _refuse(flags.stepbytes == 0, "-i must be above 0")
+    refuse(flags.stepbytes == 0, "-i must be above 0")
     step = flags.stepbytes or 1 << 20
-    _refuse((last - first) // step >= MOST_SIZES, f"over {MOST_SIZES} sizes: raise -i, or use -f")
+    refuse((last - first) // step >= MOST_SIZES, f"over {MOST_SIZES} sizes: raise -i, or use -f")
     return tuple(range(first, last + 1, step))
 
 
 def _check_sweep(options: Options) -> None:
     native, graphed = options.api == "native", options.graph_launches
-    _refuse(not options.trials, f"-o {options.ops[0]} has no meaning for the type given with -d")
-    _refuse(options.device == "cuda" and not native, "--device cuda needs --api native")
-    _refuse(options.threads > 1 and not native, "thread ranks (-t, -g) need --api native")
-    _refuse(graphed and options.device == "cpu", "-G needs --device cuda")
-    _refuse(options.registered and options.device == "cpu", "-R needs --device cuda")
-    _refuse(graphed and options.seconds, "-G captures a fixed number of calls: use -n")
-    _refuse(graphed and options.collective == "barrier", "a barrier cannot be captured with -G")
+    refuse(not options.trials, f"-o {options.ops[0]} has no meaning for the type given with -d")
+    refuse(options.device == "cuda" and not native, "--device cuda needs --api native")
+    refuse(options.threads > 1 and not native, "thread ranks (-t, -g) need --api native")
+    refuse(graphed and options.device == "cpu", "-G needs --device cuda")
+    refuse(options.registered and options.device == "cpu", "-R needs --device cuda")
+    refuse(graphed and options.seconds, "-G captures a fixed number of calls: use -n")
+    refuse(graphed and options.collective == "barrier", "a barrier cannot be captured with -G")
     if options.api == "python" and any(element.needs_ml_dtypes for element in options.elements):
-        _refuse(
+        refuse(
             not importlib.util.find_spec("ml_dtypes"),
             "NumPy lacks bfloat16 and 8-bit floats: install ml_dtypes, or use --api native",
         )
-    if file := options.json_file:
-        _refuse(file.is_dir() or not file.parent.is_dir(), f"-J {file}: cannot write a file there")
+
+
+def _check_compression(options: Options) -> None:
+    if not options.compression:
+        refuse("uncompressed" in options.against, "--against uncompressed needs --compression")
+        return
+    refuse(
+        options.collective not in ("all_reduce", "reduce_scatter")
+        or any(element.name != "float32" for element in options.elements)
+        or not {"sum", "avg", "mulsum"}.issuperset(options.ops),
+        "--compression is for all_reduce and reduce_scatter, of float, with sum, avg or mulsum",
+    )
+    refuse(options.api == "torch", "--compression needs --api python or native")
 
 
 def _check_peers(options: Options) -> None:
     against, launch = options.against, options.launch
     for peer in {"gloo", "mpi"}.intersection(against):
-        _refuse(
+        refuse(
             options.api == "native",
             f"{peer} runs as processes on host memory: use --np and --device cpu, not -t or -g",
         )
-    _refuse("nccl" in against and options.device == "cpu", "nccl needs --device cuda")
-    _refuse(options.nccl_lib and "nccl" not in against, "--nccl-lib needs --against nccl")
+    refuse("nccl" in against and options.device == "cpu", "nccl needs --device cuda")
+    refuse(options.nccl_lib and "nccl" not in against, "--nccl-lib needs --against nccl")
     for peer, _ in options.settings:
-        _refuse(peer not in against, f"--setting {peer}:... needs --against {peer}")
-        _refuse(launch and peer != "nccl", f"under a launcher, give {peer}'s settings to it")
+        refuse(peer not in against, f"--setting {peer}:... needs --against {peer}")
+        refuse(launch and peer != "nccl", f"under a launcher, give {peer}'s settings to it")
     if "gloo" in against or options.api == "torch":
-        _refuse(not importlib.util.find_spec("torch"), "Gloo and --api torch need torch installed")
+        refuse(not importlib.util.find_spec("torch"), "Gloo and --api torch need torch installed")
     if "mpi" in against:
-        _refuse(not importlib.util.find_spec("mpi4py"), "--against mpi needs mpi4py installed")
-        _refuse(not launch and not shutil.which("mpirun"), "--against mpi needs mpirun on PATH")
-        _refuse(launch and launch.name == "torchrun", "--against mpi needs mpirun, srun or --np")
+        refuse(options.netns, "mpirun cannot reach ranks in --netns")
+        refuse(not importlib.util.find_spec("mpi4py"), "--against mpi needs mpi4py installed")
+        refuse(not launch and not shutil.which("mpirun"), "--against mpi needs mpirun on PATH")
+        refuse(launch and launch.name == "torchrun", "--against mpi needs mpirun, srun or --np")
 
 
-def _check_hosts(options: Options) -> None:
-    netns, launch = options.netns, options.launch
-    _refuse(options.wire_rate and len(netns) < 2, "--wire-rate needs two or more hosts in --netns")
-    _refuse(len(netns) > options.ranks, f"{len(netns)} namespaces need as many ranks: see --np, -t")
-    _refuse(netns and launch, "--netns places ranks that this command starts, not a launcher's")
-    _refuse(netns and "mpi" in options.against, "mpirun cannot reach ranks in --netns")
-    _refuse(
+def check_hosts(
+    netns: tuple[str, ...], wire_rate: float | None, ranks: int, launch: Launch | None
+) -> None:
+    refuse(wire_rate and len(netns) < 2, "--wire-rate needs two or more hosts in --netns")
+    refuse(len(netns) > ranks, f"{len(netns)} namespaces need as many ranks: see --np")
+    refuse(netns and launch, "--netns places ranks that this command starts, not a launcher's")
+    refuse(
         launch and launch.local_size < launch.size and not launch.host,
         "ranks on several hosts need MASTER_ADDR set to rank 0's host (mpirun -x MASTER_ADDR=...)",
     )
-
-
-def _refuse(condition: object, message: str) -> None:
-    if condition:
-        raise InvalidArgumentError(message)

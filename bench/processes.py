@@ -7,8 +7,11 @@ import os
 import select
 import signal
 import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from accl.bench.results import Record
@@ -48,6 +51,19 @@ def supervise(
         _end(children)
 
 
+@contextlib.contextmanager
+def scratch_folder(unwind: bool = True) -> Iterator[Path]:
+    """With `unwind`, SIGTERM raises SystemExit, which ends the children and removes the folder."""
+    previous = signal.getsignal(signal.SIGTERM)
+    if unwind:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with tempfile.TemporaryDirectory(prefix="accl-bench-") as scratch:
+            yield Path(scratch)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def end_with_parent() -> None:
     """Covers a parent that is killed before it can end its children."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
@@ -71,13 +87,13 @@ def _follow(
                     on_record(json.loads(line))
                     deadline = time.monotonic() + timeout
         elif any(codes):
-            return ", ".join(_fate(index, code) for index, code in enumerate(codes) if code)
+            return ", ".join(fate(index, code) for index, code in enumerate(codes) if code)
         elif None not in codes:
             return None
     return f"no progress for {timeout:g} s (-T sets the limit)"
 
 
-def _fate(index: int, code: int) -> str:
+def fate(index: int, code: int) -> str:
     how = f"exited with status {code}" if code > 0 else f"ended: {signal.strsignal(-code)}"
     return f"process {index} {how}"
 

@@ -35,7 +35,8 @@ class PythonRuns:
     def __init__(self, options: Options, scratch: Path):
         self.options = options
         self.scratch = scratch
-        self.sites = [netns.survey(name) for name in options.netns or [None]]
+        for name in options.netns:
+            netns.survey(name)  # Refuses a missing one before anything is printed.
 
     def plan(self) -> list[Run]:
         options, runs = self.options, [Run("accl")]
@@ -61,28 +62,10 @@ class PythonRuns:
             commands = [Command(words, LOCAL_MPI | crowded | environment)]
         else:
             if self.options.netns:
-                # An inherited identity or interface is the real host's. ACCL must find its own way.
-                environment.pop("NCCL_HOSTID", None)
-                environment.pop("NCCL_SOCKET_IFNAME", None)
-            commands = [Command(words, environment | own) for own in self._as_torchrun(task.name)]
+                netns.forget_real_host(environment)
+            places = netns.as_torchrun(self.options.netns, self.options.hosts, task.name)
+            commands = [Command(words, environment | place) for place in places]
         run.failure = supervise(commands, on_record, self.options.timeout)
-
-    def _as_torchrun(self, job: str) -> list[dict[str, str]]:
-        hosts = self.options.hosts
-        first = netns.survey(self.options.netns[0] if self.options.netns else None)
-        return [
-            {
-                "RANK": str(rank),
-                "WORLD_SIZE": str(len(hosts)),
-                "LOCAL_RANK": str(rank - hosts.index(host)),
-                "LOCAL_WORLD_SIZE": str(hosts.count(host)),
-                "MASTER_ADDR": first.address,
-                "MASTER_PORT": str(first.port),
-                "TORCHELASTIC_RUN_ID": job,
-                "GLOO_SOCKET_IFNAME": self.sites[host].interface,
-            }
-            for rank, host in enumerate(hosts)
-        ]
 
     def _execute_here(self, run: Run, on_record: Callable[[Record], None]) -> None:
         """This process is a launcher's rank, and MPI can be started only once in it."""

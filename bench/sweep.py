@@ -1,33 +1,26 @@
 """Runs ACCL and then each peer, reporting as it goes so that a late failure loses nothing."""
 
 import functools
-import json
-import signal
+import os
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from accl.bench import table
+from accl.bench import files, table
 from accl.bench.comparison import Comparison
+from accl.bench.limits import BEYOND_CACHES, measure_copy_rate
 from accl.bench.native_runs import NativeRuns
 from accl.bench.options import Options
+from accl.bench.processes import scratch_folder
 from accl.bench.python_runs import PythonRuns
 from accl.bench.results import Record, Run
 
 
 def sweep(options: Options) -> int:
     """Returns the exit status."""
-    previous = signal.getsignal(signal.SIGTERM)
-    if options.api == "native" or not options.launch:
-        # Unwinding ends the children and removes the scratch folder.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with tempfile.TemporaryDirectory(prefix="accl-bench-") as scratch:
-            return _Sweep(options, Path(scratch)).run()
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with scratch_folder(unwind=options.api == "native" or not options.launch) as scratch:
+        return _Sweep(options, scratch).run()
 
 
 class _Sweep:
@@ -55,11 +48,28 @@ class _Sweep:
         if self.reports and isinstance(runner, NativeRuns) and runner.gpus:
             comparison.pcie = runner.measure_pcie()
             comparison.links = [rank % len(runner.gpus) for rank in range(runner.local_ranks)]
-            self.save(comparison)
+        if self.reports:
+            comparison.copy_rate = self.copy_rate(comparison)
+        self.save(comparison)
         self.say(comparison.lines())
+        if self.reports and options.plot_file:
+            from accl.bench.plots import draw_sweep
+
+            draw_sweep(comparison.as_json(), options.plot_file)
         # One of a peer's settings may fail: that is part of finding its best.
         finished = {run.library for run in runs if not run.failure}
         return int(any(run.wrong or run.library not in finished for run in runs))
+
+    def copy_rate(self, comparison: Comparison) -> float | None:
+        """None unless the ranks share one memory, and it could be what limits a comparison."""
+        options = self.options
+        if options.launch or options.netns or options.no_peer_access or not options.against:
+            return None
+        if options.sizes[-1] < BEYOND_CACHES:
+            return None
+        if options.device == "cpu":
+            return measure_copy_rate(min(options.ranks, len(os.sched_getaffinity(0))))
+        return comparison.pcie.within_gpu if comparison.pcie and not any(comparison.links) else None
 
     def take(self, run: Run, record: Record) -> None:
         run.take(record)
@@ -73,4 +83,4 @@ class _Sweep:
 
     def save(self, comparison: Comparison) -> None:
         if self.reports and self.options.json_file:
-            self.options.json_file.write_text(json.dumps(comparison.as_json(), indent=1) + "\n")
+            files.write_json(self.options.json_file, comparison.as_json())

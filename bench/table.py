@@ -21,6 +21,8 @@ def header(options: Options, gpus: Sequence[str]) -> Iterator[str]:
         f"repeats: {options.repeats} validation: {options.checks} graph: {options.graph_launches}"
     )
     yield f"# ACCL through {APIS[options.api]}; the slowest rank's time, median of the repeats"
+    if options.compression:
+        yield f"# Compressed to {options.compression} between hosts; bandwidths count float32 bytes"
     if options.collective in NEVER_IN_PLACE:
         yield "# This call has no in-place form: both halves use separate buffers"
     yield "#"
@@ -83,3 +85,8 @@ def fit(value: float, width: int) -> str:
     """With as many of two decimals as the column has room for."""
     texts = [f"{value:.{decimals}f}" for decimals in (2, 1, 0)]
     return next((text for text in texts if len(text) <= width), texts[-1])
+
+
+def figure_text(value: float) -> str:
+    """Three digits, or all the whole ones."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -45,7 +45,7 @@ def _connect(options: Options, name: str, launch: Launch, store_file: Path | Non
         return TorchDistributed(name, launch, store_file)
     from accl.bench.libraries.communicator import Accl
 
-    return Accl()
+    return Accl(options.compression if name == "accl" else None)
 
 
 def main(task: Path) -> None:

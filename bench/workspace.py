@@ -61,7 +61,7 @@ class Workspace:
         return wrong
 
     def _period(self, trial: Trial, row: int, phase: int) -> Bytes:
-        values: Bytes = make_rows(trial.element, trial.op, trial.ranks)[row]
+        values: Bytes = make_rows(trial.pattern, trial.op, trial.ranks)[row]
         return np.roll(values, -(phase + self.shift) * trial.element.size)
 
 

@@ -14,7 +14,8 @@ from accl.bench.libraries import Arguments, Call, then_copy
 
 
 class Accl:
-    def __init__(self) -> None:
+    def __init__(self, compression: str | None):
+        self.compression = compression
         self.group = accl.Communicator.from_env()
         self.version = accl.__version__
 
@@ -26,21 +27,23 @@ class Accl:
         dtype = _dtype(trial.element)
         source, target = arguments.input.view(dtype), arguments.output.view(dtype)
         op, root, is_root = accl_op(trial.op), trial.root, group.rank == trial.root
-        factor: Any = {"factor": factor_of(group.rank)} if trial.op == "mulsum" else {}
+        extra: Any = {"factor": factor_of(group.rank)} if trial.op == "mulsum" else {}
+        if self.compression:
+            extra["compression"] = self.compression
         out = None if trial.in_place else target
         match trial.collective:
             case "all_reduce":
-                return partial(group.all_reduce, source, op, out, **factor)
+                return partial(group.all_reduce, source, op, out, **extra)
             case "all_gather":
                 return partial(group.all_gather, source, target)
             case "reduce_scatter":
-                return partial(group.reduce_scatter, source, target, op, **factor)
+                return partial(group.reduce_scatter, source, target, op, **extra)
             case "broadcast" if is_root and not trial.in_place:
                 return then_copy(partial(group.broadcast, source, root), target, source)
             case "broadcast":
                 return partial(group.broadcast, target, root)
             case "reduce":
-                return partial(group.reduce, source, root, op, out if is_root else None, **factor)
+                return partial(group.reduce, source, root, op, out if is_root else None, **extra)
             case "gather":
                 return partial(group.gather, source, target if is_root else None, root)
             case "scatter":

@@ -36,7 +36,7 @@ class TorchDistributed:
     def __init__(self, backend: str, launch: Launch, store_file: Path | None):
         self.backend, self.rank, self.size = backend, launch.rank, launch.size
         self.version = f"torch {torch.__version__}"
-        store = FileStore(str(store_file), self.size) if store_file else _store(launch)
+        store = FileStore(str(store_file), self.size) if store_file else launcher_store(launch)
         store = PrefixStore(f"accl-bench/{backend}", store)
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
 
@@ -118,7 +118,7 @@ def _gloo_has(trial: Trial) -> bool:
 
 
 @functools.cache
-def _store(launch: Launch) -> Store:
+def launcher_store(launch: Launch) -> Store:
     """One for all backends: a second on the same port would race the first one's end."""
     # ACCL itself meets at launch.port.
     own = f"tcp://{launch.host or '127.0.0.1'}:{launch.port + 1}"

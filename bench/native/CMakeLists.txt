@@ -6,3 +6,4 @@ set_target_properties(accl-bench-driver PROPERTIES
   UNITY_BUILD_BATCH_SIZE 0
   INSTALL_RPATH "$ORIGIN/../lib:$ORIGIN/../comm/lib")  # In a wheel, and in an editable checkout.
 install(TARGETS accl-bench-driver RUNTIME DESTINATION bench)
+install(PROGRAMS ${PROJECT_SOURCE_DIR}/tools/test-hosts DESTINATION bench)  # For `accl bench report`.

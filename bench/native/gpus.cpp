@@ -14,6 +14,7 @@ using cuda::driver;
 
 constexpr std::size_t kBytes = std::size_t{128} << 20;
 constexpr int kCopies = 4;
+constexpr int kCopiesWithinGpu = 64;
 constexpr int kRepeats = 5;
 
 struct Lane {
@@ -22,26 +23,16 @@ struct Lane {
   cuda::Owned stream = cuda::make_stream();
 };
 
-// The rate of each lane in use. A limit is the best repeat, not the median.
-double rate(const Lane* out, const Lane* in) {
+// The bytes a second of `copy`, which enqueues kBytes. A limit is the best repeat, not the median.
+template <typename Copy>
+double rate(const Lane& out, const Lane& in, int copies, Copy copy) {
   double best = 0;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     const auto start = std::chrono::steady_clock::now();
-    for (int copy = 0; copy < kCopies; ++copy) {
-      if (out != nullptr) {
-        driver().to_host(out->host.get(), cuda::address(out->device.get()), kBytes,
-                         out->stream.get());
-      }
-      if (in != nullptr) {
-        driver().to_device(cuda::address(in->device.get()), in->host.get(), kBytes,
-                           in->stream.get());
-      }
-    }
-    for (const Lane* lane : {out, in}) {
-      if (lane != nullptr) driver().synchronize(lane->stream.get());
-    }
+    for (int i = 0; i < copies; ++i) copy();
+    for (const Lane* lane : {&out, &in}) driver().synchronize(lane->stream.get());
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    best = std::max(best, kCopies * kBytes / elapsed.count());
+    best = std::max(best, copies * static_cast<double>(kBytes) / elapsed.count());
   }
   return best;
 }
@@ -59,10 +50,20 @@ void measure_pcie() {
   const Lane out;
   const Lane in;
   std::memset(in.host.get(), 1, kBytes);
+  const auto source = cuda::address(out.device.get());
+  const auto target = cuda::address(in.device.get());
+  const auto to_host = [&] { driver().to_host(out.host.get(), source, kBytes, out.stream.get()); };
+  const auto to_gpu = [&] { driver().to_device(target, in.host.get(), kBytes, in.stream.get()); };
+  const auto both_ways = [&] {
+    to_host();
+    to_gpu();
+  };
+  const auto within = [&] { driver().within_device(target, source, kBytes, in.stream.get()); };
   Record()
-      .add("to_host", rate(&out, nullptr))
-      .add("to_gpu", rate(nullptr, &in))
-      .add("both_ways", rate(&out, &in))
+      .add("to_host", rate(out, in, kCopies, to_host))
+      .add("to_gpu", rate(out, in, kCopies, to_gpu))
+      .add("both_ways", rate(out, in, kCopies, both_ways))
+      .add("within_gpu", rate(out, in, kCopiesWithinGpu, within))
       .send();
 }
 

@@ -103,8 +103,9 @@ Job read_job(const std::string& path) try {
   job.rendezvous = text(in);
   job.address = text(in);
   in >> job.port >> job.iterations >> job.seconds >> job.warmups >> job.repeats >> job.checks >>
-      job.graph_launches >> job.registered >> job.period >> job.guard >> job.poison >>
-      job.p2p_transport;
+      job.graph_launches >> job.registered >> job.period >> job.guard >> job.poison;
+  job.compression = named<Compression>(in, kCompressionCount);
+  in >> job.p2p_transport;
   job.patterns = read_bytes(text(in));
   job.hosts = list(in, read_host);
   job.seats = list(in, read_seat);

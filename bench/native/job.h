@@ -84,6 +84,7 @@ struct Job {
   std::size_t period = 0;  // Elements in a pattern's row.
   std::size_t guard = 0;   // Elements after the output that must keep the poison.
   int poison = 0;
+  Compression compression = Compression::kNone;
   std::size_t p2p_transport = 0;  // If not 0, the symbol's address: NCCL is denied peer access.
   std::vector<std::byte> patterns;
   std::vector<Host> hosts;

@@ -48,7 +48,7 @@ Arguments Workspace::arguments(const Trial& trial) const {
           .output = output,
           .input_blocks = split(input, layout.send_counts),
           .output_blocks = split(output, layout.receive_counts),
-          .reduction = {trial.op, layout.factor},
+          .reduction = {.op = trial.op, .factor = layout.factor, .compression = job_.compression},
           .root = trial.root,
           .stream = device_.stream()};
 }

@@ -1,0 +1,1 @@
+"""`accl bench report`: every comparison that this machine allows, as tables and plots."""

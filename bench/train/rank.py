@@ -1,0 +1,214 @@
+"""One rank of one run: it trains each case in turn, and times the steps."""
+
+import functools
+import gc
+import importlib
+import itertools
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import accl
+from accl.bench import netns
+from accl.bench.results import Record
+from accl.bench.train import models
+from accl.bench.train.options import Case, Options
+from accl.bench.train.runs import SILENT, Outcome, Run
+from accl.errors import UnsupportedError
+from accl.launcher import Launch
+
+PHASES = ("forward", "backward", "optimizer")
+
+
+class Steps:
+    """Takes steps, and keeps their losses and times."""
+
+    def __init__(
+        self, options: Options, name: str, rank: int, device: torch.device, *parallel: Any
+    ):
+        self.trainee = models.Trainee(options, name, device, *parallel)
+        self.device = device
+        self.mixed = options.precision == "bf16"
+        self.batches = itertools.cycle(
+            {key: value.to(device) for key, value in batch.items()}
+            for batch in models.batches(options, name, rank)
+        )
+        torch.manual_seed(models.seed_of(options, rank))
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+        self.phases: list[list[float]] = []
+
+    def take(self) -> None:
+        batch, start = next(self.batches), time.perf_counter()
+        marks = [self._mark()]
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
+            loss = self.trainee.model(**batch).loss
+        marks.append(self._mark())
+        loss.backward()
+        marks.append(self._mark())
+        self.trainee.optimizer.step()
+        self.trainee.optimizer.zero_grad()
+        marks.append(self._mark())
+        pairs = itertools.pairwise(marks)
+        if self.device.type == "cuda":
+            marks[-1].synchronize()
+            self.phases.append([begin.elapsed_time(end) / 1e3 for begin, end in pairs])
+        else:
+            self.phases.append([end - begin for begin, end in pairs])
+        self.seconds.append(time.perf_counter() - start)
+        self.losses.append(loss.item())
+
+    def _mark(self) -> Any:
+        if self.device.type == "cpu":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+class Rank:
+    def __init__(
+        self,
+        options: Options,
+        run: Run,
+        launch: Launch,
+        store: Store,
+        send: Callable[[Record], None],
+    ):
+        self.options, self.run, self.launch, self.send = options, run, launch, send
+        self.store = store
+        self.exchanges = itertools.count()
+        self.device = _choose_device(options, launch)
+        self.mesh = functools.cache(self._make_mesh)
+        self.alone = functools.cache(self._time_alone)
+
+    def train(self) -> None:
+        self.send({"facts": self._join()})
+        for case in self.run.cases(self.options):
+            self.send({"case": case, "outcome": asdict(self._measure(case))})
+            gc.collect()  # A wrapped model refers to itself, and the next needs its memory.
+        self.exchange(None)
+        dist.destroy_process_group()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value. It goes by the store, which no backend's fault can bend."""
+        number = next(self.exchanges)
+        keys = [f"exchange/{number}/{rank}" for rank in range(self.launch.size)]
+        self.store.set(keys[self.launch.rank], json.dumps(value))
+        return [json.loads(self.store.get(key)) for key in keys]
+
+    def _join(self) -> Record:
+        launch, backend, on_gpu = self.launch, self.run.backend, self.device.type == "cuda"
+        gpu = torch.cuda.get_device_properties(self.device) if on_gpu else None
+        gpus = self.exchange(gpu and str(gpu.uuid))
+        sharing = max(map(gpus.count, gpus)) if gpu else 0
+        if backend == "nccl" and sharing > 1:
+            # NCCL refuses two ranks of a host on one GPU.
+            os.environ["NCCL_HOSTID"] = f"rank{launch.rank}"
+        if backend == SILENT:
+            importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        dist.init_process_group(
+            backend,
+            store=PrefixStore("group", self.store),
+            rank=launch.rank,
+            world_size=launch.size,
+            timeout=timedelta(seconds=self.options.timeout),
+        )
+        versions = {"torch": str(torch.__version__)}
+        if backend == "accl":
+            versions["accl"] = accl.__version__
+        elif backend == "nccl":
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+        return {
+            "versions": versions,
+            "gpu": gpu and gpu.name,
+            "ranks_on_a_gpu": sharing,
+            "cores": len(os.sched_getaffinity(0)),
+            "threads": torch.get_num_threads(),
+        }
+
+    def _measure(self, case: Case) -> Outcome:
+        options, rank, timed = self.options, self.launch.rank, slice(-self.options.steps, None)
+        alone = self.alone(case.model) if self.run.backend == SILENT else None
+        mesh = self.mesh(case.strategy)
+        steps = Steps(options, case.model, rank, self.device, case.strategy, mesh)
+        if case.strategy == "ddp":
+            self._prepare(steps.trainee.model)
+        self._take(steps, options.warmups)
+        gc.collect()
+        self.exchange(None)
+        before = self._bytes_sent()
+        self._take(steps, options.steps)
+        self.exchange(None)
+        sent = (self._bytes_sent() - before) / options.steps
+        own = (steps.seconds[timed], steps.losses, steps.trainee.checksum().hex(), sent)
+        seconds, losses, checksums, each_sent = zip(*self.exchange(own), strict=True)
+        shard = {"ddp": 1, "fsdp2": options.ranks, "hsdp": options.shard}[case.strategy]
+        phases = map(statistics.median, zip(*steps.phases[timed], strict=True))
+        return Outcome(
+            parameters=steps.trainee.parameters,
+            steps=list(seconds),
+            phases=dict(zip(PHASES, phases, strict=True)),
+            losses=[sum(step) / options.ranks for step in zip(*losses, strict=True)],
+            copies_agree=checksums[shard:] == checksums[:-shard],
+            sent=max(each_sent),
+            alone=alone,
+        )
+
+    def _prepare(self, ddp: Any) -> None:
+        if self.run.backend == SILENT:
+            ddp.register_comm_hook(None, noop_hook)  # That backend's futures hold no result.
+
+    def _take(self, steps: Steps, count: int) -> None:
+        for _ in range(count):
+            steps.take()
+            self.send({})
+
+    def _time_alone(self, name: str) -> float:
+        options = self.options
+        steps = Steps(options, name, 0, self.device) if self.launch.rank == 0 else None
+        for _ in range(options.warmups + options.steps):
+            if steps:
+                steps.take()
+            self.exchange(None)  # The others sleep here, and see that rank 0 is alive.
+            self.send({})
+        return float(self.exchange(steps and statistics.median(steps.seconds[-options.steps :]))[0])
+
+    def _make_mesh(self, strategy: str) -> DeviceMesh | None:
+        kind, ranks, shard = self.device.type, self.options.ranks, self.options.shard
+        if strategy == "hsdp":
+            return init_device_mesh(kind, (ranks // shard, shard), mesh_dim_names=("copy", "shard"))
+        return init_device_mesh(kind, (ranks,)) if strategy == "fsdp2" else None
+
+    def _bytes_sent(self) -> int:
+        return netns.bytes_sent() if self.options.netns else 0
+
+
+def _choose_device(options: Options, launch: Launch) -> torch.device:
+    # Namespaces share this machine's cores and GPUs.
+    place, neighbours = (
+        (launch.rank, launch.size) if options.netns else (launch.local_rank, launch.local_size)
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        share = max(len(os.sched_getaffinity(0)) // neighbours, 1)
+        torch.set_num_threads(share if options.device == "cpu" else 1)
+    if options.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UnsupportedError("--device cuda needs a GPU, and torch finds none")
+    device = torch.device("cuda", place % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    torch.cuda.init()  # type: ignore[no-untyped-call]  # Or DeviceMesh picks the device, by rank.
+    torch.backends.cudnn.deterministic = True
+    return device
