@@ -319,9 +319,7 @@ class Hybrid {
 
 // A flat algorithm among ranks that share hosts has no leg that is only the network's.
 plan::Shape as_served(plan::Shape shape, const plan::Topology& topology, const Choice& choice) {
-  if (topology.host_count() == 1 || (choice.flat && topology.most_per_host() > 1)) {
-    shape.compression = Compression::kNone;
-  }
+  if (choice.flat && topology.most_per_host() > 1) shape.compression = Compression::kNone;
   return shape;
 }
 

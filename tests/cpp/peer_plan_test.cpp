@@ -87,6 +87,22 @@ TEST_CASE("every plan with kernel steps passes the checker, on GPUs and on host 
   CHECK(seen == std::set{Inner::kDirect, Inner::kTrees});
 }
 
+TEST_CASE("compression composes with kernels inside islands") {
+  for (const Topology& topology : wired_topologies()) {
+    if (topology.host_count() == 1) continue;
+    for (const Collective collective : {Collective::kAllReduce, Collective::kReduceScatter}) {
+      const Shape shape{
+          .collective = collective, .on_device = true, .compression = Compression::kBFloat16};
+      for (const auto& bid : bids(shape, topology, kMiB)) {
+        INFO(label(shape, topology, bid.choice));
+        for (const std::string& order : Plans(topology, shape, bid.choice).check()) {
+          REQUIRE(order.starts_with('['));
+        }
+      }
+    }
+  }
+}
+
 TEST_CASE("plans on registered buffers pass the checker") {
   for (const int ranks : {2, 3, 8}) {
     for (const Collective collective :

@@ -12,11 +12,11 @@ def join(me):
     world(me)
 
 
-def call(me, name, size=BYTES):
+def call(me, name, size=BYTES, **options):
     comm, whole = world(me), np.ones(size // 4, "float32")
     share = whole[: whole.size // me.size].copy()
     arguments = {"all_gather": (share, whole), "reduce_scatter": (whole, share)}
-    getattr(comm, name)(*arguments.get(name, (whole,)))
+    getattr(comm, name)(*arguments.get(name, (whole,)), **options)
 
 
 @pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1, 1], [0, 1, 2, 0]], ids=str)
@@ -30,6 +30,21 @@ def test_no_more_than_the_least_bytes_cross(ranks_on, plain, layout):
         ranks.run(call, name)
         sent = sum(map(plain.sent_bytes, hosts)) - before
         assert 1 <= sent / (times * (len(hosts) - 1) * BYTES) <= 1.05, name
+
+
+def call_compressed(me, name, compression):
+    call(me, name, compression=compression)
+
+
+@pytest.mark.parametrize("compression", ["fp16", "bf16"])
+def test_compression_halves_the_bytes(ranks_on, plain, compression):
+    ranks = ranks_on(plain, [0, 0, 1, 1])
+    ranks.run(join)
+    for name, times in {"all_reduce": 2, "reduce_scatter": 1}.items():
+        before = plain.sent_bytes(0) + plain.sent_bytes(1)
+        ranks.run(call_compressed, name, compression)
+        sent = plain.sent_bytes(0) + plain.sent_bytes(1) - before
+        assert 0.5 <= sent / (times * BYTES) <= 0.53, name
 
 
 def send_small_messages(me):

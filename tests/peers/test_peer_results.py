@@ -9,6 +9,7 @@ import accl
 import reference
 import test_results as cases
 from layouts import LAYOUTS
+from places import DEVICES
 
 gpu = pytest.mark.gpu
 # Past two turns of the GPU slots, and of the ring of host slots.
@@ -43,6 +44,22 @@ def test_every_call_matches_numpy(seated, name):
 def test_the_same_plans_run_on_host_memory(seated, name):
     _, log = seated(name, "cpu", ACCL_ALGO="ntrees")(make_every_call, (0, 1, None, None))
     assert re.search(r"all_reduce from \d+ bytes uses (ntrees|.* trees inside islands)", log), log
+
+
+def compress(comm, place):
+    rows = np.random.default_rng(0).integers(-40, 40, (comm.size, 3 * 400_001)).astype("float32")
+    for compression in ("fp16", "bf16"):
+        array, share = place.put(rows[comm.rank]), place.full(400_001, 0)
+        comm.reduce_scatter(array, share, compression=compression)
+        comm.all_reduce(array, compression=compression)
+        place.check(share, np.split(rows.sum(0), 3)[comm.rank])
+        place.check(array, rows.sum(0))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_compression_follows_an_island_stage(seated, device):
+    settings = {} if device == "cuda" else {"ACCL_ALGO": "ntrees"}
+    seated("processes on two hosts", device, **settings)(compress)
 
 
 def pass_round(comm, place):
