@@ -15,6 +15,7 @@ from accl.errors import Error
 SUBCOMMANDS: list[str] = [
     "accl.bench.command",
     "accl.build_torch",
+    "accl.doctor.command",
     "accl.info",
     "accl.plan_command",
     "accl.run",

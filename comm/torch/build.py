@@ -53,7 +53,7 @@ def build(force: bool = False) -> Path:
     target = adapter_path()
     if target.exists() and not force:
         return target
-    command = _compile_command()
+    command = compile_command()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with (target.parent / "lock").open("a") as lock:
@@ -97,7 +97,7 @@ def _find_compiler() -> list[str]:
     )
 
 
-def _compile_command() -> list[str]:
+def compile_command() -> list[str]:
     if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         raise UnsupportedError(f"ACCL needs torch {oldest} or newer, not {torch.__version__}")

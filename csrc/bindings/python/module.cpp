@@ -196,6 +196,7 @@ PYBIND11_MODULE(_core, module) {
   bind_group(module);
   bind_dlpack(module);
   bind_explain(module);
+  bind_diagnosis(module);
   bind_tuning(module);
   module.attr("VERSION") = ACCL_VERSION;
   module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),

@@ -1,0 +1,161 @@
+"""One process of `accl doctor`: finds its place in the job, and leads or serves."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import re
+import resource
+import socket
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+
+import accl
+from accl import launcher
+from accl.doctor import agent, checks, facts, line
+from accl.doctor.examination import Examination
+from accl.doctor.report import Report
+from accl.topo import discover
+from accl.topo.text import printable
+
+_SILENCE_SECONDS = 30  # Rank 0 speaks every second.
+
+
+def run(arguments: argparse.Namespace) -> int:
+    launch = launcher.detect()
+    if launch is not None:
+        if arguments.np is not None:
+            raise accl.InvalidArgumentError(f"--np cannot be used under {launch.name}")
+        return _take_part(launch, arguments)
+    with _local_ranks(arguments.np or len(discover().gpus) or 1, arguments) as launch:
+        return _take_part(launch, arguments)
+
+
+@contextlib.contextmanager
+def _local_ranks(size: int, arguments: argparse.Namespace) -> Iterator[launcher.Launch]:
+    """Makes this process rank 0, and starts the others."""
+    job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "TORCHELASTIC_RUN_ID": uuid.uuid4().hex}
+    os.environ.update({name: str(value) for name, value in job.items()}, RANK="0", LOCAL_RANK="0")
+    command = [sys.executable, "-m", "accl", "doctor", f"--wait={arguments.wait}", "--no-torch"]
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        for rank in map(str, range(1, size)):
+            environment = {**os.environ, "RANK": rank, "LOCAL_RANK": rank}
+            children.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
+        launch = launcher.detect()
+        assert launch
+        yield replace(launch, name="none")
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
+def _find_place(launch: launcher.Launch) -> line.Place:
+    # A job's name depends on whether all its ranks are local, about which they may disagree.
+    as_if_spread = launcher.detect({**os.environ, "LOCAL_WORLD_SIZE": "0"}) or launch
+    hosts = [launch.host] if launch.host else []
+    if launch.local_size != launch.size and not hosts:
+        hosts = _ask_mpi(launch)
+    # The second is for a firewall that lets only the range through.
+    first_of_range = re.match(r"\s*(\d{1,5})\s*[-:]", os.environ.get("ACCL_PORT_RANGE", ""))
+    ports = [int(first_of_range[1])] if first_of_range else []
+    return line.Place(as_if_spread.job, hosts, [p for p in (launch.port, *ports) if 0 < p < 65536])
+
+
+def _ask_mpi(launch: launcher.Launch) -> list[str]:
+    try:
+        if launch.name == "mpirun":
+            from mpi4py import MPI
+
+            return [MPI.COMM_WORLD.bcast(MPI.Get_processor_name())]
+    except ImportError:
+        pass
+    raise accl.InvalidArgumentError(
+        f"the job spans hosts, and {launch.name} does not say where rank 0 is: set MASTER_ADDR"
+    )
+
+
+def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
+    place = _find_place(launch)
+    report = Report(launch.name, launch.size)
+    greeting = {
+        "format": line.FORMAT,
+        "version": accl.__version__,
+        "rank": launch.rank,
+        "size": launch.size,
+        "local_rank": launch.local_rank,
+        "name": socket.gethostname(),
+        "pid": os.getpid(),
+    }
+    if launch.rank == 0 and (listener := line.listen_locally(place)):
+
+        def serve_own_rank() -> None:
+            agent.serve(line.dial(place, greeting, 86400), None)
+
+        # On a thread, so that there is a report even if this rank hangs in a driver.
+        threading.Thread(target=serve_own_rank, daemon=True).start()
+        return asyncio.run(_lead(report, place, listener, arguments))
+
+    try:
+        status = agent.serve(line.dial(place, greeting, arguments.wait), _SILENCE_SECONDS)
+        if status is not None:
+            return status
+        trouble = "rank 0 died or hung during the checks"
+    except OSError as error:
+        trouble = f"rank {launch.rank} could not reach rank 0 within {arguments.wait:g} s ({error})"
+    # One report a host is enough. Rank 1 speaks for the host whose first rank is missing.
+    if launch.local_rank != 0 and launch.rank != 1:
+        print(f"accl doctor: {printable(trouble)}", file=sys.stderr)
+        return 1
+    remedy = (
+        "Check that rank 0 started, that MASTER_ADDR leads to its host, and that the port is open. "
+        "If it was merely early or late, raise --wait."
+    )
+    report.problem("ranks", [0], trouble, remedy)
+    report.ranks[launch.rank] = facts.gather(not arguments.no_torch)
+    checks.check_all(report)
+    return _publish(report, arguments)
+
+
+async def _lead(
+    report: Report, place: line.Place, local: socket.socket, arguments: argparse.Namespace
+) -> int:
+    # It keeps a line to every rank.
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    listeners = [local]
+    for port in dict.fromkeys(place.ports if place.hosts else ()):
+        try:
+            listeners.append(line.listen_on_port(place, port))
+        except OSError as error:
+            message = f"rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}"
+            report.problem("network", [0], message, "Change MASTER_PORT or ACCL_PORT_RANGE.")
+    board = line.Switchboard(place)
+    beat = asyncio.create_task(board.beat())
+    await board.admit(listeners, arguments.wait)
+    await Examination(
+        report, board, arguments.wait, arguments.seconds, not arguments.no_torch
+    ).run()
+    # Before any rank exits, since a launcher then ends the others.
+    status = _publish(report, arguments)
+    beat.cancel()
+    await board.dismiss(status)
+    return status
+
+
+def _publish(report: Report, arguments: argparse.Namespace) -> int:
+    report.findings.sort(key=lambda finding: finding.level != "problem")
+    if arguments.json:
+        print(json.dumps(report.as_json(), indent=2), flush=True)
+    else:
+        from accl.doctor import display
+
+        display.show(report)
+    return 0 if report.ok else 1

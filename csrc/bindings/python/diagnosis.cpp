@@ -1,0 +1,60 @@
+#include "accl/diagnosis.h"
+
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <span>
+
+#include "arguments.h"
+#include "bind.h"
+#include "gil.h"
+
+namespace accl::python {
+namespace {
+
+// Names of hosts and interfaces need not be UTF-8.
+py::object lenient_text(const std::string& bytes) {
+  return py::bytes(bytes).attr("decode")("utf-8", "replace");
+}
+
+py::list interface_rows(const std::vector<std::pair<std::string, std::string>>& interfaces) {
+  py::list rows;
+  for (const auto& [name, address] : interfaces)
+    rows.append(py::make_tuple(lenient_text(name), address));
+  return rows;
+}
+
+py::dict describe_host() {
+  using py::literals::operator""_a;
+  const HostInfo info = host_info();
+  return py::dict(
+      "name"_a = lenient_text(info.name), "host"_a = info.host, "machine"_a = info.machine,
+      "protocol"_a = info.protocol, "shared_settings"_a = lenient_text(info.shared_settings),
+      "working_interfaces"_a = interface_rows(info.working_interfaces),
+      "usable_interfaces"_a = interface_rows(info.usable_interfaces),
+      "transport"_a = lenient_text(info.transport), "no_rdma"_a = lenient_text(info.no_rdma),
+      "no_network"_a = lenient_text(info.no_network));
+}
+
+py::list find_peers(const std::string& id_bytes, int rank, int size, int device,
+                    py::handle timeout) {
+  UniqueId id;
+  if (id_bytes.size() != id.bytes.size()) refuse("this is not a unique id that ACCL made");
+  std::ranges::copy(std::as_bytes(std::span(id_bytes)), id.bytes.begin());
+  Config config{.name = "peer access", .interrupt = check_signals};
+  config.timeout = read_timeout(timeout).value_or(config.timeout);
+  std::vector<int> linked;
+  without_gil([&] { linked = check_peer_access(id, rank, size, device, config); });
+  py::list ranks;
+  for (const int other : linked) ranks.append(other);
+  return ranks;
+}
+
+}  // namespace
+
+void bind_diagnosis(py::module_& module) {
+  module.def("host_info", describe_host);
+  module.def("check_peer_access", find_peers);
+}
+
+}  // namespace accl::python

@@ -1,0 +1,66 @@
+#include "accl/diagnosis.h"
+
+#include <optional>
+
+#include "base/settings.h"
+#include "runtime/member.h"
+#include "runtime/peer_setup.h"
+#include "runtime/rendezvous.h"
+#include "transport/network.h"
+
+namespace accl {
+namespace {
+
+std::vector<std::pair<std::string, std::string>> in_words(
+    const std::vector<transport::Interface>& interfaces) {
+  std::vector<std::pair<std::string, std::string>> words;
+  words.reserve(interfaces.size());
+  for (const transport::Interface& one : interfaces)
+    words.emplace_back(one.name, one.address.text());
+  return words;
+}
+
+}  // namespace
+
+HostInfo host_info() {
+  check_settings();
+  const runtime::Card card = runtime::Card::of_this_thread();
+  HostInfo info{.name = card.host_name,
+                .host = card.host,
+                .machine = card.machine,
+                .protocol = transport::kProtocolVersion,
+                .shared_settings = shared_settings(),
+                .working_interfaces = in_words(transport::working_interfaces()),
+                .usable_interfaces = in_words(transport::usable_interfaces())};
+  try {
+    transport::Poller poller;
+    const transport::Network network(poller, 1, Token::random(), [](transport::PeerId) {
+      return std::optional<transport::Contact>();
+    });
+    info.transport = network.describe();
+    info.no_rdma = network.contact().no_rdma;
+  } catch (const Error& error) {
+    info.no_network = error.what();
+  }
+  return info;
+}
+
+std::vector<int> check_peer_access(const UniqueId& id, int rank, int size, int device,
+                                   const Config& config) {
+  if (rank < 0 || rank >= size || size > runtime::kMostRanks) {
+    fail(ErrorCode::kInvalidArgument, "there can be no rank ", rank, " in a group of ", size);
+  }
+  const runtime::Invitation invitation = runtime::Invitation::read(id);
+  runtime::Member member(runtime::Endpoint::of_this_thread(), invitation.group_id(), config);
+  member.form(rank, runtime::meet(invitation, rank, size, member.endpoint()->card(),
+                                  member.group().config()));
+  member.check_device(device);
+  const runtime::PeerSetup setup = runtime::set_up_peers(member, device);
+  std::vector<int> linked;
+  for (const int other : member.group().local_ranks()) {
+    if (other != rank && setup.topology.linked(rank, other)) linked.push_back(other);
+  }
+  return linked;
+}
+
+}  // namespace accl
