@@ -21,7 +21,7 @@ class Launch:
     size: int
     local_rank: int
     local_size: int
-    job: str  # The same on all ranks; differs between jobs, and between restarts of one.
+    job: str  # The same on all ranks; differs between jobs that may run at the same time.
     host: str  # Rank 0's host. Empty if all ranks are local, or if the launcher does not say.
     port: int  # A port on that host which the launcher does not use.
 
@@ -47,7 +47,10 @@ def _torchrun(environ: Mapping[str, str]) -> Launch:
     loopback = environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1", "::1")
     local_rank = _integer(environ, "LOCAL_RANK", rank if loopback else 0)
     local_size = _integer(environ, "LOCAL_WORLD_SIZE", size if loopback else 1)
-    job = _job(environ, "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
+    job = _job(environ, "TORCHELASTIC_RUN_ID", "MASTER_PORT")
+    if local_size == size:
+        # Each host's agent counts only the restarts that its own workers caused.
+        job += "/" + _job(environ, "TORCHELASTIC_RESTART_COUNT")
     return _launch(environ, "torchrun", rank, size, local_rank, local_size, job)
 
 

@@ -109,7 +109,12 @@ def test_a_batch_script_is_not_a_rank():
 
 
 def test_a_restart_is_a_new_job():
-    assert detect(TORCHRUN).job != detect({**TORCHRUN, "TORCHELASTIC_RESTART_COUNT": "1"}).job
+    local = {**TORCHRUN, "LOCAL_WORLD_SIZE": "8"}
+    assert detect(local).job != detect({**local, "TORCHELASTIC_RESTART_COUNT": "1"}).job
+
+
+def test_hosts_that_count_restarts_differently_are_one_job():
+    assert detect(TORCHRUN).job == detect({**TORCHRUN, "TORCHELASTIC_RESTART_COUNT": "1"}).job
 
 
 @pytest.mark.parametrize("change", [{"RANK": "8"}, {"WORLD_SIZE": "x"}, {"MASTER_PORT": "70000"}])
