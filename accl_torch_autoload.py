@@ -33,6 +33,8 @@ def _register() -> None:
     c10d: Any = dist.distributed_c10d
     make_group = _with_default_backend(c10d._new_process_group_helper)
     c10d._new_process_group_helper = _with_switch(make_group)
+    if hasattr(c10d, "_finalize_shrunk_group"):
+        c10d._finalize_shrunk_group = _with_our_groups(c10d._finalize_shrunk_group)
     # Registered this early so that it runs after the program's own handlers, which may use a group.
     atexit.register(_close_groups)
     if os.environ.get(SWITCH) == "1":
@@ -64,6 +66,20 @@ def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
         return switch.make_group(make_group, *args, **kwargs)
 
     return make_either_group
+
+
+def _with_our_groups(finalize: Callable[..., Any]) -> Callable[..., Any]:
+    """The last step of dist.shrink_group takes any backend for NCCL or Gloo."""
+
+    @functools.wraps(finalize)
+    def finalize_any(info: dict[str, Any], excluded: set[int], backend: Any) -> Any:
+        if backend.name() != NAME:
+            return finalize(info, excluded, backend)
+        from accl.torch import recovery
+
+        return recovery.replace(info["process_group"], backend)
+
+    return finalize_any
 
 
 def _with_default_backend(make_group: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Starting, splitting, shrinking and ending groups. The calls that move data are in C++, for speed."""
+"""Starting, dividing and ending groups. The calls that move data are in C++, for speed."""
 
 import atexit
 import itertools

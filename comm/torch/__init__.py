@@ -4,6 +4,9 @@
 TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 """
 
+from accl.torch.recovery import parent_ranks, ranks_at_fault, shrink
 from accl_torch_autoload import register
+
+__all__ = ["parent_ranks", "ranks_at_fault", "shrink"]
 
 register()

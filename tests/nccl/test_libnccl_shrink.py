@@ -1,6 +1,7 @@
 import os
 import signal
-from ctypes import byref, c_void_p
+import time
+from ctypes import byref, c_int, c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,18 @@ from libnccl import (
     WITHOUT_GPUS,
     ask,
     assert_fails,
+    attempt,
     call,
     join,
+    library,
     total,
 )
 
+from places import DEVICES, Place
 from ranks import Ranks
 from test_libnccl_lifetime import sum_of_ranks
+
+SHRINK_LOST = 0x10000
 
 
 def shrink(me, excluded, flags):
@@ -69,3 +75,35 @@ def test_survivors_shrink_past_a_frozen_rank():
     with Ranks(3, WITHOUT_GPUS) as ranks:
         join(ranks).signal(0, signal.SIGSTOP)
         assert ranks.run(shrink, [0], SHRINK_ABORT, on=[1, 2], timeout=30) == [(0, 3), (1, 3)]
+
+
+def listed(name, comm):
+    ranks, count = np.full(ask("Count", comm), -1, np.int32), c_int()
+    assert (
+        getattr(library(), f"acclComm{name}")(comm, c_void_p(ranks.ctypes.data), byref(count)) == 0
+    )
+    return ranks[: count.value].tolist()
+
+
+def shrink_to_survivors(me, on_gpu):
+    parent, child, place = me.state["comm"], c_void_p(), Place("cuda" if on_gpu else "cpu")
+    array = place.full(1000, me.rank, "int32")
+    attempt("AllReduce", array, array, 1000, INT32, SUM, parent, None)
+    while ask("GetAsyncError", parent) == 0:
+        time.sleep(0.01)
+    culprits = listed("RanksAtFault", parent)
+    call("CommShrink", parent, None, 0, byref(child), None, SHRINK_LOST)
+    call("CommAbort", parent)
+    array = place.full(1000, me.rank, "int32")
+    call("AllReduce", array, array, 1000, INT32, SUM, child, None)
+    result = culprits, listed("ParentRanks", child), set(place.get(array).tolist())
+    call("CommDestroy", child)
+    return result
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_survivors_learn_who_is_lost_and_shrink_without_a_list(device):
+    with Ranks(3, WITHOUT_GPUS if device == "cpu" else {}) as ranks:
+        join(ranks).signal(0, signal.SIGKILL)
+        results = ranks.run(shrink_to_survivors, device == "cuda", on=[1, 2], timeout=60)
+        assert results == [([0], [1, 2], {3})] * 2

@@ -52,6 +52,15 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
+  // Smaller groups: shrink.cpp.
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(
+      const std::vector<std::int64_t>& ranks_to_exclude, int shrink_flags,
+      const c10::intrusive_ptr<c10d::Backend::Options>& opts_override) override;
+  c10::intrusive_ptr<Backend> shrink_to_survivors(int min_size, std::chrono::milliseconds patience);
+  // For a process group's second backend: one like this, of the ranks of the first's successor.
+  c10::intrusive_ptr<Backend> shrink_like(Backend& model);
+
   // Collectives that reduce: reductions.cpp.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -127,6 +136,7 @@ class Backend final : public c10d::Backend {
     });
   }
 
+  c10::intrusive_ptr<Backend> shrink_with(ShrinkOptions options, std::chrono::milliseconds timeout);
   bool coalescing() const { return batch_owner_ == std::this_thread::get_id(); }
   WorkPtr post(TensorTransfer transfer);
   c10::intrusive_ptr<TorchWork> start(const std::vector<TensorTransfer>& transfers,

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include <exception>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -15,13 +16,26 @@ namespace accl::torch_adapter {
   C10_THROW_ERROR(DistBackendError, "ACCL: " + message);
 }
 
+// The same, with the ranks at fault, which Python finds in the error's attribute `ranks`.
+class BlamingError : public c10::DistBackendError {
+ public:
+  explicit BlamingError(const accl::Error& cause)
+      : c10::DistBackendError({__func__, __FILE__, __LINE__}, std::string("ACCL: ") + cause.what()),
+        cause_(cause) {}
+
+  std::span<const int> ranks() const { return cause_.ranks(); }
+
+ private:
+  accl::Error cause_;
+};
+
 // Runs `body`, turning ACCL's errors into torch's. Others, such as KeyboardInterrupt, pass through.
 template <typename Body>
 decltype(auto) with_torch_errors(Body&& body) {
   try {
     return std::forward<Body>(body)();
   } catch (const Error& error) {
-    throw_backend_error(error.what());
+    throw BlamingError(error);
   }
 }
 

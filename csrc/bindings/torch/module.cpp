@@ -1,4 +1,5 @@
 #include <pybind11/chrono.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
@@ -76,7 +77,21 @@ void close_all(const std::optional<std::string>& failure) {
   stop_callbacks();
 }
 
+void translate_blame(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(std::move(thrown));
+  } catch (const BlamingError& error) {
+    const py::object kind = py::module_::import("torch.distributed").attr("DistBackendError");
+    const py::object raised =
+        kind(py::bytes(error.what_without_backtrace()).attr("decode")("utf-8", "replace"));
+    raised.attr("ranks") =
+        py::tuple(py::cast(std::vector(error.ranks().begin(), error.ranks().end())));
+    PyErr_SetObject(kind.ptr(), raised.ptr());
+  }
+}
+
 void define_module(py::module_& module) {
+  py::register_exception_translator(translate_blame);
   using Options = Backend::Options;
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
       .def(py::init([] { return c10::make_intrusive<Options>(); }))
@@ -90,6 +105,15 @@ void define_module(py::module_& module) {
       // For accl._core. It is good for as long as the backend is.
       .def("_core_handle",
            [](Backend& self) { return py::capsule(&self.communicator(), "accl.Communicator"); })
+      .def("shrink_to_survivors", &Backend::shrink_to_survivors,
+           py::call_guard<py::gil_scoped_release>())
+      .def("shrink_like", &Backend::shrink_like, py::call_guard<py::gil_scoped_release>())
+      .def("ranks_at_fault", [](Backend& self) { return self.communicator().ranks_at_fault(); })
+      .def("parent_ranks",
+           [](Backend& self) {
+             const std::span<const int> ranks = self.communicator().parent_ranks();
+             return std::vector(ranks.begin(), ranks.end());
+           })
       .def("_set_default_timeout", &Backend::setTimeout)
       // With `device_id=`, new_group calls this on the ranks that it leaves out, because NCCL
       // needs them to take part. Here the members meet through the store, without them.
