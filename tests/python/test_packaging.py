@@ -38,6 +38,7 @@ def install_and_use(source, folder, option):
     assert [need.split(">")[0] for need in installed.requires if "extra" not in need] == [
         "numpy",
         "nvidia-ml-py",
+        "rich",
     ]
     inside = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(target)}, "text": True}
     libdir = subprocess.check_output([target / "bin/accl", "info", "--libdir"], **inside)
