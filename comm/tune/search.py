@@ -1,0 +1,187 @@
+"""Spends a time budget on finding a rule for each collective and each doubling of the size."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from accl.tune.cells import SHORT_BYTES, Cell, share_of_first
+from accl.tune.contest import FEWEST_PAIRS, Contest, OutOfTimeError, Verdict
+from accl.tune.probe import Case, Stopwatch
+from accl.tuning import (
+    LEAST_SLICE_BYTES,
+    MOST_SLICE_BYTES,
+    SOCKET_BUFFER_BYTES,
+    Candidate,
+    Rule,
+    neighbours,
+)
+
+MOST_PASSES = 5
+LONGEST_SAMPLE = 0.02
+
+
+class Search:
+    """All ranks run it in step: it decides by the stopwatch's answers alone."""
+
+    def __init__(
+        self, watch: Stopwatch, cells: list[Cell], deadline: float, report: Callable[[Case], None]
+    ):
+        self.watch = watch
+        self.cells = cells
+        self.deadline = deadline
+        self.report = report
+        self.uses_tcp = watch.candidates(cells[0].cases[0])[0].uses_tcp
+        # A rate limiter lets a short burst through at any speed.
+        self.least_sample = 0.003 if self.uses_tcp else 0.001
+        self._surveyed = self._survey()
+
+    def run(self) -> None:
+        for _ in range(MOST_PASSES):
+            waiting = [cell for cell in self.cells if cell.calm_passes < 2]
+            while waiting:
+                share = share_of_first(waiting, self._left(), self.least_sample)
+                cell = waiting.pop(0)
+                if share:
+                    with contextlib.suppress(OutOfTimeError):
+                        self._improve(cell, share)
+
+    def choose_socket_buffer(self) -> tuple[int, Verdict] | None:
+        """One size serves all calls, since changing it takes new connections."""
+        share = self._left() / 8
+        # With its warm-ups a sample is three calls, and about 30 samples must fit.
+        fitting = [cell for cell in self._surveyed if cell.seconds * 3 * 30 <= share]
+        if not self.uses_tcp or not fitting or fitting[-1].message_bytes < SOCKET_BUFFER_BYTES[1]:
+            return None
+        default = fitting[-1].default
+        rivals = [replace(default, socket_buffer_bytes=size) for size in SOCKET_BUFFER_BYTES]
+        with contextlib.suppress(OutOfTimeError):
+            contest = self._open(fitting[-1], share / 120)
+            contest.warm_ups = 2 * contest.calls
+            contest.deadline = min(self.deadline, self.watch.now + 1.5 * share)
+            leader = contest.race(default, rivals, self.watch.now + share / 2)
+            if leader.socket_buffer_bytes and (verdict := contest.duel(default, leader)).won:
+                contest.check(leader)
+                return leader.socket_buffer_bytes, verdict
+        return None
+
+    def _left(self) -> float:
+        return self.deadline - self.watch.now
+
+    def _survey(self) -> list[Cell]:
+        """Times one collective at rising sizes, since the model may be far off on this network."""
+        surveyed = []
+        with contextlib.suppress(OutOfTimeError):
+            for cell in self.cells:
+                if cell.default.collective != self.cells[0].default.collective:
+                    break
+                if cell.seconds * 100 > self._left():
+                    break
+                self._open(cell, self.least_sample)
+                surveyed.append(cell)
+        return surveyed
+
+    def _open(self, cell: Cell, sample_seconds: float) -> Contest:
+        sample_seconds = min(max(sample_seconds, self.least_sample), LONGEST_SAMPLE)
+        contest = Contest(self.watch, cell.cases[0], cell.seconds, sample_seconds, self.deadline)
+        self.report(cell.cases[0])
+        contest.calibrate(cell.default)
+        cell.seconds = contest.seconds
+        for other in self.cells:
+            other.learn_from(cell)
+        return contest
+
+    def _improve(self, cell: Cell, share: float) -> None:
+        until = self.watch.now + share
+        contest = self._open(cell, share / 200)
+        if cell.verdict is None:
+            contest.check(cell.default)
+        # A proof may overrun the share: it is the only way to gain from the time spent.
+        leader, is_whole = self._climb(cell, contest, until - 2 * FEWEST_PAIRS * contest.cost)
+        if leader not in (cell.best, cell.default) and self._prove(cell, contest, leader):
+            cell.calm_passes = 0
+            return
+        cell.calm_passes += is_whole
+        cell.verdict = cell.verdict or Verdict(contest.seconds, contest.seconds, won=False)
+
+    def _climb(self, cell: Cell, contest: Contest, until: float) -> tuple[Rule, bool]:
+        """The leader, and whether there was time to try all its neighbours."""
+        candidates = self.watch.candidates(contest.case)
+        leader, seen = cell.best, {cell.best}
+        rivals = [*self._hints(cell, candidates), *_steps(leader, candidates, contest.case)]
+        while rivals := [rule for rule in dict.fromkeys(rivals) if rule not in seen]:
+            # What an earlier pass had no time for comes first.
+            rivals.sort(key=cell.tried.__contains__)
+            room = max(int((until - self.watch.now) / contest.cost / 2), 2 * (len(seen) == 1))
+            if room < 1:
+                return leader, False
+            field, rivals = rivals[:room], rivals[room:]
+            seen.update(field)
+            cell.tried.update(field)
+            if (winner := contest.race(leader, field, until)) != leader:
+                leader, rivals = winner, _steps(winner, candidates, contest.case)
+        return leader, True
+
+    def _hints(self, cell: Cell, candidates: Sequence[Candidate]) -> list[Rule]:
+        """What won at the nearest sizes, and then for other collectives."""
+        own = cell.default
+        winners = sorted((one for one in self.cells if one.best != one.default), key=cell.distance)
+        names = [one.algorithm for one in candidates[1:]]
+        hints = [
+            replace(
+                own,
+                algorithm=other.best.algorithm if other.best.algorithm in names else None,
+                slice_bytes=other.best.slice_bytes,
+                channels=other.best.channels,
+                connections=other.best.connections,
+            )
+            for other in winners[:3]
+        ]
+        return [rule for rule in hints if rule != own]
+
+    def _prove(self, cell: Cell, contest: Contest, rival: Rule) -> bool:
+        contest.check(rival)
+        verdict = contest.duel(cell.default, rival)
+        if not verdict.won:
+            return False
+        if cell.best != cell.default and not contest.is_no_worse(cell.best, rival):
+            return False
+        for case in cell.cases[1:]:
+            expected = contest.seconds * case.nbytes / contest.case.nbytes
+            other = Contest(self.watch, case, expected, contest.sample_seconds, self.deadline)
+            other.calibrate(cell.default)
+            if not other.is_no_worse(cell.default, rival):
+                return False
+        cell.best, cell.verdict = rival, verdict
+        return True
+
+
+def _steps(rule: Rule, candidates: Sequence[Candidate], case: Case) -> list[Rule]:
+    """The rule's neighbours and some longer strides, less those that would run the case alike."""
+    own = next((one for one in candidates if one.algorithm == rule.algorithm), candidates[0])
+    size = min(rule.slice_bytes or own.slice_bytes, case.nbytes)
+    strides = [
+        replace(rule, slice_bytes=stride)
+        for stride in (size * 4, size // 4, size * 16, size // 16)
+        if LEAST_SLICE_BYTES <= stride <= min(MOST_SLICE_BYTES, 2 * case.nbytes)
+    ]
+    # From the slice that this case really has, which is at most its block.
+    near = neighbours(rule, [replace(one, slice_bytes=size) for one in candidates])
+    steps = []
+    for step in (*near, *strides):
+        if step.socket_buffer_bytes != rule.socket_buffer_bytes:
+            continue
+        if step.algorithm == candidates[0].algorithm:
+            step = replace(step, algorithm=None)
+        if step.algorithm == rule.algorithm:
+            slices = math.ceil(case.nbytes / (step.slice_bytes or own.slice_bytes))
+            depths = (step.channels or own.channels, rule.channels or own.channels)
+            if step.slice_bytes != rule.slice_bytes and slices == 1 and size == case.nbytes:
+                continue
+            if step.channels != rule.channels and not own.in_kernel and slices <= min(depths):
+                continue
+            # Short messages go beside the notes, on no data connection.
+            if step.connections != rule.connections and case.nbytes < SHORT_BYTES:
+                continue
+        steps.append(step)
+    return steps

@@ -1,0 +1,145 @@
+"""One rank's part in `accl tune`, from joining the group to saving the profile."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accl.communicator import Communicator
+from accl.errors import Error, InvalidArgumentError, UnsupportedError
+from accl.launcher import Launch
+from accl.tune import profile
+from accl.tune.cells import UPPER_END, Cell, list_cells
+from accl.tune.probe import HOST, Case, Memory, Probe, find_gpu
+from accl.tune.search import Search
+from accl.tuning import COLLECTIVES, Rule
+
+Record = dict[str, Any]
+
+CLOSING_SECONDS = 0.4  # Kept back for saving and leaving.
+REPORT_SECONDS = 0.25
+# From here up a call is one long pipeline, so its rule serves any larger one.
+STEADY_BYTES = 16 << 20
+# A profile serves jobs under any of these, so it is made under none.
+CLEARED = ("ACCL_ALGO", "ACCL_DETERMINISTIC")
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    on_every_host: bool  # Any of them may hold rank 0 in a later job.
+    budget: float
+    began: float  # By time.monotonic().
+    collectives: Sequence[str] = COLLECTIVES
+    least_bytes: int = 4 << 10
+    most_bytes: int = 32 << 20
+    device: str | None = None  # "cpu" or "cuda". None: both, if every rank has a GPU.
+
+
+def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -> None:
+    """Rank 0 sends records of progress, and at last one with "results"."""
+    for name in CLEARED:
+        os.environ.pop(name, None)
+    os.environ["ACCL_PROFILE"] = "none"
+    writes = launch.rank == 0 or (request.on_every_host and launch.local_rank == 0)
+    with Communicator.from_env(name="tune", timeout=120) as comm:
+        _together(comm, lambda: profile.check_writable(request.path) if launch.rank == 0 else None)
+        gpu = None if request.device == "cpu" else find_gpu(launch.local_rank)
+        if _on_any_rank(comm, gpu is None):
+            if request.device == "cuda":
+                raise UnsupportedError(
+                    "--device cuda needs a GPU, and CuPy or torch, on every rank"
+                )
+            gpu = None
+        memories = [HOST] * (request.device != "cuda") + ([gpu] if gpu else [])
+        clusters, outcome = tune(
+            comm, memories, request, send if comm.rank == 0 else lambda _: None
+        )
+        if not any(row["before"] for row in outcome["results"]):
+            raise InvalidArgumentError(
+                f"a budget of {request.budget:g} s left no time to measure; nothing was saved"
+            )
+        aside = _together(
+            comm, lambda: profile.save(request.path, clusters) if not comm.rank else None
+        )
+        if writes and comm.rank != 0:
+            profile.save(request.path, clusters)
+    if launch.rank == 0:
+        send({**outcome, "kept_as": aside and str(aside)})
+
+
+def tune(
+    comm: Communicator, memories: Sequence[Memory], request: Request, send: Callable[[Record], None]
+) -> tuple[list[profile.Cluster], Record]:
+    """A collective. Returns a cluster for each memory, and what was measured."""
+    clusters: list[profile.Cluster] = []
+    outcome: Record = {"results": [], "socket_buffer": None}
+    end = request.budget - CLOSING_SECONDS
+    buffer_bytes, last_report = None, 0.0
+
+    def report(case: Case) -> None:
+        nonlocal last_report
+        if (now := time.monotonic()) - last_report > REPORT_SECONDS:
+            last_report = now
+            send({"at": now - request.began, "cuda": probe.cuda, **case._asdict()})
+
+    for memory in memories:
+        shape = comm.cluster_shape(memory.device)
+        room = int(max(request.most_bytes, 4 * comm.size) * UPPER_END)
+        probe = Probe(comm, memory, room, request.began)
+        cells = list_cells(probe, request.collectives, request.least_bytes, request.most_bytes)
+        # Where there are GPUs, their calls matter more.
+        deadline = end if memory is memories[-1] else probe.now + (end - probe.now) / 3
+        search = Search(probe, cells, deadline, report)
+        if memory is memories[0] and (chosen := search.choose_socket_buffer()):
+            buffer_bytes = chosen[0]
+            outcome["socket_buffer"] = {"bytes": buffer_bytes, **asdict(chosen[1])}
+        for cell in cells:
+            cell.default = cell.best = replace(cell.default, socket_buffer_bytes=buffer_bytes)
+        search.run()
+
+        rules = [_rule_of(cell, cells) for cell in cells if cell.verdict]
+        clusters.append(profile.Cluster(shape, rules))
+        outcome["results"] += map(_row_of, cells)
+    outcome["shapes"] = [cluster.shape for cluster in clusters]
+    return clusters, outcome
+
+
+def _rule_of(cell: Cell, cells: Sequence[Cell]) -> Rule:
+    rule = cell.best
+    top = max(one.default.min_bytes for one in cells if one.default.collective == rule.collective)
+    is_steady = top >= STEADY_BYTES and (rule.slice_bytes or 0) * 4 <= top
+    return replace(rule, max_bytes=None) if rule.min_bytes == top and is_steady else rule
+
+
+def _row_of(cell: Cell) -> Record:
+    verdict = cell.verdict
+    return {
+        **asdict(cell.best),
+        "nbytes": cell.cases[0].nbytes,
+        "before": verdict and verdict.before,
+        "after": verdict and verdict.after,
+    }
+
+
+def _on_any_rank(comm: Communicator, condition: bool) -> bool:
+    flag = np.array([condition])
+    comm.all_reduce(flag, "max")
+    return bool(flag[0])
+
+
+def _together(comm: Communicator, action: Callable[[], Path | None]) -> Path | None:
+    """Runs `action`. If it raises on a rank, the others end quietly, and leave the word to it."""
+    try:
+        result = action()
+    except Error:
+        _on_any_rank(comm, True)
+        raise
+    if _on_any_rank(comm, False):
+        time.sleep(1)  # A launcher ends all ranks as soon as one has failed.
+        raise SystemExit(1)
+    return result
