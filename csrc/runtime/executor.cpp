@@ -13,6 +13,13 @@ namespace {
 using plan::Action;
 using State = transport::Request::State;
 
+// A socket buffer outlasts its call, because changing it takes new connections.
+void tune_links(const Group& group, const Knobs& knobs) {
+  transport::Network& network = group.endpoint().network();
+  const std::size_t bytes = knobs.socket_buffer_bytes;
+  network.tune({knobs.connections, bytes != 0 ? bytes : network.tuning().buffer_bytes});
+}
+
 }  // namespace
 
 Executor::Executor(Group& group, Call call)
@@ -23,6 +30,7 @@ Executor::Executor(Group& group, Call call)
 
 Executor::~Executor() {
   if (holds_pool_) group_.endpoint().return_pool();
+  if (number_ != 0 && call_.knobs.connections != 0) tune_links(group_, {});
 }
 
 std::string Executor::describe() const {
@@ -35,6 +43,9 @@ void Executor::begin() {
   history.signature = call_.signature;
   follows_single_slice_ = std::exchange(history.was_single_slice, false);
 
+  if (call_.knobs.connections != 0 || call_.knobs.socket_buffer_bytes != 0) {
+    tune_links(group_, call_.knobs);
+  }
   const bool wants = wants_pool(group_, call_);
   holds_pool_ = wants && group_.endpoint().borrow_pool();
   const bool data_shows_agreement = call_.plan->hears_all_hosts && call_.block_bytes != 0 && !wants;

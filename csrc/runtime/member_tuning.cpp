@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/log.h"
+#include "base/error.h"
 #include "runtime/cluster_shape.h"
 #include "runtime/member.h"
 
@@ -19,6 +19,8 @@ std::uint64_t digest_of_rules(const std::vector<Rule>& rules) {
   }
   return digest;
 }
+
+bool sets_socket_buffer(const Rule& rule) { return rule.knobs.socket_buffer_bytes != 0; }
 
 }  // namespace
 
@@ -76,6 +78,13 @@ void Member::set_rules(std::vector<Rule> rules) {
   }
   const std::scoped_lock attaching(attach_mutex_);
   profile_applies_ = false;
+  if (std::ranges::any_of(this->rules(), sets_socket_buffer) &&
+      std::ranges::none_of(rules, sets_socket_buffer)) {
+    endpoint_->run([&] {
+      transport::Network& network = endpoint_->network();
+      network.tune({.connections = network.tuning().connections});
+    });
+  }
   adopt_rules(std::move(rules));
 }
 

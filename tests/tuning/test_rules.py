@@ -1,5 +1,8 @@
+import contextlib
+import os
 import random
 import re
+import socket
 import sys
 from pathlib import Path
 
@@ -165,8 +168,6 @@ def test_a_rank_that_skips_set_rules_is_named(placed):
 
 
 def sums_under_every_name(me, variables):
-    import os
-
     everything = [one.algorithm for one in world(me).candidates("all_reduce", 1 << 16)]
     os.environ.update(variables)
     try:
@@ -192,6 +193,35 @@ def test_rules_stay_within_the_settings_and_keep_integer_averages_exact(placed):
     assert ranks.run(sums_under_every_name, {})[0][0] > 1
     assert ranks.run(sums_under_every_name, {"ACCL_DETERMINISTIC": "1"})[0][0] == 1
     assert ranks.run(sums_under_every_name, {"ACCL_ALGO": "ring"})[0][1] == ["flat:ring"]
+
+
+def data_sockets():
+    """The send buffer of each TCP connection that this process has."""
+    sizes = []
+    for number in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError), socket.fromfd(int(number.name), 0, 0) as one:
+            if one.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP:
+                sizes.append(one.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF))
+    return sizes
+
+
+def turn_tcp_knobs(me):
+    comm, array = world(me), np.zeros(1 << 19, "float32")
+    seen = []
+    for knobs in ({"connections": 1}, {"connections": 7}, {"socket_buffer_bytes": 50_000}, {}):
+        comm.set_rules([Rule(**knobs)])
+        for _ in range(8):
+            comm.all_reduce(array)
+        seen.append(data_sockets())
+    return seen
+
+
+def test_connections_and_socket_buffers_follow_the_rule():
+    with Ranks(2, {"NCCL_SOCKET_IFNAME": "lo", "ACCL_TRANSPORT": "tcp"}) as ranks:
+        one, seven, sized, restored = ranks.run(turn_tcp_knobs)[0]
+    assert len(seven) - len(one) == 2 * 6  # Each end opens its own.
+    # The kernel doubles what it is asked for.
+    assert 100_000 not in seven and 100_000 in sized and 100_000 not in restored
 
 
 def try_neighbours(me):

@@ -67,7 +67,9 @@ def test_it_finds_and_checks_the_best_rule(seed):
 
 def test_noise_does_not_unseat_a_default_that_is_a_little_better():
     def nearly_flat(case, rule):
-        return 1.04 if rule.algorithm or rule.slice_bytes or rule.channels or rule.connections else 1
+        return (
+            1.04 if rule.algorithm or rule.slice_bytes or rule.channels or rule.connections else 1
+        )
 
     cells = [cell for seed in range(8) for cell in search(Simulated(nearly_flat, 0.1, seed), 10)[0]]
     assert all(cell.verdict and cell.best == cell.default for cell in cells)
