@@ -14,6 +14,7 @@ from accl.errors import Error
 # or None. All are imported on every run, so they leave heavy imports to that function.
 SUBCOMMANDS: list[str] = [
     "accl.bench.command",
+    "accl.bench.tune_command",
     "accl.build_torch",
     "accl.doctor.command",
     "accl.info",

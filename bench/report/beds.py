@@ -177,6 +177,7 @@ BEDS = (
         "mpirun -n 4 python benchmarks/staging_memory.py",
         "mpi",
     ),
+    _script("tuning", "Tuned, untuned and exhaustive", "python benchmarks/tuned_speed.py"),
     _script("drop-in", "The cost of a call to the drop-in", "python benchmarks/dropin_overhead.py"),
 )
 BY_NAME = {bed.name: bed for bed in BEDS}

@@ -1,6 +1,7 @@
 """One rank's part in `accl tune`, from joining the group to saving the profile."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -45,7 +46,6 @@ def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -
     for name in CLEARED:
         os.environ.pop(name, None)
     os.environ["ACCL_PROFILE"] = "none"
-    writes = launch.rank == 0 or (request.on_every_host and launch.local_rank == 0)
     with Communicator.from_env(name="tune", timeout=120) as comm:
         _together(comm, lambda: profile.check_writable(request.path) if launch.rank == 0 else None)
         gpu = None if request.device == "cpu" else find_gpu(launch.local_rank)
@@ -66,8 +66,11 @@ def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -
         aside = _together(
             comm, lambda: profile.save(request.path, clusters) if not comm.rank else None
         )
-        if writes and comm.rank != 0:
+    if launch.rank != 0 and launch.local_rank == 0 and request.on_every_host:
+        try:
             profile.save(request.path, clusters)
+        except Error as error:
+            print(f"accl tune: the host of rank {launch.rank} keeps no copy: {error}", file=sys.stderr)
     if launch.rank == 0:
         send({**outcome, "kept_as": aside and str(aside)})
 
