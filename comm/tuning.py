@@ -74,7 +74,7 @@ class Tunable:
         return [Candidate(**fields) for fields in found]
 
     def rules(self) -> list[Rule]:
-        """Those in force: at first the profile's, with its CUDA rules once the group is attached."""
+        """Those in force: at first the profile's, and its CUDA ones once the group is attached."""
         return [Rule(**fields) for fields in _core.rules(self._core_handle())]
 
     def set_rules(self, rules: Iterable[Rule]) -> None:

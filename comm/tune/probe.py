@@ -129,7 +129,7 @@ class Probe:
             )
 
     def _expected(self, name: str, count: int, shift: int) -> list[tuple[int, int, float, float]]:
-        """Each output block's offset, and what it is in terms of the pattern. Rank 0 is the root."""
+        """Each output block: its offset, and its place in the pattern, factor and addend."""
         rank, size = self.comm.rank, self.size
         total = float(size * (size - 1) // 2 + size * shift)
         if rank != 0 and name in ("reduce", "gather"):

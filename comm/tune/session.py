@@ -70,7 +70,9 @@ def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -
         try:
             profile.save(request.path, clusters)
         except Error as error:
-            print(f"accl tune: the host of rank {launch.rank} keeps no copy: {error}", file=sys.stderr)
+            print(
+                f"accl tune: the host of rank {launch.rank} keeps no copy: {error}", file=sys.stderr
+            )
     if launch.rank == 0:
         send({**outcome, "kept_as": aside and str(aside)})
 

@@ -11,7 +11,9 @@ from ranks import Ranks
 def make_profile(me, path):
     with accl.Communicator.from_env() as comm:
         if me.rank == 0:
-            profile.save(path, [profile.Cluster(comm.cluster_shape(), [Rule(algorithm="flat:tree")])])
+            profile.save(
+                path, [profile.Cluster(comm.cluster_shape(), [Rule(algorithm="flat:tree")])]
+            )
             os.environ["ACCL_PROFILE"] = str(path)
 
 
