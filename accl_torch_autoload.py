@@ -14,6 +14,7 @@ from typing import Any
 
 NAME = "accl"
 SWITCH = "ACCL_ENABLE"
+FOR_DDP = ("ACCL_COMPRESSION", "ACCL_AUTOTUNE")
 
 
 def register() -> None:
@@ -59,6 +60,11 @@ def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(make_group)
     def make_either_group(*args: Any, **kwargs: Any) -> Any:
+        # For any backend, so that a job which ends up on another is told that they do nothing.
+        if any(os.environ.get(name, "") not in ("", "0", "none") for name in FOR_DDP):
+            from accl.torch import ddp
+
+            ddp.install()
         if os.environ.get(SWITCH, "") in ("", "0"):
             return make_group(*args, **kwargs)
         from accl.torch import switch

@@ -178,6 +178,14 @@ BEDS = (
         "mpi",
     ),
     _script("tuning", "Tuned, untuned and exhaustive", "python benchmarks/tuned_speed.py"),
+    _script(
+        "compression-loss",
+        "distilgpt2's loss after 200 steps, with and without bf16 compression",
+        "env ACCL_TRANSPORT=tcp torchrun --nproc-per-node 2 --master-addr 127.0.0.1 "
+        "benchmarks/compression_loss.py",
+        "torch",
+        "transformers",
+    ),
     _script("drop-in", "The cost of a call to the drop-in", "python benchmarks/dropin_overhead.py"),
 )
 BY_NAME = {bed.name: bed for bed in BEDS}

@@ -115,6 +115,7 @@ def compile_command() -> list[str]:
         f"-I{torch_source_dir()}",
         f"-I{include_dir()}",
         f"-isystem{torch_dir / 'include'}",
+        f"-isystem{torch_dir / 'include/torch/csrc/api/include'}",
         f"-isystem{python_headers}",
         f"-L{lib_dir()}",
         f"-L{torch_dir / 'lib'}",

@@ -17,7 +17,7 @@
 namespace accl {
 namespace {
 
-enum class Form : std::uint8_t { kChoice, kFlag, kNumber, kSeconds, kPorts, kText };
+enum class Form : std::uint8_t { kChoice, kFlag, kNumber, kCount, kSeconds, kPorts, kText };
 enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
 
 struct Row {
@@ -27,6 +27,7 @@ struct Row {
   std::string_view values;  // For kChoice, the choices joined by ", ".
   std::string_view default_value;
   std::string_view help;
+  int least = 1;  // For kCount.
 };
 
 constexpr std::array kRows{
@@ -37,6 +38,15 @@ constexpr std::array kRows{
         "With tcp or rdma, every rank counts as a host of its own, and uses only that transport."},
     Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
         "Allow only plans that sum by rank within a host, then by host."},
+    Row{"ACCL_COMPRESSION", Form::kChoice, Scope::kGroup,
+        "none, fp16, bf16, powersgd, batched_powersgd", "none",
+        "Compresses the gradients of torch's DDP, and nothing else. It is lossy."},
+    Row{"ACCL_POWERSGD_RANK", Form::kCount, Scope::kGroup, "a whole number, from 1", "1",
+        "The rank of PowerSGD's approximation. A higher one is closer, and sends more."},
+    Row{"ACCL_POWERSGD_START", Form::kCount, Scope::kGroup, "a whole number, from 2", "1000",
+        "How many steps go uncompressed before PowerSGD begins.", 2},
+    Row{"ACCL_AUTOTUNE", Form::kFlag, Scope::kGroup, "0, 1", "0",
+        "Tunes DDP's bucket size and the all_reduce below it, during a job's first steps."},
     Row{"ACCL_TIMEOUT", Form::kSeconds, Scope::kRank, "seconds, above 0", "",
         "How long start-up or a call may go without progress. Overrides the program's timeout."},
     Row{"ACCL_SIMD", Form::kChoice, Scope::kRank, "auto, avx512, avx2, portable", "auto",
@@ -108,6 +118,13 @@ std::optional<int> parse_number(const std::string& text) {
   return number;
 }
 
+std::optional<int> parse_count(const std::string& text) {
+  int count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (error != std::errc() || end != text.data() + text.size()) return {};
+  return count;
+}
+
 std::optional<double> parse_seconds(const std::string& text) {
   constexpr double kLongest = 1e9;
   double seconds = 0;
@@ -147,6 +164,9 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
       break;
     case Form::kNumber:
       if (parse_number(text)) return text;
+      break;
+    case Form::kCount:
+      if (const auto count = parse_count(text); count >= row.least) return concat(*count);
       break;
     case Form::kSeconds:
       if (parse_seconds(text)) return text;

@@ -10,6 +10,7 @@
 
 #include "backend.h"
 #include "callback_pool.h"
+#include "reducer.h"
 
 namespace accl::torch_adapter {
 namespace {
@@ -124,6 +125,7 @@ void define_module(py::module_& module) {
              py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
              py::arg("like_gloo"));
   module.def("close_all", close_all);
+  define_reducer_functions(module);
 }
 
 }  // namespace

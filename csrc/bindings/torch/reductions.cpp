@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "backend.h"
+#include "gradient_group.h"
 
 namespace accl::torch_adapter {
 
@@ -10,7 +11,8 @@ using c10d::OpType;
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   if (tensors.size() == 1 && tensors.front().is_sparse()) return allreduce_sparse(tensors, opts);
   return run(Collective::kAllReduce, OpType::ALLREDUCE, opts, tensors, [&](Call& call) {
-    const Reduction reduction = call.reduction(opts.reduceOp, only(tensors));
+    Reduction reduction = call.reduction(opts.reduceOp, only(tensors));
+    reduction.compression = GradientGroup::current();
     const auto [input, output] = call.in_place(tensors.front());
     call.add(communicator().all_reduce(input, output, reduction, call.options()));
   });

@@ -1,0 +1,69 @@
+"""What compression and autotuning both need to know about a DDP model."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from accl import InvalidArgumentError, MismatchError, setting
+from accl_torch_autoload import NAME
+
+_said: set[str] = set()
+
+
+def say(model: Any, message: str, label: str = "warning") -> None:
+    """Prints on the first rank of the model's group."""
+    if model.process_group.rank() == 0 and setting("ACCL_LOG") != "none":
+        sys.stderr.write(f"ACCL {label}: {message}\n")
+
+
+def warn_once(model: Any, message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        say(model, message)
+
+
+def unwrap(model: torch.nn.Module, caller: str) -> Any:
+    """The DDP model, which torch.compile may have wrapped."""
+    inner = getattr(model, "_orig_mod", model)
+    if not isinstance(inner, DistributedDataParallel):
+        raise InvalidArgumentError(
+            f"{caller} takes a DistributedDataParallel model, not {type(inner).__name__}"
+        )
+    return inner
+
+
+def backend_of(model: Any) -> Any:
+    """The ACCL backend that carries the model's gradients, or None."""
+    backend = model.process_group._get_backend(model.device)
+    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    return backend if backend.name() == NAME else None
+
+
+def obstacle(model: Any) -> str | None:
+    """Why ACCL cannot reach the model's gradients, if it cannot."""
+    if not model.process_group._device_types or backend_of(model) is None:
+        return 'its process group is not ACCL\'s (use backend="accl", or `accl run`)'
+    if model._use_python_reducer or not hasattr(model, "reducer"):
+        return "it does not reduce its gradients in DDP's buckets"
+    return None
+
+
+def has_user_hook(model: Any) -> bool:
+    return bool(model._get_ddp_logging_data().get("comm_hook"))
+
+
+def check_agreement(model: Any, numbers: list[int], describe: Callable[..., str]) -> None:
+    """A collective. If the ranks' `numbers` differ, all raise, with `describe(*numbers)`."""
+    backend = backend_of(model)
+    mine = torch.tensor(numbers, device="cpu")
+    everyone = [torch.empty_like(mine) for _ in range(backend.size())]
+    backend.allgather([everyone], [mine]).wait()
+    for rank, theirs in enumerate(everyone):
+        if not theirs.equal(everyone[0]):
+            raise MismatchError(
+                f"rank {rank} called {describe(*theirs.tolist())}, but rank 0 called "
+                f"{describe(*everyone[0].tolist())}; all ranks must pass the same"
+            )

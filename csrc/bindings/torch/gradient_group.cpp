@@ -1,0 +1,31 @@
+#include "gradient_group.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+namespace accl::torch_adapter {
+namespace {
+
+thread_local Compression gradient_compression = Compression::kNone;
+
+}  // namespace
+
+GradientGroup::GradientGroup(c10::intrusive_ptr<c10d::ProcessGroup> group, Compression compression)
+    : c10d::ProcessGroup(group->getRank(), group->getSize()),
+      group_(std::move(group)),
+      compression_(compression) {}
+
+Compression GradientGroup::current() { return gradient_compression; }
+
+WorkPtr GradientGroup::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  const auto restore = c10::make_scope_exit([] { gradient_compression = Compression::kNone; });
+  if (tensors.front().scalar_type() == at::kFloat) gradient_compression = compression_;
+  return group_->allreduce(tensors, opts);
+}
+
+WorkPtr GradientGroup::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
+  return group_->broadcast(tensors, opts);
+}
+
+}  // namespace accl::torch_adapter

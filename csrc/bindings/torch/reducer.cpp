@@ -1,0 +1,140 @@
+#include "reducer.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function_hook.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/reducer.hpp>
+#include <utility>
+#include <vector>
+
+#include "gradient_group.h"
+
+namespace accl::torch_adapter {
+namespace {
+
+using Layout = std::vector<std::vector<std::size_t>>;  // Each bucket's parameters, by index.
+
+// Never made: a pointer to a protected member may be taken through a derived class.
+class ReducerAccess : c10d::Reducer {
+ public:
+  static const Tensors& parameters(const Reducer& reducer) {
+    return reducer.*(&ReducerAccess::params_);
+  }
+
+  static std::vector<bool> sparse(const Reducer& reducer) {
+    return reducer.*(&ReducerAccess::expect_sparse_gradients_);
+  }
+
+  // Only for a comm hook, under which the reducer is locked. Negative on a rank that has joined.
+  static int divisor(const Reducer& reducer) { return reducer.*(&ReducerAccess::div_factor_); }
+
+  static Layout layout(Reducer& reducer) {
+    const std::lock_guard lock(reducer.*(&ReducerAccess::mutex_));
+    Layout layout;
+    for (const auto& bucket : reducer.*(&ReducerAccess::buckets_)) {
+      layout.push_back(bucket.variable_indices);
+    }
+    return layout;
+  }
+
+  static void set_layout(Reducer& reducer, Layout layout) {
+    const std::lock_guard lock(reducer.*(&ReducerAccess::mutex_));
+    reducer.initialize_buckets(std::move(layout));
+  }
+
+  // Whether the last bucket has left, and the reducer has yet to collect the results.
+  static bool is_finishing(Reducer& reducer) {
+    const std::lock_guard lock(reducer.*(&ReducerAccess::mutex_));
+    return reducer.*(&ReducerAccess::require_finalize_) &&
+           reducer.*(&ReducerAccess::next_bucket_) == (reducer.*(&ReducerAccess::buckets_)).size();
+  }
+};
+
+class AfterGradient final : public torch::autograd::FunctionPostHook {
+ public:
+  using Variables = torch::autograd::variable_list;
+
+  explicit AfterGradient(std::function<void()> action) : action_(std::move(action)) {}
+
+  Variables operator()(const Variables& outputs, const Variables& /*inputs*/) override {
+    action_();
+    return outputs;
+  }
+
+ private:
+  const std::function<void()> action_;
+};
+
+// While it lives, calls `callback` at the end of each backward pass in which the reducer reduced
+// its buckets, once the gradients are final. Every rank gets there at the same place among its
+// collectives, which is not so of a forward pass: one rank may run those alone.
+class StepWatch {
+ public:
+  StepWatch(const std::shared_ptr<c10d::Reducer>& reducer, py::function callback)
+      : callback_(new py::function(std::move(callback)), [](const py::function* function) {
+          const py::gil_scoped_acquire gil;
+          delete function;
+        }) {
+    const auto call = [weak = std::weak_ptr(callback_)] {
+      const py::gil_scoped_acquire gil;
+      if (const auto function = weak.lock()) (*function)();
+    };
+    // The reducer's hook comes first, and on the last gradient queues its own callback.
+    const auto check = [call, weak = std::weak_ptr(reducer)] {
+      const auto watched = weak.lock();
+      if (!watched || !ReducerAccess::is_finishing(*watched)) return;
+      torch::autograd::Engine::get_default_engine().queue_callback(call);
+    };
+    for (const at::Tensor& parameter : ReducerAccess::parameters(*reducer)) {
+      Node node = torch::autograd::impl::grad_accumulator(parameter);
+      if (!node) continue;  // It was frozen after DDP was made.
+      const std::uintptr_t key = node->add_post_hook(std::make_unique<AfterGradient>(check));
+      hooks_.emplace_back(std::move(node), key);
+    }
+  }
+  StepWatch(const StepWatch&) = delete;
+  StepWatch& operator=(const StepWatch&) = delete;
+  ~StepWatch() {
+    for (const auto& [node, key] : hooks_) node->del_post_hook(key);
+  }
+
+ private:
+  // The kind of pointer differs between versions of torch.
+  using Node = decltype(torch::autograd::impl::grad_accumulator(at::Tensor()));
+
+  std::shared_ptr<py::function> callback_;
+  std::vector<std::pair<Node, std::uintptr_t>> hooks_;
+};
+
+void set_compression(c10d::Reducer& reducer, c10::intrusive_ptr<c10d::ProcessGroup> group,
+                     Compression compression) {
+  if (compression != Compression::kNone) {
+    group = c10::make_intrusive<GradientGroup>(std::move(group), compression);
+  }
+  reducer.update_process_group(std::move(group));
+}
+
+}  // namespace
+
+void define_reducer_functions(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> no_gil;
+  py::enum_<Compression>(module, "Compression", py::module_local())
+      .value("none", Compression::kNone)
+      .value("fp16", Compression::kFloat16)
+      .value("bf16", Compression::kBFloat16);
+  module.def("set_compression", set_compression, no_gil);
+  module.def("parameters", ReducerAccess::parameters);
+  module.def("sparse", ReducerAccess::sparse);
+  module.def("divisor", ReducerAccess::divisor);
+  module.def("layout", ReducerAccess::layout, no_gil);
+  module.def("set_layout", ReducerAccess::set_layout, no_gil);
+  py::class_<StepWatch>(module, "StepWatch")
+      .def(py::init<const std::shared_ptr<c10d::Reducer>&, py::function>());
+}
+
+}  // namespace accl::torch_adapter
