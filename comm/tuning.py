@@ -1,5 +1,6 @@
 """Rules that overrule the cost model while a group runs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -105,12 +106,16 @@ def neighbours(rule: Rule, candidates: Sequence[Candidate], algorithms: int = 3)
     `candidates` are those for the calls that it covers, and the first few are its rivals.
     """
     own = next((one for one in candidates if one.algorithm == rule.algorithm), candidates[0])
+    # Those that the model cannot tell apart are mostly one plan, as all are between two hosts.
+    times = [one.seconds for one in candidates]
+    rivals = sorted(candidates, key=lambda one: candidates[times.index(one.seconds)] is not one)
     steps = [
         replace(rule, algorithm=one.algorithm, slice_bytes=None, channels=None)
-        for one in candidates[: algorithms + 1]
+        for one in rivals[: algorithms + 1]
         if one is not own
     ]
-    size, channels = rule.slice_bytes or own.slice_bytes, rule.channels or own.channels
+    size = 1 << round(math.log2(rule.slice_bytes or own.slice_bytes))
+    channels = rule.channels or own.channels
     steps += [
         replace(rule, slice_bytes=step)
         for step in (size // 2, size * 2)

@@ -26,7 +26,7 @@ class Cell:
     seconds: float  # Of a call by default: modelled, then guessed, then measured.
     guessed_from: tuple[bool, float] = (True, math.inf)  # Another collective, and how far away.
     verdict: Verdict | None = None  # None until it has been searched.
-    calm_passes: int = 0  # Whole searches in a row that found nothing better.
+    calm_passes: int = 0  # Whole searches in a row that ended at `best`.
     tried: set[Rule] = field(default_factory=set)
 
     @property

@@ -4,11 +4,13 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from accl.tune.cells import SHORT_BYTES, Cell, share_of_first
 from accl.tune.contest import FEWEST_PAIRS, Contest, OutOfTimeError, Verdict
 from accl.tune.probe import Case, Stopwatch
 from accl.tuning import (
+    CONNECTIONS,
     LEAST_SLICE_BYTES,
     MOST_SLICE_BYTES,
     SOCKET_BUFFER_BYTES,
@@ -38,7 +40,7 @@ class Search:
 
     def run(self) -> None:
         for _ in range(MOST_PASSES):
-            waiting = [cell for cell in self.cells if cell.calm_passes < 2]
+            waiting = [cell for cell in self.cells if cell.calm_passes < 3]
             while waiting:
                 share = share_of_first(waiting, self._left(), self.least_sample)
                 cell = waiting.pop(0)
@@ -99,7 +101,7 @@ class Search:
         # A proof may overrun the share: it is the only way to gain from the time spent.
         leader, is_whole = self._climb(cell, contest, until - 2 * FEWEST_PAIRS * contest.cost)
         if leader not in (cell.best, cell.default) and self._prove(cell, contest, leader):
-            cell.calm_passes = 0
+            cell.calm_passes = int(is_whole)
             return
         cell.calm_passes += is_whole
         cell.verdict = cell.verdict or Verdict(contest.seconds, contest.seconds, won=False)
@@ -107,8 +109,12 @@ class Search:
     def _climb(self, cell: Cell, contest: Contest, until: float) -> tuple[Rule, bool]:
         """The leader, and whether there was time to try all its neighbours."""
         candidates = self.watch.candidates(contest.case)
+        # Once a search has found nothing more nearby, the next looks further.
+        steps_from = partial(
+            _steps, candidates=candidates, case=contest.case, reach=1 + cell.calm_passes
+        )
         leader, seen = cell.best, {cell.best}
-        rivals = [*self._hints(cell, candidates), *_steps(leader, candidates, contest.case)]
+        rivals = [*self._hints(cell, candidates), *steps_from(leader)]
         while rivals := [rule for rule in dict.fromkeys(rivals) if rule not in seen]:
             # What an earlier pass had no time for comes first.
             rivals.sort(key=cell.tried.__contains__)
@@ -119,7 +125,7 @@ class Search:
             seen.update(field)
             cell.tried.update(field)
             if (winner := contest.race(leader, field, until)) != leader:
-                leader, rivals = winner, _steps(winner, candidates, contest.case)
+                leader, rivals = winner, steps_from(winner)
         return leader, True
 
     def _hints(self, cell: Cell, candidates: Sequence[Candidate]) -> list[Rule]:
@@ -156,32 +162,44 @@ class Search:
         return True
 
 
-def _steps(rule: Rule, candidates: Sequence[Candidate], case: Case) -> list[Rule]:
+def _steps(rule: Rule, candidates: Sequence[Candidate], case: Case, reach: int) -> list[Rule]:
     """The rule's neighbours and some longer strides, less those that would run the case alike."""
     own = next((one for one in candidates if one.algorithm == rule.algorithm), candidates[0])
     size = min(rule.slice_bytes or own.slice_bytes, case.nbytes)
+    # From the slice that this case really has, which is at most its block.
+    near = neighbours(rule, [replace(one, slice_bytes=size) for one in candidates], 3 * reach)
+    level = 1 << round(math.log2(size))
     strides = [
         replace(rule, slice_bytes=stride)
-        for stride in (size * 4, size // 4, size * 16, size // 16)
+        for stride in (level * 4, level // 4, level * 16, level // 16)
         if LEAST_SLICE_BYTES <= stride <= min(MOST_SLICE_BYTES, 2 * case.nbytes)
     ]
-    # From the slice that this case really has, which is at most its block.
-    near = neighbours(rule, [replace(one, slice_bytes=size) for one in candidates])
-    steps = []
-    for step in (*near, *strides):
-        if step.socket_buffer_bytes != rule.socket_buffer_bytes:
-            continue
-        if step.algorithm == candidates[0].algorithm:
-            step = replace(step, algorithm=None)
-        if step.algorithm == rule.algorithm:
-            slices = math.ceil(case.nbytes / (step.slice_bytes or own.slice_bytes))
-            depths = (step.channels or own.channels, rule.channels or own.channels)
-            if step.slice_bytes != rule.slice_bytes and slices == 1 and size == case.nbytes:
-                continue
-            if step.channels != rule.channels and not own.in_kernel and slices <= min(depths):
-                continue
+    if own.uses_tcp:
+        strides += [replace(rule, connections=count) for count in (CONNECTIONS[0], CONNECTIONS[-2])]
+    if reach > 1:  # Two knobs at once, since each may gain nothing without the other.
+        sizes = {step.slice_bytes for step in (rule, *near, *strides)}
+        strides += [
+            replace(step, slice_bytes=other)
+            for step in near
+            if step.algorithm != rule.algorithm or step.channels != rule.channels
+            for other in sorted(filter(None, sizes))
+            if other <= case.nbytes
+        ]
+
+    def differs(step: Rule) -> bool:
+        if step.algorithm != rule.algorithm:
+            return True
+        slices = math.ceil(case.nbytes / (step.slice_bytes or own.slice_bytes))
+        depth = min(step.channels or own.channels, rule.channels or own.channels)
+        return (
+            (step.slice_bytes != rule.slice_bytes and (slices > 1 or size < case.nbytes))
+            or (step.channels != rule.channels and (own.in_kernel or slices > depth))
             # Short messages go beside the notes, on no data connection.
-            if step.connections != rule.connections and case.nbytes < SHORT_BYTES:
-                continue
-        steps.append(step)
-    return steps
+            or (step.connections != rule.connections and case.nbytes >= SHORT_BYTES)
+        )
+
+    usual = candidates[0].algorithm
+    steps = (
+        replace(one, algorithm=None) if one.algorithm == usual else one for one in near + strides
+    )
+    return list(filter(differs, steps))
