@@ -3,21 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from accl import tuning
 from accl.bench.elements import Element, narrowed
 
-COLLECTIVES = (
-    "all_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-    "all_to_all",
-    "all_to_all_v",
-    "sendrecv",
-    "barrier",
-)
+COLLECTIVES = (*tuning.COLLECTIVES, "all_to_all_v", "sendrecv", "barrier")
 REDUCING = ("all_reduce", "reduce_scatter", "reduce")
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 IN_BLOCKS = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")

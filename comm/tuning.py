@@ -13,9 +13,9 @@ COLLECTIVES = (
     "reduce_scatter",
     "broadcast",
     "reduce",
-    "all_to_all",
     "gather",
     "scatter",
+    "all_to_all",
 )
 LEAST_SLICE_BYTES = 4096
 MOST_SLICE_BYTES = 16 << 20  # No slot gains from more.

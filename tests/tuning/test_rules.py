@@ -195,6 +195,42 @@ def test_rules_stay_within_the_settings_and_keep_integer_averages_exact(placed):
     assert ranks.run(sums_under_every_name, {"ACCL_ALGO": "ring"})[0][1] == ["flat:ring"]
 
 
+def staging_touched(me):
+    def mebibytes():
+        return int(re.search(r"RssShmem:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    comm, array, grown = world(me), np.zeros(4 << 20, "float32"), []
+    for slice_bytes, channels in ((1 << 19, 1), (4 << 20, 1), (1 << 19, 16)):
+        comm.set_rules([Rule(algorithm="direct", slice_bytes=slice_bytes, channels=channels)])
+        before = mebibytes()
+        comm.all_reduce(array)
+        grown.append(mebibytes() - before)
+    return grown
+
+
+def test_slices_and_channels_decide_how_much_staging_a_call_uses():
+    with Ranks(2) as ranks:
+        one_small, one_large, many_small = ranks.run(staging_touched)[0]
+    assert one_small < 1.5 and one_large > 3 and many_small > 5
+
+
+def compress_under_every_name(me):
+    comm, errors = world(me), []
+    values = np.random.default_rng(1).uniform(1, 2, 300_001).astype("float32")
+    for turn, candidate in enumerate(comm.candidates("all_reduce", values.nbytes)):
+        rule = Rule(algorithm=candidate.algorithm, slice_bytes=9000 << turn, channels=1 + turn)
+        comm.set_rules([rule])
+        total = values.copy()
+        comm.all_reduce(total, compression=("bf16", "fp16")[turn % 2])
+        errors.append(float(abs(total / (3 * values) - 1).max()))
+    comm.set_rules([])
+    return errors
+
+
+def test_no_rule_breaks_compression_or_turns_it_off(placed):
+    assert all(1e-5 < error < 0.02 for error in placed("aab").run(compress_under_every_name)[0])
+
+
 def data_sockets():
     """The send buffer of each TCP connection that this process has."""
     sizes = []
