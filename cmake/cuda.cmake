@@ -2,6 +2,7 @@
 # used, so nothing is linked: the kernels are embedded as one image for all architectures.
 option(ACCL_WITH_CUDA "Build for GPUs if nvcc is found" ON)
 set(ACCL_CUDA_ARCHITECTURES "" CACHE STRING "As 80;90. Empty: all that nvcc supports, from V100 on")
+option(ACCL_OPTIMIZE_KERNELS "Off compiles slow kernels quickly, where no GPU will run them" ON)
 
 if(ACCL_WITH_CUDA)
   find_program(ACCL_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -39,6 +40,11 @@ endforeach()
 # PTX too, for GPUs newer than the toolkit.
 list(GET architectures -1 newest)
 list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
+
+execute_process(COMMAND ${ACCL_NVCC} --help OUTPUT_VARIABLE nvcc_options)
+if(NOT ACCL_OPTIMIZE_KERNELS AND nvcc_options MATCHES "--Ofast-compile")
+  list(APPEND targets --Ofast-compile=max)
+endif()
 
 set(image ${PROJECT_BINARY_DIR}/kernels.fatbin)
 add_custom_command(

@@ -51,7 +51,9 @@ def test_the_last_commit_installs_from_git(tmp_path):
         pytest.skip("needs a git checkout")
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     result = install_and_use(
-        f"git+{ROOT.as_uri()}@{commit}", tmp_path, "-DACCL_CUDA_ARCHITECTURES=90"
+        f"git+{ROOT.as_uri()}@{commit}",
+        tmp_path,
+        "-DACCL_CUDA_ARCHITECTURES=90 -DACCL_OPTIMIZE_KERNELS=OFF",
     )
     assert result == ["1.0", str(shutil.which("nvcc") is not None)]
 

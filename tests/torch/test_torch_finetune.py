@@ -27,7 +27,8 @@ def finetune(folder, backend, parallel, *options, timeout):
     command += [f"--backend={backend}", f"--parallel={parallel}", f"--losses={losses}", *options]
     with subprocess.Popen(
         command,
-        env={**os.environ, **LOOPBACK},
+        # Without huge pages, much of a step goes on page faults.
+        env={**os.environ, **LOOPBACK, "THP_MEM_ALLOC_ENABLE": "1"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -41,14 +42,17 @@ def finetune(folder, backend, parallel, *options, timeout):
     return json.loads(losses.read_text())
 
 
+@pytest.fixture(scope="module")
+def gloo_losses(tmp_path_factory):
+    """They are the same with FSDP2."""
+    return finetune(tmp_path_factory.mktemp("gloo"), "gloo", "ddp", "--steps=6", timeout=600)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
-def test_pretrained_losses_match_gloo(tmp_path, parallel):
-    ours, theirs = (
-        finetune(tmp_path, backend, parallel, "--steps=6", timeout=600)
-        for backend in ("accl", "gloo")
-    )
-    assert ours == pytest.approx(theirs, rel=1e-6)
+def test_pretrained_losses_match_gloo(tmp_path, gloo_losses, parallel):
+    ours = finetune(tmp_path, "accl", parallel, "--steps=6", timeout=600)
+    assert ours == pytest.approx(gloo_losses, rel=1e-6)
     assert ours[0] < 6  # Random weights would give 11.
     assert sum(ours[3:]) < sum(ours[:3])
 

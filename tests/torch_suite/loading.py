@@ -19,7 +19,9 @@ import torch
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
 # The reasons for skipping that say only which of torch's own backends have a feature.
-NAME_GATE = re.compile(r"^Only (MPI|NCCL|Gloo)|^NCCL .* Only$|^GLOO Batch", re.IGNORECASE)
+NAME_GATE = re.compile(
+    r"(?i)^only (mpi|nccl|gloo)|^nccl .* only$|^gloo batch|only supported on mpi"
+)
 GPU_GATES = ("skip_if_lt_x_gpu", "nccl_skip_if_lt_x_gpu", "require_n_gpus_for_nccl_backend")
 
 
