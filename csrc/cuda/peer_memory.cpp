@@ -5,6 +5,8 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -18,9 +20,12 @@ namespace {
 constexpr std::size_t kBytes = round_up(PeerMemory::page_offset(kPages), 2 * kMiB);
 
 // Threads of one process address each other's allocations directly, and so must keep them alive.
+// Other processes cannot, and CUDA forbids freeing what they still map. So an allocation that they
+// have been offered is never freed, but serves this process's next rank on that GPU.
 class Allocation {
  public:
   static std::shared_ptr<Allocation> make(const Device& device) {
+    if (std::shared_ptr<Allocation> spare = find_spare(device)) return spare;
     CUdeviceptr address = 0;
     if (driver().cuMemAlloc(&address, kBytes) != CUDA_SUCCESS) return nullptr;
     auto allocation = std::make_shared<Allocation>(device, address);
@@ -45,9 +50,26 @@ class Allocation {
     driver().cuMemFree(address_);
   }
 
+  static void keep_for_good(const std::shared_ptr<Allocation>& allocation) {
+    const std::scoped_lock lock(mutex());
+    kept().insert(allocation);
+  }
+
   CUdeviceptr address() const { return address_; }
+  // In turn, so that a peer that is late to give up a group finds its page long out of use.
+  int next_page() { return std::exchange(next_page_, (next_page_ + 1) % kPages); }
 
  private:
+  static std::shared_ptr<Allocation> find_spare(const Device& device) {
+    const std::scoped_lock lock(mutex());
+    const auto spare = std::ranges::find_if(
+        kept(), [&](const auto& one) { return one.use_count() == 1 && &one->device_ == &device; });
+    return spare == kept().end() ? nullptr : *spare;
+  }
+  static std::set<std::shared_ptr<Allocation>>& kept() {
+    static auto& kept = *new std::set<std::shared_ptr<Allocation>>;
+    return kept;
+  }
   static std::mutex& mutex() {
     static std::mutex mutex;
     return mutex;
@@ -59,6 +81,7 @@ class Allocation {
 
   const Device& device_;
   CUdeviceptr address_;
+  int next_page_ = 0;
 };
 
 class Import {
@@ -132,12 +155,10 @@ class DeviceMemory final : public PeerMemory {
     return Fd::try_open([&] { return number; });
   }
 
-  // In turn, so that a peer that is late to give up a group finds its page long out of use.
   std::shared_ptr<const int> take_page() override {
     const RelaxedCapture relaxed;
     for (int tried = 0; tried < kPages; ++tried) {
-      const int number = next_page_;
-      next_page_ = (next_page_ + 1) % kPages;
+      const int number = allocation_->next_page();
       if (!pages_[number].expired()) continue;
       zero(page_offset(number), sizeof(Page));
       auto page = std::make_shared<const int>(number);
@@ -150,6 +171,8 @@ class DeviceMemory final : public PeerMemory {
   std::shared_ptr<const std::uint64_t> import(const Export& memory) override {
     const RelaxedCapture relaxed;
     forget_imports();
+    // Ranks map each other's memory, so that process is mapping ours.
+    if (memory.process != process_) Allocation::keep_for_good(allocation_);
     const auto known =
         std::ranges::find_if(imports_, [&](const Import& one) { return one.is_of(memory); });
     if (known != imports_.end()) return known->address();
@@ -228,7 +251,6 @@ class DeviceMemory final : public PeerMemory {
   Stream stream_;
   Export exported_;
   std::array<std::weak_ptr<const int>, kPages> pages_;
-  int next_page_ = 0;
   std::list<Import> imports_;
   std::map<std::vector<std::uint64_t>, Shelf> shelves_;
   std::size_t shelved_bytes_ = 0;

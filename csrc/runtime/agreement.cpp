@@ -21,10 +21,15 @@ std::uint64_t message_tag(const Call& call, std::uint64_t number, std::uint32_t 
   return hash_of(call.signature.hash(), call.lane(), number, slice, channel, bytes);
 }
 
-Agreement::Agreement(Group& group, const Call& call, std::uint64_t number, const Tally& own,
-                     bool between_hosts)
-    : group_(group), call_(call), number_(number), between_hosts_(between_hosts), total_(own) {
-  post(group.marks(group.rank(), call.lane()).notices);
+Agreement::Agreement(Group& group, Operation& operation, const Tally& own, bool between_hosts)
+    : group_(group),
+      operation_(operation),
+      call_(*operation.call()),
+      number_(++group.history(call_.lane()).number),
+      between_hosts_(between_hosts),
+      total_(own) {
+  group.history(call_.lane()).signature = call_.signature;
+  post(group.marks(group.rank(), call_.lane()).notices);
   if (between_hosts && group.local_index() == 0) open_edges();
 }
 
@@ -100,19 +105,26 @@ void Agreement::climb() {
   }
 }
 
+void Agreement::read_total() {
+  const Notice& totals =
+      group_.marks(group_.local_ranks().front(), call_.lane()).totals[number_ % 2];
+  if (totals.call.load(std::memory_order_acquire) != number_) return;
+  total_ = totals.tally;
+  stage_ = Stage::kReached;
+}
+
 bool Agreement::advance() {
   const Stage before = stage_;
   if (stage_ == Stage::kReading) read_notices();
-  if (stage_ == Stage::kReading || stage_ == Stage::kReached) return stage_ != before;
-  if (!edges_.empty()) {
-    climb();
-  } else {
-    const Notice& totals =
-        group_.marks(group_.local_ranks().front(), call_.lane()).totals[number_ % 2];
-    if (totals.call.load(std::memory_order_acquire) == number_) {
-      total_ = totals.tally;
-      stage_ = Stage::kReached;
+  if (stage_ != Stage::kReading && stage_ != Stage::kReached) {
+    if (edges_.empty()) {
+      read_total();
+    } else {
+      climb();
     }
+  }
+  if ((disagrees_ || (reached() && !agreed())) && !std::exchange(operation_.disputed, true)) {
+    group_.health().dispute(operation_, !disagrees_);
   }
   return stage_ != before;
 }

@@ -9,6 +9,7 @@
 namespace accl::runtime {
 
 class Group;
+class Operation;
 
 // Finds out whether all ranks are making the same call, and sums their tallies.
 //
@@ -18,15 +19,16 @@ class Group;
 // binary tree with two roots.
 class Agreement {
  public:
-  Agreement(Group& group, const Call& call, std::uint64_t number, const Tally& own,
-            bool between_hosts);
+  // Gives the collective its number.
+  Agreement(Group& group, Operation& operation, const Tally& own, bool between_hosts);
 
-  // Returns whether anything moved.
+  // Returns whether anything moved. Tells Health once ranks are known to disagree.
   bool advance();
 
+  std::uint64_t number() const { return number_; }
   bool host_agrees() const { return stage_ > Stage::kReading; }
-  bool host_disagrees() const { return disagrees_; }
   bool reached() const { return stage_ == Stage::kReached; }
+  bool agreed() const { return reached() && total_.balance == 0; }
   const Tally& total() const { return total_; }
   bool awaits(transport::PeerId peer) const;
 
@@ -43,9 +45,11 @@ class Agreement {
   void open_edges();
   void send(Edge& edge);
   void climb();
+  void read_total();
   void post(std::array<Notice, 2>& notices);
 
   Group& group_;
+  Operation& operation_;
   const Call& call_;
   std::uint64_t number_;
   bool between_hosts_;

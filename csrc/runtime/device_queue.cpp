@@ -17,7 +17,10 @@ constexpr auto kQuarantine = std::chrono::milliseconds(1000);
 void DeviceQueue::add(std::uint32_t call, DeviceJob job) {
   Group& group = *job.group;
   job.rejections_before = group.rejections();
-  if (group.failed()) end_with_error(job);
+  if (group.failed()) {
+    group.report_late_cuda_call();
+    end_with_error(job);
+  }
   jobs_.emplace(call, std::move(job));
   count_ = jobs_.size();
 }
@@ -98,9 +101,22 @@ bool DeviceQueue::begin(DeviceJob& job) {
   return true;
 }
 
+void DeviceQueue::watch_held(const Group& group) {
+  const Config& config = group.config();
+  const Clock::time_point now = Clock::now();
+  if (!held_until_)
+    held_until_ = now + (config.timeout < kNoTimeout ? config.timeout : kLastResort);
+  if (now < *held_until_ || !config.on_held) return;
+  held_until_ = Clock::time_point::max();
+  config.on_held();
+}
+
 // Lets a failed call's stream run to its end. Returns whether the ring can go to the next call.
 bool DeviceQueue::release(const DeviceJob& job) {
-  if (job.group->holds_streams()) return false;
+  if (job.group->holds_streams()) {
+    watch_held(*job.group);
+    return false;
+  }
   if (job.slices == 0) return logged_call_has_ended(gates_);
   if (!failed_at_) failed_at_ = Clock::now();
   write_gate(gates_.may_copy_out, job.slices);
@@ -137,6 +153,7 @@ void DeviceQueue::reset() {
   count_ = jobs_.size();
   current_ = 0;
   failed_at_.reset();
+  held_until_.reset();
   if (completion) completion->finish(*group);
 }
 

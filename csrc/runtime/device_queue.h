@@ -55,6 +55,7 @@ class DeviceQueue {
   std::uint32_t next_announced() const;
   bool is_announced(std::uint32_t call) const;
   bool begin(DeviceJob& job);
+  void watch_held(const Group& group);
   bool release(const DeviceJob& job);
   void reset();
 
@@ -63,6 +64,7 @@ class DeviceQueue {
   std::uint32_t current_ = 0;
   bool started_ = false;
   std::optional<Clock::time_point> failed_at_;
+  std::optional<Clock::time_point> held_until_;
   std::uint32_t ended_ = 0;
   std::atomic<std::size_t> count_{0};
   std::atomic<bool> spoiled_{false};

@@ -54,6 +54,7 @@ class Endpoint final : private Engine::Machine {
   DeviceQueue& device_queue() { return device_queue_; }
   std::vector<const std::byte*>& reduce_inputs() { return reduce_inputs_; }
   void add(const std::shared_ptr<Group>& group);
+  const std::vector<std::shared_ptr<Group>>& groups() const { return groups_; }
   // The pool is never waited for, since ranks may run their groups in different orders.
   bool borrow_pool() { return !std::exchange(pool_lent_, true); }
   void return_pool() { pool_lent_ = false; }

@@ -34,7 +34,7 @@ bool Escort::advance_rounds() {
     return group_.marks(rank, Lane::kDevice).signals[0].reached(number_, run_) || has_retired(rank);
   };
   // A neighbour that has failed may have put its slots to another use under us.
-  if (met_ < run_ && agreed() && std::ranges::all_of(group_.local_ranks(), has_run) &&
+  if (met_ < run_ && agreement_->agreed() && std::ranges::all_of(group_.local_ranks(), has_run) &&
       !group_.neighbour_failed()) {
     write_gate(gates.may_copy_in, ++met_);
     write_gate(gates.may_copy_out, met_ + 1);
@@ -46,22 +46,15 @@ bool Escort::advance_rounds() {
 bool Escort::advance() {
   bool progressed = !agreement_;
   if (!agreement_) {
-    LaneHistory& history = group_.history(Lane::kDevice);
-    number_ = ++history.number;
-    history.signature = call_.signature;
-    agreement_.emplace(group_, call_, number_, Tally{call_.balance, 0}, false);
+    number_ = agreement_.emplace(group_, *this, Tally{call_.balance, 0}, false).number();
   }
   progressed |= agreement_->advance();
-  if (!disputed && (agreement_->host_disagrees() || (agreement_->reached() && !agreed()))) {
-    disputed = true;
-    group_.health().dispute(*this, !agreement_->host_disagrees());
-  }
   if (rounds_ != 0) {
     progressed |= advance_rounds();
   } else {
     // A rank may exit as soon as its stream is done, before its CPU has posted a notice. A kernel
     // ends only if its peers' greetings agreed.
-    finished = (agreed() || !group_.departures().empty()) &&
+    finished = (agreement_->agreed() || !group_.departures().empty()) &&
                logged_call_has_ended(group_.endpoint().gates());
   }
   if (finished) group_.marks(group_.rank(), Lane::kDevice).retired.set(number_ + 1, 0);

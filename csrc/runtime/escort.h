@@ -23,7 +23,6 @@ class Escort final : public Operation {
   const Call* call() const override { return &call_; }
 
  private:
-  bool agreed() const { return agreement_->reached() && agreement_->total().balance == 0; }
   bool has_retired(int rank) const;
   bool advance_rounds();
 

@@ -38,10 +38,7 @@ std::string Executor::describe() const {
 }
 
 void Executor::begin() {
-  LaneHistory& history = group_.history(call_.lane());
-  number_ = ++history.number;
-  history.signature = call_.signature;
-  follows_single_slice_ = std::exchange(history.was_single_slice, false);
+  follows_single_slice_ = std::exchange(group_.history(call_.lane()).was_single_slice, false);
 
   if (call_.knobs.connections != 0 || call_.knobs.socket_buffer_bytes != 0) {
     tune_links(group_, call_.knobs);
@@ -49,8 +46,9 @@ void Executor::begin() {
   const bool wants = wants_pool(group_, call_);
   holds_pool_ = wants && group_.endpoint().borrow_pool();
   const bool data_shows_agreement = call_.plan->hears_all_hosts && call_.block_bytes != 0 && !wants;
-  agreement_.emplace(group_, call_, number_, Tally{call_.balance, holds_pool_ ? 0U : 1U},
+  agreement_.emplace(group_, *this, Tally{call_.balance, holds_pool_ ? 0U : 1U},
                      group_.topology().host_count() > 1 && !data_shows_agreement);
+  number_ = agreement_->number();
   just_begun_ = true;
 }
 
@@ -163,12 +161,11 @@ bool Executor::run_steps(std::uint32_t slice) {
   return flight.step != first;
 }
 
-bool Executor::agreed() const { return agreement_->reached() && agreement_->total().balance == 0; }
-
 // The last slice releases the stream, so it waits for everything that could still fail the call.
 bool Executor::open_to_device(std::uint32_t slice) {
   if (slice == admitted_ || flight_of(slice).step < call_.plan->steps.size()) return false;
-  if (slice + 1 == layout_->slicing().slices && !(agreed() && slots_are_sound())) return false;
+  if (slice + 1 == layout_->slicing().slices && !(agreement_->agreed() && slots_are_sound()))
+    return false;
   write_gate(group_.endpoint().gates().may_copy_in, ++opened_);
   return true;
 }
@@ -183,7 +180,7 @@ bool Executor::retire() {
   cuda::Gates& gates = group_.endpoint().gates();
   if (on_device_ && read_gate(gates.copied_in) <= retired_) return false;
   const bool last = retired_ + 1 == layout_->slicing().slices;
-  if (last && !(agreed() && slots_are_sound())) return false;
+  if (last && !(agreement_->agreed() && slots_are_sound())) return false;
   ++retired_;
   // The next call's zero stands for every slice of this one, however many a peer has.
   group_.marks(group_.rank(), call_.lane())
@@ -206,10 +203,6 @@ bool Executor::advance() {
   bool progressed = std::exchange(just_begun_, false);
   // A first slice is staged before any notice is read, so that those misses overlap the copy.
   if (!progressed) progressed = agreement_->advance();
-  if (!disputed && (agreement_->host_disagrees() || (agreement_->reached() && !agreed()))) {
-    disputed = true;
-    group_.health().dispute(*this, !agreement_->host_disagrees());
-  }
   if (layout_ || choose_layout()) {
     // Only the oldest slice that can move does, so that its results go on before more are made.
     bool ran = false;

@@ -40,7 +40,6 @@ class Executor final : public Operation {
   bool retire();
   bool can_finish() const;
   bool host_has_retired(std::uint64_t number, std::uint32_t slices) const;
-  bool agreed() const;
   bool slots_are_sound() const;
   Flight& flight_of(std::uint32_t slice) { return flights_[slice % layout_->slicing().depth]; }
 

@@ -1,10 +1,9 @@
 #include "runtime/gpu_direct.h"
 
-#include <thread>
-
 #include "base/settings.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/peer_setup.h"
 
 namespace accl::runtime {
 namespace {
@@ -17,12 +16,9 @@ std::byte* slots_of(const PeerMemory& memory) {
   return reinterpret_cast<std::byte*>(memory.exported().address);
 }
 
-// Its work may be queued behind a stream that waits for this very rank.
-void await_idle(const PeerMemory& memory) {
-  const Clock::time_point deadline = Clock::now() + std::chrono::seconds(10);
-  while (!memory.is_idle()) {
-    if (Clock::now() > deadline) fail(ErrorCode::kTimeout, "the GPU is too busy to be checked");
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+void await_check(const PeerMemory& memory) {
+  if (!await_idle([&] { return memory.is_idle(); }, std::chrono::seconds(10))) {
+    fail(ErrorCode::kTimeout, "the GPU is too busy to be checked");
   }
 }
 
@@ -38,12 +34,12 @@ void set_up_gpu_direct(Endpoint& endpoint, cuda::Feeder& feeder) {
   PeerMemory* memory = feeder.peer_memory(endpoint.card().process);
   if (memory == nullptr) return;
   const auto load = [memory](const std::byte* source, std::span<std::uint64_t> words) {
-    await_idle(*memory);
+    await_check(*memory);
     memory->read(reinterpret_cast<std::uint64_t>(source), words);
   };
   const auto store = [memory](std::byte* target, std::span<const std::uint64_t> words) {
     memory->write({reinterpret_cast<std::uint64_t>(target), words});
-    await_idle(*memory);
+    await_check(*memory);
   };
   const Fd dma_buf = memory->export_slots();
   endpoint.feeding().has_gpu_direct = endpoint.network().expose_gpu(

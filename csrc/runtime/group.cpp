@@ -55,10 +55,16 @@ bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milli
 void Group::abort(const std::string& reason) {
   endpoint_.run([&] {
     const std::string who = cards_.empty() ? "this rank" : describe(rank_);
-    fail(Error(ErrorCode::kAborted,
-               concat("group \"", config_.name, "\" was aborted by ", who,
-                      reason.empty() ? "" : ": ", reason),
-               {rank_}),
+    std::string text = concat("group \"", config_.name, "\" was aborted by ", who,
+                              reason.empty() ? "" : ": ", reason);
+    // A reason often quotes the start of the error that led to it.
+    constexpr std::size_t kQuoted = 32;
+    const Finding trouble = health_.blame().trouble_of(rank_);
+    if (reason.find(trouble.text.substr(0, kQuoted)) == std::string::npos) {
+      text += ", after this error: " + trouble.text;
+    }
+    fail(Error(ErrorCode::kAborted, text,
+               trouble.ranks.empty() ? std::vector{rank_} : trouble.ranks),
          true);
     give_up();
   });
@@ -274,12 +280,22 @@ void Group::fail(const Error& error, bool by_own_wish) {
   if (failed_) return;
   if (board_) board_->failed(local_index()) = true;
   health_.announce(error);
+  for (const auto& other : endpoint_.groups()) {
+    if (by_own_wish || other.get() == this || other->failed_ || !other->topology_) continue;
+    other->health_.blame().share_trouble(*this, error);
+  }
   if (!by_own_wish && !formed_ && config_.on_failure) {
     // The callback may end the process, so the news goes out first.
     endpoint_.flush_briefly();
-    config_.on_failure(error, endpoint_.device_queue().holds(*this));
+    const bool on_stream = endpoint_.device_queue().holds(*this);
+    config_.on_failure(error, on_stream);
+    if (!on_stream) unheard_on_stream_ = error;
   }
   end_calls(std::make_exception_ptr(error));
+}
+
+void Group::report_late_cuda_call() {
+  if (const auto error = std::exchange(unheard_on_stream_, {})) config_.on_failure(*error, true);
 }
 
 void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) {
@@ -293,7 +309,9 @@ void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) 
   try {
     if (Postbox::takes(note)) {
       postbox_->on_note(*from, note);
-    } else if (!failed_ && !reported_) {
+    } else if (failed_) {
+      health_.repeat_failure(*from, note);
+    } else if (!reported_) {
       health_.on_note(*from, note);
     }
   } catch (const Error& error) {

@@ -115,6 +115,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool holds_streams() const { return config_.holds_streams && !given_up_; }
   // Ends every call with `error`, here and on the other ranks. Only the first failure counts.
   void fail(const Error& error, bool by_own_wish = false);
+  // For a CUDA call that was on its way here when the group failed. Its caller saw no error.
+  void report_late_cuda_call();
 
   void on_control(transport::PeerId peer, std::span<const std::byte> note) override;
   void on_departure(transport::PeerId peer, const std::string& loss) override;
@@ -172,6 +174,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::optional<Error> reported_;  // A failure heard inside the messenger, which we act on outside.
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
+  std::optional<Error> unheard_on_stream_;
   bool closed_ = false;
   bool given_up_ = false;  // By abort() or close().
 };

@@ -1,17 +1,12 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <map>
-#include <optional>
 #include <set>
 #include <span>
 #include <string>
-#include <vector>
 
-#include "base/wire.h"
+#include "runtime/blame.h"
 #include "runtime/operation.h"
-#include "runtime/verdict.h"
+#include "runtime/survey.h"
 
 namespace accl::runtime {
 
@@ -19,14 +14,13 @@ class Group;
 
 // Turns a stalled call into an error or a warning that names the rank at fault.
 //
-// A rank whose collective has stood still for a second asks rank 0, which surveys all ranks and
-// either fails the group for a mismatch or tells the askers who is behind. A rank that does not
-// answer is frozen or cut off. None of this runs while calls move.
+// A call that has stood still for a second starts surveys, which either fail the group for a
+// mismatch or find who is behind. None of this runs while calls move.
 class Health {
  public:
   explicit Health(Group& group) : group_(group) {}
 
-  // Throws the error that is to fail the group.
+  // These two throw the error that is to fail the group.
   void tick(Clock::time_point now);
   void on_note(int from, std::span<const std::byte> note);
 
@@ -35,38 +29,23 @@ class Health {
 
   // Tells connected ranks, who pass it on. It thus arrives before the news that we have gone.
   void announce(const Error& error);
+  // Once the group has failed, gives the error to a rank whose note shows that it has not heard.
+  void repeat_failure(int from, std::span<const std::byte> note);
+
+  Blame& blame() { return blame_; }
 
  private:
-  enum class Note : std::uint8_t { kFailure, kAsk, kProbe, kStatus, kFinding, kCount, kPing };
-  struct Survey {
-    std::uint32_t number = 0;
-    Clock::time_point started;
-    std::map<int, Status> statuses;
-    std::set<int> askers;
-    bool open = false;
-  };
-
-  static WireWriter start(Note kind);
-  void send(int rank, const WireWriter& note);
   void watch(Operation& operation, Clock::time_point now);
-  std::vector<int> awaited_by(const Operation& operation) const;
-  Finding explain(const Operation& operation, Clock::time_point now) const;
-  std::string find_obstacle() const;
+  std::string explain(const Operation& operation) const;
   void ping(const Operation& operation);
-  void ask(Clock::time_point now);
-  void open_survey(int asker);
-  void close_survey();
   void compare_count(int from, WireReader& reader);
-  Status own_status() const;
 
   Group& group_;
+  Blame blame_{group_};
+  Surveys surveys_{group_, blame_};
   Clock::time_point last_tick_;
   std::set<int> pinged_;
-  Clock::time_point asked_;
-  std::optional<Clock::time_point> unanswered_since_;
-  Clock::time_point answered_;
-  std::array<Finding, kLaneCount> findings_;
-  Survey survey_;  // On rank 0.
+  WireWriter failure_;  // The note, once there is one.
 };
 
 }  // namespace accl::runtime

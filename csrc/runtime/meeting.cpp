@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "runtime/rendezvous.h"
+#include "runtime/stall.h"
 
 namespace accl::runtime {
 namespace {
@@ -35,7 +36,7 @@ class Meeting {
         for (auto visitor = visitors_.begin(); visitor != visitors_.end();) {
           visitor = hear(*visitor) ? std::next(visitor) : visitors_.erase(visitor);
         }
-        if (Clock::now() > deadline_) fail_for_missing();
+        watch_missing();
       } catch (const Error& error) {
         if (failure_) continue;
         failure_ = error;
@@ -113,16 +114,28 @@ class Meeting {
     }
     const milliseconds timeout(std::min<std::uint64_t>(entry.timeout_ms, std::uint64_t{1} << 39));
     deadline_ = std::min(deadline_, Clock::now() + timeout);
+    if (cards_.size() == 1) {
+      first_came_ = deadline_ - timeout;
+      next_warning_ = first_warning(timeout);
+    }
   }
 
-  void fail_for_missing() const {
+  void watch_missing() {
+    const Clock::time_point now = Clock::now();
+    if (failure_ || cards_.empty() || now < std::min(deadline_, first_came_ + next_warning_))
+      return;
     std::vector<int> missing;
-    for (int rank = 0; first_ && std::cmp_less(rank, first_->size); ++rank) {
+    for (int rank = 0; std::cmp_less(rank, first_->size); ++rank) {
       if (!cards_.contains(rank)) missing.push_back(rank);
     }
-    if (!missing.empty())
+    if (missing.empty()) return;
+    if (now >= deadline_) {
       fail_for(missing, ErrorCode::kTimeout, "timed out: ", describe_ranks(missing),
                " did not join");
+    }
+    log_warning(concat("a group's start-up is still waiting for ", describe_ranks(missing),
+                       " after ", to_seconds(next_warning_), " s"));
+    next_warning_ *= 2;
   }
 
   void answer() {
@@ -171,6 +184,8 @@ class Meeting {
   std::size_t most_ranks_ = 1;
   std::optional<Error> failure_;
   Clock::time_point deadline_ = Clock::time_point::max();
+  Clock::time_point first_came_;
+  Clock::duration next_warning_{};
 };
 
 }  // namespace

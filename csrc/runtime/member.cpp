@@ -14,10 +14,8 @@
 namespace accl::runtime {
 namespace {
 
-// A longer timeout would overflow the clock's arithmetic.
 std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
-  return std::clamp<std::chrono::milliseconds>(timeout, std::chrono::milliseconds(1),
-                                               std::chrono::years(10));
+  return std::clamp(timeout, std::chrono::milliseconds(1), kNoTimeout);
 }
 
 // Counts an endpoint's members, and returns how many endpoints have any.

@@ -11,6 +11,7 @@
 #include "cuda/gates.h"
 #include "runtime/call.h"
 #include "runtime/completion.h"
+#include "runtime/stall.h"
 
 namespace accl::runtime {
 
@@ -41,8 +42,8 @@ class Operation {
   std::chrono::milliseconds timeout;
   bool moved = true;
   bool disputed = false;  // Ranks are known to disagree about it.
-  bool warned = false;
   Clock::time_point still_since;
+  std::unique_ptr<Stall> stall;
 };
 
 // The words of cuda::Gates are plain, for the GPU's sake.

@@ -158,20 +158,11 @@ class Setup {
 
   // Returns whether the work given to the GPU has ended within `limit`.
   bool settle(std::chrono::milliseconds limit) {
-    const auto is_idle = [&](cuda::Feeder&) { return access_->memory->is_idle(); };
-    const Clock::time_point start = Clock::now();
-    const std::atomic<bool> never = false;
-    while (access_->page && !member_.with_gpu(device_, is_idle)) {
+    const auto is_idle = [&] {
       member_.check_usable();
-      const Clock::duration waited = Clock::now() - start;
-      if (waited > limit) return false;
-      if (waited < Engine::kTick) {
-        std::this_thread::sleep_for(std::chrono::microseconds(50));
-      } else {
-        member_.group().wait(never, 2 * Engine::kTick);  // Which heeds an interrupt.
-      }
-    }
-    return true;
+      return member_.with_gpu(device_, [&](cuda::Feeder&) { return access_->memory->is_idle(); });
+    };
+    return !access_->page || await_idle(is_idle, limit, &member_.group());
   }
 
   void judge(const cuda::Feeder& feeder, Row& row) const {
@@ -251,6 +242,22 @@ class Setup {
 };
 
 }  // namespace
+
+bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds limit,
+                Group* group) {
+  const Clock::time_point start = Clock::now();
+  const std::atomic<bool> never = false;
+  while (!is_idle()) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > limit) return false;
+    if (group == nullptr || waited < Engine::kTick) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    } else {
+      group->wait(never, 2 * Engine::kTick);
+    }
+  }
+  return true;
+}
 
 PeerSetup set_up_peers(Member& member, int device) {
   if (member.group().topology().most_per_host() == 1) return {member.group().topology(), nullptr};

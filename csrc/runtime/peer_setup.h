@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -8,6 +10,7 @@
 
 namespace accl::runtime {
 
+class Group;
 class Member;
 
 // What one rank of a group can reach of its host's other GPUs. It never changes.
@@ -27,6 +30,11 @@ struct PeerSetup {
   plan::Topology topology;                   // The group's, with the links that work.
   std::shared_ptr<const PeerAccess> access;  // Null if this rank has none.
 };
+
+// Returns whether `is_idle` came true within `limit`. It polls, since the GPU's work may be queued
+// behind a stream that waits for this very rank. With a `group`, it heeds Config::interrupt.
+bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds limit,
+                Group* group = nullptr);
 
 // A collective. Maps each neighbour's GPU memory, and trusts it only after data has made the trip
 // both ways. A rank without a GPU passes kHostMemory.

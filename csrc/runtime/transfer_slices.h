@@ -42,6 +42,11 @@ class DeviceTransfers {
   // its senders are known not to have given theirs up.
   bool uses_gpu_slots() const { return uses_gpu_slots_; }
   std::span<const Transfer> transfers() const { return transfers_; }
+  // The slice after the last piece of one of those.
+  std::uint32_t end_of(const Transfer& transfer) const {
+    const Course& course = courses_[&transfer - transfers_.data()];
+    return course.first_slice + course.slices;
+  }
   std::vector<Piece> pieces(std::uint32_t slice) const;
   void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <utility>
 
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/overflow.h"
 
 namespace accl::runtime {
 namespace {
@@ -141,24 +143,27 @@ class DeviceBatch final : public Batch {
   bool advance() override {
     const std::uint32_t before = out_.count() + in_.count();
     advance_sends();
+    const bool overflowed = (has_stalled_ |= stall != nullptr) && advance_overflow();
     advance_receives();
     finished = in_.retired == batch_->slices();
-    return out_.count() + in_.count() != before;
+    return out_.count() + in_.count() != before || overflowed;
   }
 
   bool needs(int rank) const override {
     const auto is_awaited = [&](const Request& r) { return awaits(r, rank); };
     const auto waits = [&](const Flight& flight) {
-      return std::ranges::any_of(flight.requests, is_awaited) ||
+      return std::ranges::any_of(flight.parcels,
+                                 [&](const auto& p) { return p && is_awaited(p->request); }) ||
              std::ranges::any_of(flight.receipts, is_awaited);
     };
-    return std::ranges::any_of(out_.flights, waits) || std::ranges::any_of(in_.flights, waits);
+    return std::ranges::any_of(out_.flights, waits) || std::ranges::any_of(in_.flights, waits) ||
+           overflow_.any_of(is_awaited);
   }
 
  private:
   struct Flight {
     std::vector<DeviceTransfers::Piece> pieces;
-    std::vector<Request> requests;
+    std::vector<std::unique_ptr<Parcel>> parcels;  // Null until posted, and once spilled.
     std::vector<Request> receipts;
   };
 
@@ -184,14 +189,15 @@ class DeviceBatch final : public Batch {
     flight.pieces = batch_->pieces(way.admitted++);
     std::erase_if(flight.pieces,
                   [&](const auto& piece) { return sends(*piece.transfer) != sending; });
-    flight.requests.assign(flight.pieces.size(), {});
+    flight.parcels.clear();
+    flight.parcels.resize(flight.pieces.size());
     flight.receipts.assign(
         std::ranges::count(flight.pieces, true, &DeviceTransfers::Piece::stays_on_gpu), {});
     return &flight;
   }
 
   void retire(Way& way) {
-    while (way.retired < way.copied && all_done(way.flight(way.retired).requests) &&
+    while (way.retired < way.copied && all_done(way.flight(way.retired).parcels) &&
            all_done(way.flight(way.retired).receipts)) {
       ++way.retired;
     }
@@ -210,19 +216,39 @@ class DeviceBatch final : public Batch {
 
   void advance_receives() {
     while (Flight* flight = admit(in_, false)) post_pieces(*flight);
-    while (in_.opened < in_.admitted && may_open(in_.opened))
+    while (in_.opened < in_.admitted && may_open(in_.opened)) {
+      const Flight& flight = in_.flight(in_.opened);
+      for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
+        std::ranges::copy(flight.parcels[index]->spill, flight.pieces[index].cell.begin());
+      }
       write_gate(gates_.may_copy_in, ++in_.opened);
+    }
     while (in_.copied < in_.opened && read_gate(gates_.copied_in) > in_.copied) {
       post_receipts(in_.flight(in_.copied++));
     }
     retire(in_);
   }
 
+  bool advance_overflow() {
+    bool moved = overflow_.sweep();
+    if (out_.retired < out_.copied) {
+      Flight& oldest = out_.flight(out_.retired);
+      moved |= overflow_.spill(oldest.pieces, oldest.parcels, out_.admitted, stall != nullptr);
+    }
+    if (in_.opened < in_.admitted && !all_done(in_.flight(in_.opened).parcels)) {
+      moved |= overflow_.read_ahead(in_.admitted, std::bind_front(&DeviceBatch::post, this));
+    }
+    // is_done() throws for a refusal, which no later piece would follow.
+    overflow_.any_of(
+        [&](const Request& r) { return r.state == Request::State::kRefused && is_done(r); });
+    return moved;
+  }
+
   // The last slice releases the stream, so it waits for the sends too.
   bool may_open(std::uint32_t slice) {
-    if (!all_done(in_.flight(slice).requests)) return false;
-    if (slice + 1 == batch_->slices() &&
-        (out_.retired <= slice || (batch_->uses_gpu_slots() && in_.copied < slice))) {
+    if (!all_done(in_.flight(slice).parcels)) return false;
+    if (slice + 1 == batch_->slices() && (out_.retired <= slice || overflow_.has_unsent() ||
+                                          (batch_->uses_gpu_slots() && in_.copied < slice))) {
       return false;
     }
     // A neighbour's pieces are read from its slots, which it gives up if it fails.
@@ -231,7 +257,11 @@ class DeviceBatch final : public Batch {
 
   void post_pieces(Flight& flight) {
     for (std::size_t index = 0; const DeviceTransfers::Piece& piece : flight.pieces) {
-      post(flight.requests[index++], *piece.transfer,
+      std::unique_ptr<Parcel>& parcel = flight.parcels[index++];
+      if (!sends(*piece.transfer)) parcel = overflow_.take(piece.transfer->peer);
+      if (parcel) continue;
+      parcel = std::make_unique<Parcel>();
+      post(parcel->request, *piece.transfer,
            piece.stays_on_gpu ? std::span<std::byte>() : piece.cell);
     }
   }
@@ -253,11 +283,17 @@ class DeviceBatch final : public Batch {
   bool all_done(const std::vector<Request>& requests) const {
     return std::ranges::count_if(requests, [&](const Request& r) { return !is_done(r); }) == 0;
   }
+  bool all_done(const std::vector<std::unique_ptr<Parcel>>& parcels) const {
+    return std::ranges::count_if(parcels,
+                                 [&](const auto& p) { return p && !is_done(p->request); }) == 0;
+  }
 
   std::shared_ptr<const DeviceTransfers> batch_;
   cuda::Gates& gates_;
   Way out_;
   Way in_;
+  bool has_stalled_ = false;
+  Overflow overflow_{*batch_};
 };
 
 }  // namespace

@@ -5,39 +5,10 @@
 
 #include "base/types.h"
 #include "runtime/group.h"
+#include "runtime/note.h"
 
 namespace accl::runtime {
 namespace {
-
-const LaneStatus& in(const Status& status, Lane lane) {
-  return status.lanes[static_cast<int>(lane)];
-}
-
-std::string name_ranks(const Group& group, const std::vector<int>& ranks) {
-  return ranks.size() == 1 ? group.describe(ranks.front()) : describe_ranks(ranks);
-}
-
-// Joins "<ranks> <deed>" for each deed, the rarest first, as the likeliest to be the mistake.
-std::string list_deeds(const Group& group, const std::map<std::string, std::vector<int>>& deeds) {
-  constexpr std::size_t kMostDeeds = 8;
-  std::vector<std::pair<std::string, std::vector<int>>> sorted(deeds.begin(), deeds.end());
-  std::ranges::sort(sorted, {},
-                    [](const auto& d) { return std::pair(d.second.size(), d.second[0]); });
-  std::string text;
-  for (const auto& [deed, ranks] : std::span(sorted).first(std::min(sorted.size(), kMostDeeds))) {
-    text += concat(text.empty() ? "" : ", ", name_ranks(group, ranks), " ", deed);
-  }
-  return sorted.size() > kMostDeeds ? text + ", and others differ too" : text;
-}
-
-// The ranks of all the deeds, but for one that more than `most` ranks share.
-std::vector<int> doers(const std::map<std::string, std::vector<int>>& deeds, std::size_t most) {
-  std::vector<int> all;
-  for (const auto& [deed, ranks] : deeds) {
-    if (ranks.size() <= most) all.insert(all.end(), ranks.begin(), ranks.end());
-  }
-  return all;
-}
 
 // What a rank did, naming only the fields in which the calls differ.
 std::string describe_deed(const Status& status, Lane lane, const std::vector<Signature>& all) {
@@ -79,7 +50,7 @@ std::optional<Finding> mismatch_within(const Group& group, const Statuses& statu
     for (const int rank : ranks) all.push_back(in(statuses.at(rank), lane).signature);
     const auto agrees = [&](const Signature& s) { return s == all.front(); };
     if (std::ranges::all_of(all, agrees)) continue;
-    std::map<std::string, std::vector<int>> deeds;
+    Deeds deeds;
     for (const int rank : ranks) deeds[describe_deed(statuses.at(rank), lane, all)].push_back(rank);
     return Finding{concat(group.place(describe_call(all.front(), lane, number)), ": ",
                           list_deeds(group, deeds)),
@@ -117,44 +88,58 @@ std::optional<Finding> mismatch_across(const Group& group, const Statuses& statu
 
 }  // namespace
 
-Status Status::read(WireReader& reader) {
-  return {reader.get<std::array<LaneStatus, kLaneCount>>(), reader.get_text()};
+std::string name_ranks(const Group& group, const std::vector<int>& ranks) {
+  return ranks.size() == 1 ? group.describe(ranks.front()) : describe_ranks(ranks);
 }
 
-void Status::write(WireWriter& writer) const { writer.put(lanes).put_text(rejection); }
+std::string list_deeds(const Group& group, const Deeds& deeds) {
+  constexpr std::size_t kMostDeeds = 8;
+  std::vector<std::pair<std::string, std::vector<int>>> sorted(deeds.begin(), deeds.end());
+  std::ranges::sort(sorted, {},
+                    [](const auto& d) { return std::pair(d.second.size(), d.second[0]); });
+  std::string text;
+  for (const auto& [deed, ranks] : std::span(sorted).first(std::min(sorted.size(), kMostDeeds))) {
+    text += concat(text.empty() ? "" : ", ", name_ranks(group, ranks), " ", deed);
+  }
+  return sorted.size() > kMostDeeds ? text + ", and others differ too" : text;
+}
+
+std::vector<int> doers(const Deeds& deeds, std::size_t most) {
+  std::vector<int> all;
+  for (const auto& [deed, ranks] : deeds) {
+    if (ranks.size() <= most) all.insert(all.end(), ranks.begin(), ranks.end());
+  }
+  return all;
+}
+
+void write_finding(WireWriter& writer, const Finding& finding) {
+  writer.put_text(clipped(finding.text))
+      .put_ranks(finding.ranks)
+      .put(static_cast<std::uint32_t>(finding.kind));
+  writer.put_text(clipped(finding.cause)).put(finding.hops);
+}
+
+Finding read_finding(WireReader& reader, int size) {
+  constexpr std::size_t kKinds = static_cast<std::size_t>(Finding::Kind::kSilent) + 1;
+  return {reader.get_text(), reader.get_ranks(size),
+          static_cast<Finding::Kind>(reader.get_below(kKinds)), reader.get_text(),
+          reader.get<std::uint32_t>()};
+}
+
+Status Status::read(WireReader& reader, int size) {
+  return {reader.get<std::array<LaneStatus, kLaneCount>>(), reader.get_text(),
+          read_finding(reader, size)};
+}
+
+void Status::write(WireWriter& writer) const {
+  write_finding(writer.put(lanes).put_text(rejection), hindrance);
+}
 
 std::optional<Finding> find_mismatch(const Group& group, const Statuses& statuses) {
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     if (auto found = mismatch_within(group, statuses, lane)) return found;
   }
   return mismatch_across(group, statuses);
-}
-
-std::string describe_silent(const std::string& who) {
-  return who + " gave no answer (frozen or cut off)";
-}
-
-Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
-  std::uint64_t newest = 0;
-  for (const auto& [rank, status] : statuses) newest = std::max(newest, in(status, lane).number);
-  std::vector<int> silent;
-  std::map<std::string, std::vector<int>> deeds;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const auto answer = statuses.find(rank);
-    if (group.has_departed(rank)) {
-      deeds[group.departures().at(rank).what()].push_back(rank);
-    } else if (answer == statuses.end()) {
-      silent.push_back(rank);
-    } else if (const LaneStatus& last = in(answer->second, lane); last.number < newest) {
-      const std::string previous =
-          last.number == 0 ? "none" : describe_call(last.signature, lane, last.number);
-      deeds[concat("did not make this call (last operation: ", previous, ")")].push_back(rank);
-    }
-  }
-  if (!silent.empty()) return {describe_silent(name_ranks(group, silent)), silent};
-  if (deeds.empty())
-    return {"every rank has made the call, but no data moves; check the network", {}};
-  return {list_deeds(group, deeds), doers(deeds, group.size())};
 }
 
 }  // namespace accl::runtime

@@ -88,6 +88,7 @@ class Messenger::Peer final : public LinkListener {
     switch (frame.kind) {
       case FrameKind::kGrant:
         if (const auto offer = offered_.find(frame.message); offer != offered_.end()) {
+          offer->second->granted = true;
           link_->write(frame.message, offer->second->data);
         }
         return;

@@ -33,6 +33,7 @@ struct Request {
   std::span<std::byte> data;
 
   State state = State::kIdle;
+  bool granted = false;  // A send whose link has been shown `data`. Until then, that may move.
   // What the sender passed, once a receive has matched. `peer` is then the sender.
   std::size_t sent_bytes = 0;
   Label sent_label{};

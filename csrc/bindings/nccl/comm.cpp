@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
+#include <cstdlib>
 #include <random>
 #include <utility>
 
@@ -16,6 +18,18 @@ using Clock = std::chrono::steady_clock;
 // in good order, and so does not fail the ranks that are still finishing theirs.
 constexpr auto kAbortPatience = std::chrono::milliseconds(100);
 
+// Such a program would wait for its stream for ever, and a released one would give it garbage.
+void end_process_unless_told(const Comm::Outcome& outcome) {
+  if (outcome.told || outcome.error.empty()) return;
+  (void)std::fprintf(
+      stderr,
+      "ACCL: %s\nACCL: ending the process, because that call still blocks its stream, "
+      "and the program has not asked ncclCommGetAsyncError why.\n",
+      outcome.error.c_str());
+  // Not exit(): its handlers would wait for that very stream.
+  std::_Exit(EXIT_FAILURE);
+}
+
 }  // namespace
 
 Comm::Comm(Traits traits, std::shared_ptr<Home> home, bool claimed)
@@ -27,7 +41,7 @@ Comm::Comm(Traits traits, std::shared_ptr<Home> home, bool claimed)
 
 Config Comm::config() const {
   return {.name = traits_.name,
-          // NCCL has no timeout, and its programs keep their own.
+          // NCCL has no timeout, and its programs may keep a rank waiting for hours.
           .timeout = std::chrono::milliseconds::max(),
           .interrupt =
               [deadline = deadline_] {
@@ -35,13 +49,15 @@ Config Comm::config() const {
                 throw Error(ErrorCode::kAborted, "the communicator was aborted");
               },
           .on_failure =
-              [retired = home_->retired()](const Error& error, bool on_stream) {
+              [retired = home_->retired(), outcome = outcome_](const Error& error, bool on_stream) {
                 *retired = true;
+                outcome->error = error.what();
                 // No call is there to return the error, and the program may never poll for it.
                 if (on_stream) warn(error.what());
               },
           // Programs take a stream that has finished for success.
-          .holds_streams = true};
+          .holds_streams = true,
+          .on_held = [outcome = outcome_] { end_process_unless_told(*outcome); }};
 }
 
 void Comm::form(const std::function<Communicator(Config)>& join) {
@@ -99,8 +115,9 @@ Result Comm::state() const {
   if (stage_ == Stage::kForming || background_ != 0) return Result::kInProgress;
   const std::exception_ptr error = core_ ? core_->error() : forming_error_;
   // A watchdog may still poll while the process exits.
-  if (error && !closed_) std::rethrow_exception(error);
-  return Result::kSuccess;
+  if (!error || closed_) return Result::kSuccess;
+  outcome_->told = true;
+  std::rethrow_exception(error);
 }
 
 void Comm::note_cuda_call(Work work) {

@@ -29,6 +29,12 @@ struct Traits {
 // What an ncclComm_t stands for. It exists before its group has formed, and if that fails.
 class Comm {
  public:
+  // What became of the group, for the core's callbacks.
+  struct Outcome {
+    std::string error;               // The driver's own.
+    std::atomic<bool> told = false;  // Whether the program has asked for it.
+  };
+
   // If `claimed`, the home is released once forming has ended either way.
   Comm(Traits traits, std::shared_ptr<Home> home, bool claimed);
 
@@ -88,6 +94,7 @@ class Comm {
   std::shared_ptr<Home> home_;
   bool claimed_;
   std::shared_ptr<Deadline> deadline_;
+  std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();
   Ops ops_;
   gpu::Detour detour_;
 

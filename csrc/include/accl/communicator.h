@@ -49,13 +49,17 @@ struct Config {
   std::function<void()> interrupt;
   // Called once when the group fails, under the rules of Work::then, and before any CUDA stream
   // is released onto the garbage that a failed call leaves. Not called for abort() or close().
-  // `on_stream` says whether CUDA calls were pending, or are captured in a live graph.
+  // `on_stream` says whether CUDA calls were pending, or are captured in a live graph. If not,
+  // and a CUDA call that was being made at that moment then arrives, it is called a second time.
   std::function<void(const Error& error, bool on_stream)> on_failure;
   // Keeps the stream of a failed CUDA call blocked until this rank calls abort() or close(), for
   // programs that take a stream that has finished for success.
   bool holds_streams = false;
   // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what the driver can tell.
   std::string machine;
+  // With `holds_streams`: called, as `on_failure` is, once a failed call has blocked its stream for
+  // the timeout, or for ten minutes if that is unlimited.
+  std::function<void()> on_held;
 };
 
 struct CallOptions {

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "accl/error.h"
+#include "runtime/operation.h"
+
+namespace accl::runtime {
+
+class Group;
+
+// Tells the first rank to fall from those that gave up after it, in this group or in another.
+class Blame {
+ public:
+  // A rank that failed tells why before it goes. This lets the news arrive by any route.
+  static constexpr auto kDelay = std::chrono::milliseconds(150);
+
+  explicit Blame(Group& group) : group_(group) {}
+
+  // Another of this rank's groups has failed, so it may soon leave this one, or stop calling.
+  void share_trouble(const Group& failed, const Error& error);
+  void on_trouble(int rank, Finding error);
+  // The error that `rank` has lately had in another group. No text for none.
+  Finding trouble_of(int rank) const;
+
+  // What to say if `operation` needs a rank that has gone.
+  std::optional<Finding> find_lost(const Operation& operation, Clock::time_point now) const;
+  // What became of the first rank to go, of those that went before `time`.
+  std::optional<Finding> find_first_gone(Clock::time_point time) const;
+
+  // What this rank is doing instead of the call that others wait for. No text if nothing is known.
+  Finding own_hindrance() const;
+
+ private:
+  struct Trouble {
+    Finding error;
+    Clock::time_point time;
+    std::uint64_t calls = 0;
+  };
+
+  std::uint64_t calls_begun() const;
+  bool fell_before(int rank, int other) const;
+  Finding describe_fall(int rank) const;
+  // Those of another group's ranks that are in this one too, by their numbers here.
+  std::vector<int> renumber(const Group& other, std::span<const int> ranks) const;
+
+  Group& group_;
+  std::map<int, Trouble> troubles_;
+};
+
+}  // namespace accl::runtime

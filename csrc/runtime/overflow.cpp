@@ -1,0 +1,97 @@
+#include "runtime/overflow.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+namespace accl::runtime {
+namespace {
+
+bool is_over(const Parcel& parcel) {
+  return parcel.request.state == transport::Request::State::kDone;
+}
+
+// Until then the link has not been shown the data, which may thus be moved.
+bool awaits_grant(const Parcel& parcel) { return !is_over(parcel) && !parcel.request.granted; }
+
+bool is_on_host(const Overflow::Piece& piece) { return !piece.stays_on_gpu && !piece.is_direct; }
+
+}  // namespace
+
+bool Overflow::spill(std::span<const Piece> pieces, std::span<std::unique_ptr<Parcel>> parcels,
+                     std::uint32_t next_slice, bool stalled) {
+  const auto is_stuck = [&](std::size_t index) {
+    return parcels[index] && awaits_grant(*parcels[index]) && is_on_host(pieces[index]);
+  };
+  if (stalled) {
+    late_.clear();
+    for (const Unsent& one : unsent_) late_.insert(one.peer);
+    for (std::size_t index = 0; index < pieces.size(); ++index) {
+      if (is_stuck(index)) late_.insert(pieces[index].transfer->peer);
+    }
+  }
+  const auto is_held_up = [&](const Transfer& transfer) {
+    return sends(transfer) && !late_.contains(transfer.peer) &&
+           batch_.end_of(transfer) > next_slice;
+  };
+  if (late_.empty() || std::ranges::none_of(batch_.transfers(), is_held_up)) return false;
+
+  const std::size_t before = unsent_.size();
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const int peer = pieces[index].transfer->peer;
+    if (!is_stuck(index) || !late_.contains(peer)) continue;
+    Parcel& parcel = *parcels[index];
+    parcel.spill.assign(parcel.request.data.begin(), parcel.request.data.end());
+    parcel.request.data = parcel.spill;
+    unsent_.push_back({peer, std::move(parcels[index])});
+  }
+  return unsent_.size() != before;
+}
+
+bool Overflow::sweep() {
+  return unsent_.remove_if([](const Unsent& one) { return is_over(*one.parcel); }) != 0;
+}
+
+bool Overflow::read_ahead(std::uint32_t next_slice, const Post& post) {
+  for (const Transfer& transfer : batch_.transfers()) {
+    if (!sends(transfer)) ahead_.try_emplace(transfer.peer);
+  }
+  if (ahead_.size() < 2) return false;
+  bool moved = false;
+  for (auto& entry : ahead_) {
+    Ahead& ahead = entry.second;
+    ahead.slice = std::max(ahead.slice, next_slice);
+    if (ahead.slice == batch_.slices()) continue;
+    if (!ahead.parcels.empty() && !is_over(*ahead.parcels.back())) continue;
+    const std::vector<Piece> pieces = batch_.pieces(ahead.slice);
+    const auto piece = std::ranges::find_if(pieces, [&](const Piece& one) {
+      return !sends(*one.transfer) && one.transfer->peer == entry.first;
+    });
+    // A peer's pieces match in order, so none can pass one that has to wait for its cell.
+    if (piece == pieces.end() || !is_on_host(*piece)) continue;
+    Parcel& parcel = *ahead.parcels.emplace_back(std::make_unique<Parcel>());
+    parcel.spill.resize(piece->cell.size());
+    post(parcel.request, *piece->transfer, parcel.spill);
+    ++ahead.slice;
+    moved = true;
+  }
+  return moved;
+}
+
+std::unique_ptr<Parcel> Overflow::take(int peer) {
+  const auto found = ahead_.find(peer);
+  if (found == ahead_.end() || found->second.parcels.empty()) return nullptr;
+  std::unique_ptr<Parcel> oldest = std::move(found->second.parcels.front());
+  found->second.parcels.pop_front();
+  return oldest;
+}
+
+bool Overflow::any_of(const std::function<bool(const transport::Request&)>& test) const {
+  return std::ranges::any_of(unsent_,
+                             [&](const Unsent& one) { return test(one.parcel->request); }) ||
+         std::ranges::any_of(std::views::values(ahead_), [&](const Ahead& ahead) {
+           return !ahead.parcels.empty() && test(ahead.parcels.back()->request);
+         });
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/numbers.h"
+
+namespace accl::runtime {
+
+// The longest timeout, which stands for none. A longer one would overflow the clock's arithmetic.
+inline constexpr std::chrono::milliseconds kNoTimeout = std::chrono::years(10);
+// Without a timeout, how long to put up with what is surely broken.
+inline constexpr std::chrono::milliseconds kLastResort = std::chrono::minutes(10);
+
+// How long a wait goes without a warning. Each later one comes after twice as long in all.
+inline Clock::duration first_warning(Clock::duration timeout) {
+  return std::min<Clock::duration>(std::chrono::seconds(30), timeout / 2);
+}
+
+// Why a call stands still.
+struct Finding {
+  enum class Kind : std::uint8_t {
+    kNobody,  // No rank is to blame.
+    kBehind,
+    kSilent,
+  };
+
+  std::string text;
+  std::vector<int> ranks;  // Those at fault.
+  Kind kind = Kind::kNobody;
+  // The rank that is behind may itself be waiting, in any group. This is where such a chain ends,
+  // and is empty if it goes round in a circle.
+  std::string cause;
+  std::uint32_t hops = 0;  // The calls between this one and the cause.
+};
+
+// What Health knows of a call that has stood still for a while.
+struct Stall {
+  Finding finding;
+  Clock::time_point found_at;  // The finding is no older than this.
+  Clock::time_point heard_at;  // When a finding last had no silent rank.
+  Clock::duration next_warning{};
+};
+
+}  // namespace accl::runtime

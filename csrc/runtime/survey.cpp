@@ -1,0 +1,193 @@
+#include "runtime/survey.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/group.h"
+
+namespace accl::runtime {
+namespace {
+
+constexpr auto kSurveyTime = std::chrono::milliseconds(700);
+// An asker may have to sit out one survey before its own.
+constexpr auto kAnswerTime = (2 * kSurveyTime) + std::chrono::milliseconds(400);
+// How long a mismatch waits for the remaining ranks' calls, which show who is the odd one out.
+constexpr auto kMajorityTime = std::chrono::milliseconds(400);
+// What each rank adds to a survey's work, generously.
+constexpr auto kTimePerRank = std::chrono::microseconds(200);
+
+void record_finding(Operation& operation, Finding finding, Clock::time_point time) {
+  if (!operation.stall || time <= std::max(operation.still_since, operation.stall->found_at))
+    return;
+  Stall& stall = *operation.stall;
+  stall.found_at = time;
+  if (finding.kind != Finding::Kind::kSilent) stall.heard_at = time;
+  stall.finding = std::move(finding);
+}
+
+}  // namespace
+
+// A whole host may be down, and after two such the likeliest to be cut off is this one.
+int Surveys::choose_surveyor() const {
+  const plan::Topology& topology = group_.topology();
+  for (int rank = 0; rank < group_.size() && mute_.size() <= 2; ++rank) {
+    if (group_.has_departed(rank) || mute_.contains(rank)) continue;
+    const auto is_beside = [&](int other) {
+      return topology.host_of(other) == topology.host_of(rank);
+    };
+    if (group_.is_local(rank) || (mute_.size() < 2 && std::ranges::none_of(mute_, is_beside))) {
+      return rank;
+    }
+  }
+  return group_.rank();
+}
+
+void Surveys::ask(Clock::time_point now) {
+  if (!asked_) {
+    asked_ = now;
+    surveyor_ = choose_surveyor();
+  }
+  send_note(group_, surveyor_, start_note(Note::kAsk).put(now.time_since_epoch().count()));
+}
+
+void Surveys::inquire(const Operation& operation, Clock::time_point now) {
+  if (operation.call() == nullptr) {
+    if (of_peers_.number != 0) return;
+    // With this rank in it, there is a survey even for a receive that names no peer.
+    next_peers_.insert(group_.rank());
+    for (const int rank : awaited_by(group_, operation)) next_peers_.insert(rank);
+    return;
+  }
+  if (asked_ && !group_.has_departed(surveyor_)) {
+    if (now - *asked_ < kAnswerTime + (10 * kTimePerRank * group_.size())) return;
+    if (surveyor_ != group_.rank()) mute_.insert(surveyor_);
+  }
+  asked_.reset();
+  ask(now);
+}
+
+void Surveys::start_over() {
+  asked_.reset();
+  of_group_.number = of_peers_.number = 0;
+  next_askers_.merge(askers_);
+}
+
+void Surveys::open(Survey& survey, std::set<int> ranks) {
+  survey = {.number = ++surveys_, .started = Clock::now(), .ranks = std::move(ranks)};
+  for (const int rank : survey.ranks) {
+    if (group_.has_departed(rank)) continue;
+    send_note(group_, rank, start_note(Note::kProbe).put(survey.number));
+  }
+}
+
+bool Surveys::is_complete(const Survey& survey) const {
+  return survey.statuses.size() + group_.departures().size() >= survey.ranks.size() &&
+         std::ranges::all_of(survey.ranks, [&](int rank) {
+           return survey.statuses.contains(rank) || group_.has_departed(rank);
+         });
+}
+
+void Surveys::open_for_askers() {
+  if (of_group_.number != 0 || next_askers_.empty()) return;
+  if (Clock::now() - of_group_.started < kTimePerRank * group_.size()) return;
+  askers_ = std::exchange(next_askers_, {});
+  std::set<int> all;
+  for (int rank = 0; rank < group_.size(); ++rank) all.insert(all.end(), rank);
+  open(of_group_, std::move(all));
+}
+
+void Surveys::answer_askers() {
+  of_group_.number = 0;
+  const Statuses& statuses = of_group_.statuses;
+  const std::optional<std::string> not_made = find_call_not_made(group_, statuses);
+  if (const std::optional<Finding> mismatch = find_mismatch(group_, statuses)) {
+    if (!mismatch_since_) mismatch_since_ = Clock::now();
+    if (!not_made || Clock::now() - *mismatch_since_ > kMajorityTime) {
+      fail_for(mismatch->ranks, ErrorCode::kMismatch, mismatch->text);
+    }
+    next_askers_.merge(askers_);
+    return;
+  }
+  // No rank ends a call that another has yet to make, so one that has gone will be missed.
+  const std::optional<Finding> gone = blame_.find_first_gone(of_group_.started - Blame::kDelay);
+  if (gone && not_made) fail_for(gone->ranks, ErrorCode::kPeerLost, *not_made, ": ", gone->text);
+  WireWriter findings;
+  for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
+    write_finding(findings, find_laggards(group_, statuses, lane));
+  }
+  for (const auto& [asker, time] : std::exchange(askers_, {})) {
+    send_note(group_, asker, start_note(Note::kFinding).put(time).append(findings.bytes()));
+  }
+}
+
+void Surveys::explain_transfers() {
+  of_peers_.number = 0;
+  group_.for_each_running([&](Operation& operation) {
+    if (operation.call() != nullptr || !operation.stall) return;
+    const std::vector<int> awaited = awaited_by(group_, operation);
+    if (!std::ranges::includes(of_peers_.ranks, awaited)) return;
+    record_finding(operation, find_unmatched(group_, of_peers_.statuses, awaited),
+                   of_peers_.started);
+  });
+}
+
+void Surveys::tick(Clock::time_point now) {
+  const auto is_over = [&](const Survey& survey) {
+    return survey.number != 0 && (now - survey.started > kSurveyTime || is_complete(survey));
+  };
+  if (is_over(of_group_)) answer_askers();
+  if (is_over(of_peers_)) explain_transfers();
+  open_for_askers();
+  if (!next_peers_.empty()) open(of_peers_, std::exchange(next_peers_, {}));
+}
+
+Status Surveys::own_status() const {
+  Status status{.hindrance = blame_.own_hindrance()};
+  for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
+    const Operation* operation = group_.running(lane);
+    const Call* call = operation != nullptr ? operation->call() : nullptr;
+    status.lanes[static_cast<int>(lane)] = {.number = group_.history(lane).number,
+                                            .signature = group_.history(lane).signature,
+                                            .running = call != nullptr ? 1U : 0U,
+                                            .expected = group_.expects_calls(lane) ? 1U : 0U};
+    if (call != nullptr && !call->rejection.empty()) status.rejection = clipped(call->rejection);
+  }
+  return status;
+}
+
+void Surveys::on_status(int from, WireReader& reader) {
+  const auto number = reader.get<std::uint32_t>();
+  Survey& survey = number == of_group_.number ? of_group_ : of_peers_;
+  if (number == 0 || number != survey.number) return;
+  survey.statuses[from] = Status::read(reader, group_.size());
+  if (&survey == &of_group_ && is_complete(survey)) answer_askers();
+}
+
+void Surveys::on_finding(WireReader& reader) {
+  const Clock::time_point time{Clock::duration(reader.get<Clock::rep>())};
+  if (asked_ && time >= *asked_) asked_.reset();
+  for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
+    Finding finding = read_finding(reader, group_.size());
+    Operation* operation = group_.running(lane);
+    if (operation == nullptr || operation->call() == nullptr) continue;
+    record_finding(*operation, std::move(finding), time);
+  }
+}
+
+void Surveys::on_note(Note kind, int from, WireReader& reader) {
+  mute_.erase(from);
+  if (kind == Note::kAsk) {
+    next_askers_[from] = reader.get<Clock::rep>();
+    open_for_askers();
+  } else if (kind == Note::kProbe) {
+    WireWriter answer = start_note(Note::kStatus);
+    own_status().write(answer.put(reader.get<std::uint32_t>()));
+    send_note(group_, from, answer);
+  } else if (kind == Note::kStatus) {
+    on_status(from, reader);
+  } else if (kind == Note::kFinding) {
+    on_finding(reader);
+  }
+}
+
+}  // namespace accl::runtime
