@@ -19,16 +19,15 @@ import torch
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
 # The reasons for skipping that say only which of torch's own backends have a feature.
-NAME_GATE = re.compile(
-    r"(?i)^only (mpi|nccl|gloo)|^nccl .* only$|^gloo batch|only supported on mpi"
-)
+HOST_GATE = re.compile(r"(?i)^only (mpi|gloo)|^gloo batch")
+CUDA_GATE = re.compile(r"(?i)^only nccl|^nccl .* only$")
 GPU_GATES = ("skip_if_lt_x_gpu", "nccl_skip_if_lt_x_gpu", "require_n_gpus_for_nccl_backend")
 
 
 @functools.cache
 def load(backend: str, size: int, share_gpus: bool) -> ModuleType:
     """Its decorators read the backend and the size, so each pair needs a module of its own."""
-    os.environ.update(BACKEND=backend, WORLD_SIZE=str(size))
+    os.environ.update(BACKEND=backend, WORLD_SIZE=str(size), INIT_METHOD="file://")
     from torch.testing._internal import common_distributed, common_utils
 
     for backends in common_distributed.DistTestCases.backend_feature.values():
@@ -47,7 +46,10 @@ def load(backend: str, size: int, share_gpus: bool) -> ModuleType:
         skip_if = common_utils.skip_but_pass_in_sandcastle_if
 
         def skip_unless_by_name(condition: bool, reason: str) -> Any:
-            return skip_if(condition and not NAME_GATE.search(reason), reason)
+            if CUDA_GATE.search(reason):
+                no_cuda = common_distributed.TEST_SKIPS["no_cuda"].message
+                return skip_if(not torch.cuda.is_available(), no_cuda)
+            return skip_if(condition and not HOST_GATE.search(reason), reason)
 
         if backend == "accl":
             replace(common_utils, "skip_but_pass_in_sandcastle_if", skip_unless_by_name)
