@@ -55,6 +55,7 @@ class Seen(NamedTuple):
     members: tuple[int, ...]
     kind: str
     message: str
+    blamed: tuple[int, ...]
     at: float
 
 
@@ -124,7 +125,7 @@ def _errors_of(outcomes: list[Outcome]) -> dict[int, list[Seen]]:
 
 def _list(errors: dict[int, list[Seen]]) -> str:
     return "\n".join(
-        f"rank {rank}, in {each.members}: {each.kind}: {each.message}"
+        f"rank {rank}, in {each.members}: {each.kind} for {each.blamed}: {each.message}"
         for rank, seen in errors.items()
         for each in seen
     )
@@ -134,11 +135,14 @@ def _check_blame(errors: dict[int, list[Seen]], trial: Trial, pid: int) -> None:
     """A process id names a rank whatever the group, and so its number, is."""
     unaware = [rank for rank, seen in errors.items() if not seen]
     assert not unaware, f"ranks {unaware} got no error:\n{_list(errors)}"
-    wrong = {
-        rank: [each for each in seen if not re.search(rf"\bpid {pid}\b", each.message)]
-        for rank, seen in errors.items()
-    }
-    assert not any(wrong.values()), f"these do not name pid {pid}:\n{_list(wrong)}"
+
+    def is_right(seen: Seen) -> bool:
+        if trial.victim in seen.members and seen.blamed != (seen.members.index(trial.victim),):
+            return False
+        return re.search(rf"\bpid {pid}\b", seen.message) is not None
+
+    wrong = {rank: [e for e in seen if not is_right(e)] for rank, seen in errors.items()}
+    assert not any(wrong.values()), f"these do not blame pid {pid}:\n{_list(wrong)}"
     if trial.kind == "kill, and go on":
         spoiled = [e for seen in errors.values() for e in seen if trial.victim not in e.members]
         assert not spoiled, f"a group without the victim failed:\n{_list(errors)}"
@@ -155,7 +159,8 @@ def _begin(me, id, trial, device):
     seen = me.state["seen"] = []
 
     def note(error):
-        seen.append(Seen(workload.current, type(error).__name__, str(error), time.monotonic()))
+        details = type(error).__name__, str(error), error.ranks
+        seen.append(Seen(workload.current, *details, time.monotonic()))
 
     workload = Workload(
         id,

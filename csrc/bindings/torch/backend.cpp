@@ -1,9 +1,12 @@
 #include "backend.h"
 
 #include <algorithm>
+#include <chrono>
+#include <string>
 #include <utility>
 
 #include "cuda_work.h"
+#include "errors.h"
 
 namespace accl::torch_adapter {
 
@@ -94,14 +97,29 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   return work;
 }
 
-// Every missing rank is named, whether or not that was asked for.
-void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
+// Errors begin with the phrases that programs know from Gloo, and then name every missing rank.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) {
+  using namespace std::chrono_literals;
   c10d::BarrierOptions blocking;
   blocking.asyncOp = false;
   // As in Gloo, the time counts from rank 0's arrival, so the others may wait much longer for it.
-  if (rank_ == 0) blocking.timeout = opts.timeout;
-  run(Collective::kBarrier, c10d::OpType::BARRIER, blocking, {},
-      [&](Call& call) { call.add(communicator().barrier(call.options())); });
+  if (rank_ == 0) blocking.timeout = opts.timeout == 0ms ? 1ms : opts.timeout;
+  try {
+    run(Collective::kBarrier, c10d::OpType::BARRIER, blocking, {},
+        [&](Call& call) { call.add(communicator().barrier(call.options())); });
+  } catch (const BlamingError& error) {
+    std::string preamble;
+    if (rank_ != 0) {
+      preamble = c10::str("Rank ", rank_, " successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0. ");
+    } else if (error.cause().code() == ErrorCode::kTimeout) {
+      preamble = "Rank 0 timed out in monitoredBarrier. ";
+    }
+    if (const std::span<const int> missing = error.ranks(); rank_ == 0 && !missing.empty()) {
+      preamble += wait_all_ranks ? "Ranks " + c10::Join(", ", missing) : c10::str("Rank ", missing[0]);
+      preamble += " failed to pass monitoredBarrier. ";
+    }
+    throw BlamingError(error.cause(), preamble);
+  }
 }
 
 }  // namespace accl::torch_adapter

@@ -19,13 +19,19 @@ namespace accl::torch_adapter {
 // The same, with the ranks at fault, which Python finds in the error's attribute `ranks`.
 class BlamingError : public c10::DistBackendError {
  public:
-  explicit BlamingError(const accl::Error& cause)
-      : c10::DistBackendError({__func__, __FILE__, __LINE__}, std::string("ACCL: ") + cause.what()),
+  explicit BlamingError(const accl::Error& cause, const std::string& preamble = "")
+      : c10::DistBackendError({__func__, __FILE__, __LINE__},
+                              "ACCL: " + preamble + cause.what() + advice(cause)),
         cause_(cause) {}
 
+  const accl::Error& cause() const { return cause_; }
   std::span<const int> ranks() const { return cause_.ranks(); }
 
  private:
+  static const char* advice(const accl::Error& cause) {
+    return cause.code() == ErrorCode::kTimeout ? ". If a rank is only slow, set a longer timeout on the group or the call" : "";
+  }
+
   accl::Error cause_;
 };
 
