@@ -1,12 +1,9 @@
 """Trials in which one rank is killed, frozen or has its connections reset, at a random moment."""
 
-import contextlib
-import ctypes
 import os
 import random
 import re
 import signal
-import socket
 import threading
 import time
 from dataclasses import dataclass
@@ -15,6 +12,7 @@ from typing import NamedTuple
 
 import accl
 from ranks import Outcome, Ranks
+from resets import reset_connections
 from soak import usage, values
 from soak.workload import Workload, layout_of, new_id
 
@@ -205,15 +203,4 @@ def _strike(trial: Trial) -> bool:
     if trial.kind != "reset":
         os.kill(os.getpid(), signal.SIGSTOP if "freeze" in trial.kind else signal.SIGKILL)
         return True
-    return sum(map(_reset, Path("/proc/self/fd").iterdir())) > 0
-
-
-def _reset(descriptor: Path) -> bool:
-    """If it is a TCP connection. Connecting one to no address resets both of its ends."""
-    with contextlib.suppress(OSError):
-        if not str(descriptor.readlink()).startswith("socket:"):
-            return False
-        with socket.socket(fileno=os.dup(int(descriptor.name))) as connection:
-            if connection.proto == socket.IPPROTO_TCP and connection.getpeername():
-                return ctypes.CDLL(None).connect(connection.fileno(), bytes(16), 16) == 0
-    return False
+    return reset_connections(os.getpid(), random.Random(trial.seed) if trial.seed % 2 else None) > 0

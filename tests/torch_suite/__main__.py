@@ -21,7 +21,7 @@ from torch_suite.exceptions import CANNOT_PASS
 NAMES = ("accl", "gloo", "nccl")
 SIZES = (3, 4, 2, 8)
 WANTS_SIZE = re.compile(r"world size")
-WANTS_NAME = re.compile(r"requires backend|only supported on|nccl metadata")
+WANTS_NAME = re.compile(r"requires backend|only supported on|nccl metadata|NCCL only")
 LOADING_SECONDS = 600  # The adapter may have to be compiled.
 
 
