@@ -110,12 +110,15 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_r
   } catch (const BlamingError& error) {
     std::string preamble;
     if (rank_ != 0) {
-      preamble = c10::str("Rank ", rank_, " successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0. ");
+      preamble = c10::str("Rank ", rank_,
+                          " successfully reached monitoredBarrier, but received errors while "
+                          "waiting for send/recv from rank 0. ");
     } else if (error.cause().code() == ErrorCode::kTimeout) {
       preamble = "Rank 0 timed out in monitoredBarrier. ";
     }
     if (const std::span<const int> missing = error.ranks(); rank_ == 0 && !missing.empty()) {
-      preamble += wait_all_ranks ? "Ranks " + c10::Join(", ", missing) : c10::str("Rank ", missing[0]);
+      preamble +=
+          wait_all_ranks ? "Ranks " + c10::Join(", ", missing) : c10::str("Rank ", missing[0]);
       preamble += " failed to pass monitoredBarrier. ";
     }
     throw BlamingError(error.cause(), preamble);

@@ -29,7 +29,9 @@ class BlamingError : public c10::DistBackendError {
 
  private:
   static const char* advice(const accl::Error& cause) {
-    return cause.code() == ErrorCode::kTimeout ? ". If a rank is only slow, set a longer timeout on the group or the call" : "";
+    return cause.code() == ErrorCode::kTimeout
+               ? ". If a rank is only slow, set a longer timeout on the group or the call"
+               : "";
   }
 
   accl::Error cause_;
