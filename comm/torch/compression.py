@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket, _register_comm_hook
 
 from accl import InvalidArgumentError
 from accl.torch import build, models
@@ -26,10 +26,10 @@ class _Hook:
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)
         self.powersgd: PowerSgd | None = None
-        self.users: Callable[[dist.GradBucket], Any] | None = None
-        dist._register_comm_hook(model.reducer, None, torch.compiler.disable(self.run))
+        self.users: Callable[[GradBucket], Any] | None = None
+        _register_comm_hook(model.reducer, None, models.untraced(self.run))
 
-    def run(self, state: None, bucket: dist.GradBucket) -> Any:
+    def run(self, state: None, bucket: GradBucket) -> Any:
         if self.users:
             return self.users(bucket)
         model: Any = self._model()
@@ -76,7 +76,7 @@ def apply(model: Any, method: str, rank: int, start: int) -> bool:
     return reason is None and method != "none"
 
 
-def give_way(model: Any, hook: Callable[[dist.GradBucket], Any]) -> bool:
+def give_way(model: Any, hook: Callable[[GradBucket], Any]) -> bool:
     """Comes before the user's `hook` is registered. Returns whether ours will call it instead."""
     method, *_ = getattr(model, CHOICE, ("none",))
     if method != "none" and not models.obstacle(model) and not _obstacle(model, method):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import BuiltinCommHookType
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _DDPJoinHook
@@ -127,7 +127,7 @@ def _yielding(register: Callable[..., None]) -> Callable[..., None]:
 def _yielding_to_builtin(register: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(register)
     def register_builtin(self: Any, comm_hook_type: Any) -> None:
-        halves = comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS
+        halves = comm_hook_type == BuiltinCommHookType.FP16_COMPRESS
         hook = default_hooks.fp16_compress_hook if halves else default_hooks.allreduce_hook
         if not compression.give_way(self, functools.partial(hook, self.process_group)):
             return register(self, comm_hook_type)

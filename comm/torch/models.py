@@ -25,6 +25,11 @@ def warn_once(model: Any, message: str) -> None:
         say(model, message)
 
 
+def untraced(function: Callable[..., Any]) -> Any:
+    """For what runs inside a backward pass, which torch.compile may be tracing."""
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+
+
 def unwrap(model: torch.nn.Module, caller: str) -> Any:
     """The DDP model, which torch.compile may have wrapped."""
     inner = getattr(model, "_orig_mod", model)

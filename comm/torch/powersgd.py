@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as theirs
 
 # In float16, the sums of the low-rank factors overflow where the gradients' would not.
@@ -89,7 +90,7 @@ def _rehoused(hook: Any) -> Callable[..., Any]:
 class _Bucket(_Overlay):
     def gradients(self) -> list[torch.Tensor]:
         """Torch's hook cannot make a matrix of a scalar, or of an empty tensor."""
-        return [torch.atleast_1d(part) for part in self._module.gradients() if part.numel() > 0]
+        return [part.view(part.shape or 1) for part in self._module.gradients() if part.numel() > 0]
 
 
 class PowerSgd:
@@ -97,7 +98,7 @@ class PowerSgd:
 
     def __init__(self, group: dist.ProcessGroup, batched: bool, rank: int, start: int) -> None:
         self._hook = _rehoused(theirs.batched_powerSGD_hook if batched else theirs.powerSGD_hook)
-        self._state: Any = theirs.PowerSGDState(group, rank, start)  # type: ignore[no-untyped-call]
+        self._state: Any = theirs.PowerSGDState(group, rank, start)
         # Torch would count steps only in the buckets that it sees.
         self._state.iter = start
         self._start = start
@@ -107,7 +108,7 @@ class PowerSgd:
         # Below this, the batched hook's factors would be no smaller than the bucket.
         self._fewest = 4 * rank * rank + 1 if batched else 1
 
-    def takes(self, bucket: dist.GradBucket) -> bool:
+    def takes(self, bucket: GradBucket) -> bool:
         """Whether to compress this bucket. It must be asked of every bucket, to count steps."""
         self._step += bucket.index() <= self._last_index
         self._last_index = bucket.index()
@@ -120,7 +121,7 @@ class PowerSgd:
             and not bucket.parameters()[0].is_complex()
         )
 
-    def average(self, bucket: dist.GradBucket) -> torch.Tensor:
+    def average(self, bucket: GradBucket) -> torch.Tensor:
         """Blocks for CPU buckets; CUDA buckets are done in the current stream's order."""
         index, state = bucket.index(), self._state
         shapes = [gradient.shape for gradient in bucket.gradients()]
