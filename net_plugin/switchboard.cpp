@@ -63,6 +63,8 @@ Receiver* Switchboard::admit(std::uint64_t listener, std::uint64_t far_number) {
 }
 
 Peer& Switchboard::add(transport::PeerId id, std::unique_ptr<transport::Link> link) {
+  // A caller says itself where it listens. Being listed keeps its link from giving it up early.
+  contacts_.try_emplace(id);
   const auto admit = [this](auto listener, auto number) { return this->admit(listener, number); };
   return peers_.try_emplace(id, std::move(link), name_, admit).first->second;
 }
@@ -142,8 +144,9 @@ std::size_t Switchboard::bulk_bytes() const {
 }
 
 bool Switchboard::delivered() const {
-  return std::ranges::all_of(peers_,
-                             [](const auto& entry) { return entry.second.link().delivered(); });
+  // With no early end, so that every link asks its peer at once.
+  return std::ranges::count(peers_, false,
+                            [](const auto& entry) { return entry.second.link().delivered(); }) == 0;
 }
 
 }  // namespace accl::plugin

@@ -1,6 +1,7 @@
 #include "transport/handshake.h"
 
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -22,6 +23,9 @@ constexpr auto kCallerPatience = std::chrono::seconds(30);
 constexpr std::size_t kMostSilentCallers = 128;
 // A caller that is slow to greet can be taken for a stranger, so being dropped once proves nothing.
 constexpr int kMostHangUps = 3;
+constexpr int kIdleSeconds = 20;
+constexpr int kSecondsBetweenProbes = 5;
+constexpr int kProbes = 3;
 
 void set_option(const Fd& fd, int level, int name, int value) {
   setsockopt(fd.get(), level, name, &value, sizeof value);
@@ -30,8 +34,15 @@ void set_option(const Fd& fd, int level, int name, int value) {
 Fd open_tcp(int family) {
   Fd fd =
       Fd::try_open([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!fd) return fd;
   // On callers too, or the port that the kernel lends to one could not be listened on.
-  if (fd) set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+  // Keeps a NAT from forgetting an idle connection, and ends one whose other end is no more.
+  // Accepted connections inherit this.
+  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, kSecondsBetweenProbes);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
   return fd;
 }
 
@@ -73,10 +84,15 @@ std::size_t send_some(Socket& socket, std::span<const std::byte> bytes) {
 std::size_t receive_some(Socket& socket, std::span<std::byte> bytes) {
   if (!socket.readable || bytes.empty()) return 0;
   const ssize_t received = recv(socket.fd(), bytes.data(), bytes.size(), 0);
-  if (received == 0) fail(ErrorCode::kPeerLost, "Connection closed by peer");
+  if (received == 0) fail(ErrorCode::kPeerLost, kClosedByPeer);
   if (received < 0 && errno != EAGAIN) fail(ErrorCode::kPeerLost, errno_text(errno));
   if (received < 0) socket.readable = false;
   return std::max<ssize_t>(received, 0);
+}
+
+void reset_on_close(const Socket& socket) {
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
 TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_t port) {
@@ -210,7 +226,9 @@ bool Dialer::admitted(Attempt& attempt) {
     if (hung_up && port_ != 0 && ++attempt.hang_ups < kMostHangUps) {
       start(attempt);
     } else {
-      attempt.refused = hung_up || attempt.failure == errno_text(ECONNREFUSED);
+      // A listener with another token reads the Hello and closes. A reset may be the network's.
+      attempt.refused =
+          attempt.failure == kClosedByPeer || attempt.failure == errno_text(ECONNREFUSED);
     }
   }
   return false;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/token.h"
@@ -25,10 +26,16 @@ struct Hello {
   std::uint32_t purpose = 0;  // The caller's and the callee's own business.
 };
 
+// What the next two throw when the other end has closed the stream in good order.
+inline constexpr std::string_view kClosedByPeer = "Connection closed by peer";
+
 // Sends what fits. Returns the bytes sent, and throws kPeerLost if the connection has ended.
 std::size_t send_some(Socket& socket, std::span<const std::byte> bytes);
 // The same for receiving.
 std::size_t receive_some(Socket& socket, std::span<std::byte> bytes);
+
+// Has closing the socket reset its connection, which no peer takes for the end of this process.
+void reset_on_close(const Socket& socket);
 
 struct TcpListener {
   Fd fd;
@@ -75,6 +82,10 @@ class Doorman {
 // that is admitted. An address that is dead, or is someone else's, thus costs only that delay.
 class Dialer {
  public:
+  // After this much silence a fresh dial gets through sooner than one that the kernel has backed
+  // off.
+  static constexpr auto kPatience = std::chrono::seconds(4);
+
   Dialer(Poller& poller, const std::vector<Route>& routes, std::uint16_t port, const Hello& hello);
   // Greets over a stream that is already connected.
   Dialer(Poller& poller, Fd connected, const Hello& hello);

@@ -319,9 +319,11 @@ bool Messenger::flushed() const {
                              [](const auto& entry) { return entry.second->link().flushed(); });
 }
 
+// Asking a link may have it ask its peer, so all are asked at once.
 bool Messenger::delivered() const {
-  return std::ranges::all_of(peers_,
-                             [](const auto& entry) { return entry.second->link().delivered(); });
+  bool all = true;
+  for (const auto& [id, peer] : peers_) all &= peer->link().delivered();
+  return all;
 }
 
 bool Messenger::reaches_gpu(PeerId peer) const {

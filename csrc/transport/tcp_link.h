@@ -1,92 +1,97 @@
 #pragma once
 
-#include <algorithm>
-#include <deque>
+#include <cstdint>
 #include <list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "transport/contact.h"
-#include "transport/gauge.h"
-#include "transport/handshake.h"
+#include "transport/lifeline.h"
+#include "transport/note_log.h"
+#include "transport/stripes.h"
 #include "transport/tcp_connection.h"
 
 namespace accl::transport {
 
-class TcpTransport;
-
-// Notes go in order over one connection, where no data delays them. Data is cut into pieces, and
-// each goes to the data connection that would deliver it first. Either side opens what it needs
-// when it first needs it, and reads whatever the other opens.
-class TcpLink final : public Link {
+// Notes go in order over one connection, where no data delays them, and data over others. Either
+// side opens what it needs when it first needs it, and reads whatever the other opens. A connection
+// that breaks or stalls is replaced, as tcp_wire.h describes.
+class TcpLink final : public Link, private TcpConnection::Reader {
  public:
-  enum Purpose : std::uint8_t { kNotes, kData };
-
-  TcpLink(TcpTransport& transport, std::uint64_t peer);
+  TcpLink(TcpTransport& transport, PeerId peer);
   ~TcpLink() override;
 
   // Takes a connection that the peer made.
-  void adopt(Doorman::Guest guest);
+  void adopt(std::unique_ptr<Socket> socket, TcpPurpose purpose);
 
   void post(const Frame& frame, std::span<const std::byte> payload) override;
-  void write(std::uint64_t message, std::span<const std::byte> data) override;
+  void write(std::uint64_t message, std::span<const std::byte> data) override {
+    stripes_.write(message, data);
+  }
   void withdraw(std::uint64_t message) override;
   void expect() override { wanted_ = needed_ = true; }
   bool progress(LinkListener& listener) override;
   Attention attention() const override;
   bool flushed() const override;
   bool delivered() const override;
-  std::string obstacle() const override;
-  void count(Traffic& traffic) const override {
-    traffic.connections += std::min(stripes_.size(), wanted_stripes());
-  }
+  std::string obstacle() const override { return notes_ != nullptr ? "" : lifeline_.obstacle(); }
+  void count(Traffic& traffic) const override;
 
  private:
-  struct Stripe {
-    TcpConnection* connection = nullptr;
-    Gauge gauge;
-  };
   struct Loss {
     std::string what;
     Clock::time_point time;
   };
 
-  std::size_t wanted_stripes() const;
-  bool dial_for_notes();
-  void on_failed_dial();
-  bool dial_for_data();
-  bool deal();
+  // In tcp_link.cpp.
+  bool flush_notes();
   bool exchange(LinkListener& listener);
+  bool is_excused() const;
   void lose(std::string what);
 
+  // In tcp_mending.cpp.
+  TcpConnection& keep(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours);
+  void carry_notes_on(TcpConnection& connection);
+  bool connect();
+  void send_receipt(TcpConnection& connection, bool asks);
+  void on_frame(TcpConnection& from, const Frame& frame,
+                std::span<const std::byte> payload) override;
+  void on_note(TcpConnection& from, const Frame& frame, std::span<const std::byte> payload);
+  void on_greeting(TcpConnection& from, const Frame& frame, std::span<const std::byte> payload);
+  void end(TcpConnection& connection, const std::string& why);
+  void settle(const Frame& ending);
+  void end_stalled();
+
   TcpTransport& transport_;
-  std::uint64_t peer_;
-  std::optional<Contact> contact_;
+  PeerId peer_;
+  // An end that has given up its link may make another, which knows nothing of the first's notes.
+  std::uint64_t incarnation_ = Token::random().words[0] | 1U;
+  std::uint64_t their_incarnation_ = 0;
   bool wanted_ = false;
   bool needed_ = false;  // By a call, and not just for a control note.
   std::optional<Loss> loss_;
+  LinkListener* listener_ = nullptr;  // During progress().
 
+  // One that has ended stays until the peer has said how much of it arrived.
   std::list<TcpConnection> connections_;
-  std::vector<const TcpConnection*> ended_;
-  TcpConnection* notes_ = nullptr;
-  TcpConnection* their_notes_ = nullptr;  // Serves for ours too, if we cannot call the peer.
-  std::vector<std::byte> outbox_;         // Notes, until the next pass sends them together.
-  std::optional<Dialer> note_dialer_;
-  Clock::time_point dialed_;
-  std::string tried_;  // How the last dial failed.
-  Clock::duration in_vain_{};
+  std::vector<Frame> endings_;      // The peer's, until the pass that read them is over.
+  std::uint64_t least_serial_ = 0;  // The peer has given up its earlier calls.
+  std::uint64_t reconnects_ = 0;
+  Clock::time_point next_check_;
+  Lifeline lifeline_;
+  Stripes stripes_;
 
-  std::deque<TcpConnection::Piece> waiting_;
-  std::vector<Stripe> stripes_;
-  Stripe fallback_;  // The notes' connection, while there is no other.
-  std::list<Dialer> data_dialers_;
-  std::size_t data_dials_ = 0;
-  std::uint64_t data_bytes_ = 0;
-  Growth growth_;
-  Clock::time_point last_deal_;
-  bool was_backlogged_ = false;
+  TcpConnection* notes_ = nullptr;
+  NoteLog log_;
+  Clock::time_point stuck_since_;  // Of the latest note, while there is no connection for it.
+  // Positions in the peer's notes.
+  std::uint64_t received_ = 0;
+  std::uint64_t receipted_ = 0;
+  // A receipt is asked for only when delivered() wants one.
+  mutable std::uint64_t awaited_ = 0;
+  mutable Clock::time_point awaited_since_;
+  std::uint64_t asked_ = 0;
 };
 
 }  // namespace accl::transport

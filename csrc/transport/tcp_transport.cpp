@@ -1,5 +1,7 @@
 #include "transport/tcp_transport.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -10,7 +12,6 @@ namespace {
 
 // Peers open as many again, and both must fit in a limit of 1,024 descriptors.
 constexpr std::size_t kMostDataConnections = 192;
-constexpr std::uint32_t kHasRdma = 1U << 31;  // In a Hello's purpose.
 
 }  // namespace
 
@@ -49,28 +50,29 @@ std::unique_ptr<Link> TcpTransport::make_link(PeerId peer) {
   return directory_(peer) ? add_link(peer) : nullptr;
 }
 
-void TcpTransport::forget(PeerId peer, std::size_t reserved) {
-  links_.erase(peer);
-  reserved_ -= reserved;
-}
-
 bool TcpTransport::progress(const Welcome& welcome) {
   bool moved = false;
   while (std::optional<Doorman::Guest> guest = doorman_.admit()) {
     const PeerId peer = guest->hello.sender;
     if (guest->hello.protocol != kProtocolVersion || peer == kAnyPeer) continue;
-    const bool has_rdma = (guest->hello.purpose & kHasRdma) != 0;
-    guest->hello.purpose &= ~kHasRdma;
-    if (!links_.contains(peer)) welcome(peer, has_rdma, add_link(peer));
-    if (const auto link = links_.find(peer); link != links_.end())
-      link->second->adopt(std::move(*guest));
+    const TcpPurpose purpose = TcpPurpose::unpack(guest->hello.purpose);
+    if (!links_.contains(peer)) welcome(peer, purpose.has_rdma, add_link(peer));
+    if (const auto link = links_.find(peer); link != links_.end()) {
+      link->second->adopt(std::move(guest->socket), purpose);
+    } else {
+      // Its link was not wanted, and it would call again and again.
+      const Frame goodbye = frame_of(TcpWord::kGoodbye);
+      send(guest->socket->fd(), &goodbye, sizeof goodbye, MSG_NOSIGNAL);
+    }
     moved = true;
   }
+  if (has_links()) now_ = Clock::now();
   return moved;
 }
 
-Hello TcpTransport::hello(const Contact& to, TcpLink::Purpose purpose) const {
-  return {.token = to.secret, .sender = id_, .purpose = purpose | (has_rdma_ ? kHasRdma : 0)};
+Hello TcpTransport::hello(const Contact& to, TcpPurpose purpose) const {
+  purpose.has_rdma = has_rdma_;
+  return {.token = to.secret, .sender = id_, .purpose = purpose.pack()};
 }
 
 bool TcpTransport::is_preferred(const Route& route) const {
@@ -81,6 +83,7 @@ bool TcpTransport::is_preferred(const Route& route) const {
 }
 
 std::vector<Route> TcpTransport::routes_to(const Contact& to) const {
+  if (interfaces_.empty()) return {};  // The settings allow no way out.
   std::vector<Route> routes = plan_routes(interfaces_, to.addresses);
   std::ranges::stable_partition(std::span(routes).first(count_parallel_routes(interfaces_, routes)),
                                 [&](const Route& route) { return is_preferred(route); });

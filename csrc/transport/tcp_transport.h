@@ -44,16 +44,19 @@ class TcpTransport {
 
   // For its links.
   Poller& poller() const { return poller_; }
+  // As of the last progress(), which spares each link a look at the clock.
+  Clock::time_point now() const { return now_; }
   std::optional<Contact> contact(PeerId peer) const { return directory_(peer); }
   const TcpTuning& tuning() const { return tuning_; }
-  Hello hello(const Contact& to, TcpLink::Purpose purpose) const;
+  Hello hello(const Contact& to, TcpPurpose purpose) const;
   std::vector<Route> routes_to(const Contact& to) const;
   // The same routes, but led in turn by each network card that shares a network with the peer:
   // the preferred ones, if there are any.
   std::vector<Route> routes_for_stripe(const Contact& to, std::size_t stripe) const;
   // Takes one from the budget of data connections that all peers share.
   bool reserve_connection();
-  void forget(PeerId peer, std::size_t reserved);
+  void release_connections(std::size_t count) { reserved_ -= count; }
+  void forget(PeerId peer) { links_.erase(peer); }
 
  private:
   std::unique_ptr<TcpLink> add_link(PeerId peer);
@@ -70,6 +73,7 @@ class TcpTransport {
   Doorman doorman_;
   std::unordered_map<PeerId, TcpLink*> links_;
   std::size_t reserved_ = 0;
+  Clock::time_point now_;
 };
 
 }  // namespace accl::transport

@@ -137,6 +137,8 @@ class Cluster {
     contacts_[node.id] = node.network.contact();
     return node;
   }
+  // What the other nodes will be told of it.
+  transport::Contact& contact(const Node& node) { return contacts_.at(node.id); }
   void remove(const Node& node) {
     nodes_.remove_if([&](const Node& one) { return &one == &node; });
   }

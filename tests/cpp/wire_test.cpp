@@ -3,6 +3,7 @@
 #include "base/wire.h"
 
 #include <doctest/doctest.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <limits>
@@ -68,7 +69,7 @@ class MockedRank : public GroupListener {
   void offer(std::uint64_t bytes = kMessageBytes) {
     write({.kind = FrameKind::kOffer, .group = kGroup, .message = 1, .amount = bytes});
   }
-  void hang_up() { mock_.reset(); }
+  void hang_up() { shutdown(mock_->fd(), SHUT_WR); }
 
   std::string loss() {
     run_until([&] { return loss_.has_value(); });

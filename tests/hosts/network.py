@@ -56,6 +56,9 @@ class Network:
         lines += ["type filter hook input priority 0", "iifname lo accept", *rules, "}", "}", ""]
         _run(*self.prefix(host), "nft", "-f", "-", input="\n".join(lines))
 
+    def rules(self, host):
+        return _run(*self.prefix(host), "nft", "list", "ruleset")
+
     def set_cut(self, host, cut):
         """Takes the host's port off the bridge. It keeps its carrier, so neither side is told."""
         self.ip("switch", f"link set port{host} {'nomaster' if cut else 'master switch'}")
