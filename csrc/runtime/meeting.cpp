@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <list>
-#include <map>
 #include <optional>
 #include <thread>
 #include <utility>
 
+#include "accl/tuning.h"
 #include "base/log.h"
-#include "runtime/rendezvous.h"
-#include "runtime/stall.h"
+#include "runtime/roll.h"
 
 namespace accl::runtime {
 namespace {
@@ -17,175 +16,124 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr std::size_t kMostEntryBytes = (64 * kKiB) + Profile::kMostBytes;
-// After a failure, how long the point stays open so that ranks yet to come learn the cause.
-constexpr auto kLinger = milliseconds(1500);
 constexpr auto kDeliveryTime = std::chrono::seconds(60);
+// How long a rank that has been sent its answer has to hang up, or to call again for it.
+constexpr auto kReturnTime = milliseconds(500);
 
 class Meeting {
  public:
-  Meeting(const Token& token, Fd local, Fd tcp) : doorman_(std::in_place, poller_, token) {
-    doorman_->guard(std::move(local));
-    if (tcp) doorman_->guard(std::move(tcp));
+  Meeting(const Token& token, Fd local, Fd tcp)
+      : local_(std::in_place, poller_, token), tcp_(std::in_place, poller_, token) {
+    local_->guard(std::move(local));
+    if (tcp) tcp_->guard(std::move(tcp));
   }
 
   void hold() {
-    while (!is_over()) {
+    while (!roll_.is_closed(Clock::now())) {
       poller_.poll(milliseconds(50));
-      try {
-        while (auto guest = doorman_->admit()) visitors_.push_back({std::move(guest->socket)});
-        for (auto visitor = visitors_.begin(); visitor != visitors_.end();) {
-          visitor = hear(*visitor) ? std::next(visitor) : visitors_.erase(visitor);
-        }
-        watch_missing();
-      } catch (const Error& error) {
-        if (failure_) continue;
-        failure_ = error;
-        deadline_ = Clock::now() + (error.code() == ErrorCode::kTimeout ? milliseconds() : kLinger);
-      }
+      admit(*local_, true);
+      admit(*tcp_, true);
+      visitors_.remove_if([&](Visitor& visitor) { return !hear(visitor); });
     }
-    // Frees the name and the port first, for a group that follows at once.
-    doorman_.reset();
-    answer();
+    // The name and the port are freed before rank 0 hears, for a group that follows at once. It
+    // hears last, because its process, and this thread with it, may then end.
+    local_.reset();
+    visitors_.remove_if([](const Visitor& visitor) { return !visitor.rank; });
+    const WireWriter record = make_record(roll_.answer());
+    answer(record.bytes(), false);
+    tcp_.reset();
+    answer(record.bytes(), true);
   }
 
  private:
   struct Visitor {
-    std::unique_ptr<transport::Socket> socket;
-    RecordReader reader{kMostEntryBytes};
-    std::optional<Entry> entry;
+    std::uint64_t number = 0;  // Its own choice, by which it is known if it must call again.
+    bool is_remote = false;
+    std::unique_ptr<transport::Socket> socket;  // Null after a reset.
+    std::optional<RecordReader> reader;         // Until its entry is whole.
+    std::optional<std::uint32_t> rank;
     std::size_t sent = 0;
   };
 
-  bool is_over() const {
-    if (failure_) return (first_ && entered_ >= most_ranks_) || Clock::now() > deadline_;
-    return first_ && cards_.size() == first_->size;
-  }
-
-  static std::string who(const Entry& entry) {
-    return describe_rank(static_cast<int>(entry.rank), entry.card);
-  }
-
-  // Returns whether the visitor is still there.
-  bool hear(Visitor& visitor) {
+  void admit(transport::Doorman& doorman, bool takes_newcomers) {
     try {
-      std::byte unexpected{};
-      if (visitor.entry) return transport::receive_some(*visitor.socket, {&unexpected, 1}) == 0;
-      if (!visitor.reader.read(*visitor.socket)) return true;
-    } catch (const Error&) {
-      if (visitor.entry && !failure_) {
-        failure_ = Error(ErrorCode::kPeerLost, who(*visitor.entry) + " has died or given up",
-                         {static_cast<int>(visitor.entry->rank)});
-        deadline_ = Clock::now() + kLinger;
+      while (auto guest = doorman.admit()) {
+        const bool is_remote = &doorman == &*tcp_;
+        auto visitor = std::ranges::find(visitors_, guest->hello.sender, &Visitor::number);
+        if (!is_remote || visitor == visitors_.end()) {
+          if (!takes_newcomers) continue;
+          visitor = visitors_.insert(visitors_.end(), {guest->hello.sender, is_remote});
+        }
+        if (visitor->socket) transport::reset_on_close(*visitor->socket);
+        visitor->socket = std::move(guest->socket);
+        visitor->reader.emplace(kMostEntryBytes);
+        visitor->sent = 0;
       }
+    } catch (const Error& error) {
+      roll_.on_error(error);
+    }
+  }
+
+  // Returns whether the visitor is still there, or may come back.
+  bool hear(Visitor& visitor) {
+    if (!visitor.socket) return true;
+    try {
+      if (visitor.reader && visitor.reader->read(*visitor.socket)) {
+        if (!visitor.rank) visitor.rank = roll_.enter(visitor.reader->record());
+        visitor.reader.reset();
+      }
+      std::byte unexpected{};
+      return visitor.reader || transport::receive_some(*visitor.socket, {&unexpected, 1}) == 0;
+    } catch (const Error& error) {
+      // A rank that dies here has nothing unread, so its kernel closes and does not reset.
+      visitor.socket.reset();
+      if (!visitor.rank) return false;
+      if (visitor.is_remote && error.what() != transport::kClosedByPeer) return true;
+      roll_.on_gone(*visitor.rank);
       return false;
     }
-    ++entered_;
-    WireReader reader(visitor.reader.record());
-    Entry& entry = visitor.entry.emplace(Entry{reader.get_text(), reader.get<std::uint32_t>()});
-    if (first_ && entry.version != first_->version) {
-      fail(ErrorCode::kMismatch, "rank ", entry.rank, " runs ACCL ", entry.version, ", ",
-           who(*first_), " runs ", first_->version);
-    }
-    entry.size = reader.get_below(kMostRanks + 1);
-    entry.timeout_ms = reader.get<std::uint64_t>();
-    entry.settings = reader.get_text();
-    entry.card = Card::read(reader);
-    most_ranks_ = std::max<std::size_t>(most_ranks_, entry.size);
-    if (!failure_) enrol(entry);
-    return true;
   }
 
-  void enrol(const Entry& entry) {
-    if (!first_) first_ = entry;
-    if (entry.size != first_->size) {
-      fail(ErrorCode::kMismatch, who(entry), " has world size ", entry.size, ", ", who(*first_),
-           " has world size ", first_->size);
-    }
-    if (entry.settings != first_->settings) {
-      fail(ErrorCode::kMismatch,
-           "settings that shape plans must be the same on all ranks: ", who(entry), " has ",
-           entry.settings, ", ", who(*first_), " has ", first_->settings);
-    }
-    if (entry.rank >= entry.size) fail(ErrorCode::kMismatch, who(entry), " is out of range");
-    const auto [place, is_new] = cards_.emplace(entry.rank, entry.card);
-    if (!is_new) {
-      fail(ErrorCode::kMismatch, "rank ", entry.rank, " was started twice: as ", who(entry),
-           " and as ", describe_rank(place->first, place->second));
-    }
-    const milliseconds timeout(std::min<std::uint64_t>(entry.timeout_ms, std::uint64_t{1} << 39));
-    deadline_ = std::min(deadline_, Clock::now() + timeout);
-    if (cards_.size() == 1) {
-      first_came_ = deadline_ - timeout;
-      next_warning_ = first_warning(timeout);
-    }
-  }
-
-  void watch_missing() {
-    const Clock::time_point now = Clock::now();
-    if (failure_ || cards_.empty() || now < std::min(deadline_, first_came_ + next_warning_))
-      return;
-    std::vector<int> missing;
-    for (int rank = 0; std::cmp_less(rank, first_->size); ++rank) {
-      if (!cards_.contains(rank)) missing.push_back(rank);
-    }
-    if (missing.empty()) return;
-    if (now >= deadline_) {
-      fail_for(missing, ErrorCode::kTimeout, "timed out: ", describe_ranks(missing),
-               " did not join");
-    }
-    log_warning(concat("a group's start-up is still waiting for ", describe_ranks(missing),
-                       " after ", to_seconds(next_warning_), " s"));
-    next_warning_ *= 2;
-  }
-
-  void answer() {
-    WireWriter body;
-    body.put(std::uint32_t{failure_ ? 1U : 0U});
-    if (failure_) {
-      body.put_error(*failure_);
-    } else {
-      for (const auto& [rank, card] : cards_) card.write(body);
-    }
-    const WireWriter record = make_record(body);
-    // Rank 0 hears last, because its process, and this thread with it, may then end at once.
-    const auto is_host = [](const Visitor& one) { return one.entry && one.entry->rank == 0; };
+  void answer(std::span<const std::byte> record, bool to_rank_0) {
+    const auto is_due = [&](const Visitor& one) { return (one.rank == 0U) == to_rank_0; };
+    const auto is_under_way = [&](const Visitor& one) {
+      return is_due(one) && one.socket && one.sent < record.size();
+    };
     const Clock::time_point deadline = Clock::now() + kDeliveryTime;
-    for (const bool to_host : {false, true}) {
-      const auto is_due = [&](const Visitor& one) { return is_host(one) == to_host; };
-      for (;;) {
-        visitors_.remove_if(
-            [&](Visitor& one) { return is_due(one) && deliver(one, record.bytes()); });
-        if (std::ranges::none_of(visitors_, is_due) || Clock::now() > deadline) break;
-        poller_.poll(milliseconds(50));
+    for (Clock::time_point last_work = Clock::now();; poller_.poll(milliseconds(50))) {
+      if (tcp_) admit(*tcp_, false);
+      const Clock::time_point now = Clock::now();
+      if (std::ranges::any_of(visitors_, is_under_way)) last_work = now;
+      visitors_.remove_if([&](Visitor& one) { return is_due(one) && deliver(one, record); });
+      if (std::ranges::none_of(visitors_, is_due) ||
+          now > std::min(deadline, last_work + kReturnTime)) {
+        return;
       }
     }
   }
 
   // Returns whether there is nothing more to do for the visitor.
-  static bool deliver(Visitor& visitor, std::span<const std::byte> record) {
+  bool deliver(Visitor& visitor, std::span<const std::byte> record) {
+    const bool may_return = visitor.is_remote && tcp_;
+    if (!hear(visitor)) return true;
     try {
-      while (visitor.entry && visitor.sent < record.size()) {
+      while (visitor.socket && !visitor.reader && visitor.sent < record.size()) {
         const std::size_t more =
             transport::send_some(*visitor.socket, record.subspan(visitor.sent));
-        if (more == 0) return false;
+        if (more == 0) break;
         visitor.sent += more;
       }
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its peers will name it.
+    } catch (const Error&) {
+      visitor.socket.reset();
     }
-    return true;
+    return !may_return && (!visitor.socket || visitor.sent == record.size());
   }
 
   transport::Poller poller_;
-  std::optional<transport::Doorman> doorman_;
+  std::optional<transport::Doorman> local_;
+  std::optional<transport::Doorman> tcp_;
   std::list<Visitor> visitors_;
-  std::optional<Entry> first_;
-  std::map<int, Card> cards_;
-  std::size_t entered_ = 0;
-  std::size_t most_ranks_ = 1;
-  std::optional<Error> failure_;
-  Clock::time_point deadline_ = Clock::time_point::max();
-  Clock::time_point first_came_;
-  Clock::duration next_warning_{};
+  Roll roll_;
 };
 
 }  // namespace

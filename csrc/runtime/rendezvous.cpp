@@ -20,13 +20,9 @@ constexpr std::uint32_t kIdMagic = 0x4c434341;
 // What an id has left for addresses. An IPv4 one takes 5 bytes, and an IPv6 one 17.
 constexpr std::size_t kIdAddressBytes = 96;
 constexpr std::size_t kMostHostBytes = 96;
-constexpr std::size_t kMostRosterBytes = 64 * kMiB;
 constexpr auto kTurn = milliseconds(20);
-constexpr auto kRedialAfter = milliseconds(1500);
 // Another job that starts at the same time may be holding the meeting port.
 constexpr auto kPortPatience = milliseconds(10000);
-// The meeting point keeps the time, and names who is missing. This lets its word arrive.
-constexpr auto kVerdictTime = milliseconds(3000);
 
 std::size_t packed_size(const transport::Address& address) { return address.is_v4() ? 4 : 16; }
 
@@ -54,93 +50,6 @@ Fd listen_for_meeting(std::uint16_t port, const Config& config) {
     if (config.interrupt) config.interrupt();
   }
 }
-
-// One rank's visit to the meeting point.
-class Visit {
- public:
-  Visit(const Invitation& invitation, const Config& config)
-      : invitation_(invitation), config_(config), deadline_(Clock::now() + config.timeout) {}
-
-  std::vector<Card> make(const Entry& entry) {
-    socket_ = call();
-    deadline_ += kVerdictTime;
-    WireWriter body;
-    body.put_text(entry.version).put(entry.rank).put(entry.size).put(entry.timeout_ms);
-    entry.card.write(body.put_text(entry.settings));
-    const WireWriter record = make_record(body);
-    RecordReader answer(kMostRosterBytes);
-    for (std::span<const std::byte> rest = record.bytes();; pause()) {
-      try {
-        rest = rest.subspan(transport::send_some(*socket_, rest));
-        if (answer.read(*socket_)) break;
-      } catch (const Error& error) {
-        fail_for({0}, ErrorCode::kPeerLost, "rank 0 has died or given up (", error.what(), ")");
-      }
-      if (Clock::now() > deadline_)
-        fail_for({0}, ErrorCode::kTimeout, "rank 0 has stopped answering");
-    }
-    WireReader reader(answer.record());
-    if (reader.get<std::uint32_t>() != 0) throw reader.get_error(kMostRanks);
-    std::vector<Card> cards(entry.size);
-    for (Card& card : cards) card = Card::read(reader);
-    return cards;
-  }
-
- private:
-  void pause() {
-    poller_.poll(kTurn);
-    if (config_.interrupt) config_.interrupt();
-  }
-
-  std::unique_ptr<transport::Socket> dial() {
-    const transport::Hello hello{.token = invitation_.token};
-    std::optional<transport::Dialer> dialer;
-    if (Fd local = connect_locally(invitation_.socket_name(), transport::Framing::kStream)) {
-      dialer.emplace(poller_, std::move(local), hello);
-    } else if (invitation_.port == 0) {
-      fail(ErrorCode::kPeerLost, "it is not listening on this host");
-    } else {
-      const std::vector<transport::Address> addresses =
-          invitation_.host.empty() ? invitation_.addresses : transport::resolve(invitation_.host);
-      dialer.emplace(poller_, transport::plan_routes(transport::usable_interfaces(), addresses),
-                     invitation_.port, hello);
-    }
-    for (;; pause()) {
-      if (auto socket = dialer->progress()) return socket;
-      // A route that swallows packets must not keep us from trying again one that was too early.
-      if (invitation_.derived && dialer->silence() > kRedialAfter) {
-        fail(ErrorCode::kPeerLost, dialer->report());
-      }
-      if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
-    }
-  }
-
-  std::unique_ptr<transport::Socket> call() {
-    // A created id's meeting point was open before we got the id, so only a full queue or a network
-    // that is still coming up is worth a retry.
-    const Clock::time_point give_up =
-        invitation_.derived ? deadline_ : std::min(deadline_, Clock::now() + milliseconds(500));
-    for (;; pause()) {
-      try {
-        return dial();
-      } catch (const Error& error) {
-        if (error.code() != ErrorCode::kTimeout && Clock::now() < give_up) continue;
-        fail_for({0}, invitation_.derived ? ErrorCode::kTimeout : error.code(),
-                 "cannot reach rank 0 (", error.what(),
-                 "). It has died or not started, or the group has already formed",
-                 invitation_.port == 0
-                     ? ""
-                     : "; or the network is at fault: see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE");
-      }
-    }
-  }
-
-  const Invitation& invitation_;
-  const Config& config_;
-  Clock::time_point deadline_;
-  transport::Poller poller_;
-  std::unique_ptr<transport::Socket> socket_;
-};
 
 }  // namespace
 
@@ -197,11 +106,13 @@ std::uint64_t Invitation::socket_name() const { return hash_of(group_id(), getui
 
 bool RecordReader::read(transport::Socket& socket) {
   constexpr std::size_t kPrefix = sizeof(std::uint32_t);
-  while (received_ < bytes_.size()) {
+  while (received_ < size_) {
+    // Room is made as bytes come, so a false length costs nothing.
+    if (received_ == bytes_.size()) bytes_.resize(std::min(size_, (2 * received_) + (4 * kKiB)));
     const std::size_t more = transport::receive_some(socket, std::span(bytes_).subspan(received_));
     if (more == 0) return false;
     received_ += more;
-    if (received_ == kPrefix) bytes_.resize(kPrefix + WireReader(bytes_).get_below(limit_));
+    if (received_ == kPrefix) size_ += WireReader(bytes_).get_below(limit_);
   }
   return true;
 }
@@ -222,13 +133,14 @@ std::vector<Card> meet(const Invitation& invitation, int rank, int size, const C
       open_meeting(invitation.token, std::move(local),
                    invitation.port == 0 ? Fd() : listen_for_meeting(invitation.port, config));
     }
-    return Visit(invitation, config)
-        .make({.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
-               .rank = static_cast<std::uint32_t>(rank),
-               .size = static_cast<std::uint32_t>(size),
-               .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
-               .settings = shared_settings(),
-               .card = card});
+    return visit(invitation,
+                 {.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
+                  .rank = static_cast<std::uint32_t>(rank),
+                  .size = static_cast<std::uint32_t>(size),
+                  .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
+                  .settings = shared_settings(),
+                  .card = card},
+                 config);
   } catch (const Error& error) {
     throw error.reworded(concat("start-up in group \"", config.name, "\": ", error.what()));
   }

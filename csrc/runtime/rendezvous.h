@@ -40,6 +40,8 @@ struct Entry {
   std::uint64_t timeout_ms = 0;
   std::string settings;
   Card card;
+
+  WireWriter write() const;
 };
 
 // Reads one length-prefixed record from a stream, a little at a time.
@@ -54,7 +56,8 @@ class RecordReader {
 
  private:
   std::size_t limit_;
-  std::vector<std::byte> bytes_ = std::vector<std::byte>(sizeof(std::uint32_t));
+  std::size_t size_ = sizeof(std::uint32_t);  // With the prefix.
+  std::vector<std::byte> bytes_;
   std::size_t received_ = 0;
 };
 
@@ -63,7 +66,9 @@ WireWriter make_record(const WireWriter& body);
 // Serves the meeting on a thread of its own, which ends with it. `tcp` may be empty.
 void open_meeting(const Token& token, Fd local, Fd tcp);
 
-// Returns all ranks' cards.
+// Hands in the entry, and returns all ranks' cards.
+std::vector<Card> visit(const Invitation& invitation, const Entry& entry, const Config& config);
+// The same, but rank 0 of a derived invitation first opens the meeting.
 std::vector<Card> meet(const Invitation& invitation, int rank, int size, const Card& card,
                        const Config& config);
 
