@@ -128,16 +128,17 @@ std::unique_ptr<Socket> Lifeline::progress(bool needed) {
 // that, so the notes that a stall sets off cannot turn the stall into a loss.
 std::string Lifeline::loss() const {
   const bool is_refused = outage_.was_last_refused && !dialer_;
-  const Clock::duration since_refusal = outage_.lasted - outage_.refused_since.value_or(outage_.lasted);
+  const Clock::duration since_refusal =
+      outage_.lasted - outage_.refused_since.value_or(outage_.lasted);
   const bool stays_refused = is_refused && since_refusal >= kRefusalTime;
   if (!was_ever_up_) {
     if (!contact_) return "is in none of this rank's groups";
     const bool is_hopeless = stays_refused || (has_failed() && outage_.in_vain >= kConnectTime);
     return is_hopeless ? "has died or " + describe_unreachable(outage_.tried) : "";
   }
-  const bool has_vanished =
-      closed_at_ ? is_refused || outage_.lasted >= kClosedTime
-                 : dials_last_address_ && since_refusal >= kClosedTime && !(dialer_ && dialer_->reached());
+  const bool has_vanished = closed_at_ ? is_refused || outage_.lasted >= kClosedTime
+                                       : dials_last_address_ && since_refusal >= kClosedTime &&
+                                             !(dialer_ && dialer_->reached());
   if (stays_refused || has_vanished ||
       (outage_.lasted >= kStrangerTime && !transport_.contact(peer_))) {
     return concat("has died or lost its connection (", outage_.cause,
