@@ -40,13 +40,23 @@ void Blame::share_trouble(const Group& failed, const Error& error) {
   if (last != troubles_.end() && Clock::now() - last->second.time < kTroubleBurst) return;
   const Finding trouble{error.what(), renumber(failed, error.ranks())};
   on_trouble(group_.rank(), trouble);
+  tell(trouble, group_.size() <= kMostRanksToCall);
+}
+
+void Blame::share_loss(int rank) {
+  if (std::exchange(has_shared_loss_, true)) return;
+  Finding fall = describe_fall(rank);
+  fall.kind = Finding::Kind::kLost;
+  tell(fall, false);
+}
+
+void Blame::tell(const Finding& trouble, bool may_connect) const {
   WireWriter note = start_note(Note::kTrouble);
   write_finding(note, trouble);
   for (int rank = 0; rank < group_.size(); ++rank) {
     if (rank == group_.rank() || group_.has_departed(rank)) continue;
-    const bool may_call =
-        group_.size() <= kMostRanksToCall && std::ranges::count(trouble.ranks, rank) == 0;
-    if (may_call || group_.messenger().knows(group_.card(rank).endpoint)) {
+    if (group_.messenger().knows(group_.card(rank).endpoint) ||
+        (may_connect && std::ranges::count(trouble.ranks, rank) == 0)) {
       send_note(group_, rank, note);
     }
   }
@@ -79,7 +89,8 @@ bool Blame::fell_before(int rank, int other) const {
 }
 
 Finding Blame::describe_fall(int rank) const {
-  const Finding trouble = trouble_of(rank);
+  Finding trouble = trouble_of(rank);
+  if (trouble.kind == Finding::Kind::kLost) return trouble;
   return {concat(group_.describe(rank), " ", group_.departures().at(rank).what(),
                  trouble.text.empty() ? "" : ", after this error: ", trouble.text),
           trouble.ranks.empty() ? std::vector{rank} : trouble.ranks};
@@ -98,7 +109,7 @@ std::optional<Finding> Blame::find_lost(const Operation& operation, Clock::time_
     if (!departure.loss.empty() && fell_before(rank, first)) first = rank;
   }
   Finding fall = describe_fall(first);
-  if (first != *needed && operation.call() == nullptr) {
+  if ((first != *needed || fall.kind == Finding::Kind::kLost) && operation.call() == nullptr) {
     fall.text += concat(", and then ", group_.describe(*needed), " ",
                         group_.departures().at(*needed).what());
   }

@@ -23,6 +23,8 @@ class Blame {
 
   // Another of this rank's groups has failed, so it may soon leave this one, or stop calling.
   void share_trouble(const Group& failed, const Error& error);
+  // `rank` has died. A launcher may now end this rank too, whose peers may not know of that one.
+  void share_loss(int rank);
   void on_trouble(int rank, Finding error);
   // The error that `rank` has lately had in another group. No text for none.
   Finding trouble_of(int rank) const;
@@ -42,6 +44,7 @@ class Blame {
     std::uint64_t calls = 0;
   };
 
+  void tell(const Finding& trouble, bool may_connect) const;
   std::uint64_t calls_begun() const;
   bool fell_before(int rank, int other) const;
   Finding describe_fall(int rank) const;
@@ -50,6 +53,7 @@ class Blame {
 
   Group& group_;
   std::map<int, Trouble> troubles_;
+  bool has_shared_loss_ = false;
 };
 
 }  // namespace accl::runtime

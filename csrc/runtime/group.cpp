@@ -323,7 +323,8 @@ void Group::on_departure(transport::PeerId peer, const std::string& loss) {
   if (!topology_) {
     early_news_.emplace_back([this, peer, loss] { on_departure(peer, loss); });
   } else if (const std::optional<int> rank = rank_of(peer)) {
-    departures_.try_emplace(*rank, Departure{Clock::now(), loss});
+    const bool is_news = departures_.try_emplace(*rank, Departure{Clock::now(), loss}).second;
+    if (is_news && !loss.empty() && !failed_) health_.blame().share_loss(*rank);
   }
 }
 

@@ -25,6 +25,7 @@ struct Finding {
   enum class Kind : std::uint8_t {
     kNobody,  // No rank is to blame.
     kBehind,
+    kLost,  // In a trouble: it is no error yet, but a death that its sender has seen.
     kSilent,
   };
 
