@@ -35,7 +35,7 @@ _starting = threading.Lock()
 def expect(torch: bool) -> None:
     """Turns forking on, and says whether the next test's ranks will import torch."""
     global _modules, _plain
-    _modules = ("numpy", "pytest", *(["torch"] if torch else []))
+    _modules = ("numpy", "ml_dtypes", "pytest", *(["torch"] if torch else []))
     _plain = _read_early({**os.environ, "OMP_NUM_THREADS": "1"})
 
 

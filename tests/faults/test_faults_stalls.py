@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+import accl
 from matrix import scenario
 from network import Network
 
@@ -19,6 +20,12 @@ def begin_briefly(cell, **groups):
 
 def receive(me, name, peer):
     me.groups[name].batch([("recv", me.full(1, 0), peer)])
+
+
+def ranks_at_fault(me, name):
+    with pytest.raises(accl.Error) as caught:
+        me.groups[name].finish()
+    return list(caught.value.ranks)
 
 
 @scenario()
@@ -84,6 +91,8 @@ def test_a_pipeline_of_receives_names_the_frozen_rank_at_its_head(cell):
     time.sleep(1)  # Rank 1 must have found its own cause by the time that it is asked.
     outcomes = cell.attempt(receive, "brief", 1, on=[0])
     cell.expect(outcomes, "timeout", "is waiting in receive from rank 2.*frozen", names=[1, 2])
+    if cell.front == "communicator":
+        assert cell.run(ranks_at_fault, "brief", on=[0]) == [[2]]
     cell.kill(2)
     cell.expect(cell.collect([1]), "lost", names=[2])
     cell.recover([0, 1])

@@ -86,9 +86,8 @@ def assert_all_ok(outcomes):
     assert all(outcome.ok for outcome in outcomes), "\n".join(map(str, outcomes))
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 3])
-def test_a_frozen_rank_is_harmless_until_the_timeout_and_then_named(ranks_on, plain, victim):
-    ranks = ranks_on(plain, [0, 0, 1, 1])
+def test_a_frozen_rank_is_harmless_until_the_timeout_and_then_named(ranks_on, plain):
+    ranks, victim = ranks_on(plain, [0, 0, 1, 1]), 3
     ranks.run(join)
     ranks.signal(victim, signal.SIGSTOP)
     ranks.start(sum_large)

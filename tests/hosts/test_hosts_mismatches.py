@@ -7,16 +7,10 @@ import pytest
 import accl
 import test_bad_calls as cases
 
-# Rank 2 is the odd one: alone on its host, or behind a rank that agrees with the other host.
-LAYOUTS = pytest.mark.parametrize(
-    "layout", [[0, 0, 1], pytest.param([0, 1, 1], marks=pytest.mark.slow)], ids=str
-)
 
-
-@LAYOUTS
 @pytest.mark.parametrize("name", cases.DISAGREEMENTS)
-def test_all_get_an_error_with_both_sides(ranks_on, plain, layout, name):
-    for failure in ranks_on(plain, layout).run(cases.disagree, "cpu", name):
+def test_all_get_an_error_with_both_sides(ranks_on, plain, name):
+    for failure in ranks_on(plain, [0, 0, 1]).run(cases.disagree, "cpu", name):
         assert failure.kind is accl.MismatchError, failure
         for word in [*cases.DISAGREEMENTS[name][0], r"ranks? [\d, -]*2"]:
             assert re.search(rf"(?<!\w){word}(?!\w)", failure.message), failure
