@@ -10,12 +10,12 @@ import argparse
 import contextlib
 import multiprocessing
 import os
+import select
 import statistics
 import subprocess
 import time
 import uuid
 from collections.abc import Iterator
-from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,9 @@ TIMEOUT = 60
 
 
 @contextlib.contextmanager
-def test_hosts(count: int) -> Iterator[list[str | None]]:
+def make_hosts(count: int) -> Iterator[list[str]]:
     if count == 1:
-        yield [None]
+        yield []
         return
     prefix = f"start_{uuid.uuid4().hex[:8]}_"
     environment = {**os.environ, "TEST_HOSTS_PREFIX": prefix}
@@ -42,46 +42,62 @@ def test_hosts(count: int) -> Iterator[list[str | None]]:
         subprocess.run([TEST_HOSTS, "down"], env=environment, check=True)
 
 
-def be_rank(host: str | None, variables: dict[str, str], gate: Barrier, times: Any) -> None:
+class Gate:
+    """Lets all ranks go at one instant. A multiprocessing.Barrier wakes them one by one."""
+
+    def __init__(self) -> None:
+        self._came = multiprocessing.get_context("fork").Semaphore(0)
+        self._opened = os.eventfd(0)
+
+    def wait(self) -> None:
+        self._came.release()
+        select.select([self._opened], [], [], TIMEOUT)
+
+    def open_for(self, count: int) -> float:
+        if not all(self._came.acquire(timeout=TIMEOUT) for _ in range(count)):
+            raise SystemExit("a rank failed")
+        now = time.monotonic()
+        os.eventfd_write(self._opened, 1)
+        os.close(self._opened)
+        return now
+
+
+def be_rank(host: str | None, variables: dict[str, str], gates: list[Gate], times: Any) -> None:
     os.environ.update(variables)
     if host:
         netns.enter(host)
+        netns.forget_real_host(os.environ)
+    else:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     array = np.ones(256, np.float32)
-    gate.wait(TIMEOUT)
-    started = time.monotonic()
+    gates[0].wait()
     with accl.Communicator.from_env(timeout=TIMEOUT) as comm:
         formed = time.monotonic()
         comm.all_reduce(array)
         summed = time.monotonic()
-        np.testing.assert_array_equal(array, comm.size)
-        gate.wait(TIMEOUT)  # Closing would take the cores from ranks that are not done.
-    times[4 * comm.rank : 4 * comm.rank + 4] = [started, formed, summed, time.monotonic()]
+        assert (array == comm.size).all()
+        gates[1].wait()  # Closing would take the cores from ranks that are not done.
+    times[3 * comm.rank : 3 * comm.rank + 3] = [formed, summed, time.monotonic()]
 
 
-def start_once(size: int, hosts: list[str | None]) -> list[float]:
-    """Seconds from the first rank's start until the last has formed, summed and closed."""
+def start_once(size: int, hosts: list[str]) -> list[float]:
+    """Seconds until the last rank has formed and has summed, and then those that closing takes."""
     forking = multiprocessing.get_context("fork")
-    gate, times = forking.Barrier(size), forking.RawArray("d", 4 * size)
-    site, each = netns.survey(hosts[0]), size // len(hosts)
-    common = {
-        "WORLD_SIZE": str(size),
-        "LOCAL_WORLD_SIZE": str(each),
-        "MASTER_ADDR": site.address,
-        "MASTER_PORT": str(site.port),
-        "NCCL_SOCKET_IFNAME": "" if hosts[0] else "lo",
-        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
-    }
+    gates, times = [Gate(), Gate()], forking.RawArray("d", 3 * size)
+    homes = netns.deal(size, hosts)
     ranks = []
-    for rank in range(size):
-        variables = {**common, "RANK": str(rank), "LOCAL_RANK": str(rank % each)}
-        arguments = (hosts[rank // each], variables, gate, times)
+    for home, variables in zip(
+        homes, netns.as_torchrun(hosts, homes, uuid.uuid4().hex), strict=True
+    ):
+        arguments = (hosts[home] if hosts else None, variables, gates, times)
         ranks.append(forking.Process(target=be_rank, args=arguments, daemon=True))
         ranks[-1].start()
+    start, end = (gate.open_for(size) for gate in gates)
     for process in ranks:
         process.join()
     if any(process.exitcode for process in ranks):
         raise SystemExit("a rank failed")
-    return [max(times[stage::4]) - min(times[::4]) for stage in (1, 2, 3)]
+    return [max(times[0::3]) - start, max(times[1::3]) - start, max(times[2::3]) - end]
 
 
 def main() -> None:
@@ -92,11 +108,13 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.ranks, options.hosts, options.repeats) < 1 or options.ranks % options.hosts:
         parser.error("the counts must be positive, and --hosts must divide --ranks")
-    with test_hosts(options.hosts) as hosts:
+    with make_hosts(options.hosts) as hosts:
         runs = [start_once(options.ranks, hosts) for _ in range(options.repeats)]
     cores = len(os.sched_getaffinity(0))
     print(f"{options.ranks} ranks, {options.hosts} hosts, {cores} cores, {options.repeats} runs")
-    for stage, seconds in zip(("formed", "summed", "closed"), zip(*runs, strict=True), strict=True):
+    for stage, seconds in zip(
+        ("formed", "summed", "closing"), zip(*runs, strict=True), strict=True
+    ):
         print(f"{stage}: median {statistics.median(seconds):.3f} s, most {max(seconds):.3f} s")
 
 

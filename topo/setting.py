@@ -3,13 +3,14 @@
 import functools
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.topo import nvml
-from accl.topo.discovery import describe, warn
-from accl.topo.files import load
-from accl.topo.machine import Machine
-from accl.topo.sysfs import Sysfs
+
+# The other modules are imported only where there is a file or a GPU for them to describe.
+if TYPE_CHECKING:
+    from accl.topo.machine import Machine
 
 _STEERING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_TOPO_FILE")
 
@@ -26,11 +27,13 @@ def core_setting() -> str:
     return _discovered(*map(os.environ.get, _STEERING))
 
 
-def assumed_machine() -> Machine | None:
+def assumed_machine() -> "Machine | None":
     """The machine in ACCL_TOPO_FILE, if that is set."""
     path = os.environ.get("ACCL_TOPO_FILE", "").strip()
     if not path:
         return None
+    from accl.topo.files import load
+
     try:
         machine = load(path)
     except InvalidArgumentError as error:
@@ -45,9 +48,14 @@ def _discovered(*_steering: str | None) -> str:
     """The arguments only key the cache: scripts set these variables as they go."""
     try:
         reports, notes = nvml.read_gpus()
+        from accl.topo.discovery import describe
+        from accl.topo.sysfs import Sysfs
+
         return describe(reports, notes, Sysfs(Path("/sys"))).setting() if reports else ""
     except UnsupportedError:
         return ""
     except Exception as error:  # A job runs without the description, if less well.
+        from accl.topo.discovery import warn
+
         warn(f"cannot discover the machine's topology, and going on without it: {error!r}")
         return ""

@@ -186,6 +186,13 @@ BEDS = (
         "torch",
         "transformers",
     ),
+    _script("start-up", "Start-up of 8 ranks", "python benchmarks/start_up.py --ranks 8"),
+    _script(
+        "start-up-hosts",
+        "Start-up of 64 ranks on 8 hosts",
+        "python benchmarks/start_up.py --ranks 64 --hosts 8",
+        "namespaces",
+    ),
     _script("drop-in", "The cost of a call to the drop-in", "python benchmarks/dropin_overhead.py"),
 )
 BY_NAME = {bed.name: bed for bed in BEDS}
