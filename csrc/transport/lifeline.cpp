@@ -69,6 +69,7 @@ void Lifeline::dial() {
   outage_.dialed = outage_.lasted;
   pause_ = std::clamp<Clock::duration>(2 * pause_, kLeastPause,
                                        outage_.was_last_refused ? kPauseAfterRefusal : kMostPause);
+  if (!was_ever_up_) contact_.reset();  // Its groups may have been closed meanwhile.
   std::vector<Route> routes;
   if (contact() != nullptr) routes = transport_.routes_to(*contact_);
   if (contact() == nullptr || (was_ever_up_ && routes.empty())) {

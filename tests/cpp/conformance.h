@@ -139,6 +139,7 @@ class Cluster {
   }
   // What the other nodes will be told of it.
   transport::Contact& contact(const Node& node) { return contacts_.at(node.id); }
+  void unlist(const Node& node) { contacts_.erase(node.id); }
   void remove(const Node& node) {
     nodes_.remove_if([&](const Node& one) { return &one == &node; });
   }

@@ -269,6 +269,15 @@ TEST_CASE_FIXTURE(Relayed, "another rank on a peer's port is not taken for the p
   CHECK(!squatter.messenger.knows(a.id));
 }
 
+TEST_CASE_FIXTURE(Relayed, "a peer that was never reached is let go once it is in no group") {
+  to_b.allowance = [] { return 1; };
+  a.messenger.send_control(b.id, kGroup, {});
+  turn_until([&] { return cuts() > 6; });
+  CHECK(!a.messenger.flushed());
+  cluster.unlist(b);
+  turn_until([&] { return a.messenger.flushed(); });
+}
+
 TEST_CASE_FIXTURE(Relayed, "tuning changes the connections in use, and breaks none") {
   const auto settle_at = [&](transport::TcpTuning tuning, std::size_t in_use) {
     const Message& under_way = cluster.start(a, b, {kMiB});

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_resets_between_faked_hosts_change_no_result(device):
 
 
 def count_descriptors(me):
-    return len(os.listdir("/proc/self/fd"))
+    return len(list(Path("/proc/self/fd").iterdir()))
 
 
 def test_idle_connections_are_replaced_and_none_pile_up(ranks_on, plain):
