@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 
@@ -48,7 +47,7 @@ def _perform(task: Message) -> Message:
 
 @contextlib.contextmanager
 def _warnings_into(lines: list[str]) -> Iterator[None]:
-    with tempfile.TemporaryFile() as log:
+    with open(os.memfd_create("accl-doctor"), "w+b") as log:
         original = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:

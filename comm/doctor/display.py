@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable, Iterable
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -23,11 +22,14 @@ def show(report: Report) -> None:
     hosts = _count(len(report.hosts()), "host")
     ranks = f"{len(report.ranks)} of {_count(report.size, 'rank')}"
     console.print(_text(f"accl doctor: {ranks} on {hosts}{started}", "bold"))
-    console.print(_summary(report))
+    tables = [_summary(report)]
     if report.links:
-        console.print(_hosts(report))
+        tables.append(_hosts(report))
         if len(report.hosts()) <= _MOST_IN_MATRIX:
-            console.print(_matrix(report))
+            tables.append(_matrix(report))
+    for table in tables:
+        console.print("", table)
+    console.print()
     for finding in report.findings[:_MOST_FINDINGS]:
         label = _text(f"{finding.level}: ", "bold red" if finding.level == "problem" else "yellow")
         where = f" [{name_ranks(finding.ranks)}]" if finding.ranks else ""
@@ -100,7 +102,7 @@ _ROWS: dict[str, Callable[[Facts], str]] = {
 
 
 def _summary(report: Report) -> Table:
-    table = Table(box=box.SIMPLE, show_header=False)
+    table = Table(box=None, show_header=False)
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     table.add_column()
@@ -126,7 +128,7 @@ def _summary(report: Report) -> Table:
 
 
 def _hosts(report: Report) -> Table:
-    table = Table("host", "ranks", "address", box=box.SIMPLE)
+    table = Table("host", "ranks", "address", box=None)
     for title in ("sends", "receives", "latency", ""):
         table.add_column(title, justify="right")
     working = [link for link in report.links if not link.error]
@@ -151,7 +153,7 @@ def _hosts(report: Report) -> Table:
 def _matrix(report: Report) -> Table:
     found = {(link.source, link.target): link for link in report.links}
     hosts = sorted({link.source for link in report.links})
-    table = Table("from rank", box=box.SIMPLE)
+    table = Table("from rank", box=None)
     for host in hosts:
         table.add_column(f"to {host}", justify="right")
 

@@ -98,9 +98,14 @@ class Examination:
         for warnings, ranks in ranks_by(answers, lambda one: tuple(one["warnings"])).items():
             for warning in warnings:
                 if warning not in said:
-                    message, _, remedy = warning.partition("; ")
+                    message, *remedy = warning.rsplit("; ", 1)
                     add = self.report.problem if grave else self.report.advise
-                    add(topic, ranks, message, remedy or "Mend that, or expect a slower job.")
+                    add(
+                        topic,
+                        ranks,
+                        message,
+                        remedy[0] if remedy else "Mend that, if it is not meant.",
+                    )
 
     async def _gather_facts(self) -> None:
         # Importing torch takes seconds, so one rank of each host does.

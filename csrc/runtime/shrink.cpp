@@ -1,12 +1,14 @@
 // Communicator::shrink: the caller's side of an Election, and the forming of the group it decides.
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "accl/communicator.h"
-#include "base/log.h"
 #include "base/settings.h"
 #include "runtime/election.h"
 #include "runtime/member.h"
@@ -14,6 +16,9 @@
 namespace accl {
 namespace runtime {
 namespace {
+
+// On top of the patience, for ranks that have agreed but are still connecting.
+constexpr auto kFormingTime = std::chrono::seconds(3);
 
 Motion checked_motion(const Group& group, const ShrinkOptions& options) {
   const auto refuse = [&](const auto&... parts) {
@@ -54,6 +59,30 @@ void call_off(Group& group) {
   group.abort({});  // Releases any stream that the failed group holds.
 }
 
+// What only the old group's links can tell of the new one's ranks, since it may have none yet.
+std::optional<Error> find_loss(Group& old, const Group& fresh, const std::vector<int>& members,
+                               Clock::duration patience) {
+  Postbox& postbox = old.postbox();
+  if (postbox.left_out()) return postbox.left_out();
+  for (int place = 0; place < std::ssize(members); ++place) {
+    const int rank = members[place];
+    const auto blame = [&](ErrorCode code, const std::string& what) {
+      const std::string who = describe_rank(place, old.card(rank));
+      return Error(code, concat(fresh.place("start-up"), ": ", who, " ", what), {place});
+    };
+    if (old.has_departed(rank)) {
+      const std::string& loss = old.departures().at(rank).loss;
+      if (!loss.empty()) return blame(ErrorCode::kPeerLost, loss);
+    } else if (rank != old.rank() && old.is_local(rank)) {
+      postbox.ask(rank, Clock::now());
+      if (Clock::now() - *postbox.heard().at(rank).unanswered_since > patience) {
+        return blame(ErrorCode::kTimeout, "gave no answer (frozen)");
+      }
+    }
+  }
+  return {};
+}
+
 class Shrink {
  public:
   Shrink(Member& parent, const Motion& motion) : parent_(parent), group_(parent.group()) {
@@ -77,6 +106,8 @@ class Shrink {
     };
     const Election::Rules rules{motion_, options.min_size, bounded(options.patience),
                                 bounded(duration_setting("ACCL_TIMEOUT").value_or(config.timeout))};
+    forming_time_ = std::chrono::ceil<std::chrono::milliseconds>(
+        motion_.exact ? rules.timeout : rules.patience + kFormingTime);
     std::optional<Election> election;
     drive([&] { election.emplace(group_, rules); });
     for (std::optional<Decision> decision;;) {
@@ -108,7 +139,7 @@ class Shrink {
     cards.front().profile = group_.card(0).profile;
     try {
       child->form(static_cast<int>(rank), std::move(cards), parent_.seat());
-      child->run({.signature = {.collective = Collective::kBarrier}}, {});
+      child->run({.signature = {.collective = Collective::kBarrier}}, {.timeout = forming_time_});
     } catch (const Error&) {
       if (!child->group().failed()) throw;
       // Passing the barrier would have shown that all know the decision. They must learn it before
@@ -132,20 +163,9 @@ class Shrink {
     return id;
   }
 
-  // Passes on what only the old group's links can tell, since the new one may have none yet.
   std::function<void()> watch_over(const Member& child, const std::vector<int>& members) const {
-    return [&old = group_, endpoint = child.endpoint(), members,
-            fresh = child.group().shared_from_this()] {
-      std::optional<Error> error = old.postbox().left_out();
-      for (const auto& [rank, departure] : old.departures()) {
-        const auto place = std::ranges::find(members, rank);
-        if (place == members.end() || departure.loss.empty()) continue;
-        const auto renumbered = static_cast<int>(place - members.begin());
-        error = Error(ErrorCode::kPeerLost,
-                      concat(fresh->place("start-up"), ": ",
-                             describe_rank(renumbered, old.card(rank)), " ", departure.loss),
-                      {renumbered});
-      }
+    return [this, members, endpoint = child.endpoint(), fresh = child.group().shared_from_this()] {
+      const std::optional<Error> error = find_loss(group_, *fresh, members, forming_time_);
       if (!error) return;
       endpoint->engine().post([fresh, error] {
         if (fresh->size() != 0) fresh->fail(*error, true);
@@ -156,6 +176,7 @@ class Shrink {
   Member& parent_;
   Group& group_;
   Motion motion_;
+  std::chrono::milliseconds forming_time_{};
   std::map<std::uint32_t, std::unique_ptr<Member>> candidates_;
 };
 

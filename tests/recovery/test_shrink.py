@@ -207,7 +207,7 @@ def test_a_list_leaves_a_sound_group_sound_and_no_list_renews_a_failed_one():
         assert on(ranks, range(3), recover) == [0, 1, 2]
 
 
-def work_until_left_with(me, size, delay):
+def work_until_left_with(me, size, delay, **options):
     """The loop that a program would have. With a `delay`, the rank dies that long into a shrink."""
     history = []
     while True:
@@ -219,7 +219,7 @@ def work_until_left_with(me, size, delay):
         except accl.Error:
             if delay is not None:
                 threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
-            history.append(shrink(me))
+            history.append(shrink(me, **options))
 
 
 @pytest.mark.slow
@@ -237,6 +237,22 @@ def test_a_second_death_at_any_moment_leaves_all_with_the_same_groups(seed):
         histories = [outcome.value for outcome in outcomes]
         assert histories == [histories[0]] * 3
         assert histories[0][-1] == rest
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_just_after_it_has_agreed_holds_nobody_for_the_timeout():
+    with start(4) as ranks:
+        ranks.start(shrink_and_work, 3, on=[0, 1, 2])
+        time.sleep(0.3)
+        ranks.signal(1, signal.SIGSTOP)
+        on(ranks, [3], shrink_and_work, 3)
+        assert all(outcome.ok for outcome in ranks.collect([0, 2], PROMPTLY))
+
+
+def shrink_and_work(me, size):
+    shrink(me, patience=1)
+    work_until_left_with(me, size, None, patience=1)
+    assert me.state["members"] == [0, 2, 3]
 
 
 @pytest.mark.slow
