@@ -148,6 +148,7 @@ bool Endpoint::advance() {
 
 void Endpoint::tick(Clock::time_point now) {
   for (const auto& group : groups_) group->tick(now);
+  if (std::ranges::none_of(groups_, &Group::is_forming)) shm_.forget_parted();
 }
 
 Engine::Pending Endpoint::pending() const {

@@ -109,6 +109,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
 
   bool advance();
   void tick(Clock::time_point now);
+  bool is_forming() const { return !failed_ && (cards_.empty() || formed_); }
   bool busy() const;
   bool closed() const { return closed_; }
   // Whether its failed CUDA calls are to keep their streams blocked for now.

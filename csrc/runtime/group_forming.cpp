@@ -49,6 +49,11 @@ bool Group::advance_forming() {
   for (std::size_t local = 0; local < local_ranks_.size(); ++local) {
     const int rank = local_ranks_[local];
     if (rank == rank_ || neighbours_[local]) continue;
+    if (has_departed(rank) ? departures_.at(rank).loss.empty()
+                           : messenger().knows(cards_[rank].endpoint)) {
+      neighbours_[local] = shm.parted(cards_[rank].endpoint);
+      if (neighbours_[local]) continue;
+    }
     try {
       neighbours_[local] =
           shm.connect(cards_[rank].endpoint, cards_[rank].secret, local_ranks_.size());

@@ -65,6 +65,11 @@ std::shared_ptr<Neighbour> ShmTransport::connect(std::uint64_t peer, const Token
   return nullptr;
 }
 
+std::shared_ptr<Neighbour> ShmTransport::parted(std::uint64_t peer) const {
+  const auto found = parted_.find(peer);
+  return found == parted_.end() ? nullptr : found->second;
+}
+
 bool ShmTransport::advance(Handshake& handshake) {
   const bool calling = handshake.callee != 0;
   Greeting greeting;
@@ -137,6 +142,7 @@ bool ShmTransport::progress() {
       read_gifts(neighbour);
       moved = true;
     }
+    if (neighbour.gone) parted_.insert(*entry);
     entry = neighbour.gone ? neighbours_.erase(entry) : std::next(entry);
   }
   return moved;

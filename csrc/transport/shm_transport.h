@@ -26,6 +26,11 @@ class ShmTransport {
   // peer cannot be reached.
   std::shared_ptr<Neighbour> connect(std::uint64_t peer, const Token& secret, std::size_t crowd);
 
+  // A neighbour that has gone since forget_parted(), or null. A quick one may join a group, close
+  // it and go before this rank has asked for the connection.
+  std::shared_ptr<Neighbour> parted(std::uint64_t peer) const;
+  void forget_parted() { parted_.clear(); }
+
   // Passes a group's shared memory to a neighbour. Returns false if that must be tried again.
   static bool give(const Neighbour& neighbour, std::uint64_t group, const Fd& memory);
   // The memory that a neighbour gave for `group`, or an empty descriptor if it has not come.
@@ -58,6 +63,7 @@ class ShmTransport {
   Socket listener_;
   std::list<Handshake> handshakes_;
   std::map<std::uint64_t, std::shared_ptr<Neighbour>> neighbours_;
+  std::map<std::uint64_t, std::shared_ptr<Neighbour>> parted_;
   std::map<std::uint64_t, Fd> gifts_;
 };
 

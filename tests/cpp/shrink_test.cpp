@@ -40,6 +40,10 @@ TEST_CASE("shrink leaves out a rank that has aborted and gone") {
   }
 }
 
+TEST_CASE("a rank that leaves as soon as it has joined does not fail the others' start-up") {
+  for (int round = 0; round < 40; ++round) run_ranks(4, [](Communicator&) {});
+}
+
 TEST_CASE("any rank can lead a group that meets at a derived id") {
   run_ranks(3, [](Communicator& world) {
     if (world.rank() == 0) return;
