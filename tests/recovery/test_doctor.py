@@ -172,7 +172,7 @@ def test_two_hosts_that_cannot_reach_each_other_are_named(hosts):
         network.ip(host, f"route add prohibit 198.18.0.{other}/32")
     with on_hosts(network, [0, 1, 2]) as ranks:
         ranks.run(load_doctor)
-        report = examine(ranks, "--wait=3")
+        report = examine(ranks, "--wait=2")
     assert blamed_for(report, "cannot exchange data") == [1, 2]
 
 

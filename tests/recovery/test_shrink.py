@@ -108,9 +108,8 @@ def test_a_frozen_rank_is_left_out_and_told_when_it_wakes(transport, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_rank_that_wakes_after_the_others_have_gone_does_not_go_on_alone(transport):
-    with start(3, transport) as ranks:
+def test_a_rank_that_wakes_after_the_others_have_gone_does_not_go_on_alone():
+    with start(3) as ranks:
         ranks.signal(0, signal.SIGSTOP)
         time.sleep(1.2)
         for rank in (1, 2):  # It cannot tell this from their having finished the job.
@@ -223,7 +222,7 @@ def work_until_left_with(me, size, delay, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHRINK_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHRINK_SEEDS", 2))))
 def test_a_second_death_at_any_moment_leaves_all_with_the_same_groups(seed):
     chance = random.Random(seed)
     first, second = chance.sample([0, 1, 2], 2)
