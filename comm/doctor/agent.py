@@ -47,7 +47,7 @@ def _perform(task: Message) -> Message:
 
 @contextlib.contextmanager
 def _warnings_into(lines: list[str]) -> Iterator[None]:
-    with open(os.memfd_create("accl-doctor"), "w+b") as log:
+    with os.fdopen(os.memfd_create("accl-doctor"), "w+b") as log:
         original = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:
