@@ -40,6 +40,14 @@ ShmTransport::ShmTransport(Poller& poller, Messenger& messenger, std::uint64_t i
       arena_(arena_memory_),
       listener_(poller, open_listener(id)) {}
 
+// A group may hold its neighbours for longer than the poller lives, which their sockets must not.
+ShmTransport::~ShmTransport() {
+  for (const auto& [id, neighbour] : neighbours_) {
+    neighbour->gone = true;
+    neighbour->socket.reset();
+  }
+}
+
 bool ShmTransport::greet(const Handshake& handshake, const Token& secret) {
   const Greeting greeting{
       .secret = secret, .id = id_, .ring_bytes = static_cast<std::uint32_t>(handshake.ring_bytes)};

@@ -18,6 +18,9 @@ class ShmTransport {
  public:
   // Only callers that know `secret` are admitted.
   ShmTransport(Poller& poller, Messenger& messenger, std::uint64_t id, const Token& secret);
+  ShmTransport(const ShmTransport&) = delete;
+  ShmTransport& operator=(const ShmTransport&) = delete;
+  ~ShmTransport();
 
   const Arena& arena() const { return arena_; }
 

@@ -9,10 +9,10 @@ target_link_libraries(accl_conformance PRIVATE accl_transport doctest::doctest)
 add_executable(accl_tests ${sources})
 target_link_libraries(accl_tests PRIVATE ${rooms} accl_conformance doctest::doctest)
 # The tests' own code gains nothing from the optimizer but compile time.
-set(level $<IF:$<BOOL:${ACCL_SANITIZE}>,-O0,-O1>)
-target_compile_options(accl_conformance PRIVATE ${level})
-target_compile_options(accl_tests PRIVATE ${level})
+target_compile_options(accl_conformance PRIVATE -O1)
+target_compile_options(accl_tests PRIVATE -O1)
 if(ACCL_SANITIZE)
+  target_compile_definitions(accl_tests PRIVATE ACCL_SANITIZED)
   # A sanitized build is not optimized, but for the rooms in which the tests spend their time.
   foreach(room IN ITEMS plan collectives reduce)
     target_compile_options(accl_${room} PRIVATE -O1)

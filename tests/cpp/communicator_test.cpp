@@ -11,6 +11,12 @@ namespace {
 
 using Values = std::vector<std::int32_t>;
 
+#ifdef ACCL_SANITIZED
+constexpr int kMostCount = 130'000;  // Still more than a small slot holds.
+#else
+constexpr int kMostCount = 400'000;
+#endif
+
 // What `rank` puts in its block number `block`.
 Values block_of(int rank, int block, std::size_t count) {
   Values values(count);
@@ -74,7 +80,7 @@ void check_every_collective(Communicator& comm, std::size_t count, int root) {
 void check_random_sizes(int size) {
   run_ranks(size, [&](Communicator& comm) {
     std::mt19937 random(size);
-    for (const std::size_t most : {1, 4, 300, 20'000, 400'000}) {
+    for (const std::size_t most : {1, 4, 300, 20'000, kMostCount}) {
       const std::size_t count = (most / 2) + (random() % ((most + 1) / 2));
       check_every_collective(comm, count, static_cast<int>(random() % size));
     }
