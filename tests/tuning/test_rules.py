@@ -252,10 +252,12 @@ def turn_tcp_knobs(me):
     return seen
 
 
-def test_connections_follow_the_rule():
+def test_connections_and_socket_buffers_follow_the_rule():
     with Ranks(2, {"NCCL_SOCKET_IFNAME": "lo", "ACCL_TRANSPORT": "tcp"}) as ranks:
-        five, seven, *_ = ranks.run(turn_tcp_knobs)[0]
+        five, seven, sized, restored = ranks.run(turn_tcp_knobs)[0]
     assert len(seven) - len(five) == 2 * 2  # Each end opens its own.
+    # The kernel doubles what it is asked for.
+    assert 100_000 not in seven and 100_000 in sized and 100_000 not in restored
 
 
 def try_neighbours(me):
