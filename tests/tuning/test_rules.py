@@ -286,7 +286,7 @@ def random_rules_and_a_graph(comm, place):
     stream.begin_capture()
     comm.all_reduce(array)
     graph = stream.end_capture()
-    for turn, candidate in enumerate(comm.candidates("all_reduce", 4 << 20, True)[:3]):
+    for turn, candidate in enumerate((comm.candidates("all_reduce", 4 << 20, True) * 3)[:3]):
         comm.set_rules([Rule(cuda=True, algorithm=candidate.algorithm, channels=5 + turn)])
         graph.launch(stream)
         comm.all_reduce(array)

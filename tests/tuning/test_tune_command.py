@@ -42,6 +42,7 @@ def run(*command, **env):
     return done
 
 
+@pytest.mark.slow
 def test_it_adds_this_cluster_to_the_profile(path):
     done = run(*TUNE, *BRIEFLY, "--np", "2", "--device", "cpu", ACCL_ALGO="ring")
     *others, ours = profile.load(path)
@@ -157,7 +158,8 @@ def test_cuda_calls_are_tuned_with_either_library(path, tmp_path, shared_ranks, 
     other = "torch" if library == "cupy" else "cupy"
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{other!r}] = None")
     hidden = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    done = run(*TUNE, *BRIEFLY, "--np", "2", "-b", "4M", "-e", "4M", PYTHONPATH=hidden)
+    words = ["--np", "2", "-b", "4M", "-e", "4M", "--budget", "15" if other == "torch" else "30"]
+    done = run(*TUNE, *BRIEFLY, *words, PYTHONPATH=hidden)
     assert re.search(r"CUDA all_reduce +4 MiB +[\d,.]+ us", done.stdout)
     host, gpu = profile.load(path)[2:]
     profile.save(path, [gpu._replace(rules=[accl.tuning.Rule("gather", True, channels=3)])])
