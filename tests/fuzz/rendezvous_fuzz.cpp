@@ -1,0 +1,83 @@
+// What start-up reads: an id, the entries that come to a meeting point, and its answer. Nothing
+// here calls an address that it has read.
+
+#include <algorithm>
+
+#include "runtime/roll.h"
+#include "streams.h"
+
+namespace accl::runtime {
+namespace {
+
+constexpr std::size_t kMostRecordBytes = 64 * kMiB;
+
+template <typename Action>
+void attempt(const Action& action) {
+  try {
+    action();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
+  }
+}
+
+void read_id(std::span<const std::byte> input) {
+  UniqueId id;
+  std::ranges::copy(input.first(std::min(input.size(), id.bytes.size())), id.bytes.begin());
+  const Invitation invitation = Invitation::read(id);
+  fuzz::require(Invitation::read(invitation.write()).group_id() == invitation.group_id());
+}
+
+// The input is a run of records, each as if from another rank.
+void hold_meeting(std::span<const std::byte> input) {
+  transport::Poller poller;
+  fuzz::Stream stream;
+  transport::Socket socket(poller, std::move(stream.near));
+  fuzz::feed(stream.far, input);
+  poller.poll({});
+  Roll roll;
+  std::vector<std::uint32_t> ranks;
+  attempt([&] {
+    while (!roll.is_closed({})) {
+      RecordReader reader(kMostRecordBytes);
+      if (!reader.read(socket)) return;
+      if (const auto rank = roll.enter(reader.record())) ranks.push_back(*rank);
+    }
+  });
+  if (input.size() % 8 == 7 && !ranks.empty()) roll.on_gone(ranks.front());
+  if (!roll.is_closed(Clock::time_point::max())) return;
+  // A group forms only of ranks 0 to n - 1, once each.
+  const WireWriter answer = roll.answer();
+  if (WireReader(answer.bytes()).get<std::uint32_t>() != 0) return;
+  std::ranges::sort(ranks);
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) fuzz::require(ranks[rank] == rank);
+  fuzz::require(read_roster(answer.bytes(), ranks.size()).size() == ranks.size());
+}
+
+}  // namespace
+}  // namespace accl::runtime
+
+accl::fuzz::Seeds accl::fuzz::seeds() {
+  using namespace runtime;
+  const transport::Address address{.bytes = {0xfd}};
+  Seeds seeds{seed_of(Invitation{.port = 1, .host = "b", .addresses = {address}}.write().bytes)};
+  for (const std::uint32_t second : {1, 0}) {
+    Roll roll;
+    std::string& entries = seeds.emplace_back();
+    for (const std::uint32_t rank : {0U, second}) {
+      Entry entry{.version = "1", .rank = rank, .size = 2, .timeout_ms = 1000, .settings = "a=b"};
+      entry.card.contact.addresses = {address};
+      entries += seed_of(make_record(entry.write()).bytes());
+      roll.enter(entry.write().bytes());
+    }
+    seeds.push_back(seed_of(roll.answer().bytes()));
+  }
+  return seeds;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace accl::runtime;
+  const std::span<const std::byte> input = accl::fuzz::bytes_of(data, size);
+  attempt([&] { read_id(input); });
+  attempt([&] { read_roster(input, 2); });
+  hold_meeting(input);
+  return 0;
+}
