@@ -118,7 +118,7 @@ class Tuner:
         status = self.status()
         chosen = " ".join(f"{name}={value}" for name, value in status.chosen.items())
         verdict = f"chose {chosen}, at {status.speedup:.2f} times the speed"
-        verdict = verdict if chosen else "found nothing clearly faster, and changed nothing"
+        verdict = verdict if chosen else "changed nothing: no choice was clearly faster"
         name = type(model.module).__name__
         models.say(model, f"autotuning {name} took {status.steps} steps, and {verdict}", "info")
 

@@ -107,10 +107,13 @@ class Knobs:
         if self.buckets_fixed:
             return []
         cap = choice.bucket_bytes or self._first_cap
-        factors = (1 / 2, 2) if choice.bucket_bytes else (1 / 16, 1 / 4, 4)
+        factors = (1 / 2, 2) if choice.bucket_bytes else (1 / 4, 4, 1 / 16, 16)
         layouts, others = [self._layout_for(choice.bucket_bytes)], []
         for factor in factors:
             other = max(int(cap * factor), SMALLEST_BUCKET_BYTES)
+            # Below the parameters' own size, it takes a longer step to change anything.
+            while factor > 1 and other < sum(self._bytes) and self._layout_for(other) in layouts:
+                other *= 2
             if (layout := self._layout_for(other)) not in layouts:
                 layouts.append(layout)
                 others.append(dataclasses.replace(choice, bucket_bytes=other))

@@ -150,7 +150,7 @@ def test_it_keeps_the_fastest_and_then_is_gone(me):
         mock.patch.object(autotuner, "TRIAL_STEPS", 1),
         printing(me, "connections=2"),
     ):
-        model = wrap(me, group)
+        model = wrap(me, group, bucket_cap_mb=1e-6)  # Far below any parameter's size.
         assert accl.torch.autotune_status(model) is None
         assert accl.torch.autotune(model)
         while not (status := accl.torch.autotune_status(model)).done:
