@@ -14,6 +14,7 @@ from accl.errors import (
     TimedOutError,
     UnsupportedError,
 )
+from accl.monitor import dump, stats
 from accl.transfers import Recv, Send
 
 __version__ = VERSION
@@ -33,9 +34,11 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "build_info",
+    "dump",
     "enable",
     "list_settings",
     "reduce_local",
     "setting",
+    "stats",
     "unique_id",
 ]

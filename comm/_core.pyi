@@ -3,6 +3,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, overload
 
 from typing_extensions import Unpack
 
+from accl.monitor import Stats
 from accl.transfers import Recv, Send
 
 # A NumPy, CuPy or torch array, a DLPack tensor, or a buffer. They have no common type.
@@ -22,6 +23,7 @@ class _CompressibleOptions(_ReduceOptions, total=False):
     compression: str | None
 
 VERSION: str
+LATENCY_BUCKETS: int
 PROFILE_VERSION: int
 MOST_PROFILE_BYTES: int
 
@@ -318,6 +320,8 @@ def read_dlpack(
 def reduce_local(
     arrays: Iterable[_Array], out: _Array, op: _Op = "sum", *, factor: float | None = None
 ) -> None: ...
+def stats() -> Stats: ...
+def dump() -> list[tuple[bytes, bytes]]: ...
 def build_info() -> BuildInfo: ...
 def setting(name: str) -> str: ...
 def list_settings() -> list[SettingInfo]: ...

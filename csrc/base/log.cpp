@@ -32,8 +32,10 @@ void print(std::string_view label, std::string_view message) {
 
 bool logs_info() { return level() == "info"; }
 
+bool logs_warnings() { return level() != "none"; }
+
 void log_warning(std::string_view message) {
-  if (level() != "none") print("warning", message);
+  if (logs_warnings()) print("warning", message);
 }
 
 void log_info(std::string_view message) {

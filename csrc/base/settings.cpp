@@ -17,7 +17,7 @@
 namespace accl {
 namespace {
 
-enum class Form : std::uint8_t { kChoice, kFlag, kNumber, kCount, kSeconds, kPorts, kText };
+enum class Form : std::uint8_t { kChoice, kFlag, kNumber, kCount, kSeconds, kPorts, kListen, kText };
 enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
 
 struct Row {
@@ -61,6 +61,16 @@ constexpr std::array kRows{
         "in the cache folder."},
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
+    Row{"ACCL_DUMP_DIR", Form::kText, Scope::kRank, "a folder", "",
+        "Where each rank writes its record of operations after a failure or a dump."},
+    Row{"ACCL_DUMP_SIGNAL", Form::kChoice, Scope::kRank, "sigurg, sigusr1, sigusr2, sigquit, none",
+        "sigurg",
+        "The signal on which a rank prints who is behind, unless the program handles it."},
+    Row{"ACCL_TRACE_DIR", Form::kText, Scope::kRank, "a folder", "",
+        "Where each rank writes a trace of its calls' stages, for Perfetto."},
+    Row{"ACCL_METRICS", Form::kListen, Scope::kRank, "PORT or HOST:PORT, as 9700", "",
+        "Python programs serve Prometheus metrics at this port plus their local rank, on loopback "
+        "unless a host is given."},
     Row{"ACCL_PORT_RANGE", Form::kPorts, Scope::kRank, "LOW-HIGH, as 50000-50100", "",
         "The TCP ports to listen on: one for each rank of a host (four under the NCCL plugin), and "
         "one for each group that is starting. Unset: any."},
@@ -173,6 +183,12 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
       break;
     case Form::kPorts:
       if (parse_ports(text)) return text;
+      break;
+    case Form::kListen:
+      if (const std::string port = text.substr(text.rfind(':') + 1);
+          parse_ports(port + ":" + port) && port.find('-') == std::string::npos) {
+        return text;
+      }
       break;
     case Form::kText:
       return text;

@@ -6,6 +6,7 @@
 #include "base/wire.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/journal.h"
 
 namespace accl::runtime {
 namespace {
@@ -29,6 +30,10 @@ Agreement::Agreement(Group& group, Operation& operation, const Tally& own, bool 
       between_hosts_(between_hosts),
       total_(own) {
   group.history(call_.lane()).signature = call_.signature;
+  if (!kWatchesCalls && !between_hosts) {
+    stage_ = Stage::kReached;
+    return;
+  }
   post(group.marks(group.rank(), call_.lane()).notices);
   if (between_hosts && group.local_index() == 0) open_edges();
 }
@@ -37,6 +42,7 @@ void Agreement::post(std::array<Notice, 2>& notices) {
   Notice& notice = notices[number_ % 2];
   notice.signature = call_.signature;
   notice.tally = total_;
+  notice.blame.store(0, std::memory_order_relaxed);
   notice.call.store(number_, std::memory_order_release);
 }
 
@@ -78,6 +84,7 @@ void Agreement::open_edges() {
 
 void Agreement::send(Edge& edge) {
   edge.sent = total_;
+  edge.send.label = group_.journal().waits(call_.lane()).label();
   group_.messenger().send(edge.send);
 }
 
@@ -96,6 +103,7 @@ void Agreement::climb() {
     if (group_.topology().host_of(group_.rank()) >= 2) total_ = {};
     total_.add(parent.received);
     for (Edge& child : children) send(child);
+    group_.journal().waits(call_.lane()).settle();
     post(group_.marks(group_.rank(), call_.lane()).totals);
     stage_ = Stage::kToBelow;
   }
@@ -127,6 +135,17 @@ bool Agreement::advance() {
     group_.health().dispute(operation_, !disagrees_);
   }
   return stage_ != before;
+}
+
+Awaited Agreement::awaited() const {
+  if (stage_ == Stage::kReached) return {};
+  if (stage_ == Stage::kReading) return {group_.local_ranks()[next_local_], nullptr, true};
+  if (edges_.empty()) return {group_.local_ranks().front(), nullptr, true};
+  for (const Edge& edge : std::span(edges_).subspan(stage_ == Stage::kFromBelow ? 1 : 0)) {
+    if (edge.receive.state != State::kDone)
+      return {*group_.rank_of(edge.send.peer), &edge.receive, true};
+  }
+  return {};
 }
 
 bool Agreement::awaits(transport::PeerId peer) const {

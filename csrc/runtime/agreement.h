@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/board.h"
+#include "runtime/operation.h"
 #include "transport/messenger.h"
 
 namespace accl::runtime {
@@ -31,6 +32,7 @@ class Agreement {
   bool agreed() const { return reached() && total_.balance == 0; }
   const Tally& total() const { return total_; }
   bool awaits(transport::PeerId peer) const;
+  Awaited awaited() const;
 
  private:
   enum class Stage : std::uint8_t { kReading, kFromBelow, kFromAbove, kToBelow, kReached };

@@ -49,6 +49,7 @@ struct alignas(kCacheBlock) Notice {
   std::atomic<std::uint64_t> call;
   Signature signature;
   Tally tally;
+  std::atomic<std::uint64_t> blame;  // Whom the rank has waited for in this call: see Waits.
 };
 
 struct LaneMarks {

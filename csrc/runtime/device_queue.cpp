@@ -87,6 +87,14 @@ bool DeviceQueue::is_unfinished(const Group& group) const {
   });
 }
 
+void DeviceQueue::for_each_queued(const Group& group,
+                                  const std::function<bool(Operation&)>& visit) const {
+  for (const auto& [call, job] : jobs_) {
+    if (job.group.get() != &group || !job.completion || call == current_) continue;
+    if (!visit(*job.start())) return;
+  }
+}
+
 bool DeviceQueue::begin(DeviceJob& job) {
   Group& group = *job.group;
   if (spoiled_) {
@@ -97,7 +105,12 @@ bool DeviceQueue::begin(DeviceJob& job) {
   }
   if (!group.failed() && must_wait(job)) return false;
   started_ = !group.failed();
-  if (started_) group.run_on_device(job.start());
+  if (started_) {
+    std::unique_ptr<Operation> operation = job.start();
+    operation->replayed = !job.completion;
+    operation->lone_kernel = job.slices == 0;
+    group.run_on_device(std::move(operation));
+  }
   return true;
 }
 

@@ -43,6 +43,8 @@ class DeviceQueue {
   bool holds(const Group& group) const;
   bool may_start(const Group& group) const;
   bool is_unfinished(const Group& group) const;
+  // Shows the uncaptured jobs that have not begun, as operations that are never run.
+  void for_each_queued(const Group& group, const std::function<bool(Operation&)>& visit) const;
 
   bool empty() const { return count_ == 0; }
   // Whether a rank that did not learn of a failure may yet write into the ring.

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "runtime/group.h"
+#include "runtime/monitor.h"
 
 namespace accl::runtime {
 namespace {
@@ -29,6 +30,7 @@ std::shared_ptr<Endpoint> Endpoint::of_this_thread(const Endpoint* shunned) {
     if (!old->inherited()) delete old;
   });
   endpoint->engine_.start();
+  Monitor::enlist(endpoint);
   own = endpoint;
   return endpoint;
 }
@@ -55,6 +57,7 @@ Endpoint::Endpoint(Card card)
       messenger_(card_.endpoint),
       shm_(poller_, messenger_, card_.endpoint, card_.secret),
       gates_(*reinterpret_cast<cuda::Gates*>(shm_.arena().pinned().data())),
+      monitor_(std::make_unique<Monitor>(*this)),
       device_queue_(gates_),
       engine_(*this, poller_, shm_.arena().asleep()) {
   card_.contact = network_.contact();
@@ -149,6 +152,7 @@ bool Endpoint::advance() {
 void Endpoint::tick(Clock::time_point now) {
   for (const auto& group : groups_) group->tick(now);
   if (std::ranges::none_of(groups_, &Group::is_forming)) shm_.forget_parted();
+  monitor_->tick(now);
 }
 
 Engine::Pending Endpoint::pending() const {

@@ -15,6 +15,7 @@
 namespace accl::runtime {
 
 class Group;
+class Monitor;
 
 // What one rank's groups share: the engine, the transports, staging memory and the order of CUDA
 // calls. Each thread that makes groups has one, so ranks may be processes or threads.
@@ -55,6 +56,7 @@ class Endpoint final : private Engine::Machine {
   std::vector<const std::byte*>& reduce_inputs() { return reduce_inputs_; }
   void add(const std::shared_ptr<Group>& group);
   const std::vector<std::shared_ptr<Group>>& groups() const { return groups_; }
+  Monitor& monitor() { return *monitor_; }
   // The pool is never waited for, since ranks may run their groups in different orders.
   bool borrow_pool() { return !std::exchange(pool_lent_, true); }
   void return_pool() { pool_lent_ = false; }
@@ -80,6 +82,7 @@ class Endpoint final : private Engine::Machine {
   Feeding feeding_;
   bool pool_lent_ = false;
   std::vector<const std::byte*> reduce_inputs_;
+  std::unique_ptr<Monitor> monitor_;
   DeviceQueue device_queue_;
   std::vector<std::shared_ptr<Group>> groups_;
   Engine engine_;  // Last, so that its thread stops first.

@@ -23,18 +23,28 @@ bool Escort::needs(int rank) const {
   return agreement_ && group_.is_local(rank) && !has_retired(rank);
 }
 
+Awaited Escort::awaited() const {
+  if (!agreement_->reached() || met_ == run_) return agreement_->awaited();
+  for (const int rank : group_.local_ranks()) {
+    if (!has_run(rank)) return {rank};
+  }
+  return {};
+}
+
+// In an all_to_all, a rank with less to move has fewer rounds.
+bool Escort::has_run(int rank) const {
+  return group_.marks(rank, Lane::kDevice).signals[0].reached(number_, run_) || has_retired(rank);
+}
+
 bool Escort::advance_rounds() {
   cuda::Gates& gates = group_.endpoint().gates();
   const std::uint32_t before = run_ + met_;
   if (run_ == met_ && read_gate(gates.copied_out) > run_) {
     group_.marks(group_.rank(), Lane::kDevice).signals[0].set(number_, ++run_);
   }
-  // In an all_to_all, a rank with less to move has fewer rounds.
-  const auto has_run = [&](int rank) {
-    return group_.marks(rank, Lane::kDevice).signals[0].reached(number_, run_) || has_retired(rank);
-  };
+  const auto is_done = [&](int rank) { return has_run(rank); };
   // A neighbour that has failed may have put its slots to another use under us.
-  if (met_ < run_ && agreement_->agreed() && std::ranges::all_of(group_.local_ranks(), has_run) &&
+  if (met_ < run_ && agreement_->agreed() && std::ranges::all_of(group_.local_ranks(), is_done) &&
       !group_.neighbour_failed()) {
     write_gate(gates.may_copy_in, ++met_);
     write_gate(gates.may_copy_out, met_ + 1);

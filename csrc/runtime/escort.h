@@ -19,11 +19,13 @@ class Escort final : public Operation {
 
   bool advance() override;
   bool needs(int rank) const override;
+  Awaited awaited() const override;
   std::string describe() const override;
   const Call* call() const override { return &call_; }
 
  private:
   bool has_retired(int rank) const;
+  bool has_run(int rank) const;
   bool advance_rounds();
 
   Group& group_;

@@ -6,6 +6,7 @@
 #include "runtime/compute.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/journal.h"
 
 namespace accl::runtime {
 namespace {
@@ -50,6 +51,8 @@ void Executor::begin() {
                      group_.topology().host_count() > 1 && !data_shows_agreement);
   number_ = agreement_->number();
   just_begun_ = true;
+  waits_ = &group_.journal().waits(call_.lane());
+  stages_ = group_.journal().stages();
 }
 
 bool Executor::choose_layout() {
@@ -83,7 +86,7 @@ bool Executor::can_admit() const {
   if (admitted_ >= slicing.depth) return host_has_retired(number_, admitted_ - slicing.depth + 1);
   // Large slots are handed over clean. Small ones may still be read for the call before.
   return layout_->staging() != Staging::kBoard || (admitted_ == 0 && follows_single_slice_) ||
-         agreement_->host_agrees() || host_has_retired(number_, 0);
+         (kWatchesCalls && agreement_->host_agrees()) || host_has_retired(number_, 0);
 }
 
 void Executor::admit() {
@@ -92,6 +95,8 @@ void Executor::admit() {
   Flight& flight = flight_of(slice);
   flight.step = flight.next_request = 0;
   flight.requests.clear();
+  waits_->settle();
+  if (stages_ != nullptr) stages_->admitted(call_.lane(), slice);
   if (on_device_) write_gate(group_.endpoint().gates().may_copy_out, admitted_);
   for (const plan::Step& step : call_.plan->steps) {
     if (step.engine != plan::Engine::kNetwork) continue;
@@ -132,6 +137,7 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
       compute(group_, call_, *layout_, step, slice, bytes);
       return true;
     case Action::kSignal:
+      waits_->settle();
       group_.marks(group_.rank(), call_.lane()).signals[step.channel].set(number_, slice + 1);
       return true;
     case Action::kWait:
@@ -142,6 +148,7 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
     case Action::kSend:
       // A message vouches for its whole host's signatures.
       if (!agreement_->host_agrees() || !slots_are_sound()) return false;
+      flight.requests[flight.next_request].label = waits_->label();
       group_.messenger().send(flight.requests[flight.next_request++]);
       return true;
     case Action::kReceive:
@@ -152,12 +159,23 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
   return false;
 }
 
+bool Executor::run_traced(const plan::Step& step, std::uint32_t slice, Flight& flight) {
+  const Ticks tried = read_ticks();
+  const transport::Request* message = flight.requests.data() + flight.next_request;
+  if (!run(step, slice, flight)) return false;
+  stages_->ran(call_, step, slice, layout_->length(step.extent, slice), tried, message);
+  return true;
+}
+
 bool Executor::run_steps(std::uint32_t slice) {
   const std::vector<plan::Step>& steps = call_.plan->steps;
   const std::size_t limit = slice == retired_ ? steps.size() : flight_of(slice - 1).step;
   Flight& flight = flight_of(slice);
   const std::size_t first = flight.step;
-  while (flight.step < limit && run(steps[flight.step], slice, flight)) ++flight.step;
+  for (; flight.step < limit; ++flight.step) {
+    const plan::Step& step = steps[flight.step];
+    if (!(stages_ == nullptr ? run(step, slice, flight) : run_traced(step, slice, flight))) break;
+  }
   return flight.step != first;
 }
 
@@ -214,11 +232,38 @@ bool Executor::advance() {
       progressed = true;
     }
     while (on_device_ && open_to_device(opened_)) progressed = true;
+    if (stages_ != nullptr) stages_->watch_sends(call_.lane());
     while (retire()) progressed = true;
     finished = can_finish();
   }
   if (progressed) group_.ring_neighbours();
   return progressed || finished;
+}
+
+Awaited Executor::awaited() const {
+  if (agreement_->host_agrees() && retired_ < admitted_) {
+    const Flight& oldest = flights_[retired_ % layout_->slicing().depth];
+    if (oldest.step < call_.plan->steps.size()) {
+      const plan::Step& step = call_.plan->steps[oldest.step];
+      if (batch_of(step.engine) != plan::Batch::kNone) return {};
+      if (step.action != Action::kReceive) return {step.action == Action::kWait ? step.peer : -1};
+      return {step.peer, &oldest.requests[oldest.next_request]};
+    }
+    for (const transport::Request& request : oldest.requests) {
+      if (request.state != State::kDone) return {*group_.rank_of(request.peer)};
+    }
+  }
+  if (!agreement_->reached() || retired_ < admitted_) return agreement_->awaited();
+  // It waits for slots, which a neighbour still uses.
+  for (const int rank : group_.local_ranks()) {
+    const std::uint32_t slices = layout_->slicing().slices;
+    const Mark& retired = group_.marks(rank, call_.lane()).retired;
+    if (!(retired_ == slices ? retired.reached(number_ + 1, 0)
+                             : retired.reached(number_, retired_))) {
+      return {rank};
+    }
+  }
+  return {};
 }
 
 bool Executor::needs(int rank) const {

@@ -9,6 +9,9 @@
 
 namespace accl::runtime {
 
+class Stages;
+class Waits;
+
 // Runs a collective: its plan once for each slice, with several slices in flight.
 //
 // Slices pass every step in order, so one count for each signal says how far a rank has come. A
@@ -20,6 +23,7 @@ class Executor final : public Operation {
 
   bool advance() override;
   bool needs(int rank) const override;
+  Awaited awaited() const override;
   std::string describe() const override;
   const Call* call() const override { return &call_; }
 
@@ -36,6 +40,7 @@ class Executor final : public Operation {
   void admit();
   bool run_steps(std::uint32_t slice);
   bool run(const plan::Step& step, std::uint32_t slice, Flight& flight);
+  bool run_traced(const plan::Step& step, std::uint32_t slice, Flight& flight);
   bool open_to_device(std::uint32_t slice);
   bool retire();
   bool can_finish() const;
@@ -46,6 +51,8 @@ class Executor final : public Operation {
   Group& group_;
   Call call_;
   bool on_device_;
+  Waits* waits_ = nullptr;
+  Stages* stages_ = nullptr;  // Null unless a trace is being written.
   std::uint64_t number_ = 0;
   bool follows_single_slice_ = false;
   bool holds_pool_ = false;

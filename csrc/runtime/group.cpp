@@ -5,6 +5,7 @@
 
 #include "base/spin.h"
 #include "runtime/endpoint.h"
+#include "runtime/journal.h"
 #include "runtime/postbox.h"
 
 namespace accl::runtime {
@@ -28,7 +29,10 @@ Group::Group(const std::shared_ptr<Endpoint>& endpoint, std::uint64_t id, Config
       weak_endpoint_(endpoint),
       id_(id),
       config_(std::move(config)),
-      postbox_(std::make_shared<Postbox>(*this)) {}
+      postbox_(std::make_shared<Postbox>(*this)),
+      journal_(std::make_unique<Journal>(*this)) {}
+
+Group::~Group() = default;
 
 bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milliseconds> limit) {
   const std::shared_ptr<Endpoint> endpoint = weak_endpoint_.lock();
@@ -107,7 +111,8 @@ transport::Request Group::request(int peer, transport::Channel channel, std::uin
   return {.peer = peer == kAnySource ? transport::kAnyPeer : cards_[peer].endpoint,
           .group = id_,
           .channel = channel,
-          .tag = tag};
+          .tag = tag,
+          .takes_any_label = channel == transport::Channel::kPlan};
 }
 
 void Group::submit(std::unique_ptr<Operation> operation) {
@@ -133,6 +138,13 @@ void Group::for_each_running(const std::function<void(Operation&)>& visit) {
   for (const auto& transfer : transfers_) visit(*transfer);
 }
 
+void Group::for_each_queued(const std::function<bool(Operation&)>& visit) {
+  for (std::size_t place = 1; place < collectives_.size(); ++place) {
+    if (!visit(*collectives_[place])) break;
+  }
+  endpoint_.device_queue().for_each_queued(*this, visit);
+}
+
 bool Group::expects_calls(Lane lane) const {
   return lane == Lane::kHost ? !collectives_.empty() : endpoint_.device_queue().may_start(*this);
 }
@@ -150,7 +162,7 @@ void Group::guarded(const Action& action) {
 }
 
 bool Group::step(Operation& operation) {
-  const bool moved = operation.advance();
+  const bool moved = journal_->advance(operation);
   operation.moved |= moved;
   if (operation.finished && operation.completion) operation.completion->finish(*this);
   return moved;
@@ -159,11 +171,13 @@ bool Group::step(Operation& operation) {
 bool Group::try_to_finish(Operation& operation) {
   constexpr int kPasses = 64;
   if (failed_ || !collectives_.empty()) return false;
+  journal_->begin(operation);
   guarded([&] {
     for (int pass = 0; pass < kPasses && !operation.finished; ++pass) {
       if (!operation.advance()) cpu_relax();
     }
   });
+  if (operation.finished) journal_->end(operation);
   return operation.finished;
 }
 
@@ -265,6 +279,7 @@ void Group::end_calls(const std::exception_ptr& error) {
 
 void Group::leave() {
   closed_ = true;
+  journal_->close();
   if (!failed_) {
     end_calls(std::make_exception_ptr(
         Error(ErrorCode::kAborted, concat("group \"", config_.name, "\" is closed"))));
@@ -284,6 +299,7 @@ void Group::fail(const Error& error, bool by_own_wish) {
     if (by_own_wish || other.get() == this || other->failed_ || !other->topology_) continue;
     other->health_.blame().share_trouble(*this, error);
   }
+  journal_->fail(error);
   if (!by_own_wish && !formed_ && config_.on_failure) {
     // The callback may end the process, so the news goes out first.
     endpoint_.flush_briefly();
@@ -309,6 +325,8 @@ void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) 
   try {
     if (Postbox::takes(note)) {
       postbox_->on_note(*from, note);
+    } else if (RollCall::owns(note)) {
+      journal_->roll_call().on_note(*from, note);
     } else if (failed_) {
       health_.repeat_failure(*from, note);
     } else if (!reported_) {

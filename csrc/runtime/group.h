@@ -21,6 +21,7 @@
 namespace accl::runtime {
 
 class Endpoint;
+class Journal;
 class Postbox;
 
 struct LaneHistory {
@@ -41,6 +42,7 @@ struct Departure {
 class Group final : public transport::GroupListener, public std::enable_shared_from_this<Group> {
  public:
   Group(const std::shared_ptr<Endpoint>& endpoint, std::uint64_t id, Config config);
+  ~Group() override;
 
   std::uint64_t id() const { return id_; }
   const Config& config() const { return config_; }
@@ -88,7 +90,10 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   transport::Request request(int peer, transport::Channel channel, std::uint64_t tag) const;
   Health& health() { return health_; }
   Postbox& postbox() const { return *postbox_; }
+  Journal& journal() const { return *journal_; }
+  bool has_formed() const { return topology_ && !formed_; }
   LaneHistory& history(Lane lane) { return history_[static_cast<std::size_t>(lane)]; }
+  const LaneHistory& history(Lane lane) const { return history_[static_cast<std::size_t>(lane)]; }
   const std::map<int, Departure>& departures() const { return departures_; }
   bool has_departed(int rank) const { return departures_.contains(rank); }
 
@@ -100,6 +105,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   void run_on_device(std::unique_ptr<Operation> operation) { on_device_ = std::move(operation); }
   Operation* running(Lane lane) const;
   void for_each_running(const std::function<void(Operation&)>& visit);
+  // The calls that wait for their turn, or for their stream, until `visit` returns false.
+  void for_each_queued(const std::function<bool(Operation&)>& visit);
   bool expects_calls(Lane lane) const;
   // Rejected calls that this rank has made, and those that all ranks turned out to have rejected.
   std::uint32_t rejections() const { return rejections_; }
@@ -171,6 +178,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
 
   Health health_{*this};
   std::shared_ptr<Postbox> postbox_;
+  std::unique_ptr<Journal> journal_;
   std::map<int, Departure> departures_;
   std::optional<Error> reported_;  // A failure heard inside the messenger, which we act on outside.
   std::atomic<bool> failed_{false};

@@ -5,6 +5,7 @@
 
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/journal.h"
 
 namespace accl::runtime {
 
@@ -28,6 +29,7 @@ void Group::form(int rank, std::vector<Card> cards, std::shared_ptr<Completion> 
   neighbours_.resize(local_ranks_.size());
   formed_ = std::move(formed);
   forming_since_ = Clock::now();
+  journal_->open();
   for (const std::function<void()>& news : std::exchange(early_news_, {})) news();
 }
 

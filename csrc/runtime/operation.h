@@ -5,15 +5,36 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
+#include "accl/communicator.h"
 #include "base/numbers.h"
 #include "cuda/gates.h"
 #include "runtime/call.h"
 #include "runtime/completion.h"
 #include "runtime/stall.h"
 
+namespace accl::transport {
+struct Request;
+}
+
 namespace accl::runtime {
+
+// False only in the build that benchmarks/watching_cost.py compares with, which neither records
+// calls nor checks that ranks agree.
+#ifdef ACCL_UNWATCHED
+inline constexpr bool kWatchesCalls = false;
+#else
+inline constexpr bool kWatchesCalls = true;
+#endif
+
+// What an operation that cannot move is waiting for.
+struct Awaited {
+  int rank = -1;                                // None, if it is the GPU.
+  const transport::Request* message = nullptr;  // Set if it is a receive.
+  bool is_agreement = false;  // Whether it waits to learn that others have made the call.
+};
 
 // A call in progress, as the driver sees it. The group drops its requests before it destroys an
 // unfinished operation.
@@ -34,9 +55,20 @@ class Operation {
   virtual const Call* call() const { return nullptr; }
   // Whether closing the group ends it, instead of waiting for it.
   virtual bool is_only_listening() const { return false; }
+  virtual Awaited awaited() const = 0;
+  // Empty for a collective.
+  virtual std::span<const Transfer> transfers() const { return {}; }
+  // Whether one of those is known to be over.
+  virtual bool has_done(const Transfer& /*transfer*/) const { return false; }
 
   bool finished = false;
   std::shared_ptr<Completion> completion;
+
+  // What the Journal keeps about it.
+  std::uint64_t began = 0;  // In ticks.
+  int last_awaited = -1;
+  bool replayed = false;
+  bool lone_kernel = false;
 
   // What Health keeps about it.
   std::chrono::milliseconds timeout;

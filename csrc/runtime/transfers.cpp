@@ -41,7 +41,6 @@ class Batch : public Operation {
   }
 
  protected:
-  virtual std::span<const Transfer> transfers() const = 0;
   Group& group() const { return group_; }
 
   void post(Request& request, const Transfer& transfer, std::span<std::byte> data) {
@@ -72,6 +71,11 @@ class Batch : public Operation {
     const std::optional<int> rank = group_.rank_of(request.peer);
     if (!rank) fail(ErrorCode::kMismatch, group_.describe(*this), ": a stranger sent the message");
     return *rank;
+  }
+
+  Awaited first_pending(const std::vector<Request>& requests) const {
+    const auto found = std::ranges::find(requests, Request::State::kPending, &Request::state);
+    return {found == requests.end() ? -1 : group_.rank_of(found->peer).value_or(-1)};
   }
 
   bool awaits(const Request& request, int rank) const {
@@ -116,6 +120,12 @@ class HostBatch final : public Batch {
     return std::ranges::any_of(requests_, [&](const Request& r) { return awaits(r, rank); });
   }
 
+  Awaited awaited() const override { return first_pending(requests_); }
+
+  bool has_done(const Transfer& transfer) const override {
+    return requests_[&transfer - transfers_.data()].state == Request::State::kDone;
+  }
+
   bool is_only_listening() const override {
     for (std::size_t index = 0; index < transfers_.size(); ++index) {
       const bool done = index < requests_.size() && requests_[index].state == Request::State::kDone;
@@ -158,6 +168,16 @@ class DeviceBatch final : public Batch {
     };
     return std::ranges::any_of(out_.flights, waits) || std::ranges::any_of(in_.flights, waits) ||
            overflow_.any_of(is_awaited);
+  }
+
+  Awaited awaited() const override {
+    for (const Way* way : {&in_, &out_}) {
+      const Flight& oldest = way->flights[way->retired % way->flights.size()];
+      for (const std::vector<Request>* requests : {&oldest.requests, &oldest.receipts}) {
+        if (const Awaited found = first_pending(*requests); found.rank >= 0) return found;
+      }
+    }
+    return {};
   }
 
  private:

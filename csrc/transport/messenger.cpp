@@ -277,7 +277,8 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
   request.peer = from;
   request.sent_bytes = eager ? payload.size() : frame.amount;
   request.sent_label = frame.label;
-  if (request.sent_bytes != request.data.size() || frame.label != request.label) {
+  if (request.sent_bytes != request.data.size() ||
+      (frame.label != request.label && !request.takes_any_label)) {
     request.state = Request::State::kRefused;
   } else if (eager) {
     std::ranges::copy(payload, request.data.begin());

@@ -30,6 +30,7 @@ struct Request {
   Channel channel = Channel::kPlan;
   std::uint64_t tag = 0;
   Label label{};
+  bool takes_any_label = false;  // For a receive, to which the label is then only news.
   std::span<std::byte> data;
 
   State state = State::kIdle;

@@ -197,6 +197,7 @@ PYBIND11_MODULE(_core, module) {
   bind_dlpack(module);
   bind_explain(module);
   bind_diagnosis(module);
+  bind_monitor(module);
   bind_tuning(module);
   module.attr("VERSION") = ACCL_VERSION;
   module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),

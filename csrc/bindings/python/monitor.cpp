@@ -1,0 +1,61 @@
+#include "accl/monitor.h"
+
+#include <string>
+#include <vector>
+
+#include "bind.h"
+#include "gil.h"
+
+namespace accl::python {
+namespace {
+
+// Names from a C program, or from the host, need not be UTF-8.
+py::object lenient_text(const std::string& text) {
+  return py::bytes(text).attr("decode")("utf-8", "backslashreplace");
+}
+
+py::dict read_stats() {
+  using py::literals::operator""_a;
+  Stats found;
+  without_gil([&] { found = stats(); });
+  py::list calls;
+  for (const CallStats& row : found.calls) {
+    py::list latency;
+    for (const std::uint64_t count : row.latency) latency.append(count);
+    calls.append(py::dict("group"_a = lenient_text(row.group), "operation"_a = row.operation,
+                          "memory"_a = row.on_device ? "cuda" : "host", "calls"_a = row.calls,
+                          "bytes"_a = row.bytes, "seconds"_a = row.seconds,
+                          "failures"_a = row.failures, "latency"_a = latency));
+  }
+  py::list peers;
+  for (const PeerStats& row : found.peers) {
+    peers.append(py::dict("rank"_a = row.rank, "host"_a = lenient_text(row.host),
+                          "collective_wait_seconds"_a = row.collective_wait_seconds,
+                          "transfer_wait_seconds"_a = row.transfer_wait_seconds,
+                          "sent_bytes"_a = row.sent_bytes, "received_bytes"_a = row.received_bytes,
+                          "reconnects"_a = row.reconnects));
+  }
+  return py::dict("rank"_a = found.rank < 0 ? py::object(py::none()) : py::int_(found.rank),
+                  "open_groups"_a = found.open_groups,
+                  "oldest_call_seconds"_a = found.oldest_call_seconds, "calls"_a = calls,
+                  "peers"_a = peers);
+}
+
+py::list take_dumps() {
+  std::vector<Dump> found;
+  without_gil([&] { found = dump(); });
+  py::list dumps;
+  for (const Dump& one : found)
+    dumps.append(py::make_tuple(py::bytes(one.text), py::bytes(one.json)));
+  return dumps;
+}
+
+}  // namespace
+
+void bind_monitor(py::module_& module) {
+  module.def("stats", read_stats);
+  module.def("dump", take_dumps);
+  module.attr("LATENCY_BUCKETS") = kLatencyBuckets;
+}
+
+}  // namespace accl::python
