@@ -65,6 +65,10 @@ def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
             from accl.torch import ddp
 
             ddp.install()
+        if os.environ.get("ACCL_METRICS"):  # Here, so that it serves jobs on the drop-in too.
+            from accl import metrics
+
+            metrics.serve_if_asked()
         if os.environ.get(SWITCH, "") in ("", "0"):
             return make_group(*args, **kwargs)
         from accl.torch import switch

@@ -21,6 +21,8 @@ SUBCOMMANDS: list[str] = [
     "accl.plan_command",
     "accl.run",
     "accl.topo.command",
+    "accl.trace",
+    "accl.verdict",
 ]
 
 

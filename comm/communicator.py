@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from accl import _core, launcher
+from accl import _core, launcher, metrics
 from accl.errors import Error, InvalidArgumentError
 from accl.tuning import Tunable
 
@@ -166,6 +166,7 @@ class Communicator(_core.Group, Tunable):
         self._timeout = timeout
         self._registered: dict[int, tuple[int, object]] = {}
         _open.add(self)
+        metrics.serve_if_asked()
 
     def _leave(self, error: BaseException | None) -> None:
         # After an exception the peers may never match the pending calls that close() waits for.

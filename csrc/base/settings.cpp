@@ -17,7 +17,16 @@
 namespace accl {
 namespace {
 
-enum class Form : std::uint8_t { kChoice, kFlag, kNumber, kCount, kSeconds, kPorts, kListen, kText };
+enum class Form : std::uint8_t {
+  kChoice,
+  kFlag,
+  kNumber,
+  kCount,
+  kSeconds,
+  kPorts,
+  kListen,
+  kText
+};
 enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
 
 struct Row {

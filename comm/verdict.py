@@ -1,0 +1,181 @@
+"""`accl verdict`: who was behind, by the records that a job's ranks have written."""
+
+import argparse
+import itertools
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from accl import dump_files, records
+from accl.errors import InvalidArgumentError
+from accl.records import MEMORIES, Member
+
+MOST_LINES = 12  # For each group.
+MOST_RUNS = 16
+# A rank's record may be left from an earlier dump. This is longer than a dump takes.
+STALE_SECONDS = 8.0
+
+Finding = tuple[int, str]  # A rank, and what is to be said of it.
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "say who was behind, from the records in ACCL_DUMP_DIR"
+    parser = subparsers.add_parser("verdict", help=summary, description=summary)
+    parser.add_argument(
+        "paths", metavar="FOLDER", nargs="+", type=Path, help="a folder of records, or one record"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from accl.topo.text import printable
+
+    loaded = []
+    for path in dump_files.find(arguments.paths, "record", "ACCL_DUMP_DIR"):
+        try:
+            loaded.append(records.load(path))
+        except InvalidArgumentError as error:
+            print(printable(f"accl: warning: leaving out {path}: {error}"), file=sys.stderr)
+    if not loaded:
+        raise InvalidArgumentError("none of the records could be read")
+    for line in judge(loaded):
+        print(printable(line))
+
+
+def judge(loaded: Iterable[records.Record]) -> Iterator[str]:
+    """The lines of the verdict. Groups come in the order of their records' times."""
+    members: dict[tuple[str, int], dict[int, Member]] = defaultdict(dict)
+    for record in sorted(loaded, key=lambda record: record.time):
+        for member in record.members:
+            members[member.group_id, member.size][member.rank] = member
+    quiet = 0
+    for ranks in members.values():
+        group = _Group(ranks)
+        if lines := group.lines():
+            yield group.heading()
+            yield from (f"  {line}" for line in lines)
+        else:
+            quiet += 1
+    if quiet == len(members):
+        yield "no rank is behind, none waits in a call, and no group has failed"
+    elif quiet:
+        yield f"in {quiet} other group{'s' * (quiet != 1)}, no rank waits"
+
+
+class _Group:
+    def __init__(self, members: dict[int, Member]) -> None:
+        self.all = dict(sorted(members.items()))
+        self.newest = max(members.values(), key=lambda member: member.record.time)
+        # A failure or a close is final, so only a running rank's record can be out of date.
+        self.members = {
+            rank: member
+            for rank, member in self.all.items()
+            if member.error or member.closed or self.age(member) < STALE_SECONDS
+        }
+
+    def age(self, member: Member) -> float:
+        return self.newest.record.time - member.record.time
+
+    def heading(self) -> str:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.newest.record.time))
+        return (
+            f'group "{self.newest.group_name}" at {when}, with records of {len(self.all)} of its '
+            f"{self.newest.size} ranks:"
+        )
+
+    def lines(self) -> list[str]:
+        errors = [(rank, f"failed with: {m.error}") for rank, m in self.members.items() if m.error]
+        waiting = list(self.waiting())
+        # Ranks that closed a group long ago no longer list it, or wrote nothing at all.
+        still_open = not any(member.closed for member in self.members.values())
+        missing = list(self.missing()) if still_open or errors or waiting else []
+        kinds = [missing, list(self.disagreeing()), list(self.behind()), waiting, errors]
+        return [line for findings in kinds for line in self.gathered(findings)]
+
+    def missing(self) -> Iterator[Finding]:
+        for rank in range(self.newest.size):
+            if rank not in self.all:
+                yield rank, "left no record (dead, frozen, cut off, gone, or on another disk)"
+            elif rank not in self.members:
+                yield rank, "left only a record of an earlier dump (dead, frozen or cut off since)"
+
+    def disagreeing(self) -> Iterator[Finding]:
+        """Calls that differ never succeed, so only unfinished ones need comparing."""
+        calls: dict[tuple[str, int], dict[int, str]] = defaultdict(dict)
+        for rank, member in self.members.items():
+            for call in member.unfinished():
+                if call.number is not None:
+                    calls[call.memory, call.number][rank] = f"made {call} with {call.signature}"
+        for made in calls.values():
+            if len(set(made.values())) > 1:
+                yield from made.items()
+
+    def behind(self) -> Iterator[Finding]:
+        named = set()
+        calls = [call for member in self.members.values() for call in member.unfinished()]
+        for memory in MEMORIES:
+            numbered = [call for call in calls if call.memory == memory and call.number]
+            front = max(numbered, key=lambda call: call.number or 0, default=None)
+            for rank, member in self.members.items():
+                if front and member.begun[memory] < (front.number or 0):
+                    named.add(rank)
+                    last = _last(member, memory)
+                    yield rank, f"behind, has not begun {front} (last: {last}); {_doing(member)}"
+        for peer in sorted({call.peer for call in calls if call.peer is not None} - named):
+            other = self.members.get(peer)
+            if other and not any(call.is_transfer for call in other.unfinished()):
+                yield peer, f"behind, has posted no send or receive; {_doing(other)}"
+
+    def waiting(self) -> Iterator[Finding]:
+        calls = [(rank, call) for rank, m in self.members.items() for call in m.unfinished()[:2]]
+        longest: dict[str, float] = defaultdict(float)
+        for _, call in calls:
+            longest[str(call)] = max(longest[str(call)], call.seconds)
+        for rank, call in calls:
+            yield rank, f"waiting in {call} for up to {longest[str(call)]:.1f} s"
+
+    def gathered(self, findings: list[Finding]) -> list[str]:
+        """One line for all the ranks of which the same is said, the rarest first."""
+        ranks_by_text: dict[str, set[int]] = defaultdict(set)
+        for rank, text in findings:
+            ranks_by_text[text].add(rank)
+        rows = sorted(ranks_by_text.items(), key=lambda row: (len(row[1]), min(row[1])))
+        lines = [f"{self.name(sorted(ranks))}: {text}" for text, ranks in rows[:MOST_LINES]]
+        return lines + [f"and {len(rows) - MOST_LINES} more"] * (len(rows) > MOST_LINES)
+
+    def name(self, ranks: list[int]) -> str:
+        if len(ranks) > 1:
+            return f"ranks {_runs(ranks)}"
+        (rank,) = ranks
+        if rank in self.all:
+            return f"rank {rank} ({self.all[rank].record.address})"
+        listed = (m.addresses[rank] for m in self.all.values() if rank < len(m.addresses))
+        return next((f"rank {rank} ({address})" for address in listed), f"rank {rank}")
+
+
+def _last(member: Member, memory: str) -> str:
+    number = member.begun[memory]
+    same = (call for call in member.operations if (call.memory, call.number) == (memory, number))
+    return str(next(same, f"#{number}" if number else "none"))
+
+
+def _doing(member: Member) -> str:
+    if calls := member.unfinished():
+        return f"still in {calls[0]}"
+    for other in member.record.members:
+        if not other.closed and (calls := other.unfinished()):
+            return f'now in {calls[0]} in group "{other.group_name}"'
+    if any(call.state == "queued" for call in member.operations):
+        return "its stream has not reached the CUDA calls that it has enqueued"
+    return "has closed the group" if member.closed else "now in no call"
+
+
+def _runs(ranks: list[int]) -> str:
+    """As "0-2, 5"."""
+    grouped = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in grouped]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:MOST_RUNS])
+    rest = sum(map(len, runs[MOST_RUNS:]))
+    return f"{text} and {rest} more" if rest else text

@@ -1,0 +1,95 @@
+"""`accl verdict` on records that are made up, damaged or of several jobs."""
+
+import json
+import random
+
+import pytest
+
+from watching import command
+
+
+def record(rank, size=4, begun=5, last=None, group="1f", time=1000.0, **fields):
+    """`last` is what differs in the rank's last operation from a finished all_reduce."""
+    facts = {"id": group, "name": "dp", "rank": rank, "size": size, "closed": False}
+    facts |= {"begun": {"host": begun, "cuda": 0}, "members": [], **fields}
+    call = {"group": group, "began": time - 30, "ended": time - 29, "operation": "all_reduce"}
+    call |= {"memory": "host", "state": "done", "count": 8, "dtype": "float32", "number": begun}
+    head = {"format": "accl-record", "version": 1, "time": time, "host": "b", "pid": 100 + rank}
+    return head | {"groups": [facts], "operations": [call | (last or {})]}
+
+
+RUNNING = {"state": "running", "ended": None}
+
+
+@pytest.fixture
+def verdict(tmp_path, capsys):
+    def run(*records):
+        for number, one in enumerate(records):
+            data = one if isinstance(one, bytes) else json.dumps(one).encode()
+            (tmp_path / f"rank{number}.record.json").write_bytes(data)
+        return command(capsys, "verdict", tmp_path)
+
+    return run
+
+
+def test_a_thousand_ranks_make_four_lines(verdict):
+    records = [record(rank, 1000, 6, RUNNING) for rank in range(1000) if rank not in (17, 600, 601)]
+    _, out, _ = verdict(*records, record(17, 1000))
+    assert out.splitlines()[1:] == [
+        "  ranks 600-601: left no record (dead, frozen, cut off, gone, or on another disk)",
+        "  rank 17 (host b, pid 117): behind, has not begun all_reduce #6 (last: all_reduce #5); "
+        "now in no call",
+        "  ranks 0-16, 18-599, 602-999: waiting in all_reduce #6 for up to 30.0 s",
+    ]
+
+
+def test_calls_that_differ_and_an_old_record_are_told(verdict):
+    odd = record(2, last=RUNNING | {"count": 9})
+    _, out, _ = verdict(record(0, last=RUNNING), record(1, last=RUNNING), odd, record(3, time=500))
+    assert "rank 3 (host b, pid 103): left only a record of an earlier dump" in out
+    assert "rank 2 (host b, pid 102): made all_reduce #5 with count 9, dtype float32\n" in out
+    assert "ranks 0-1: made all_reduce #5 with count 8" in out and "behind" not in out
+
+
+def test_a_receive_names_its_sender(verdict):
+    receive = RUNNING | {"operation": "receive", "number": None, "peer": 1, "tag": 7}
+    _, out, _ = verdict(record(0, 2, last=receive), record(1, 2))
+    assert "rank 1 (host b, pid 101): behind, has posted no send or receive" in out
+    assert "waiting in receive from rank 1 with tag 7" in out
+
+
+def test_restarts_are_kept_apart_and_names_cannot_steer_the_terminal(verdict):
+    failed = record(0, 2, error="boom", name="\x1b[2Jdp")
+    _, out, _ = verdict(failed, *(record(rank, 2, group="2e", time=2000) for rank in (0, 1)))
+    assert out.startswith('group "?[2Jdp"') and "failed with: boom" in out
+    assert out.endswith("in 1 other group, no rank waits\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_record_saved_by_an_editor_reads_the_same(verdict, encoding):
+    text = json.dumps(record(0, 1), indent=2).replace("\n", "\r\n")
+    assert verdict(text.encode(encoding))[1].startswith("no rank is behind")
+
+
+def test_bad_files_are_named_and_left_out(verdict, tmp_path, capsys):
+    assert "has no file named" in command(capsys, "verdict", tmp_path)[2]
+    assert "does not exist" in command(capsys, "verdict", tmp_path / "missing")[2]
+    bad = [b'{"format": "accl-rec', b"[" * 100_000, b"[]", record(0) | {"version": 2}, record(9)]
+    status, _, err = verdict(*bad)
+    causes = ["not JSON", "not JSON", "not a record", "version 2", "rank 9", "none of the records"]
+    assert status == 1
+    assert all(cause in line for cause, line in zip(causes, err.splitlines(), strict=True))
+    assert verdict(*bad, record(0, 1))[0] == 0
+
+
+def test_no_damage_to_a_field_crashes_it(verdict):
+    chance = random.Random(8)
+    for _ in range(60):
+        damaged = record(0, 2, 6, RUNNING)
+        (group,), (call,) = damaged["groups"], damaged["operations"]
+        part = chance.choice([damaged, group, group["begun"], call])
+        part[chance.choice([*part, "peer", "tag"])] = chance.choice(
+            [None, -1, 10**400, 1.5, float("nan"), "x", "\ud800", [], [3], {}, True]
+        )
+        status, out, _ = verdict(damaged, record(1, 2))
+        assert status == 0 and out
