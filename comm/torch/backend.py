@@ -17,9 +17,11 @@ LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo gro
 def create_backend(group: Any, options: Any) -> Any:
     """`group` is torch's _DistributedBackendOptions."""
     name = group.group_id if group.global_ranks_in_group else "world"
-    return join_group(
+    backend = join_group(
         group.store, group.group_rank, group.group_size, name, group.timeout, options is LIKE_GLOO
     )
+    backend.options.global_ranks_in_group = group.global_ranks_in_group  # For torch's profiler.
+    return backend
 
 
 def join_group(

@@ -59,7 +59,12 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
       throw_backend_error(c10::str("the ranks disagree about a split: rank ", rank_, " listed ",
                                    ranks.size(), " members, but ", part->size(), " joined"));
     }
-    result = c10::make_intrusive<Backend>(std::move(*part), std::move(config));
+    const auto child = c10::make_intrusive<Backend>(std::move(*part), std::move(config));
+    const std::vector<std::uint64_t>& ours = options_->global_ranks_in_group;
+    for (const int rank : ranks) {
+      child->options_->global_ranks_in_group.push_back(ours.empty() ? rank : ours.at(rank));
+    }
+    result = child;
     if (attached_) result->eagerConnectSingleDevice(*attached_);
   }
   split_store_ = c10::weak_intrusive_ptr<c10d::Store>(store);

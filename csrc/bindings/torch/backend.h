@@ -121,9 +121,11 @@ class Backend final : public c10d::Backend {
   template <typename Opts, typename Body>
   WorkPtr run(Collective collective, c10d::OpType type, const Opts& opts, const Tensors& results,
               Body body) {
-    ++collectives_;
+    const std::uint64_t number = ++collectives_;
     return with_torch_errors([&]() -> WorkPtr {
-      Call call(*group_, opts.asyncOp, opts.timeout);
+      Call call(
+          *group_, opts.asyncOp, opts.timeout,
+          {*this, options_->global_ranks_in_group, type, collective, number, root_or(opts, rank_)});
       try {
         body(call);
       } catch (const c10::Error& error) {
@@ -145,6 +147,7 @@ class Backend final : public c10d::Backend {
   const std::shared_ptr<Group> group_;
   const c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> collectives_ = 0;
+  std::atomic<std::uint64_t> transfers_ = 0;
   std::optional<at::Device> attached_;  // Torch tells a split group nothing of its device.
 
   std::atomic<std::thread::id> batch_owner_;

@@ -14,8 +14,11 @@
 
 namespace accl::torch_adapter {
 
-Call::Call(Group& group, bool async, std::chrono::milliseconds timeout)
-    : group_(group), options_{.async = async, .timeout = group.timeout_for(timeout)} {}
+Call::Call(Group& group, bool async, std::chrono::milliseconds timeout,
+           const ProfiledCall::Subject& subject)
+    : group_(group),
+      options_{.async = async, .timeout = group.timeout_for(timeout)},
+      profiled_(ProfiledCall::of(subject)) {}
 
 Call::~Call() {
   // Only after an exception between two of the core's calls.
@@ -85,6 +88,7 @@ Buffer Call::written(const at::Tensor& tensor, const at::Tensor& stand_in) {
 
 Buffer Call::input(const at::Tensor& tensor, bool separate) {
   use(tensor);
+  if (profiled_) profiled_->inputs.push_back(tensor);
   if (device_factor_.defined()) return to_buffer(scaled(tensor));
   if (is_plain(tensor) && !separate) return to_buffer(tensor);
   return to_buffer(stand_in(tensor, /*filled=*/true));
@@ -92,6 +96,7 @@ Buffer Call::input(const at::Tensor& tensor, bool separate) {
 
 Buffer Call::output(const at::Tensor& tensor, bool separate) {
   use(tensor);
+  if (profiled_) profiled_->outputs.push_back(tensor);
   if (is_plain(tensor) && !separate) return to_buffer(tensor);
   return written(tensor, stand_in(tensor, /*filled=*/false));
 }
@@ -99,6 +104,7 @@ Buffer Call::output(const at::Tensor& tensor, bool separate) {
 Call::InPlace Call::in_place(const at::Tensor& tensor) {
   if (device_factor_.defined()) return {input(tensor), output(tensor)};
   use(tensor);
+  note_in_place(tensor);
   const Buffer buffer =
       is_plain(tensor) ? to_buffer(tensor) : written(tensor, stand_in(tensor, /*filled=*/true));
   return {buffer, buffer};
@@ -118,6 +124,17 @@ std::vector<Buffer> Call::outputs(const Tensors& tensors) {
   return buffers;
 }
 
+void Call::note_in_place(const at::Tensor& tensor) {
+  if (profiled_) profiled_->outputs.push_back(profiled_->inputs.emplace_back(tensor));
+}
+
+void Call::note_splits(const std::vector<std::int64_t>& inputs,
+                       const std::vector<std::int64_t>& outputs) {
+  if (!profiled_) return;
+  profiled_->input_splits = inputs;
+  profiled_->output_splits = outputs;
+}
+
 void Call::add(Work work) {
   started_ = true;
   if (stream_) group_.note_cuda_call(work);
@@ -130,6 +147,7 @@ void Call::add(Work work) {
 
 c10::intrusive_ptr<TorchWork> Call::finish(c10d::OpType type, const Tensors& results) {
   started_ = true;
+  if (profiled_ && !stream_) profiled_->extend_over(works_);
   return stream_ ? finish_on_stream(type, results) : finish_on_host(type, results);
 }
 

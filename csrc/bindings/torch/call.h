@@ -4,6 +4,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "accl/communicator.h"
 #include "group.h"
 #include "host_work.h"
+#include "profiling.h"
 
 namespace accl::torch_adapter {
 
@@ -21,7 +23,8 @@ namespace accl::torch_adapter {
 // row-major order of elements, so a tensor with any other layout goes through a plain stand-in.
 class Call {
  public:
-  Call(Group& group, bool async, std::chrono::milliseconds timeout);
+  Call(Group& group, bool async, std::chrono::milliseconds timeout,
+       const ProfiledCall::Subject& subject);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call();
@@ -44,7 +47,16 @@ class Call {
   // Joins the device of a tensor that the core will not see.
   void use(const at::Tensor& tensor);
 
-  const CallOptions& options() const { return options_; }
+  // For the profiler, of what no buffer shows.
+  void note_in_place(const at::Tensor& tensor);
+  void note_splits(const std::vector<std::int64_t>& inputs,
+                   const std::vector<std::int64_t>& outputs);
+
+  // For the core's call, so it comes after the buffers. The profiler's events begin here.
+  const CallOptions& options() {
+    if (profiled_) profiled_->begin();
+    return options_;
+  }
   // Takes the core's handle on a call that was made with these buffers and options.
   void add(Work work);
   bool started() const { return started_; }
@@ -70,6 +82,7 @@ class Call {
   std::vector<Work> works_;
   Tensors held_;
   std::vector<CopyBack> copies_;
+  std::unique_ptr<ProfiledCall> profiled_;
 };
 
 }  // namespace accl::torch_adapter

@@ -96,6 +96,7 @@ void define_module(py::module_& module) {
   using Options = Backend::Options;
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
       .def(py::init([] { return c10::make_intrusive<Options>(); }))
+      .def_readwrite("global_ranks_in_group", &Options::global_ranks_in_group)
       .def("__copy__", [](const Options& self) { return c10::make_intrusive<Options>(self); })
       .def("__deepcopy__", [](const Options& self, const py::dict& /*memo*/) {
         return c10::make_intrusive<Options>(self);

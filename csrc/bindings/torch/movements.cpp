@@ -159,6 +159,7 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                const c10d::AllToAllOptions& opts) {
   return run(Collective::kAllToAll, OpType::ALLTOALL_BASE, opts, {output}, [&](Call& call) {
     check_same_type(output, input);
+    call.note_splits(input_splits, output_splits);
     const auto sent = split_rows(call.input(input), input, input_splits, size_, "input");
     const auto received = split_rows(call.output(output), output, output_splits, size_, "output");
     call.add(communicator().all_to_all(sent, received, call.options()));

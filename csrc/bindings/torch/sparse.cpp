@@ -53,6 +53,7 @@ void sum_sparse(Communicator& communicator, Call& call, const at::Tensor& tensor
   const at::Tensor mine = tensor.cpu().coalesce();
   const at::Tensor my_indices = mine._indices().t().contiguous();
   const at::Tensor my_values = mine._values().contiguous();
+  call.note_in_place(tensor);
   const CallOptions blocking{.timeout = call.options().timeout};
 
   call.add(Work());  // From here on, it is too late to reject the call.

@@ -32,7 +32,9 @@ WorkPtr Backend::post(TensorTransfer transfer) {
 
 c10::intrusive_ptr<TorchWork> Backend::start(const std::vector<TensorTransfer>& transfers,
                                              c10d::OpType type) {
-  Call call(*group_, /*async=*/true, c10d::kUnsetTimeout);
+  const int shown = transfers.size() == 1 ? transfers.front().peer.value_or(kAnySource) : rank_;
+  Call call(*group_, /*async=*/true, c10d::kUnsetTimeout,
+            {*this, options_->global_ranks_in_group, type, std::nullopt, ++transfers_, shown});
   std::vector<Transfer> converted;
   Tensors results;
   try {
