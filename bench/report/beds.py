@@ -194,5 +194,6 @@ BEDS = (
         "namespaces",
     ),
     _script("drop-in", "The cost of a call to the drop-in", "python benchmarks/dropin_overhead.py"),
+    _script("watching", "The cost of checks and the record", "python benchmarks/watching_cost.py"),
 )
 BY_NAME = {bed.name: bed for bed in BEDS}

@@ -68,7 +68,9 @@ const GroupFacts* Report::group_of(const RecordedCall& call) const {
 
 std::string Report::text() const {
   const bool failed = reason == "failure";
-  std::string text = concat("ACCL record of ", describe_rank(rank, card), ":\n");
+  // After a failure, the only process named is the one at fault.
+  std::string text =
+      concat("ACCL record of ", failed ? concat("rank ", rank) : describe_rank(rank, card), ":\n");
   if (!failed) text += list_verdicts(groups);
 
   // What is stuck matters more than what is queued behind it, or than what ended since.

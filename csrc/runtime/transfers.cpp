@@ -73,7 +73,7 @@ class Batch : public Operation {
     return *rank;
   }
 
-  Awaited first_pending(const std::vector<Request>& requests) const {
+  Awaited first_pending(std::span<const Request> requests) const {
     const auto found = std::ranges::find(requests, Request::State::kPending, &Request::state);
     return {found == requests.end() ? -1 : group_.rank_of(found->peer).value_or(-1)};
   }
@@ -173,9 +173,11 @@ class DeviceBatch final : public Batch {
   Awaited awaited() const override {
     for (const Way* way : {&in_, &out_}) {
       const Flight& oldest = way->flights[way->retired % way->flights.size()];
-      for (const std::vector<Request>* requests : {&oldest.requests, &oldest.receipts}) {
-        if (const Awaited found = first_pending(*requests); found.rank >= 0) return found;
+      for (const auto& parcel : oldest.parcels) {
+        if (!parcel) continue;
+        if (const Awaited found = first_pending({&parcel->request, 1}); found.rank >= 0) return found;
       }
+      if (const Awaited found = first_pending(oldest.receipts); found.rank >= 0) return found;
     }
     return {};
   }

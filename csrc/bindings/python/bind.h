@@ -2,9 +2,16 @@
 
 #include <pybind11/pybind11.h>
 
+#include <string>
+
 namespace accl::python {
 
 class Group;
+
+// For names from the system or from a C program, which need not be UTF-8.
+inline pybind11::object lenient_text(const std::string& bytes) {
+  return pybind11::bytes(bytes).attr("decode")("utf-8", "backslashreplace");
+}
 
 void bind_calls(pybind11::class_<Group>& type);
 void bind_dlpack(pybind11::module_& module);

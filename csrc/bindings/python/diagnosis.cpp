@@ -12,11 +12,6 @@
 namespace accl::python {
 namespace {
 
-// Names of hosts and interfaces need not be UTF-8.
-py::object lenient_text(const std::string& bytes) {
-  return py::bytes(bytes).attr("decode")("utf-8", "replace");
-}
-
 py::list interface_rows(const std::vector<std::pair<std::string, std::string>>& interfaces) {
   py::list rows;
   for (const auto& [name, address] : interfaces)

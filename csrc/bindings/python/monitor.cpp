@@ -9,11 +9,6 @@
 namespace accl::python {
 namespace {
 
-// Names from a C program, or from the host, need not be UTF-8.
-py::object lenient_text(const std::string& text) {
-  return py::bytes(text).attr("decode")("utf-8", "backslashreplace");
-}
-
 py::dict read_stats() {
   using py::literals::operator""_a;
   Stats found;
