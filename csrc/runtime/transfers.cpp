@@ -175,7 +175,8 @@ class DeviceBatch final : public Batch {
       const Flight& oldest = way->flights[way->retired % way->flights.size()];
       for (const auto& parcel : oldest.parcels) {
         if (!parcel) continue;
-        if (const Awaited found = first_pending({&parcel->request, 1}); found.rank >= 0) return found;
+        if (const Awaited found = first_pending({&parcel->request, 1}); found.rank >= 0)
+          return found;
       }
       if (const Awaited found = first_pending(oldest.receipts); found.rank >= 0) return found;
     }
