@@ -14,9 +14,7 @@ constexpr std::uint64_t kWaitMask = (std::uint64_t{1} << kWaitBits) - 1;
 constexpr std::int64_t kWorthPassingOn = 20'000;
 
 int culprit_in(std::uint64_t blame) { return static_cast<int>(blame >> kWaitBits); }
-std::int64_t wait_in(std::uint64_t blame) {
-  return static_cast<std::int64_t>(blame & kWaitMask);
-}
+std::int64_t wait_in(std::uint64_t blame) { return static_cast<std::int64_t>(blame & kWaitMask); }
 
 }  // namespace
 
