@@ -33,8 +33,10 @@ class Result(NamedTuple):
 class Shard:
     """Ranks that run one test after another, until one fails."""
 
-    def __init__(self, timeout: float):
+    def __init__(self, timeout: float, on_gloo: bool):
+        self.names = ("gloo",) if on_gloo else NAMES
         self._timeout = timeout
+        self._on_gloo = on_gloo
         self._ranks: Ranks | None = None
         self._prepared: dict[Setup, list[str]] = {}
 
@@ -42,12 +44,14 @@ class Shard:
         self._ranks = self._ranks or Ranks(max(SIZES))
         if setup not in self._prepared:
             on = range(setup.size)
-            lists = self._ranks.run(cases.prepare, setup, on=on, timeout=LOADING_SECONDS)
+            lists = self._ranks.run(
+                cases.prepare, setup, self._on_gloo, on=on, timeout=LOADING_SECONDS
+            )
             self._prepared[setup] = lists[0]
         return self._prepared[setup]
 
     def run(self, name: str) -> Result:
-        for backend in NAMES:
+        for backend in self.names:
             for size in SIZES:
                 result = self._run_as(Setup(backend, size), name)
                 if result.verdict != "skipped" or not WANTS_SIZE.search(result.detail):
@@ -99,6 +103,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("pattern", nargs="?", default="", type=re.compile, help="of tests' names")
     parser.add_argument("--jobs", type=int, default=1, help="tests at a time")
     parser.add_argument("--timeout", type=float, default=200, help="seconds for one test")
+    parser.add_argument("--gloo", action="store_true", help="run on torch's Gloo, as a control")
     parser.add_argument("--verbose", action="store_true", help="print a line for every test")
     arguments = parser.parse_args()
     if arguments.jobs < 1:
@@ -114,14 +119,16 @@ def main() -> int:
     results: dict[str, Result] = {}
 
     def work() -> None:
-        shard = Shard(arguments.timeout)
+        shard = Shard(arguments.timeout, arguments.gloo)
         try:
-            for name in filter(arguments.pattern.search, shard.prepare(Setup(NAMES[0], SIZES[0]))):
+            for name in filter(
+                arguments.pattern.search, shard.prepare(Setup(shard.names[0], SIZES[0]))
+            ):
                 claim = Result("not finished", "")
                 if results.setdefault(name, claim) is not claim:
                     continue
                 began = time.monotonic()
-                reason = CANNOT_PASS.get(name)
+                reason = None if arguments.gloo else CANNOT_PASS.get(name)
                 result = results[name] = (
                     Result("cannot pass", reason) if reason else shard.run(name)
                 )

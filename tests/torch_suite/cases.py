@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from torch_suite.exceptions import NEED_OWN_GPUS, VARIABLES
+
 BARRIER_SECONDS = 60
 
 
 class Setup(NamedTuple):
-    backend: str  # The name that the group asks for. All of them get ACCL.
+    backend: str  # The name that the group asks for. Under ACCL_ENABLE, all get ACCL.
     size: int
 
     def __str__(self) -> str:
         return f'{self.size} ranks as "{self.backend}"'
 
 
-def prepare(me, setup: Setup) -> list[str]:
+def prepare(me, setup: Setup, on_gloo: bool) -> list[str]:
     """Returns the names of the tests."""
     import torch
 
     from accl.torch import build
     from torch_suite.loading import load
 
+    os.environ["ACCL_ENABLE"] = "0" if on_gloo else "1"
     build.load()
     suite = load(*setup, share_gpus=0 < torch.cuda.device_count() < setup.size)
 
@@ -48,12 +51,16 @@ def run(me, setup: Setup, name: str, folder: Path) -> str | None:
         return reason
     if setup.backend == "nccl" and not torch.cuda.is_available():
         return common_distributed.TEST_SKIPS["no_cuda"].message
+    shares_gpus = hasattr(suite, "on_first_gpu")
+    if shares_gpus and name in NEED_OWN_GPUS:
+        return "needs a GPU for each rank"
     case = case_type(name)
     case.rank, case.file_name = me.rank, str(folder / "store")
     suite.INIT_METHOD = f"file://{folder}/second-store"
     suite.Barrier.barrier_id = 0
     variables = {"BACKEND": setup.backend, "WORLD_SIZE": str(setup.size), "TEMP_DIR": str(folder)}
-    with mock.patch.dict(os.environ, variables, ACCL_ENABLE="1"), torch.enable_grad():
+    variables |= VARIABLES.get(name, {}) | ({"LOCAL_RANK": "0"} if shares_gpus else {})
+    with mock.patch.dict(os.environ, variables), torch.enable_grad():
         timeout = timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, suite.default_pg_timeout))
         dist.init_process_group(setup.backend, case.init_method, timeout, setup.size, me.rank)
         case._barrier()

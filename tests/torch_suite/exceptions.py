@@ -1,4 +1,4 @@
-"""The tests that cannot pass, and why. docs/testing.md lists them too."""
+"""The tests that cannot pass, or not as they are. docs/testing.md lists them too."""
 
 CUSTOM = 'torch logs the name of every third-party backend as "custom"'
 WATCHDOG = "it expects the words of NCCL's watchdog"
@@ -7,4 +7,20 @@ CANNOT_PASS = {
     "test_ddp_logging_data_cpu": CUSTOM,
     "test_monitored_barrier_allreduce_hang": WATCHDOG,
     "test_monitored_barrier_allreduce_hang_wait_all_ranks": WATCHDOG,
+}
+
+# These check a GPU's number, or take it for a rank.
+NEED_OWN_GPUS = {
+    "test_ddp_device",
+    "test_ddp_hook_parity_allreduce_process_group",
+    "test_ddp_logging_data_gpu",
+}
+
+# It compares the sums of buckets that are laid out differently, to the last few bits.
+_ONE_ORDER = {"ACCL_DETERMINISTIC": "1"}
+VARIABLES = {
+    "test_ddp_apply_optim_in_backward": _ONE_ORDER,
+    "test_ddp_apply_optim_in_backward_grad_as_bucket_view_false": _ONE_ORDER,
+    # Rank 0 is left in a CUDA call, whose failure would otherwise end its process.
+    "test_ddp_model_diff_shape_across_ranks": {"TORCH_NCCL_BLOCKING_WAIT": "1"},
 }
