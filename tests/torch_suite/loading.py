@@ -65,7 +65,7 @@ def load(backend: str, size: int, share_gpus: bool) -> ModuleType:
         exec(compile(ast.fix_missing_locations(tree), spec.origin, "exec"), vars(module))
     # It looks for a profiler event that is named after the group's backend, as "accl:all_reduce".
     for name in ("", "CUDA_", "SEND_RECV_"):
-        getattr(module, f"{name}PROFILING_SUPPORTED_BACKENDS").clear()
+        getattr(module, f"{name}PROFILING_SUPPORTED_BACKENDS")[:] = ["accl"]
     return module
 
 
