@@ -8,13 +8,7 @@ from typing import Any
 from accl.doctor.report import Facts, Report, name_ranks, ranks_by
 
 # Besides those that start-up compares, these fail or hang a job if they differ.
-_MUST_AGREE = (
-    "ACCL_ENABLE",
-    "ACCL_PORT_RANGE",
-    "ACCL_COMPRESSION",
-    "ACCL_POWERSGD",
-    "ACCL_AUTOTUNE",
-)
+_MUST_AGREE = ("ACCL_ENABLE", "ACCL_PORT_RANGE")
 _MAY_DIFFER = ("NCCL_HOSTID", "ACCL_MACHINE", "ACCL_CACHE_DIR", "ACCL_LOG", "NCCL_DEBUG")
 _LEAST_DESCRIPTORS = 1024
 
@@ -72,7 +66,7 @@ def _settings(report: Report) -> None:
     for name in known:
         if name in _MAY_DIFFER or not all(name in facts["settings"] for facts in everyone):
             continue
-        must = name in shared or name.startswith(_MUST_AGREE)
+        must = name in shared or name in _MUST_AGREE
         remedy = f"Set {name} alike for all ranks" + ("." if must else ", unless this is meant.")
         _compare(report, "settings", name, _setting(name), must, remedy)
     for errors, ranks in _each(report, lambda facts: tuple(facts["bad_settings"].items())):

@@ -14,6 +14,17 @@ from accl import _core
 from accl.doctor.report import Facts
 from accl.topo import core_setting, discover, nvml
 
+# The checks keep their own time, pass on the core's warnings as findings, and must not overwrite a
+# job's files or take its metrics' port.
+_NOT_FOR_CHECKS = (
+    "ACCL_TIMEOUT",
+    "ACCL_LOG",
+    "NCCL_DEBUG",
+    "ACCL_DUMP_DIR",
+    "ACCL_TRACE_DIR",
+    "ACCL_METRICS",
+)
+
 
 def gather(with_torch: bool) -> Facts:
     """Leaves the environment without the settings that would stop the checks that follow."""
@@ -60,8 +71,7 @@ def _take_settings() -> Facts:
             bad[name] = str(error)
             os.environ.pop(name, None)
             values[name] = accl.setting(name)
-    # The checks keep their own time, and pass on the core's warnings as findings.
-    for name in ("ACCL_TIMEOUT", "ACCL_LOG", "NCCL_DEBUG"):
+    for name in _NOT_FOR_CHECKS:
         os.environ.pop(name, None)
     unknown = sorted(name for name in given if name.startswith("ACCL_") and name not in names)
     return {
