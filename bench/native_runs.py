@@ -6,6 +6,7 @@ import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from accl.bench import nccl, netns
 from accl.bench.limits import Pcie
@@ -114,7 +115,7 @@ class NativeRuns:
         return uuid.uuid4().hex, site.address, site.port
 
 
-def ask_driver(question: str, timeout: float) -> list[Record]:
+def ask_driver(question: str, timeout: float, log: IO[bytes] | None = None) -> list[Record]:
     records: list[Record] = []
-    supervise([Command([DRIVER, question], os.environ)], records.append, timeout)
+    supervise([Command([DRIVER, question], os.environ)], records.append, timeout, log)
     return records

@@ -28,7 +28,8 @@ class Machine:
 
     @functools.cached_property
     def gpus(self) -> list[str]:
-        return [row["gpu"] for row in ask_driver("gpus", timeout=120)]
+        with Path(os.devnull).open("wb") as log:  # Having no CUDA driver is no error here.
+            return [row["gpu"] for row in ask_driver("gpus", 120, log)]
 
     def describe(self) -> str:
         model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)

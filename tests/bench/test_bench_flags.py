@@ -1,7 +1,10 @@
+from xml.etree import ElementTree
+
 import pytest
 
 from accl.bench.options import make_options
 from accl.cli import build_parser
+from accl.sizes import parse_size
 
 
 def parse(words):
@@ -40,6 +43,12 @@ def test_defaults_and_spellings_are_those_of_nccl_tests():
         ("all_reduce --np 2 --netns accl-none-a,accl-none-b", "cannot enter"),
         ("all_reduce -g 2 --against nccl --nccl-lib /none/libnccl.so.2", "cannot read NCCL"),
         ("all_reduce -J /none/results.json", "cannot write"),
+        ("all_reduce --plot plot.gif", ".png, .svg or .pdf"),
+        ("all_gather --compression bf16", "is for all_reduce and reduce_scatter"),
+        ("all_reduce --compression bf16 -d half", "of float"),
+        ("all_reduce --compression bf16 -o max", "with sum"),
+        ("all_reduce --compression bf16 --api torch", "needs --api python or native"),
+        ("all_reduce --against uncompressed", "needs --compression"),
     ],
 )
 def test_bad_flags_are_explained(bench, words, message):
@@ -47,3 +56,17 @@ def test_bad_flags_are_explained(bench, words, message):
     assert report.status != 0
     assert message in report.err
     assert not report.out
+
+
+def test_a_size_is_written_as_any_command_has_taken_it():
+    texts = ("0", "8B", "1.", "1.5k", "2 MiB", "3gb", "1T", "9007199254740993")
+    sizes = [0, 8, 1, 1536, 2 << 20, 3 << 30, 1 << 40, 2**53 + 1]
+    assert [parse_size(text) for text in texts] == sizes
+
+
+def test_a_sweep_is_drawn(bench, tmp_path):
+    plot = tmp_path / "sweep.svg"
+    report = bench(f"broadcast -t 2 -b 0 -e 2K -i 1K -n 1 --only in-place --plot {plot}")
+    assert (report.status, report.json["version"]) == (0, 1)
+    texts = set(ElementTree.parse(plot).getroot().itertext())
+    assert {"broadcast, 2 ranks, cpu", "float, root 0, in place", "2 KiB", "accl"} <= texts

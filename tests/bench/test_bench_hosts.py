@@ -35,3 +35,21 @@ def test_the_bytes_cross_the_wire(bench, hosts, ranks):
         assert half["wire_limit"] == pytest.approx(2**20 * 8 / 4e9 * 1e6)
         assert 1 <= half["sent_over_least"] < 4
     assert "accl%wire" in report.out
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["all_reduce --np 4 --compression bf16", "reduce_scatter -t 4 --compression fp16"],
+)
+def test_compression_halves_the_bytes_and_keeps_the_pattern_exact(bench, hosts, words):
+    report = bench(
+        f"{words} --netns {hosts} --wire-rate 4gbit -b 1M -e 1M -n 2 -o sum,avg,mulsum "
+        "--against uncompressed"
+    )
+    report.assert_right(rows=3)
+    whole = 2**20 / (1 if "all_reduce" in words else 2)
+    for half in report.halves:
+        assert half["wire_limit"] == pytest.approx(whole / 2 * 8 / 4e9 * 1e6)
+        # Each is held against its own least, and ACCL's is half its peer's.
+        assert 1 <= half["sent_over_least"] < 1.9
+        assert half["peers"]["uncompressed"]["sent_over_least"] >= 1

@@ -1,0 +1,135 @@
+"""`accl bench report`."""
+
+import json
+import shutil
+
+import pytest
+
+from accl.bench.report.beds import BEDS, BY_NAME
+from accl.bench.report.figures import Figure
+from accl.bench.report.machine import CHECKOUT, Machine
+from accl.cli import build_parser, main
+
+MIB = 1 << 20
+SMALL = "--bed host-2,pcie-8 --collective all_gather -d float -e 8K --seconds 0.001 --repeats 1"
+
+
+def report(folder, words):
+    return main(["bench", "report", "-o", str(folder), *words.split()])
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        assert report(folder, SMALL) == 0
+    return folder
+
+
+@pytest.fixture
+def folder(measured, tmp_path, monkeypatch):
+    """A copy to change. Plots take the longest, so these tests go without Matplotlib."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    lacks = Machine._lacks
+    monkeypatch.setattr(
+        Machine, "_lacks", lambda self, need: "none" if need == "matplotlib" else lacks(self, need)
+    )
+    return shutil.copytree(measured, tmp_path / "report")
+
+
+def test_a_report_has_tables_plots_and_what_was_skipped(measured):
+    figures = json.loads((measured / "report.json").read_text())["figures"]
+    assert [(f["size"], f["peer"]) for f in figures] == [(1024, "mpi"), (8192, "mpi")]
+    text = (measured / "report.md").read_text()
+    cells = [f"**{f['ratio']:.2f}**" if f["ratio"] < 1 else f"{f['ratio']:.2f}" for f in figures]
+    assert f"| against MPI | {' | '.join(cells)} |" in text
+    assert "| pcie-8 | no GPU was found |" in text
+    assert (measured / "host-2.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_resuming_keeps_only_what_the_same_command_measured(folder, capfd):
+    assert report(folder, f"{SMALL} --resume") == 0
+    assert "host-2.all_gather: kept" in capfd.readouterr().out
+    assert report(folder, f"{SMALL} --resume --repeats 2 --budget 1e-9") == 0
+    assert "host-2.all_gather: over the budget" in capfd.readouterr().out
+
+
+def test_a_miss_is_marked_and_a_machines_name_stays_text(folder):
+    file = folder / "jobs/host-2.all_gather.json"
+    job = json.loads(file.read_text()) | {"machine": "<b>a|b*"}
+    for row, ratio in zip(job["result"]["results"], (0.5, 1.5), strict=True):
+        row["in_place"]["peers"]["mpi"]["ratio"] = ratio
+    file.write_text(json.dumps(job, indent=1), encoding="utf-16", newline="\r\n")
+    assert report(folder, "--redraw") == 0
+    text = (folder / "report.md").read_text()
+    assert "| against MPI | **0.50** | 1.50 |" in text
+    assert "| host-2 | all_gather, float | 1 KiB | 0.50 | - | 50% |" in text
+    assert r"\<b\>a\|b\*" in text
+    assert "| pcie-8 | no GPU was found |" in text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "warning"),
+    [
+        (lambda job: json.dumps(job)[:99], "line 1"),
+        (lambda job: json.dumps(job | {"version": 2}), "its version is 2"),
+        (lambda job: json.dumps(job | {"result": {"results": [3]}}), "it is damaged"),
+        (lambda job: "[]", "did not write it"),
+    ],
+)
+def test_a_job_that_cannot_be_read_is_named_and_left(folder, capfd, spoil, warning):
+    file = folder / "jobs/host-2.all_gather.json"
+    file.write_text(spoiled := spoil(json.loads(file.read_text())))
+    assert report(folder, "--redraw") == 0
+    out, err = capfd.readouterr()
+    assert f"ignoring {file}" in err and warning in err
+    assert "0 figures" in out
+    assert file.read_text() == spoiled
+
+
+def test_a_failed_job_is_listed_and_run_again(folder, monkeypatch, capfd):
+    monkeypatch.setenv("ACCL_ALGO", "none")
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    for _ in range(2):
+        assert report(folder, f"{SMALL} --resume") == 1
+    text = (folder / "report.md").read_text()
+    assert "| host-2.all_gather | exit status 1" in text
+    assert "| host-2 against mpi | mpirun is not on PATH |" in text
+
+
+def test_every_job_is_a_valid_command(monkeypatch):
+    from accl.bench.options import make_options
+    from accl.bench.report.jobs import make_agenda
+    from accl.bench.train.options import make_options as make_training
+
+    monkeypatch.setattr(Machine, "_lacks", lambda self, need: None)
+    machine, parser = Machine(None), build_parser()
+    machine.cores = 16
+    agenda = make_agenda(parser.parse_args(["bench", "report"]), machine)
+    assert ({job.bed for job in agenda.jobs}, agenda.skipped) == (set(BEDS), {})
+    for job in agenda.jobs:
+        if job.bed.kind == "script":
+            assert any((CHECKOUT / word).is_file() for word in job.words), job
+        else:
+            make = make_options if job.bed.kind == "sweep" else make_training
+            assert make(parser.parse_args(job.words[1:]), None).against == job.bed.peers
+
+
+@pytest.mark.parametrize(
+    ("bed", "size", "ratio", "share", "misses"),
+    [
+        ("host-8", MIB, 2.1, None, 0),
+        ("host-8", 32 * MIB, 2.1, 0.9, 1),
+        ("host-8", 32 * MIB, None, 0.9, 0),
+        ("pcie-8", MIB, 1.1, 0.2, 0),
+        ("pcie-8", 4 * MIB, 1.5, 0.96, 0),
+        ("pcie-8", 4 * MIB, 2.0, 0.5, 0),
+        ("pcie-8", 4 * MIB, 0.9, 0.9, 2),
+        ("tcp", 32 * MIB, 5.0, 0.94, 1),
+    ],
+)
+def test_the_aims(bed, size, ratio, share, misses):
+    figure = Figure(BY_NAME[bed].name, "", size, 1.0, "peer", ratio, None, share)
+    assert len(figure.missed) == misses
+    assert ((figure.score or 1) < 1) == bool(misses)
