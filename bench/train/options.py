@@ -42,6 +42,7 @@ class Options:
     against: tuple[str, ...]
     settings: tuple[tuple[str, dict[str, str]], ...]
     ablate: bool
+    tuning_steps: int
     launch: Launch | None  # None if we start the processes.
     ranks: int
     netns: tuple[str, ...]
@@ -112,6 +113,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="also run accl, gloo or nccl in this environment",
     )
     add("--ablate", action="store_true", help="turn on ACCL's features one at a time")
+    add("--tuning-steps", type=whole(1), default=100, metavar="N", help="for its autotune (100)")
     add("-J", "--output_file", type=kinds.new_file, metavar="FILE", help="also write JSON")
     add("--plot", type=kinds.picture, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
@@ -144,6 +146,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         against=flags.against,
         settings=tuple(flags.setting),
         ablate=flags.ablate,
+        tuning_steps=flags.tuning_steps,
         launch=launch,
         ranks=ranks,
         netns=flags.netns,

@@ -7,7 +7,6 @@ import itertools
 import json
 import os
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
@@ -22,59 +21,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import accl
 from accl.bench import netns
 from accl.bench.results import Record
-from accl.bench.train import models
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import SILENT, Outcome, Run
+from accl.bench.train.steps import PHASES, Steps
 from accl.errors import UnsupportedError
 from accl.launcher import Launch
-
-PHASES = ("forward", "backward", "optimizer")
-
-
-class Steps:
-    """Takes steps, and keeps their losses and times."""
-
-    def __init__(
-        self, options: Options, name: str, rank: int, device: torch.device, *parallel: Any
-    ):
-        self.trainee = models.Trainee(options, name, device, *parallel)
-        self.device = device
-        self.mixed = options.precision == "bf16"
-        self.batches = itertools.cycle(
-            {key: value.to(device) for key, value in batch.items()}
-            for batch in models.batches(options, name, rank)
-        )
-        torch.manual_seed(models.seed_of(options, rank))
-        self.losses: list[float] = []
-        self.seconds: list[float] = []
-        self.phases: list[list[float]] = []
-
-    def take(self) -> None:
-        batch, start = next(self.batches), time.perf_counter()
-        marks = [self._mark()]
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
-            loss = self.trainee.model(**batch).loss
-        marks.append(self._mark())
-        loss.backward()
-        marks.append(self._mark())
-        self.trainee.optimizer.step()
-        self.trainee.optimizer.zero_grad()
-        marks.append(self._mark())
-        pairs = itertools.pairwise(marks)
-        if self.device.type == "cuda":
-            marks[-1].synchronize()
-            self.phases.append([begin.elapsed_time(end) / 1e3 for begin, end in pairs])
-        else:
-            self.phases.append([end - begin for begin, end in pairs])
-        self.seconds.append(time.perf_counter() - start)
-        self.losses.append(loss.item())
-
-    def _mark(self) -> Any:
-        if self.device.type == "cpu":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+from accl.torch import autotune, autotune_status
+from accl.tuning import COLLECTIVES, Rule
 
 
 class Rank:
@@ -90,6 +43,7 @@ class Rank:
         self.store = store
         self.exchanges = itertools.count()
         self.device = _choose_device(options, launch)
+        self.rules: list[Rule] = []  # The profile's.
         self.mesh = functools.cache(self._make_mesh)
         self.alone = functools.cache(self._time_alone)
 
@@ -116,6 +70,7 @@ class Rank:
         if backend == "nccl" and sharing > 1:
             # NCCL refuses two ranks of a host on one GPU.
             os.environ["NCCL_HOSTID"] = f"rank{launch.rank}"
+            os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         if backend == SILENT:
             importlib.import_module("torch.testing._internal.distributed.fake_pg")
         dist.init_process_group(
@@ -128,10 +83,13 @@ class Rank:
         versions = {"torch": str(torch.__version__)}
         if backend == "accl":
             versions["accl"] = accl.__version__
+            dist.all_reduce(torch.zeros(1, device=self.device))  # CUDA rules load with this.
+            self.rules = self._backend(dist.group.WORLD).rules()
         elif backend == "nccl":
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
         return {
             "versions": versions,
+            "rules": len(self.rules),
             "gpu": gpu and gpu.name,
             "ranks_on_a_gpu": sharing,
             "cores": len(os.sched_getaffinity(0)),
@@ -142,10 +100,9 @@ class Rank:
         options, rank, timed = self.options, self.launch.rank, slice(-self.options.steps, None)
         alone = self.alone(case.model) if self.run.backend == SILENT else None
         mesh = self.mesh(case.strategy)
+        self._set_rules(mesh)
         steps = Steps(options, case.model, rank, self.device, case.strategy, mesh)
-        if case.strategy == "ddp":
-            self._prepare(steps.trainee.model)
-        self._take(steps, options.warmups)
+        tuned = self._warm_up(steps, case)
         gc.collect()
         self.exchange(None)
         before = self._bytes_sent()
@@ -164,11 +121,39 @@ class Rank:
             copies_agree=checksums[shard:] == checksums[:-shard],
             sent=max(each_sent),
             alone=alone,
+            tuned=tuned,
         )
 
-    def _prepare(self, ddp: Any) -> None:
-        if self.run.backend == SILENT:
+    def _warm_up(self, steps: Steps, case: Case) -> dict[str, int | str] | None:
+        """Goes on until compression has begun and tuning is over. Returns what tuning chose."""
+        ddp: Any = steps.trainee.model
+        count, backend = self.options.warmups, self.run.backend
+        if case.strategy == "ddp" and backend == SILENT:
             ddp.register_comm_hook(None, noop_hook)  # That backend's futures hold no result.
+        if case.strategy != "ddp" or backend != "accl":
+            self._take(steps, count)
+            return None
+        if "powersgd" in accl.setting("ACCL_COMPRESSION"):
+            count = max(count, int(accl.setting("ACCL_POWERSGD_START")) + 1)
+        if self.run.tunes:
+            autotune(ddp, self.options.tuning_steps)
+        while (status := autotune_status(ddp)) and not status.done:
+            self._take(steps, 1)
+        self._take(steps, count)
+        return dict(status.chosen) if status else None
+
+    def _set_rules(self, mesh: DeviceMesh | None) -> None:
+        """Each case starts afresh, whatever tuning chose for the one before."""
+        if self.run.one_connection:
+            cuda = self.device.type == "cuda"
+            rules = [Rule(collective, cuda, connections=1) for collective in COLLECTIVES]
+            for group in mesh.get_all_groups() if mesh else [dist.group.WORLD]:
+                self._backend(group).set_rules(rules)
+        elif self.run.backend == "accl" and self._backend(dist.group.WORLD).rules() != self.rules:
+            self._backend(dist.group.WORLD).set_rules(self.rules)
+
+    def _backend(self, group: Any) -> Any:
+        return group._get_backend(self.device)
 
     def _take(self, steps: Steps, count: int) -> None:
         for _ in range(count):

@@ -3,7 +3,7 @@
 import os
 import statistics
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from accl._paths import lib_dir
 from accl.bench.nccl import TUNED_SOCKETS
@@ -12,6 +12,7 @@ from accl.bench.train.options import Case, Options
 
 # Torch's backend that sends nothing. With it, a step is all compute.
 SILENT = "fake"
+WITH_PROFILE = "+ profile"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Outcome:
     copies_agree: bool  # Whether ranks that hold the same weights ended with the same values.
     sent: float  # Bytes a step, from the busiest host.
     alone: float | None  # Seconds a step for one rank of the bare model, while the others idle.
+    tuned: dict[str, int | str] | None = None  # What tuning while training chose.
 
     @property
     def seconds(self) -> float:
@@ -38,6 +40,8 @@ class Run:
     role: Literal["compute", "ours", "feature", "other"]
     setting: dict[str, str] = field(default_factory=dict)
     only_ddp: bool = False
+    one_connection: bool = False
+    tunes: bool = False
     outcomes: dict[Case, Outcome] = field(default_factory=dict)
     facts: Record = field(default_factory=dict)
     failure: str | None = None
@@ -76,13 +80,20 @@ def _peer(name: str) -> Run:
 
 
 def _features() -> list[Run]:
-    """Each run keeps what those before it turned on, unless it sets the same variable."""
-    changes = {
-        "flat ring": {"ACCL_ALGO": "ring"},
-        "+ Hybrid+": {"ACCL_ALGO": "auto"},
-    }
-    runs, values = [], dict[str, str]()
-    for name, change in changes.items():
-        values = values | change
-        runs.append(Run(name, "accl", "feature", values))
-    return runs
+    """Four that build on each other, then three for DDP that each build on the fourth."""
+    given = {"ACCL_ALGO": "auto", "ACCL_AUTOTUNE": "0", "ACCL_COMPRESSION": "none"}
+    plain = given | {"ACCL_PROFILE": "none"}
+    powersgd = {"ACCL_COMPRESSION": "powersgd", "ACCL_POWERSGD_START": "2"}
+
+    def feature(name: str, values: dict[str, str], **how: Any) -> Run:
+        return Run(name, "accl", "feature", values, **how)
+
+    return [
+        feature("flat ring", plain | {"ACCL_ALGO": "ring"}, one_connection=True),
+        feature("+ Hybrid+", plain, one_connection=True),
+        feature("+ connections", plain),
+        feature(WITH_PROFILE, given),
+        feature("+ autotune", given, only_ddp=True, tunes=True),
+        feature("or + bf16", given | {"ACCL_COMPRESSION": "bf16"}, only_ddp=True),
+        feature("or + PowerSGD", given | powersgd, only_ddp=True),
+    ]

@@ -72,6 +72,7 @@ def _speed(
         "ratio": ours and seconds / ours.seconds,
         "sent_bytes": outcome.sent if options.netns else None,
         "wire_busy": rate and outcome.sent / rate / seconds,
+        "tuned": outcome.tuned,
         "phases": outcome.phases,
         "steps": outcome.steps,
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from accl.bench.comparison import text_of
+from accl.bench.train.runs import WITH_PROFILE
 from accl.bench.train.summary import Row, Summary
 
 
@@ -48,6 +49,10 @@ def _case(summary: Summary, result: Row) -> Iterator[str]:
             row[t].ljust(w) if t in ("run", "") else row[t].rjust(w) for t, w in widths.items()
         )
         yield f"  {'  '.join(cells)}".rstrip()
+    for name, row in result["runs"].items():
+        if (tuned := row["tuned"]) is not None:
+            chosen = ", ".join(f"{knob}={value}" for knob, value in tuned.items())
+            yield f"  {name} chose {chosen or 'to change nothing'}"
     if {"accl", "nccl", "nccl-plugin"} <= result["runs"].keys():
         gain, rest = (result["runs"][name]["ratio"] for name in ("nccl", "nccl-plugin"))
         shared = summary["runs"]["accl"]["ranks_on_a_gpu"] > 1
@@ -83,6 +88,8 @@ def _legend(summary: Summary) -> Iterator[str]:
     yield "step: the slowest rank's median. exposed: what it takes beyond the step without"
     yield "communication. efficiency: one rank's step alone, over this one. ratio: this step over"
     yield "accl's. loss gap: the largest at any step, relative to the first peer's, or else accl's."
+    if summary["runs"].get(WITH_PROFILE, {}).get("rules") == 0:
+        yield f'These ranks have no profile, so "{WITH_PROFILE}" adds nothing: see accl tune.'
     runs = summary["runs"].values()
     if any(run["backend"] == "nccl" and run.get("ranks_on_a_gpu", 0) > 1 for run in runs):
         yield "Processes take turns on a shared GPU, and NCCL's kernels use theirs up in waiting."

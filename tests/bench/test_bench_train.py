@@ -143,7 +143,7 @@ def test_under_a_launcher_a_failed_run_costs_only_its_own_results(tmp_path):
     plot = tmp_path / "train.svg"
     done, summary = train(
         tmp_path,
-        f"--model llama-tiny -w 2 -n 2 --ablate --plot {plot} "
+        f"--model llama-tiny -w 2 -n 2 --ablate --tuning-steps 8 --plot {plot} "
         "--setting accl:ACCL_ALGO=none --setting accl:TEXT=$x^<b>$",
         under=("mpirun", "-n", "2"),
     )
@@ -156,4 +156,6 @@ def test_under_a_launcher_a_failed_run_costs_only_its_own_results(tmp_path):
     rows = summary["results"][0]["runs"]
     assert set(rows) == set(summary["runs"]) - {"compute", "accl ACCL_ALGO=none"}
     assert not any(row["fault"] for row in rows.values())
+    assert [name for name, row in rows.items() if row["tuned"] is not None] == ["+ autotune"]
+    assert rows["or + PowerSGD"]["loss_gap"] > rows["+ Hybrid+"]["loss_gap"] == 0
     assert set(rows) <= set(ElementTree.parse(plot).getroot().itertext())
