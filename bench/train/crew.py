@@ -48,8 +48,8 @@ class Crew:
         )
 
     def execute(self, run: Run, on_record: Callable[[Record], None]) -> None:
-        self.started += 1
-        meeting, prefix = self._meet(), f"accl-bench-train/{self.started}"
+        meeting = self.meet()
+        prefix = f"accl-bench-train/{self.started}"
         reader, writer = self.context.Pipe(duplex=False)
         children: list[BaseProcess] = []
         try:
@@ -59,7 +59,7 @@ class Crew:
                 child = self.context.Process(target=_run_rank, args=arguments)
                 child.start()
                 children.append(child)
-            run.failure = self._follow(children, reader, on_record)
+            run.failure = self._follow(children, reader, on_record, f"{prefix}/failed")
         finally:
             for started in children:
                 started.kill()
@@ -67,14 +67,20 @@ class Crew:
             reader.close()
             writer.close()
 
-    def _meet(self) -> Meeting:
+    def meet(self) -> Meeting:
+        """Waits for the launcher's other ranks. Returns where the next run's ranks meet."""
+        self.started += 1
         launch, store = self.options.launch, self.store
         if not (launch and store):
             return self.scratch / f"store{self.started}"
-        # A rank whose last run failed early waits here for those that take the whole timeout.
         keys = [f"accl-bench-train/ready/{self.started}/{rank}" for rank in range(launch.size)]
         store.set(keys[launch.rank], "")
         store.wait(keys, timedelta(seconds=2 * self.options.timeout + 60))
+        # Rank 0 may hold the store, and must outlast the others' use of it.
+        if launch.rank:
+            store.set(f"{keys[launch.rank]}/left", "")
+        elif others := [f"{key}/left" for key in keys[1:]]:
+            store.wait(others)
         while isinstance(store, PrefixStore):
             store = store.underlying_store
         assert isinstance(store, TCPStore)
@@ -96,18 +102,29 @@ class Crew:
         return [common | place | run.setting for place in places]
 
     def _follow(
-        self, children: list[BaseProcess], reader: Connection, on_record: Callable[[Record], None]
+        self,
+        children: list[BaseProcess],
+        reader: Connection,
+        on_record: Callable[[Record], None],
+        alarm: str,
     ) -> str | None:
-        heard = time.monotonic()
+        """Under a launcher, a failure is posted at the key `alarm`, so that no rank waits on."""
+        launch, store, heard = self.options.launch, self.store, time.monotonic()
         while time.monotonic() - heard < self.options.timeout:
             codes = [child.exitcode for child in children]  # First, or a record could be missed.
             if reader.poll(0.1):
                 on_record(reader.recv())
                 heard = time.monotonic()
             elif any(codes):
-                return ", ".join(fate(index, code) for index, code in enumerate(codes) if code)
+                places = enumerate(codes, launch.rank if launch else 0)
+                failure = ", ".join(fate(rank, code) for rank, code in places if code)
+                if store:
+                    store.set(alarm, failure)
+                return failure
             elif None not in codes:
                 return None
+            elif store and time.monotonic() - heard > 1 and store.check([alarm]):
+                return store.get(alarm).decode()
         return f"no progress for {self.options.timeout:g} s (-T sets the limit)"
 
 

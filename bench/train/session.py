@@ -58,4 +58,5 @@ def _train(options: Options, scratch: Path) -> int:
             from accl.bench.train.plot import draw
 
             draw(summary, options.plot_file)
+    crew.meet()  # A launcher ends every rank when one exits with an error, even one that writes.
     return int(not summary["okay"])
