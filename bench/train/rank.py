@@ -136,7 +136,7 @@ class Rank:
         if "powersgd" in accl.setting("ACCL_COMPRESSION"):
             count = max(count, int(accl.setting("ACCL_POWERSGD_START")) + 1)
         if self.run.tunes:
-            autotune(ddp, self.options.tuning_steps)
+            autotune(ddp, steps=self.options.tuning_steps)
         while (status := autotune_status(ddp)) and not status.done:
             self._take(steps, 1)
         self._take(steps, count)
