@@ -20,7 +20,9 @@ constexpr auto kSpin = microseconds(2);
 constexpr auto kYield = microseconds(400);
 // After a CUDA call the next is often close behind, and waking up would cost more than the call.
 constexpr auto kDeviceYield = microseconds(1500);
-constexpr auto kLongestDeviceNap = microseconds(2000);
+constexpr auto kDeviceNap = microseconds(2000);
+// After half a second, naps grow again, or the waking alone would take 3% of a core.
+constexpr auto kLongestDeviceNap = microseconds(10000);
 constexpr auto kThrottledNap = microseconds(500);
 constexpr int kPassesPerClockReading = 8;
 
@@ -132,7 +134,9 @@ void Engine::drive(const std::atomic<bool>* done, Clock::duration limit) {
     }
     Clock::duration nap = std::min(deadline, next_tick_) - now;
     // A nap is a small part of the time already waited, which bounds the delay that it adds.
-    if (near_device) nap = std::min({nap, idle / 32, Clock::duration(kLongestDeviceNap)});
+    if (near_device)
+      nap = std::min(
+          {nap, idle / 32, std::clamp<Clock::duration>(idle / 256, kDeviceNap, kLongestDeviceNap)});
     if (throttled) nap = std::min(nap, std::max<Clock::duration>(kThrottledNap, idle / 8));
     sleep(nap);
     if (finished()) return;
