@@ -103,9 +103,16 @@ std::string Health::explain(const Operation& operation) const {
     text += concat(" to ", name_ranks(group_, awaited));
   }
   if (finding.hops != 0 && !finding.cause.empty()) text += "; the cause is " + finding.cause;
+  const auto obstacle_to = [&](int rank) {
+    return group_.messenger().obstacle(group_.card(rank).endpoint);
+  };
+  for (const int rank : finding.ranks) {
+    if (!obstacle_to(rank).empty()) return concat(text, "; rank ", rank, " ", obstacle_to(rank));
+  }
   for (int rank = 0; rank < group_.size(); ++rank) {
-    const std::string obstacle = group_.messenger().obstacle(group_.card(rank).endpoint);
-    if (!obstacle.empty()) return concat(text, "; ", group_.describe(rank), " ", obstacle);
+    if (obstacle_to(rank).empty()) continue;
+    return concat(text, "; as rank ", group_.rank(), " sees it, rank ", rank, " ",
+                  obstacle_to(rank));
   }
   return text;
 }

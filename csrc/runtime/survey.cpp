@@ -1,6 +1,7 @@
 #include "runtime/survey.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "runtime/group.h"
@@ -13,6 +14,8 @@ constexpr auto kSurveyTime = std::chrono::milliseconds(700);
 constexpr auto kAnswerTime = (2 * kSurveyTime) + std::chrono::milliseconds(400);
 // How long a mismatch waits for the remaining ranks' calls, which show who is the odd one out.
 constexpr auto kMajorityTime = std::chrono::milliseconds(400);
+// In a larger group, a receive from any rank connects to them all only once its time is up.
+constexpr int kMostIdleProbes = 64;
 // What each rank adds to a survey's work, generously.
 constexpr auto kTimePerRank = std::chrono::microseconds(200);
 
@@ -23,6 +26,27 @@ void record_finding(Operation& operation, Finding finding, Clock::time_point tim
   stall.found_at = time;
   if (finding.kind != Finding::Kind::kSilent) stall.heard_at = time;
   stall.finding = std::move(finding);
+}
+
+// Whether all ranks have begun the same calls.
+bool are_level(const Statuses& statuses) {
+  const auto numbers = [](const auto& entry) {
+    return std::pair(in(entry.second, Lane::kHost).number, in(entry.second, Lane::kDevice).number);
+  };
+  return std::ranges::adjacent_find(statuses, std::not_equal_to(), numbers) == statuses.end();
+}
+
+// Any rank could be the sender, so the suspects are those with something amiss.
+Finding find_any_sender(const Group& group, const Statuses& statuses, const std::set<int>& asked) {
+  std::vector<int> suspects;
+  for (const int rank : asked) {
+    if (rank == group.rank() || group.has_departed(rank)) continue;
+    const auto answer = statuses.find(rank);
+    if (answer == statuses.end() || !answer->second.hindrance.cause.empty())
+      suspects.push_back(rank);
+  }
+  if (suspects.empty()) return {"no rank has made a matching call"};
+  return find_unmatched(group, statuses, suspects);
 }
 
 }  // namespace
@@ -53,9 +77,15 @@ void Surveys::ask(Clock::time_point now) {
 void Surveys::inquire(const Operation& operation, Clock::time_point now) {
   if (operation.call() == nullptr) {
     if (of_peers_.number != 0) return;
-    // With this rank in it, there is a survey even for a receive that names no peer.
-    next_peers_.insert(group_.rank());
-    for (const int rank : awaited_by(group_, operation)) next_peers_.insert(rank);
+    const std::vector<int> awaited = awaited_by(group_, operation);
+    next_peers_.insert(awaited.begin(), awaited.end());
+    if (!awaited.empty()) return;
+    // A receive that names no peer. With this rank in it, the survey is never empty.
+    const bool asks_all =
+        group_.size() <= kMostIdleProbes || now - operation.still_since >= operation.timeout;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      if (asks_all || rank == group_.rank()) next_peers_.insert(rank);
+    }
     return;
   }
   if (asked_ && !group_.has_departed(surveyor_)) {
@@ -99,10 +129,9 @@ void Surveys::open_for_askers() {
 void Surveys::answer_askers() {
   of_group_.number = 0;
   const Statuses& statuses = of_group_.statuses;
-  const std::optional<std::string> not_made = find_call_not_made(group_, statuses);
   if (const std::optional<Finding> mismatch = find_mismatch(group_, statuses)) {
     if (!mismatch_since_) mismatch_since_ = Clock::now();
-    if (!not_made || Clock::now() - *mismatch_since_ > kMajorityTime) {
+    if (are_level(statuses) || Clock::now() - *mismatch_since_ > kMajorityTime) {
       fail_for(mismatch->ranks, ErrorCode::kMismatch, mismatch->text);
     }
     next_askers_.merge(askers_);
@@ -110,6 +139,7 @@ void Surveys::answer_askers() {
   }
   // No rank ends a call that another has yet to make, so one that has gone will be missed.
   const std::optional<Finding> gone = blame_.find_first_gone(of_group_.started - Blame::kDelay);
+  const std::optional<std::string> not_made = find_call_not_made(group_, statuses);
   if (gone && not_made) fail_for(gone->ranks, ErrorCode::kPeerLost, *not_made, ": ", gone->text);
   WireWriter findings;
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
@@ -126,7 +156,9 @@ void Surveys::explain_transfers() {
     if (operation.call() != nullptr || !operation.stall) return;
     const std::vector<int> awaited = awaited_by(group_, operation);
     if (!std::ranges::includes(of_peers_.ranks, awaited)) return;
-    record_finding(operation, find_unmatched(group_, of_peers_.statuses, awaited),
+    record_finding(operation,
+                   awaited.empty() ? find_any_sender(group_, of_peers_.statuses, of_peers_.ranks)
+                                   : find_unmatched(group_, of_peers_.statuses, awaited),
                    of_peers_.started);
   });
 }

@@ -35,7 +35,8 @@ class Suspects {
       return;
     }
     held_up_[concat(deed, ", and ", hindrance.text)].push_back(rank);
-    if (chain_ == nullptr || chain_->cause.empty()) chain_ = &hindrance;
+    const auto distance = [](const Finding& one) { return std::pair(one.cause.empty(), one.hops); };
+    if (chain_ == nullptr || distance(hindrance) < distance(*chain_)) chain_ = &hindrance;
     // The cause may be no member of this group.
     if (hindrance.ranks.empty()) behind_.insert(rank);
     behind_.insert(hindrance.ranks.begin(), hindrance.ranks.end());
@@ -146,7 +147,7 @@ Finding find_unmatched(const Group& group, const Statuses& statuses,
   for (const int rank : peers) {
     if (suspects.status_of(rank) != nullptr) suspects.add(rank, "made no matching call");
   }
-  return suspects.finding("no rank has made a matching call");
+  return suspects.finding({});
 }
 
 }  // namespace accl::runtime

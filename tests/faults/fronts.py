@@ -139,6 +139,9 @@ class CommunicatorGroup:
     def all_to_all(self, blocks, out_blocks):
         self._call(self.comm.all_to_all, blocks, out_blocks)
 
+    def receive_from_any(self, buffer):
+        self._call(self.comm.recv, buffer)
+
     def batch(self, transfers):
         kinds = {"send": accl.Send, "recv": accl.Recv}
         self._call(self.comm.batch, [kinds[kind](*rest) for kind, *rest in transfers])

@@ -98,6 +98,25 @@ def test_a_pipeline_of_receives_names_the_frozen_rank_at_its_head(cell):
     cell.recover([0, 1])
 
 
+def receive_from_any(me, name):
+    me.groups[name].receive_from_any(me.full(1, 0))
+
+
+@pytest.mark.parametrize(
+    ("members", "names"), [(ALL, [2]), ([0, 1], [1, 2])], ids=["member", "not"]
+)
+@scenario(fronts=("communicator", "torch"), memories=["host"], transports=("shm", "tcp"))
+def test_a_receive_from_any_rank_names_a_frozen_one(cell, members, names):
+    begin_briefly(cell.place(), brief=members)
+    cell.freeze(2)
+    cell.start(receive, "world", 2, on=[1])
+    time.sleep(1)
+    cell.expect(cell.attempt(receive_from_any, "brief", on=[0]), "timeout", "frozen", names=names)
+    cell.kill(2)
+    cell.collect([1])
+    cell.recover([0, 1])
+
+
 @scenario()
 def test_a_rank_that_waits_in_another_group_passes_the_blame_on(cell):
     begin_briefly(cell.place(), near=[0, 1])

@@ -83,6 +83,9 @@ class TorchGroup:
     def all_to_all(self, blocks, out_blocks):
         self._call(dist.all_to_all, out_blocks, blocks)
 
+    def receive_from_any(self, buffer):
+        dist.recv(buffer, group=self.group)
+
     def batch(self, transfers):
         kinds = {"send": dist.isend, "recv": dist.irecv}
         self.works += dist.batch_isend_irecv(
