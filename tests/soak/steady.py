@@ -6,8 +6,8 @@ from soak.workload import Workload, new_id
 
 STRETCHES = 10
 TIMEOUT = 60
-# Links open connections and grow their queues as traffic first calls for them.
-ALLOWED = usage.Usage(heap_kib=1024, shared_kib=0, descriptors=16, threads=0)
+# A group caches the plan for each kind of call, and links open connections as traffic needs them.
+ALLOWED = usage.Usage(heap_kib=2048, shared_kib=0, descriptors=16, threads=0)
 
 
 def run(seed: int, operations: int, device: str) -> usage.Usage:
