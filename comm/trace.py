@@ -79,9 +79,9 @@ def _events(path: Path) -> list[Event]:
     data = dump_files.read(path)
     text = data.decode(json.detect_encoding(data), errors="replace")
     # A rank that was killed in the middle of a write leaves part of a line.
-    for candidate in (lambda: text, lambda: text[: text.rfind("}},")] + "}}]"):
+    for is_cut in (False, True):
         try:
-            events = json.loads(candidate())
+            events = json.loads(text[: text.rfind("}},")] + "}}]" if is_cut else text)
         except (ValueError, RecursionError):
             continue
         if isinstance(events, list) and events and all(map(_is_event, events)):

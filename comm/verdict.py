@@ -40,8 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
             print(printable(f"accl: warning: leaving out {path}: {error}"), file=sys.stderr)
     if not loaded:
         raise InvalidArgumentError("none of the records could be read")
+    encoding = sys.stdout.encoding or "utf-8"
     for line in judge(loaded):
-        print(printable(line))
+        print(printable(line).encode(encoding, "replace").decode(encoding))
 
 
 def judge(loaded: Iterable[records.Record]) -> Iterator[str]:
@@ -92,7 +93,16 @@ class _Group:
         still_open = not any(member.closed for member in self.members.values())
         missing = list(self.missing()) if still_open or errors or waiting else []
         kinds = [missing, list(self.disagreeing()), list(self.behind()), waiting, errors]
-        return [line for findings in kinds for line in self.gathered(findings)]
+        lines = [line for findings in kinds for line in self.gathered(findings)]
+        return lines + (self.heard() if missing else [])
+
+    def heard(self) -> list[str]:
+        """A rank that dumped has asked the others, and so knows more of those with no record."""
+        for rank, member in self.members.items():
+            if member.verdict:
+                told = member.verdict.splitlines()[:MOST_LINES]
+                return [f"when rank {rank} asked the others:", *(f"  {line}" for line in told)]
+        return []
 
     def missing(self) -> Iterator[Finding]:
         for rank in range(self.newest.size):

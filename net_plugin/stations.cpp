@@ -3,10 +3,11 @@
 #include <pthread.h>
 #include <sys/stat.h>
 
-#include <csignal>
 #include <map>
 #include <thread>
 #include <tuple>
+
+#include "base/thread.h"
 
 namespace accl::plugin {
 namespace {
@@ -65,15 +66,9 @@ std::shared_ptr<Post> make_post() {
   }
 }
 
-// The thread inherits the caller's namespace, and this mask: signals go to the program's threads.
+// The thread inherits the caller's namespace.
 void start_worker(const Place& place, const std::shared_ptr<Post>& post) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  std::thread worker(serve, place, post);
+  std::thread worker = thread_without_signals([place, post] { serve(place, post); });
   pthread_setname_np(worker.native_handle(), "accl-net");
   worker.detach();
 }

@@ -22,6 +22,7 @@ WORKER = Path(__file__).with_name("rank_worker.py")
 PR_SET_PDEATHSIG = 1
 # The variables that no import reads, so that a rank may get them after the fork.
 READ_LATE = (
+    *("ACCL_DUMP_", "ACCL_METRICS", "ACCL_TRACE_DIR"),
     *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "TORCHELASTIC_", "GLOO_", "NCCL_", "PYTEST_"),
     *("ACCL_ALGO", "ACCL_DETERMINISTIC", "ACCL_PORT_RANGE", "ACCL_TIMEOUT", "ACCL_TRANSPORT"),
 )

@@ -5,9 +5,9 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <csignal>
 
 #include "base/spin.h"
+#include "base/thread.h"
 #include "transport/bell.h"
 
 namespace accl::runtime {
@@ -32,13 +32,7 @@ Engine::Engine(Machine& machine, transport::Poller& poller, std::atomic<std::uin
     : machine_(machine), poller_(poller), asleep_(asleep) {}
 
 void Engine::start() {
-  // The thread inherits this mask, so that signals go to the program's own threads.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  thread_ = std::thread([this] { serve(); });
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  thread_ = thread_without_signals([this] { serve(); });
 }
 
 Engine::~Engine() {

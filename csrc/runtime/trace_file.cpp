@@ -6,12 +6,12 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <cstdlib>
 #include <set>
 #include <utility>
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "runtime/per_process.h"
 #include "runtime/report.h"
 
@@ -89,13 +89,7 @@ TraceFile::TraceFile(std::filesystem::path path, Fd file, int rank, const Card& 
          metadata_event("process_name", process_id_, 0,
                         R"("name": )" + as_json_string(describe_rank(rank, card))));
 
-  // The thread inherits this mask, so that signals go to the program's own threads.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  thread_ = std::thread([this] { serve(); });
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  thread_ = thread_without_signals([this] { serve(); });
 
   [[maybe_unused]] static const int kRegistered = std::atexit(flush_open_traces);
   auto& traces = per_process<OpenTraces>();

@@ -51,6 +51,11 @@ def test_calls_that_differ_and_an_old_record_are_told(verdict):
     assert "ranks 0-1: made all_reduce #5 with count 8" in out and "behind" not in out
 
 
+def test_what_a_rank_was_told_makes_up_for_records_on_other_disks(verdict):
+    _, out, _ = verdict(record(0, 2, last=RUNNING, verdict="rank 1: gave no answer"))
+    assert out.endswith("  when rank 0 asked the others:\n    rank 1: gave no answer\n")
+
+
 def test_a_receive_names_its_sender(verdict):
     receive = RUNNING | {"operation": "receive", "number": None, "peer": 1, "tag": 7}
     _, out, _ = verdict(record(0, 2, last=receive), record(1, 2))

@@ -63,7 +63,7 @@ def load(backend: str, size: int, share_gpus: bool) -> ModuleType:
             for gate in GPU_GATES:
                 replace(common_distributed, gate, lambda *_, **__: lambda test: test)
         exec(compile(ast.fix_missing_locations(tree), spec.origin, "exec"), vars(module))
-    # It looks for a profiler event that is named after the group's backend, as "accl:all_reduce".
+    # It looks for events named after the group's backend, and ours are "accl:..." in any group.
     for name in ("", "CUDA_", "SEND_RECV_"):
         getattr(module, f"{name}PROFILING_SUPPORTED_BACKENDS")[:] = ["accl"]
     return module
