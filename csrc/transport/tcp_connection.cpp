@@ -30,8 +30,11 @@ constexpr std::size_t kMostBytesAtOnce = 512 * kKiB;
 constexpr int kMostUnansweredTries = 3;
 constexpr std::uint32_t kLeastSilenceMs = 1000;
 
+// Not insert(), in which GCC 12 imagines an overflow.
 void append(std::vector<std::byte>& to, std::span<const std::byte> bytes) {
-  to.insert(to.end(), bytes.begin(), bytes.end());
+  const std::size_t old_size = to.size();
+  to.resize(old_size + bytes.size());
+  std::ranges::copy(bytes, to.data() + old_size);
 }
 
 std::size_t queue_size(int fd, unsigned long request) {
