@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from accl._text import aligned
 from accl.bench import table
 from accl.bench.limits import Pcie, WireBytes, least_memory_seconds, least_wire_bytes
 from accl.bench.options import HALVES, Options
 from accl.bench.results import Run
+from accl.bench.table import text_of
 
-VERSION = 1
+FORMAT, VERSION = "accl bench", 1
 
 
 @dataclass
@@ -45,9 +47,8 @@ class Comparison:
             yield "#   sent: bytes on the hosts' interfaces over the least possible"
         places = range(len(self.options.trials))
         rows = [self._cells(i) for half in HALVES for i in places if self._half(i) == half]
-        widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
-        for row in [{title: title for title in widths}, *rows]:
-            yield "# " + "  ".join(row[title].rjust(width) for title, width in widths.items())
+        cells = [list(rows[0]), *([row[title] for title in rows[0]] for row in rows)]
+        yield from (f"# {line}" for line in aligned(cells, right=range(len(cells[0]))))
 
     def as_json(self) -> dict[str, Any]:
         options, ours = self.options, self.runs[0]
@@ -62,7 +63,7 @@ class Comparison:
         shown = ("collective", "ranks", "threads", "device", "api", "warmups", "repeats", "checks")
         shown_too = ("graph_launches", "no_peer_access", "registered", "netns", "wire_rate")
         return {
-            "format": "accl bench",
+            "format": FORMAT,
             "version": VERSION,
             "config": {
                 name: getattr(options, name) for name in (*shown, *shown_too, "compression")
@@ -168,10 +169,6 @@ class Comparison:
 
 def _over(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
-
-
-def text_of(value: float | None, form: str) -> str:
-    return "-" if value is None else form.format(value)
 
 
 def _micro(seconds: float | None) -> str:

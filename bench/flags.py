@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from accl._arguments import new_file, rank_count, seconds, some_of, whole
 from accl.bench.elements import COMPRESSIONS, ELEMENTS, NCCL_ELEMENTS, NCCL_OPS, OPS, Element
-from accl.errors import InvalidArgumentError
 from accl.sizes import parse_size
 
 PEERS = ("gloo", "mpi", "nccl", "uncompressed")
@@ -34,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-T", "--timeout", type=seconds, default=120.0, metavar="S", help="limit on a step (120)")
 
     add = parser.add_argument_group("ranks and timing").add_argument
-    add("--np", type=whole(1), metavar="N", help="start N local processes")
+    add("--np", type=rank_count(), metavar="N", help="start N local processes")
     add("--device", choices=("cpu", "cuda"), help="cpu, unless -g, -G or NCCL is asked for")
     add("--api", choices=("python", "torch", "native"), help="what ACCL is called through")
     add("--repeats", type=whole(1), default=3, metavar="N", help="report their median (3)")
@@ -69,18 +69,6 @@ def add_host_flags(add: Callable[..., object]) -> None:
     add("--wire-rate", type=rate, metavar="RATE", help="what a host can send, such as 2gbit")
 
 
-def refuse(condition: object, message: str) -> None:
-    if condition:
-        raise InvalidArgumentError(message)
-
-
-def new_file(text: str) -> Path:
-    file = Path(text)
-    if file.is_dir() or not file.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text}: cannot write a file there")
-    return file
-
-
 def picture(text: str) -> Path:
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"{text!r} does not end in .png, .svg or .pdf")
@@ -97,21 +85,6 @@ def rate(text: str) -> float:
     return float(match[1]) * math.pow(1000, ("", "k", "m", "g").index(match[2])) / 8
 
 
-def whole(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < 2**31:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 2^31")
-        return int(text)
-
-    return parse
-
-
-def seconds(text: str) -> float:
-    if not 0 < float(text) <= 10**6:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time above 0 and up to 10^6 seconds")
-    return float(text)
-
-
 def root(text: str) -> int | None:
     return None if text == "all" else whole(0)(text)
 
@@ -120,15 +93,11 @@ def elements(text: str) -> tuple[Element, ...]:
     if text == "all":
         return NCCL_ELEMENTS
     known = {name: element for element in ELEMENTS for name in (element.label, element.name)}
-    return tuple(known[name] for name in _chosen(text, tuple(known), "all"))
+    return tuple(known[name] for name in some_of(tuple(known), "all")(text))
 
 
 def ops(text: str) -> tuple[str, ...]:
-    return NCCL_OPS if text == "all" else _chosen(text.replace("premul_sum", "mulsum"), OPS, "all")
-
-
-def some_of(known: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
-    return lambda text: _chosen(text, known)
+    return NCCL_OPS if text == "all" else some_of(OPS, "all")(text.replace("premul_sum", "mulsum"))
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -146,11 +115,3 @@ def setting(text: str, libraries: tuple[str, ...] = PEERS) -> tuple[str, dict[st
             f"{text!r} is not like 'nccl:NCCL_MAX_CTAS=2 NCCL_PROTO=Simple' or 'gloo:default'"
         )
     return peer, {name: value for name, _, value in (word.partition("=") for word in words)}
-
-
-def _chosen(text: str, known: tuple[str, ...], *also: str) -> tuple[str, ...]:
-    chosen = tuple(dict.fromkeys(text.split(",")))
-    for name in chosen:
-        if name not in known:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known + also)}")
-    return chosen

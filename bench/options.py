@@ -7,9 +7,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from accl._arguments import refuse
 from accl.bench.collectives import REDUCING, ROOTED, Trial
 from accl.bench.elements import NO_OP, Element
-from accl.bench.flags import refuse
 from accl.bench.netns import deal
 from accl.launcher import Launch
 

@@ -9,11 +9,13 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import LogLocator
 
-from accl.bench import files
+from accl import _files
+from accl._text import printable
 from accl.bench.options import HALVES
-from accl.topo.plan_summary import format_bytes
+from accl.sizes import format_bytes
 
 GREY, RED = "#b0b7bf", "#d55e00"
 COLORS = {"accl": "#0072b2", "nccl": "#009e73", "gloo": "#e69f00", "mpi": "#cc79a7"}
@@ -42,9 +44,11 @@ def drawing(file: Path, width: float, height: float) -> Iterator[Any]:
     with matplotlib.rc_context(STYLE):
         figure = Figure((width, height), dpi=120, layout="constrained")
         yield figure
+        for text in figure.findobj(Text):  # A control character would leave an SVG unreadable.
+            text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
         data = io.BytesIO()
         figure.savefig(data, format=file.suffix[1:].lower())
-    files.write(file, data.getvalue())
+    _files.write(file, data.getvalue())
 
 
 def color_of(library: str) -> str:

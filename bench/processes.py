@@ -17,7 +17,10 @@ from typing import IO, NamedTuple
 from accl.bench.results import Record
 
 PR_SET_PDEATHSIG = 1
+TIMEOUT_HINT = " (-T sets the limit)"
 GRACE = 3.0  # Seconds for mpirun to end its ranks and remove their files.
+# Idle pools of these would compete with the ranks for cores. torchrun sets the first too.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Command(NamedTuple):
@@ -30,6 +33,7 @@ def supervise(
     on_record: Callable[[Record], None],
     timeout: float,
     log: IO[bytes] | None = None,
+    hint: str = TIMEOUT_HINT,
 ) -> str | None:
     """Passes on the first process's records until all have ended. Returns what failed, if any."""
     children: list[subprocess.Popen[bytes]] = []
@@ -46,9 +50,9 @@ def supervise(
                     preexec_fn=end_with_parent,
                 )
             )
-        return _follow(children, on_record, timeout)
+        return _follow(children, on_record, timeout, hint)
     finally:
-        _end(children)
+        end_all(children)
 
 
 @contextlib.contextmanager
@@ -70,7 +74,10 @@ def end_with_parent() -> None:
 
 
 def _follow(
-    children: list[subprocess.Popen[bytes]], on_record: Callable[[Record], None], timeout: float
+    children: list[subprocess.Popen[bytes]],
+    on_record: Callable[[Record], None],
+    timeout: float,
+    hint: str,
 ) -> str | None:
     assert children[0].stdout
     pipes, unread = [children[0].stdout.fileno()], b""
@@ -90,7 +97,7 @@ def _follow(
             return ", ".join(fate(index, code) for index, code in enumerate(codes) if code)
         elif None not in codes:
             return None
-    return f"no progress for {timeout:g} s (-T sets the limit)"
+    return f"no progress for {timeout:g} s{hint}"
 
 
 def fate(index: int, code: int) -> str:
@@ -98,12 +105,13 @@ def fate(index: int, code: int) -> str:
     return f"process {index} {how}"
 
 
-def _end(children: list[subprocess.Popen[bytes]]) -> None:
+def end_all(children: list[subprocess.Popen[bytes]], grace: float = GRACE) -> None:
+    """Each must lead a process group."""
     for number in (signal.SIGTERM, signal.SIGKILL):
         running = [child for child in children if child.poll() is None]
         for child in running:
             os.killpg(child.pid, number)
-        deadline = time.monotonic() + GRACE
+        deadline = time.monotonic() + grace
         for child in running:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(deadline - time.monotonic())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from accl.bench import netns
 from accl.bench.options import Options
-from accl.bench.processes import Command, supervise
+from accl.bench.processes import ONE_THREAD, Command, supervise
 from accl.bench.results import Record, Run
 from accl.bench.worker import run_rank
 
@@ -27,8 +27,6 @@ LOCAL_MPI = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 BOUND_TO_CORES = {"OMPI_MCA_hwloc_base_binding_policy": "core:overload-allowed"}
-# Idle pools of these would compete with the ranks for cores. torchrun sets the first too.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class PythonRuns:

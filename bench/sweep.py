@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from accl.bench import files, table
+from accl import _files
+from accl.bench import table
 from accl.bench.comparison import Comparison
 from accl.bench.limits import BEYOND_CACHES, measure_copy_rate
 from accl.bench.native_runs import NativeRuns
@@ -83,4 +84,4 @@ class _Sweep:
 
     def save(self, comparison: Comparison) -> None:
         if self.reports and self.options.json_file:
-            files.write_json(self.options.json_file, comparison.as_json())
+            _files.write_json(self.options.json_file, comparison.as_json())

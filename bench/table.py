@@ -90,3 +90,7 @@ def fit(value: float, width: int) -> str:
 def figure_text(value: float) -> str:
     """Three digits, or all the whole ones."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def text_of(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)

@@ -2,36 +2,30 @@
 
 import argparse
 import functools
-import json
-import os
-import pickle
 import sys
 import time
-import uuid
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from accl import setting
-from accl.bench import flags, netns
-from accl.bench.processes import Command, end_with_parent, scratch_folder, supervise
-from accl.errors import Error, InvalidArgumentError
+from accl._arguments import rank_count, refuse, seconds, some_of
+from accl.bench import flags
+from accl.bench.options import check_hosts
+from accl.errors import InvalidArgumentError
 from accl.launcher import Launch, detect
 from accl.sizes import parse_size
 from accl.tuning import COLLECTIVES
 
 LARGEST = 1 << 30
-Send = Callable[[dict[str, Any]], None]
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "measure this cluster, and save a profile that later jobs follow"
     parser = subparsers.add_parser("tune", help=summary, description=summary)
     add = parser.add_argument
-    add("--budget", type=flags.seconds, default=60.0, metavar="S", help="seconds at most (60)")
+    add("--budget", type=seconds, default=60.0, metavar="S", help="seconds at most (60)")
     add(
         "--collectives",
-        type=flags.some_of(COLLECTIVES),
+        type=some_of(COLLECTIVES),
         default=COLLECTIVES,
         metavar="LIST",
         help="as all_reduce,all_gather (all)",
@@ -46,7 +40,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         metavar="FILE",
         help="the profile (ACCL_PROFILE, or the cache's)",
     )
-    add("--np", type=flags.whole(2), metavar="N", help="start N local processes")
+    add("--np", type=rank_count(2), metavar="N", help="start N local processes")
     add(
         "--netns", type=flags.names, default=(), metavar="LIST", help="network namespaces, as hosts"
     )
@@ -55,6 +49,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _tune(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     began, launch = time.monotonic(), detect()
+    from accl.bench.local_ranks import start_ranks
     from accl.tune import profile, session  # With NumPy, which other commands need not wait for.
     from accl.tune.display import Display
 
@@ -97,59 +92,10 @@ def _tune(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
 
 
 def _check(given: argparse.Namespace, launch: Launch | None, path: Path | None) -> None:
-    refuse = flags.refuse
     refuse(not path, "ACCL_PROFILE is none, or there is no home folder: name a file with -o")
     refuse(launch and given.np, "--np starts ranks, but a launcher has done so already")
     refuse(not launch and not given.np, "run this under torchrun, mpirun or srun, or give --np")
     refuse(launch and launch.size < 2, "one rank has nothing to tune")
-    refuse(
-        given.netns and launch, "--netns places ranks that this command starts, not a launcher's"
-    )
-    refuse(len(given.netns) > (given.np or 0), f"{len(given.netns)} namespaces need as many ranks")
+    check_hosts(given.netns, None, launch.size if launch else given.np, launch)
     refuse(given.minbytes > given.maxbytes, "the first size (-b) is above the last (-e)")
     refuse(given.maxbytes > LARGEST, "the last size (-e) may be 1G at most")
-
-
-def start_ranks(
-    rank: Callable[[Launch, Send], None],
-    count: int,
-    namespaces: Sequence[str],
-    on_record: Send,
-    timeout: float,
-) -> None:
-    """Runs `rank`, which must pickle, in local processes, and passes on what rank 0 sends."""
-    from accl.bench.python_runs import ONE_THREAD
-
-    environment = ONE_THREAD | dict(os.environ)
-    if namespaces:
-        netns.forget_real_host(environment)
-    hosts = netns.deal(count, namespaces)
-    places = netns.as_torchrun(namespaces, hosts, uuid.uuid4().hex)
-    with scratch_folder() as scratch:
-        task = scratch / "task"
-        task.write_bytes(pickle.dumps(rank))
-        commands = [
-            Command(
-                [sys.executable, "-m", __name__, task, *namespaces[host:][:1]], environment | place
-            )
-            for host, place in zip(hosts, places, strict=True)
-        ]
-        if failure := supervise(commands, on_record, timeout):
-            raise Error(failure)
-
-
-def _serve(task: str, namespace: str | None = None) -> None:
-    end_with_parent()
-    if namespace:
-        netns.enter(namespace)
-    launch = detect()
-    try:
-        pickle.loads(Path(task).read_bytes())(
-            launch, lambda record: print(json.dumps(record), flush=True)
-        )
-    except Error as error:
-        sys.exit(f"accl: error: {error}")
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])

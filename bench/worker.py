@@ -14,6 +14,7 @@ from accl.bench.options import Options
 from accl.bench.processes import end_with_parent
 from accl.bench.rank import Rank
 from accl.bench.results import Record
+from accl.cli import exit_status
 from accl.launcher import Launch, detect
 
 
@@ -67,4 +68,4 @@ def main(task: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    sys.exit(exit_status(lambda: main(Path(sys.argv[1]))))

@@ -23,9 +23,9 @@ from pathlib import Path
 from statistics import median
 
 import accl
-from accl.bench.tune_command import start_ranks
-from accl.sizes import parse_size
-from accl.tune.display import describe_rule, format_size
+from accl.bench.local_ranks import start_ranks
+from accl.sizes import format_bytes, parse_size
+from accl.tune.display import describe_rule
 from accl.tune.probe import HOST, WHOLE_MESSAGE, Case, Probe, find_gpu
 from accl.tuning import LEAST_SLICE_BYTES, SOCKET_BUFFER_BYTES, Rule
 
@@ -125,7 +125,7 @@ def main():
         rows.append(row)
         times = "".join(f"{seconds * 1e6:11.1f}" for seconds in row["times"])
         ratios = "".join(f"{ratio:9.3f}" for ratio in row["ratios"])
-        call = f"{row['collective']:15}{format_size(row['nbytes']):>9}"
+        call = f"{row['collective']:15}{format_bytes(row['nbytes']):>9}"
         print(f"{call}{times}{ratios}{row['points']:>10}  {row['best']}", flush=True)
 
     with tempfile.TemporaryDirectory() as folder:

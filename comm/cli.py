@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from accl.errors import Error
 
@@ -37,17 +39,34 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    # A name that the terminal's encoding lacks must not cost a command its output.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")
+
+    def run() -> Any:
+        arguments = build_parser().parse_args(argv)
+        return arguments.run(arguments)
+
+    return exit_status(run)
+
+
+def exit_status(action: Callable[[], int | None]) -> int:
+    """Runs `action`. What the user or the machine can cause gets a line, and not a traceback."""
     try:
-        status: int | None = arguments.run(arguments)
+        status = action()
         sys.stdout.flush()
-    except Error as error:
-        print(f"accl: error: {error}", file=sys.stderr)
-        return 1
+        return status or 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has gone, as after `| head`. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    return status or 0
+    except Error as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except MemoryError as error:
+        cause = f"out of memory. {error}".strip()
+    sys.stderr.write(f"accl: error: {cause}\n")
+    return 1

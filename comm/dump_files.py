@@ -1,12 +1,15 @@
 """Finds and reads the files that ranks write into ACCL_DUMP_DIR and ACCL_TRACE_DIR."""
 
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
+from accl._text import printable
 from accl.errors import InvalidArgumentError
 
-MAX_BYTES = 512 << 20
+Loaded = TypeVar("Loaded")
 
 
 def find(paths: Iterable[Path], kind: str, setting: str) -> list[Path]:
@@ -24,20 +27,21 @@ def find(paths: Iterable[Path], kind: str, setting: str) -> list[Path]:
     return list({file.resolve(): file for file in found}.values())
 
 
-def read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES)
-            if file.read(1):
-                raise InvalidArgumentError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
-    return data
+def load_all(paths: Iterable[Path], kind: str, load: Callable[[Path], Loaded]) -> list[Loaded]:
+    """A file that cannot be used is left out, with a warning."""
+    loaded = []
+    for path in paths:
+        try:
+            loaded.append(load(path))
+        except InvalidArgumentError as error:
+            warn(f"leaving out {path}: {error}")
+    if not loaded:
+        raise InvalidArgumentError(f"none of the {kind}s could be read")
+    return loaded
 
 
-def check_version(found: object, known: int) -> None:
-    if found != known:
-        raise InvalidArgumentError(f"it has version {found!r:.20}, and this ACCL reads {known}")
+def warn(message: str) -> None:
+    print(printable(f"accl: warning: {message}"), file=sys.stderr)
 
 
 def _natural(path: Path) -> list[int | str]:

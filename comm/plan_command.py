@@ -7,16 +7,20 @@ import re
 from typing import Any
 
 from accl import _core
+from accl._arguments import whole
 from accl.errors import InvalidArgumentError
 from accl.sizes import parse_size
 from accl.topo import Machine
 from accl.topo.command import FILE_HELP, open_machine, svg_path
+
+VERSION = 1  # Of the JSON.
 
 _IN_BLOCKS = ("all_gather", "reduce_scatter", "gather", "scatter", "all_to_all")
 _COLLECTIVES = ("all_reduce", "broadcast", "reduce", *_IN_BLOCKS)
 _NCCL_TYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _BLOCK_ALIGNMENT = 16  # nccl-tests rounds a block down to this.
 _MOST_BYTES = 1 << 50
+_COUNT = whole(1, 999_999)
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -31,8 +35,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add(
         "--gpus", type=_indices, metavar="LIST", help="as 0,2,3 or 4-7; the first is the root (all)"
     )
-    add("--ranks", type=_count, metavar="N", help="instead of GPUs: ranks a host, on host memory")
-    add("--hosts", type=_count, default=1, metavar="N", help="how many such hosts (1)")
+    add(
+        "--ranks",
+        type=_COUNT,
+        metavar="N",
+        help="instead of GPUs: ranks a host, on host memory",
+    )
+    add("--hosts", type=_COUNT, default=1, metavar="N", help="how many such hosts (1)")
     add("--json", action="store_true", help="print JSON")
     add("-o", "--output", type=svg_path, metavar="FILE.svg", help="also draw the bids and trees")
     parser.set_defaults(run=run)
@@ -42,12 +51,6 @@ def _collective(text: str) -> str:
     """People also write allreduce and all-reduce."""
     joined = re.sub("[-_]", "", text.lower())
     return next((name for name in _COLLECTIVES if name.replace("_", "") == joined), text)
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,6}", text) or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999")
-    return int(text)
 
 
 def _indices(text: str) -> list[int]:
@@ -131,6 +134,7 @@ def _report(arguments: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     chosen, *others = answer["bids"]
     link = answer["busiest_link"]
     return {
+        "version": VERSION,
         "collective": arguments.collective,
         "bytes": block_bytes * (blocks or 1),
         "dtype": dtype,

@@ -1,15 +1,14 @@
 """A rank's record of operations, as read from its file."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from accl import dump_files
+from accl import _files
+from accl._ranks import MOST_RANKS
 from accl.errors import InvalidArgumentError
 
 VERSION = 1
-MAX_RANKS = 4096
 MEMORIES = ("host", "cuda")
 UNFINISHED = ("running", "failed")
 _SIGNATURE = ("count", "dtype", "op", "root", "compression")
@@ -67,14 +66,10 @@ class Record:
 
 
 def load(path: Path) -> Record:
-    data = dump_files.read(path)
-    try:
-        document = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"it is not JSON: {error}") from None
+    document = _files.parse_json(_files.read_text(path))
     if not isinstance(document, dict) or document.get("format") != "accl-record":
         raise InvalidArgumentError("it is not a record of ACCL's")
-    dump_files.check_version(document.get("version"), VERSION)
+    _files.check_version(document.get("version"), VERSION)
     record = Record(_seconds(document, "time"), _address(document))
     members = [_member(group, record) for group in _get(document, "groups", list)]
     by_id = {member.group_id: member for member in members}
@@ -109,7 +104,7 @@ def _address(entry: Any) -> str:
 
 def _member(group: Any, record: Record) -> Member:
     rank, size = _get(group, "rank", int), _get(group, "size", int)
-    if not (0 <= rank < size <= MAX_RANKS or rank == size == 0):
+    if not (0 <= rank < size <= MOST_RANKS or rank == size == 0):
         raise InvalidArgumentError(f"it claims to be of rank {rank} in a group of {size}")
     return Member(
         group_id=_get(group, "id", str),
@@ -127,10 +122,12 @@ def _member(group: Any, record: Record) -> Member:
 
 def _operation(entry: dict[str, Any], now: float) -> Operation:
     began, ended = (now if entry.get(k) is None else _seconds(entry, k) for k in ("began", "ended"))
+    if (memory := _get(entry, "memory", str)) not in MEMORIES:
+        raise InvalidArgumentError(f'"memory" is {memory!r:.40}, and must be host or cuda')
     signature = ", ".join(f"{key} {entry[key]}" for key in _SIGNATURE if key in entry)
     return Operation(
         name=_get(entry, "operation", str),
-        memory=_get(entry, "memory", str),
+        memory=memory,
         state=_get(entry, "state", str),
         number=_optional(entry, "number", int),
         peer=_optional(entry, "peer", int),

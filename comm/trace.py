@@ -1,21 +1,25 @@
 """`accl trace`: merges the ranks' traces into one file, with the hosts' clocks lined up."""
 
 import argparse
+import contextlib
 import gzip
 import json
 import math
-import sys
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from accl import dump_files
-from accl.errors import InvalidArgumentError, SystemCallError
+from accl import _files, dump_files
+from accl._arguments import new_file
+from accl._text import count
+from accl.errors import InvalidArgumentError
 
 VERSION = 1
 THREADS_IN_PROCESS = 4096  # More than a rank's trace has rows.
+_BETWEEN_EVENTS = ", \t\r\n\0"  # A power cut can leave zeros.
 
 Event = dict[str, Any]
 CallKey = tuple[str, str, int]  # The group's id, the memory and the number.
@@ -40,7 +44,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "-o",
         "--output",
         metavar="FILE",
-        type=Path,
+        type=new_file,
         default=Path("accl-trace.json.gz"),
         help="compressed if its name ends in .gz (default: %(default)s)",
     )
@@ -48,45 +52,44 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from accl.topo.text import printable
-
     output: Path = arguments.output
-    traces = []
-    for path in dump_files.find(arguments.paths, "trace", "ACCL_TRACE_DIR"):
-        if path.resolve() == output.resolve():
-            raise InvalidArgumentError(f"{output} is one of the traces; name another output")
-        try:
-            traces.append(_survey(path))
-        except InvalidArgumentError as error:
-            print(printable(f"accl: warning: leaving out {path}: {error}"), file=sys.stderr)
-    if not traces:
-        raise InvalidArgumentError("none of the traces could be read")
-    draft = output.with_name(f"{output.name}.part")
+    paths = dump_files.find(arguments.paths, "trace", "ACCL_TRACE_DIR")
+    if os.path.realpath(output) in map(os.path.realpath, paths):
+        raise InvalidArgumentError(f"{output} is one of the traces; name another output")
+    traces = sorted(dump_files.load_all(paths, "trace", _survey), key=lambda trace: trace.rank)
+    with _files.replacing(output) as file, contextlib.ExitStack() as layers:
+        is_packed = output.suffix == ".gz"
+        packed = is_packed and layers.enter_context(gzip.GzipFile(output.stem, "wb", 6, file))
+        spans = _merge(traces, lambda text: (packed or file).write(text.encode()))
+    print(
+        f"wrote {count(spans, 'span')} of {count(len(traces), 'rank')} to {output}; "
+        "open it at ui.perfetto.dev"
+    )
+
+
+def _read(path: Path) -> tuple[Event, list[Event], bool]:
+    """What the trace says of itself, its events, and whether it was whole."""
+    events, is_whole = _parse(_files.read_text(path))
+    head = events[0] if isinstance(events, list) and events else None
+    if not _is_event(head) or events[0].get("name") != "accl_trace":
+        raise InvalidArgumentError("it is not a trace that one of ACCL's ranks wrote")
+    _files.check_version(events[0]["args"].get("version"), VERSION)
+    for number, event in enumerate(events, 1):
+        if not _is_event(event):
+            raise InvalidArgumentError(f"its event {number} is damaged")
+    return events[0]["args"], events[1:], is_whole
+
+
+def _parse(text: str) -> tuple[Any, bool]:
+    """Each event has a line. A rank that was killed in the middle of a write leaves part of one."""
     try:
-        opener: Any = gzip.open if output.suffix == ".gz" else open
-        with opener(draft, "wt", encoding="ascii") as file:
-            count = _merge(sorted(traces, key=lambda trace: trace.rank), file)
-        draft.replace(output)
-    except OSError as error:
-        raise SystemCallError(f"cannot write {output}: {error.strerror}") from None
-    finally:
-        if draft.is_file():
-            draft.unlink()
-    print(f"wrote {count} spans of {len(traces)} ranks to {output}; open it at ui.perfetto.dev")
-
-
-def _events(path: Path) -> list[Event]:
-    data = dump_files.read(path)
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    # A rank that was killed in the middle of a write leaves part of a line.
-    for is_cut in (False, True):
-        try:
-            events = json.loads(text[: text.rfind("}},")] + "}}]" if is_cut else text)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(events, list) and events and all(map(_is_event, events)):
-            return events
-    raise InvalidArgumentError("it is not a trace of ACCL's")
+        return _files.parse_json(text), True
+    except InvalidArgumentError:
+        text = text.rstrip(_BETWEEN_EVENTS)
+        for end in (len(text), text.rfind("\n")):
+            with contextlib.suppress(InvalidArgumentError):
+                return _files.parse_json(text[:end].rstrip(_BETWEEN_EVENTS) + "]"), False
+        raise
 
 
 def _is_event(event: Any) -> bool:
@@ -99,11 +102,11 @@ def _is_event(event: Any) -> bool:
 
 
 def _survey(path: Path) -> Trace:
-    head, *events = _events(path)
-    about = head["args"]
-    if head.get("name") != "accl_trace":
-        raise InvalidArgumentError("it is not the trace of one rank")
-    dump_files.check_version(about.get("version"), VERSION)
+    if not path.is_file():
+        raise InvalidArgumentError("it is not a regular file, and a trace is read twice")
+    about, events, is_whole = _read(path)
+    if not is_whole:
+        dump_files.warn(f"{path} is cut short, and its whole events are used")
     rank, base = about.get("rank"), about.get("base_unix_seconds")
     if not isinstance(rank, int) or not isinstance(base, int) or not 0 <= base < 1e12:
         raise InvalidArgumentError("its first event lacks the rank or the time")
@@ -145,7 +148,7 @@ def _clock_shifts(traces: list[Trace], base: int) -> dict[str, float]:
 
 def _moved(trace: Trace, process: int, shift: float) -> Iterator[Event]:
     threads: dict[int, int] = {}
-    events = _events(trace.path)[1:]
+    events = _read(trace.path)[1]
     for thread in sorted({event["tid"] for event in events}):
         threads[thread] = process * THREADS_IN_PROCESS + len(threads)
     for event in events:
@@ -155,18 +158,18 @@ def _moved(trace: Trace, process: int, shift: float) -> Iterator[Event]:
         yield event
 
 
-def _merge(traces: list[Trace], file: TextIO) -> int:
+def _merge(traces: list[Trace], write: Callable[[str], object]) -> int:
     # A day early, so that no shift makes a time negative.
     base = min(trace.base_seconds for trace in traces) - 86400
     shifts = _clock_shifts(traces, base)
     about = {"version": VERSION, "base_unix_seconds": base, "clock_shifts_us": shifts}
-    file.write(f'{{"displayTimeUnit": "ns", "accl": {json.dumps(about)}, "traceEvents": [')
-    count, separator = 0, "\n"
+    write(f'{{"displayTimeUnit": "ns", "accl": {json.dumps(about)}, "traceEvents": [')
+    spans, separator = 0, "\n"
     for process, trace in enumerate(traces, 1):
         shift = round((trace.base_seconds - base) * 1e6 + shifts[trace.clock], 3)
         for event in _moved(trace, process, shift):
-            file.write(separator + json.dumps(event))
-            count += event.get("ph") == "X"
+            write(separator + json.dumps(event))
+            spans += event.get("ph") == "X"
             separator = ",\n"
-    file.write("\n]}\n")
-    return count
+    write("\n]}\n")
+    return spans

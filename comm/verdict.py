@@ -1,19 +1,17 @@
 """`accl verdict`: who was behind, by the records that a job's ranks have written."""
 
 import argparse
-import itertools
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from accl import dump_files, records
-from accl.errors import InvalidArgumentError
+from accl._ranks import name_ranks
+from accl._text import count, printable
 from accl.records import MEMORIES, Member
 
 MOST_LINES = 12  # For each group.
-MOST_RUNS = 16
 # A rank's record may be left from an earlier dump. This is longer than a dump takes.
 STALE_SECONDS = 8.0
 
@@ -30,19 +28,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from accl.topo.text import printable
-
-    loaded = []
-    for path in dump_files.find(arguments.paths, "record", "ACCL_DUMP_DIR"):
-        try:
-            loaded.append(records.load(path))
-        except InvalidArgumentError as error:
-            print(printable(f"accl: warning: leaving out {path}: {error}"), file=sys.stderr)
-    if not loaded:
-        raise InvalidArgumentError("none of the records could be read")
-    encoding = sys.stdout.encoding or "utf-8"
-    for line in judge(loaded):
-        print(printable(line).encode(encoding, "replace").decode(encoding))
+    paths = dump_files.find(arguments.paths, "record", "ACCL_DUMP_DIR")
+    for line in judge(dump_files.load_all(paths, "record", records.load)):
+        print(printable(line))
 
 
 def judge(loaded: Iterable[records.Record]) -> Iterator[str]:
@@ -62,7 +50,7 @@ def judge(loaded: Iterable[records.Record]) -> Iterator[str]:
     if quiet == len(members):
         yield "no rank is behind, none waits in a call, and no group has failed"
     elif quiet:
-        yield f"in {quiet} other group{'s' * (quiet != 1)}, no rank waits"
+        yield f"in {count(quiet, 'other group')}, no rank waits"
 
 
 class _Group:
@@ -157,7 +145,7 @@ class _Group:
 
     def name(self, ranks: list[int]) -> str:
         if len(ranks) > 1:
-            return f"ranks {_runs(ranks)}"
+            return name_ranks(ranks)
         (rank,) = ranks
         if rank in self.all:
             return f"rank {rank} ({self.all[rank].record.address})"
@@ -180,12 +168,3 @@ def _doing(member: Member) -> str:
     if any(call.state == "queued" for call in member.operations):
         return "its stream has not reached the CUDA calls that it has enqueued"
     return "has closed the group" if member.closed else "now in no call"
-
-
-def _runs(ranks: list[int]) -> str:
-    """As "0-2, 5"."""
-    grouped = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    runs = [[rank for _, rank in run] for _, run in grouped]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs[:MOST_RUNS])
-    rest = sum(map(len, runs[MOST_RUNS:]))
-    return f"{text} and {rest} more" if rest else text

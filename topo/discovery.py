@@ -1,17 +1,17 @@
 """Describes this machine, from NVML, sysfs and NCCL_TOPO_FILE."""
 
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from accl._text import log
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.topo import nccl_xml, nvml
 from accl.topo.machine import Device, Gpu, Link, Machine, NumaNode, ordered_links, renumbered
 from accl.topo.sysfs import Sysfs
-from accl.topo.text import printable, read_lines
+from accl.topo.text import read_lines
 from accl.topo.visibility import visible_gpus
 
 _NVSWITCH_CLASS = "0x068000"
@@ -44,18 +44,12 @@ def describe(reports: list[nvml.Report], notes: list[str], system: Sysfs) -> Mac
         try:
             machine = _overlay(machine, nccl_xml.parse(read_lines(Path(path))), path)
         except InvalidArgumentError as error:
-            warn(f"NCCL_TOPO_FILE={path} is ignored: {error}")
+            log(f"NCCL_TOPO_FILE={path} is ignored: {error}")
     shown, more = visible_gpus(reports)
     machine = renumbered(machine.select(shown))
     if not all(gpu.pcie_path for gpu in machine.gpus):
         more.append("sysfs does not show where the GPUs are on PCIe. NCCL_TOPO_FILE can say it.")
     return replace(machine, notes=(*machine.notes, *more))
-
-
-def warn(message: str) -> None:
-    """As the core does. A Python warning could be turned into an error, and stop a job."""
-    if os.environ.get("ACCL_LOG", "").strip().lower() != "none":
-        print(f"ACCL warning: {printable(message)}\n", end="", file=sys.stderr)  # One write.
 
 
 def _gpu(index: int, report: nvml.Report, system: Sysfs) -> Gpu:

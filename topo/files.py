@@ -4,10 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from accl._text import printable
 from accl.errors import InvalidArgumentError
 from accl.topo import nccl_xml, smi, smi_table, stored, xml_tree
 from accl.topo.machine import Machine
-from accl.topo.text import MAX_GPUS, MAX_NICS, printable, read_lines
+from accl.topo.text import MAX_GPUS, MAX_NICS, read_lines
 
 _JSON_START = re.compile(r'\s*\{\s*("|\}|$)')
 

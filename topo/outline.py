@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from accl._text import count
 from accl.topo.machine import Gpu, Machine, Nic
 
 
@@ -71,10 +72,6 @@ def fabric(machine: Machine) -> str:
     if all(map(machine.switch_lanes, machine.gpus)):
         return "NVSwitch"
     return "NVLink mesh" if len(machine.gpus) > 2 else "NVLink"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def pcie_link(device: Gpu | Nic) -> str:

@@ -2,9 +2,10 @@
 
 import math
 
+from accl._text import count
 from accl.topo import svg
 from accl.topo.machine import Gpu, Link, Machine, Nic
-from accl.topo.outline import Branch, count, headline, nic_state, outline, pcie_link
+from accl.topo.outline import Branch, headline, nic_state, outline, pcie_link
 from accl.topo.summary import note_lines
 from accl.topo.svg import MARGIN, Canvas, shorten, text_width
 

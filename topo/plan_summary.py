@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from accl._text import aligned, count, printable
+from accl.sizes import format_bytes
 from accl.topo.machine import Machine
-from accl.topo.outline import count, fabric
-from accl.topo.summary import note_lines, table
-from accl.topo.text import printable
+from accl.topo.outline import fabric
+from accl.topo.summary import note_lines
 
 MODELLED = "Times are modelled from nominal link speeds, not measured."
 _MOST_RUNNERS_UP = 5
@@ -21,7 +22,7 @@ def plan_summary(report: dict[str, Any], machine: Machine) -> str:
     rows.append(("lower bound", *_speed(report, bound), reached))
     sections = [
         [f"{title(report)} {placement(report, machine)}"],
-        table(rows),
+        aligned(rows),
         _busiest(report),
         _trees(report["trees"]),
         [f"{MODELLED} `accl bench {report['collective']}` measures them."],
@@ -49,12 +50,6 @@ def placement(report: dict[str, Any], machine: Machine) -> str:
     return (
         f"on {place} of each of {report['hosts']} hosts" if report["hosts"] > 1 else f"on {place}"
     )
-
-
-def format_bytes(size: float) -> str:
-    units = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
-    power = min(max(int(size).bit_length() - 1, 0) // 10, len(units) - 1)
-    return f"{size / 1024**power:.4g} {units[power]}"
 
 
 def format_seconds(seconds: float) -> str:
@@ -92,4 +87,4 @@ def _trees(trees: list[dict[str, Any]]) -> list[str]:
     for tree in trees:
         edges = " ".join(f"{parent}>{child}" for parent, child in tree["edges"])
         rows.append((f"{tree['share']:.1%}", f"GPU{tree['root']}", edges))
-    return [f"{count(len(trees), 'tree')}:", *table(rows)] if trees else []
+    return [f"{count(len(trees), 'tree')}:", *aligned(rows)] if trees else []

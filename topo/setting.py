@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from accl._text import log
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.topo import nvml
 
@@ -55,7 +56,5 @@ def _discovered(*_steering: str | None) -> str:
     except UnsupportedError:
         return ""
     except Exception as error:  # A job runs without the description, if less well.
-        from accl.topo.discovery import warn
-
-        warn(f"cannot discover the machine's topology, and going on without it: {error!r}")
+        log(f"cannot discover the machine's topology, and going on without it: {error!r}")
         return ""

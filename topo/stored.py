@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from accl._files import check_version, parse_number
 from accl.errors import InvalidArgumentError
 from accl.topo.machine import Gpu, Link, Machine, Nic, NumaNode, ordered_links
 from accl.topo.pci import parse_bus_id
@@ -84,9 +85,7 @@ _REQUIRED = ("index", "kind", "source", "lanes")
 def parse(lines: list[str], skipped: int) -> Machine:
     """From the object that starts after `skipped` lines."""
     top = _decode(lines, skipped)
-    if top.get("version", VERSION) != VERSION:
-        version = json.dumps(top["version"])[:40]
-        raise InvalidArgumentError(f"it has version {version}, and this ACCL reads {VERSION}")
+    check_version(top.get("version", VERSION), VERSION)
     for key in ("version", "gpus"):
         if key not in top:
             raise InvalidArgumentError(f'it lacks the "{key}" of `accl topo --json`')
@@ -106,7 +105,7 @@ def parse(lines: list[str], skipped: int) -> Machine:
 def _decode(lines: list[str], skipped: int) -> dict[str, Any]:
     text = "\n".join(lines[skipped:]).strip()
     try:
-        top, end = json.JSONDecoder().raw_decode(text)
+        top, end = json.JSONDecoder(parse_float=parse_number).raw_decode(text)
     except json.JSONDecodeError as error:
         what = "is cut off" if error.pos >= len(text) else f"is not valid: {error.msg}"
         raise fault(skipped + error.lineno, f"the JSON {what}") from None
@@ -133,7 +132,7 @@ def _entries(top: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
             if not fits(value):
                 found = quote(json.dumps(value)) if key in entry else "missing"
                 raise InvalidArgumentError(f"{name}[{place}].{key} is {found}, and must be {form}")
-            fields[key] = tuple(value) if isinstance(value, list) else value
+            fields[key] = tuple(map(str.strip, value)) if isinstance(value, list) else value
         if fields.get("bus_id"):
             fields["bus_id"] = parse_bus_id(entry["bus_id"])
         if (index := fields.get("index", place)) in indices:

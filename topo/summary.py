@@ -1,11 +1,11 @@
 """A machine as text for a terminal."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from accl._text import aligned, printable
 from accl.topo.machine import Gpu, Machine, Nic
 from accl.topo.outline import Branch, headline, nic_state, outline, pcie_link
-from accl.topo.text import printable
 
 
 def summary(machine: Machine) -> str:
@@ -26,11 +26,6 @@ def note_lines(note: str) -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _tree(item: Branch | Gpu | Nic, indent: str) -> Iterator[str]:
@@ -54,7 +49,7 @@ def _neighbours(machine: Machine) -> list[str]:
     }
     shown = [[title, *(c or "-" for c in cells)] for title, cells in columns.items() if any(cells)]
     labels = ["", *(gpu.label for gpu in machine.gpus)]
-    return table(list(zip(labels, *shown, strict=True))) if shown else []
+    return aligned(list(zip(labels, *shown, strict=True))) if shown else []
 
 
 def _nvlinks(machine: Machine, gpu: Gpu) -> str:

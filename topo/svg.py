@@ -3,8 +3,8 @@
 from html import escape
 from pathlib import Path
 
+from accl._text import printable
 from accl.errors import SystemCallError
-from accl.topo.text import printable
 
 INK, MUTED, RULE, PANEL = "#1f2933", "#616e7c", "#9aa5b1", "#f3f5f8"
 GREEN, PALE_GREEN = "#2f7d32", "#e3f2e1"

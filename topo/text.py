@@ -64,8 +64,3 @@ def fault(line: int, message: str) -> InvalidArgumentError:
 def quote(text: str) -> str:
     """A piece of a file, short and safe enough for a message."""
     return repr(text if len(text) <= 40 else text[:40] + "...")
-
-
-def printable(text: str) -> str:
-    """Without what would steer a terminal, or is not allowed in XML."""
-    return "".join(character if character.isprintable() else "?" for character in text)

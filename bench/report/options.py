@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 from pathlib import Path
 
+from accl._arguments import seconds, some_of, whole
 from accl.bench import flags as kinds
 from accl.bench.report.beds import BY_NAME, COLLECTIVES
 from accl.sizes import parse_size
@@ -20,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--collective",
-        type=kinds.some_of(COLLECTIVES),
+        type=some_of(COLLECTIVES),
         default=COLLECTIVES,
         metavar="LIST",
         help=f"any of {', '.join(COLLECTIVES)}",
@@ -28,14 +29,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-d", "--datatype", type=kinds.elements, metavar="LIST", help="(float,bfloat16)")
     add("-b", "--minbytes", type=parse_size, metavar="SIZE", help="leave out smaller sizes")
     add("-e", "--maxbytes", type=parse_size, metavar="SIZE", help="leave out larger sizes")
-    add("-f", "--stepfactor", type=kinds.whole(2), metavar="N", help="factor between sizes")
-    add("--seconds", type=kinds.seconds, default=0.05, metavar="S", help="of a repeat (0.05)")
-    add("--repeats", type=kinds.whole(1), default=3, metavar="N", help="report their median (3)")
+    add("-f", "--stepfactor", type=whole(2), metavar="N", help="factor between sizes")
+    add("--seconds", type=seconds, default=0.05, metavar="S", help="of a repeat (0.05)")
+    add("--repeats", type=whole(1), default=3, metavar="N", help="report their median (3)")
     add("--nccl-lib", type=Path, metavar="FILE", help="libnccl.so.2, gzipped or not (the wheel's)")
 
     add = parser.add_argument_group("the report").add_argument
     add("-o", "--output", type=Path, default="accl-report", metavar="FOLDER", help="(accl-report)")
-    add("--budget", type=kinds.seconds, metavar="S", help="start no job after this long")
+    add("--budget", type=seconds, metavar="S", help="start no job after this long")
     add("--plot-format", choices=("png", "svg"), default="png", help="(png)")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--resume", action="store_true", help="do not repeat jobs that the folder has whole")

@@ -1,18 +1,17 @@
 """Writes a report from its folder's jobs: Markdown tables, a plot for each bed, and JSON."""
 
-import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from accl.bench import files
-from accl.bench.comparison import text_of
+from accl import _files
 from accl.bench.report import stored
-from accl.bench.report.beds import BEDS, COLLECTIVES, Aim, Bed
+from accl.bench.report.beds import BEDS, Aim, Bed
 from accl.bench.report.figures import Figure, figures_of
-from accl.bench.table import figure_text
-from accl.topo.plan_summary import format_bytes
+from accl.bench.report.markdown import code, plain, table
+from accl.bench.table import figure_text, text_of
+from accl.sizes import format_bytes
 
 FURTHEST = 15
 PEER_NAMES = {"mpi": "MPI", "gloo": "Gloo", "nccl": "NCCL"}
@@ -28,7 +27,7 @@ misses its aim, and a dash one that does not apply."""
 def write(folder: Path, skipped: dict[str, str], plot_format: str | None) -> str:
     """Returns a line that sums it up."""
     entries = stored.load(folder)
-    by_bed = {bed: _entries_of(bed, entries) for bed in BEDS}
+    by_bed = {bed: [entries[n] for n in stored.job_names(bed) if n in entries] for bed in BEDS}
     by_bed = {bed: own for bed, own in by_bed.items() if own}
     figures = {bed: [f for e in own for f in figures_of(e)] for bed, own in by_bed.items()}
     every = [figure for own in figures.values() for figure in own]
@@ -40,8 +39,8 @@ def write(folder: Path, skipped: dict[str, str], plot_format: str | None) -> str
     blocks = [INTRODUCTION, *_overview(figures, misses)]
     for title, reasons in (("Failed", failed), ("Skipped", skipped)):
         if reasons:
-            rows = ([_plain(what), _plain(why)] for what, why in reasons.items())
-            blocks += [f"## {title}", _table(["what", "why"], rows, left=2)]
+            rows = ([plain(what), plain(why)] for what, why in reasons.items())
+            blocks += [f"## {title}", table(["what", "why"], rows, left=2)]
     for bed, own in by_bed.items():
         blocks += _section(bed, own, figures[bed])
         if plot_format and figures[bed]:
@@ -49,8 +48,8 @@ def write(folder: Path, skipped: dict[str, str], plot_format: str | None) -> str
 
             draw(bed, own, folder / f"{bed.name}.{plot_format}")
             blocks.append(f"![{bed.title}]({bed.name}.{plot_format})")
-    files.write(folder / "report.md", ("\n\n".join(blocks) + "\n").encode(errors="replace"))
-    files.write_json(
+    _files.write(folder / "report.md", ("\n\n".join(blocks) + "\n").encode(errors="replace"))
+    _files.write_json(
         folder / "report.json",
         {
             "format": stored.FORMAT,
@@ -63,11 +62,6 @@ def write(folder: Path, skipped: dict[str, str], plot_format: str | None) -> str
     return f"{folder / 'report.md'}: {len(every)} figures, of which {len(misses)} miss their aim"
 
 
-def _entries_of(bed: Bed, entries: dict[str, stored.Entry]) -> list[stored.Entry]:
-    names = (bed.name, *(f"{bed.name}.{collective}" for collective in COLLECTIVES))
-    return [entries[name] for name in names if entries.get(name, {}).get("bed") == bed.name]
-
-
 def _misses(figure: Figure) -> bool:
     return figure.score is not None and figure.score < 1
 
@@ -78,20 +72,19 @@ def _overview(figures: dict[Bed, list[Figure]], misses: list[Figure]) -> Iterato
         ratios = [figure.ratio for figure in own if figure.ratio]
         spread = [min(ratios), statistics.geometric_mean(ratios)] if ratios else [None, None]
         counts = [str(len(own)), str(sum(map(_misses, own)))]
-        rows += [[bed.name, bed.title, *counts, *(text_of(x, "{:.2f}") for x in spread)]] * bool(
-            own
-        )
+        if own:
+            rows.append([bed.name, bed.title, *counts, *(text_of(x, "{:.2f}") for x in spread)])
     if rows:
         titles = ["bed", "is", "figures", "misses", "least ratio", "geometric mean"]
-        yield _table(titles, rows, left=2)
+        yield table(titles, rows, left=2)
     if misses:
         yield "## Furthest from the aim"
-        yield _table(
+        yield table(
             ["bed", "work", "size", "ratio", "of the limit", "of the aim"],
             (
                 [
                     f.bed,
-                    _plain(f.work),
+                    plain(f.work),
                     format_bytes(f.size) if f.size else "-",
                     text_of(f.ratio, "{:.2f}"),
                     text_of(f.share, "{:.0%}"),
@@ -106,7 +99,7 @@ def _overview(figures: dict[Bed, list[Figure]], misses: list[Figure]) -> Iterato
 def _section(bed: Bed, entries: list[stored.Entry], figures: list[Figure]) -> Iterator[str]:
     yield f"## {bed.title}"
     places = dict.fromkeys(f"{e['machine']}, ACCL {e['accl']}, {e['date']}" for e in entries)
-    facts = [_plain("; ".join(places)) + "."]
+    facts = [plain("; ".join(places)) + "."]
     if bed.network:
         each = f" and {bed.network[1]} a connection" if bed.network[1:] else ""
         facts.append(f"The network is emulated, at {bed.network[0]} a host{each}.")
@@ -114,11 +107,11 @@ def _section(bed: Bed, entries: list[stored.Entry], figures: list[Figure]) -> It
         facts.append(f"Aims: {'; '.join(_aim(bed, aim) for aim in bed.aims)}.")
     yield "\n".join(facts)
     if bed.kind == "script":
-        yield _code("".join(str(entry["result"]) for entry in entries).rstrip())
+        yield code("".join(entry["result"] or "" for entry in entries).rstrip())
     elif figures:
         yield _sweep_table(bed, figures) if bed.kind == "sweep" else _training_table(entries[0])
     commands = [f"tools/test-hosts up 2 {' '.join(bed.network)}"] if bed.network else []
-    yield _code("\n".join([*commands, *(entry["command"] for entry in entries)]), "sh")
+    yield code("\n".join([*commands, *(entry["command"] for entry in entries)]), "sh")
 
 
 def _aim(bed: Bed, aim: Aim) -> str:
@@ -142,10 +135,10 @@ def _sweep_table(bed: Bed, figures: list[Figure]) -> str:
     rows = []
     for work in dict.fromkeys(figure.work for figure in figures):
         found = {figure.size: figure for figure in figures if figure.work == work}
-        for title, show in ({f"{_plain(work)}, µs": _micro} | lines).items():
+        for title, show in ({f"{plain(work)}, µs": _micro} | lines).items():
             cells = [show(found[size]) if size in found else "-" for size in sizes]
             rows += [[title, *cells]] if set(cells) != {"-"} else []
-    return _table(["", *map(format_bytes, sizes)], rows)
+    return table(["", *map(format_bytes, sizes)], rows)
 
 
 def _micro(figure: Figure) -> str:
@@ -161,36 +154,21 @@ def _training_table(entry: stored.Entry) -> str:
             exposed = row["exposed_seconds"]
             rows.append(
                 [
-                    _plain(work),
-                    _plain(name),
+                    plain(work),
+                    plain(name),
                     figure_text(row["samples_per_second"]),
                     text_of(exposed and exposed / row["step_seconds"], "{:.0%}"),
                     text_of(row["efficiency"], "{:.0%}"),
                     _marked(text_of(row["ratio"], "{:.2f}"), missed),
-                    _marked("wrong" if row["fault"] else f"{row['loss']:.4f}", bool(row["fault"])),
+                    _marked(
+                        "wrong" if row["fault"] else text_of(row["loss"], "{:.4f}"),
+                        bool(row["fault"]),
+                    ),
                 ]
             )
     titles = ["model", "backend", "samples a second", "exposed", "efficiency", "ratio", "loss"]
-    return _table(titles, rows, left=2)
+    return table(titles, rows, left=2)
 
 
 def _marked(text: str, missed: bool) -> str:
     return f"**{text}**" if missed and text != "-" else text
-
-
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> str:
-    rule = "|" + "---|" * left + "--:|" * (len(titles) - left)
-    first, *others = (f"| {' | '.join(row)} |" for row in (titles, *rows))
-    return "\n".join([first, rule, *others])
-
-
-def _plain(text: object) -> str:
-    """So that Markdown shows it as it is. An underscore within a word is safe."""
-    return re.sub(
-        r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split())
-    )
-
-
-def _code(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"

@@ -42,7 +42,7 @@ def _ratios(panel: Any, figures: list[Figure]) -> None:
     for index, work in enumerate(dict.fromkeys(figure.work for figure in figures)):
         curve = [(figure.size, figure.ratio) for figure in figures if figure.work == work]
         style = {"color": plots.color_of("accl"), "linestyle": ("-", "--", ":", "-.")[index % 4]}
-        panel.plot(*zip(*curve, strict=True), marker=".", label=work.split()[-1], **style)
+        panel.plot(*zip(*curve, strict=True), marker=".", label=work.rpartition(" ")[2], **style)
     if missed := [(figure.size, figure.ratio) for figure in figures if figure.missed]:
         panel.plot(*zip(*missed, strict=True), "o", color=plots.RED, label="misses its aim")
     panel.axhline(1, color="black", linewidth=0.8)

@@ -4,16 +4,15 @@ import argparse
 import datetime
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import accl
-from accl.bench import files
-from accl.bench.flags import refuse
-from accl.bench.processes import end_with_parent, scratch_folder
+from accl import _files
+from accl._arguments import refuse
+from accl.bench.processes import end_all, end_with_parent, scratch_folder
 from accl.bench.python_runs import LOCAL_MPI
 from accl.bench.report import pages, stored
 from accl.bench.report.jobs import HOSTS, Agenda, Job, make_agenda
@@ -22,6 +21,7 @@ from accl.errors import InvalidArgumentError
 from accl.launcher import detect
 
 LONGEST_SCRIPT = 900  # Seconds. The other jobs watch their own progress.
+PATIENCE = 40  # Seconds for a job to end its own ranks, which takes torchrun up to 30.
 
 
 def report(flags: argparse.Namespace) -> int:
@@ -37,6 +37,7 @@ def report(flags: argparse.Namespace) -> int:
         if flags.list:
             print(*(f"{job.name}: {job.command}" for job in agenda.jobs), sep="\n")
             return 0
+        skipped = stored.earlier_skipped(folder, () if flags.redraw else flags.bed)
         try:
             (folder / "jobs").mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -46,9 +47,7 @@ def report(flags: argparse.Namespace) -> int:
         finally:  # Even after Ctrl-C, what has been measured is worth its tables.
             if no_plots := machine.lacks("matplotlib"):
                 agenda.skipped["plots"] = no_plots
-            skipped = stored.merge_skipped(
-                folder, () if flags.redraw else flags.bed, agenda.skipped
-            )
+            skipped |= agenda.skipped
             print(pages.write(folder, skipped, None if no_plots else flags.plot_format))
     return int(failed)
 
@@ -67,7 +66,7 @@ def _run_all(agenda: Agenda, flags: argparse.Namespace, machine: Machine, scratc
             print("over the budget")
         else:
             entry = _run(job, machine, flags.output / "jobs" / f"{job.name}.log", scratch)
-            files.write_json(flags.output / "jobs" / f"{job.name}.json", entry | identity)
+            _files.write_json(flags.output / "jobs" / f"{job.name}.json", entry | identity)
             print(f"FAILED: {entry['failure']}" if entry["failure"] else f"{entry['seconds']} s")
             failed |= bool(entry["failure"])
     return failed
@@ -101,9 +100,7 @@ def _run(job: Job, machine: Machine, log: Path, scratch: Path) -> stored.Entry:
         except subprocess.TimeoutExpired:
             failure = f"not done after {LONGEST_SCRIPT} s"
         finally:
-            if child.poll() is None:
-                os.killpg(child.pid, signal.SIGTERM)
-                child.wait()
+            end_all([child], PATIENCE)
     result = log.read_text(errors="replace") if is_script else None
     return {
         "format": stored.FORMAT,

@@ -1,54 +1,72 @@
 """Reads back what a report's folder holds. Folders from several machines can be copied together."""
 
-import json
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from accl.bench.report.beds import BY_NAME
-from accl.bench.report.figures import figures_of
+from accl import _files
+from accl._text import printable
+from accl.bench.report import shapes
+from accl.bench.report.beds import BY_NAME, COLLECTIVES, Bed
+from accl.errors import InvalidArgumentError
 
 FORMAT, VERSION = "accl bench report", 1
-TEXTS = ("bed", "date", "command", "machine", "accl")
 
 Entry = dict[str, Any]  # A job: its command, where it ran, and the JSON or text that it wrote.
+
+
+def job_names(bed: Bed) -> list[str]:
+    return [f"{bed.name}.{name}" for name in COLLECTIVES] if bed.kind == "sweep" else [bed.name]
 
 
 def load(folder: Path) -> dict[str, Entry]:
     """By the jobs' names. A file that cannot be used is left where it is, with a warning."""
     entries = {}
-    for file in sorted((folder / "jobs").glob("*.json")):
+    for file in sorted((folder / "jobs").glob("[!.]*.json")):
         try:
-            entry = _read(file)
-            if entry["bed"] not in BY_NAME:
-                raise ValueError(f"there is no bed {entry['bed']!r}")
-            if not all(isinstance(entry[name], str) for name in TEXTS) or "failure" not in entry:
-                raise TypeError
-            figures_of(entry)
-            entries[file.stem] = entry
-        except (OSError, ValueError, RecursionError) as error:
-            print(f"accl bench report: ignoring {file}: {error}", file=sys.stderr)
-        except (LookupError, TypeError, AttributeError, ArithmeticError):
-            print(f"accl bench report: ignoring {file}: it is damaged", file=sys.stderr)
+            entries[file.stem] = _load_job(file)
+        except InvalidArgumentError as error:
+            _ignoring(file, error)
     return entries
 
 
-def merge_skipped(folder: Path, beds: Sequence[str], skipped: dict[str, str]) -> dict[str, str]:
-    """`skipped`, and what earlier runs skipped on beds other than these."""
+def earlier_skipped(folder: Path, beds: Sequence[str]) -> dict[str, str]:
+    """What earlier runs skipped on beds other than these. Refuses a newer ACCL's folder."""
+    file, report = folder / "report.json", {}
+    if not file.exists():
+        return {}
     try:
-        earlier = dict(_read(folder / "report.json")["skipped"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        earlier = {}
-    others = set(BY_NAME) - set(beds)
-    return {k: str(v) for k, v in earlier.items() if re.split("[ .]", k)[0] in others} | skipped
+        report = _read(file)
+        _files.check_version(report.get("version"), VERSION)
+    except InvalidArgumentError as error:
+        if _files.is_newer(report.get("version"), VERSION):
+            raise InvalidArgumentError(f"{file}: {error}. Name another folder with -o") from None
+        _ignoring(file, error)
+        return {}
+    skipped, others = report.get("skipped"), set(BY_NAME) - set(beds)
+    pairs = skipped.items() if isinstance(skipped, dict) else ()
+    return {what: str(why) for what, why in pairs if re.split("[ .]", what)[0] in others}
 
 
-def _read(file: Path) -> Entry:
-    value = json.loads(file.read_bytes())
+def _load_job(file: Path) -> Entry:
+    job = _read(file)
+    _files.check_version(job.get("version"), VERSION)
+    entry = shapes.checked_job(job)
+    if not (bed := BY_NAME.get(entry["bed"])):
+        raise InvalidArgumentError(f"there is no bed {entry['bed']!r:.40}")
+    if file.stem not in job_names(bed):
+        raise InvalidArgumentError(f"a job of {bed.name} is named like {job_names(bed)[0]}.json")
+    return entry | {"result": shapes.checked_result(bed, job.get("result"))}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    value = _files.parse_json(_files.read_text(file))
     if not isinstance(value, dict) or value.get("format") != FORMAT:
-        raise ValueError("`accl bench report` did not write it")
-    if value.get("version") != VERSION:
-        raise ValueError(f"its version is {value.get('version')!r}, and this ACCL reads {VERSION}")
+        raise InvalidArgumentError("`accl bench report` did not write it")
     return value
+
+
+def _ignoring(file: Path, error: Exception) -> None:
+    print(printable(f"accl bench report: ignoring {file}: {error}"), file=sys.stderr)

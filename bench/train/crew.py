@@ -22,7 +22,7 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from accl.bench import netns
 from accl.bench.libraries.torch_distributed import launcher_store
-from accl.bench.processes import end_with_parent, fate
+from accl.bench.processes import TIMEOUT_HINT, end_with_parent, fate
 from accl.bench.results import Record
 from accl.bench.train.options import Options
 from accl.bench.train.rank import Rank
@@ -59,6 +59,7 @@ class Crew:
                 child = self.context.Process(target=_run_rank, args=arguments)
                 child.start()
                 children.append(child)
+                writer.close()  # Or a record that its writer's death cut short is awaited for ever.
             run.failure = self._follow(children, reader, on_record, f"{prefix}/failed")
         finally:
             for started in children:
@@ -112,8 +113,8 @@ class Crew:
         launch, store, heard = self.options.launch, self.store, time.monotonic()
         while time.monotonic() - heard < self.options.timeout:
             codes = [child.exitcode for child in children]  # First, or a record could be missed.
-            if reader.poll(0.1):
-                on_record(reader.recv())
+            if (record := _receive(reader, 0.1)) is not None:
+                on_record(record)
                 heard = time.monotonic()
             elif any(codes):
                 places = enumerate(codes, launch.rank if launch else 0)
@@ -125,7 +126,15 @@ class Crew:
                 return None
             elif store and time.monotonic() - heard > 1 and store.check([alarm]):
                 return store.get(alarm).decode()
-        return f"no progress for {self.options.timeout:g} s (-T sets the limit)"
+        return f"no progress for {self.options.timeout:g} s{TIMEOUT_HINT}"
+
+
+def _receive(reader: Connection, seconds: float) -> Record | None:
+    try:
+        return reader.recv() if reader.poll(seconds) else None
+    except (EOFError, OSError):  # The writer has ended.
+        time.sleep(seconds)
+        return None
 
 
 def _run_rank(

@@ -107,7 +107,10 @@ def _build(name: str, extent: int) -> tuple[Any, list[nn.Module]]:
         for block in blocks:
             nn.init.zeros_(block.layer[-1].normalization.weight)
         return network, blocks
-    config = model.config | {"max_position_embeddings": max(extent, 512), "use_cache": False}
+    config: dict[str, Any] = model.config | {
+        "max_position_embeddings": max(extent, 512),
+        "use_cache": False,
+    }
     if model.family == "bert":
         network = BertForMaskedLM(BertConfig(**config))
         return network, list(network.bert.encoder.layer)

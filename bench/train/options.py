@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accl import setting
+from accl._arguments import new_file, rank_count, refuse, seconds, some_of, whole
 from accl.bench import flags as kinds
 from accl.bench import netns
-from accl.bench.flags import refuse, whole
 from accl.bench.options import check_hosts
 from accl.bench.train.catalog import MODELS
 from accl.launcher import Launch
@@ -68,14 +68,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the job").add_argument
     add(
         "--model",
-        type=kinds.some_of(tuple(MODELS)),
+        type=some_of(tuple(MODELS)),
         default="resnet-50,bert-base,llama-130m",
         metavar="LIST",
         help=f"any of {', '.join(MODELS)} (%(default)s)",
     )
     add(
         "--parallel",
-        type=kinds.some_of(STRATEGIES),
+        type=some_of(STRATEGIES),
         default="ddp",
         metavar="LIST",
         help="any of ddp, fsdp2, hsdp (ddp)",
@@ -88,18 +88,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole(0), default=0, metavar="N", help="of the weights and the data (0)")
 
     add = parser.add_argument_group("ranks and timing").add_argument
-    add("--np", type=whole(1), metavar="N", help="start N local processes")
+    add("--np", type=rank_count(), metavar="N", help="start N local processes")
     add("--device", choices=("cpu", "cuda"), help="cpu, unless NCCL is asked for")
     add("-n", "--steps", type=whole(1), default=10, metavar="N", help="timed steps (10)")
     # DDP lays its buckets out anew in the second step.
     add("-w", "--warmup", type=whole(0), default=3, metavar="N", help="untimed steps first (3)")
-    add("-T", "--timeout", type=kinds.seconds, default=300.0, metavar="S", help="for a step (300)")
+    add("-T", "--timeout", type=seconds, default=300.0, metavar="S", help="for a step (300)")
     kinds.add_host_flags(add)
 
     add = parser.add_argument_group("comparisons and output").add_argument
     add(
         "--against",
-        type=kinds.some_of(PEERS),
+        type=some_of(PEERS),
         default=(),
         metavar="LIST",
         help=f"any of {', '.join(PEERS)}",
@@ -114,7 +114,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--ablate", action="store_true", help="turn on ACCL's features one at a time")
     add("--tuning-steps", type=whole(1), default=100, metavar="N", help="for its autotune (100)")
-    add("-J", "--output_file", type=kinds.new_file, metavar="FILE", help="also write JSON")
+    add("-J", "--output_file", type=new_file, metavar="FILE", help="also write JSON")
     add("--plot", type=kinds.picture, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
 

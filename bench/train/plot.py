@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from accl._text import printable
 from accl.bench import plots
 from accl.bench.table import figure_text
 from accl.bench.train.summary import Row, Summary
@@ -26,7 +27,7 @@ def draw(summary: Summary, file: Path) -> None:
 def _speed(panel: Any, summary: Summary, result: Row) -> None:
     rows = result["runs"]
     bars = panel.barh(
-        list(rows),
+        range(len(rows)),
         [row["samples_per_second"] for row in rows.values()],
         color=[plots.color_of(summary["runs"][name]["backend"]) for name in rows],
     )
@@ -34,6 +35,7 @@ def _speed(panel: Any, summary: Summary, result: Row) -> None:
         "wrong" if row["fault"] else figure_text(row["samples_per_second"]) for row in rows.values()
     ]
     panel.bar_label(bars, texts, padding=3)
+    panel.set_yticks(range(len(rows)), [printable(name) for name in rows])
     panel.set_title(f"{result['model']}, {result['parallel']}", loc="left")
     panel.invert_yaxis()
     panel.margins(x=0.15)
@@ -44,13 +46,13 @@ def _step(panel: Any, result: Row) -> None:
     rows = result["runs"]
     steps = [row["step_seconds"] * 1e3 for row in rows.values()]
     if not result["compute_seconds"]:
-        panel.barh(list(rows), steps, color=plots.GREY, label="step")
+        panel.barh(range(len(rows)), steps, color=plots.GREY, label="step")
         return
     compute = [min(result["compute_seconds"] * 1e3, step) for step in steps]
     exposed = [step - part for step, part in zip(steps, compute, strict=True)]
-    panel.barh(list(rows), compute, color=plots.GREY, label="compute")
+    panel.barh(range(len(rows)), compute, color=plots.GREY, label="compute")
     bars = panel.barh(
-        list(rows), exposed, left=compute, color=plots.RED, label="exposed communication"
+        range(len(rows)), exposed, left=compute, color=plots.RED, label="exposed communication"
     )
     shares = [f"{part / step:.0%}" for part, step in zip(exposed, steps, strict=True)]
     panel.bar_label(bars, shares, padding=3)

@@ -5,8 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from accl._paths import lib_dir
-from accl.bench.nccl import TUNED_SOCKETS
+from accl.bench import nccl
 from accl.bench.results import Record
 from accl.bench.train.options import Case, Options
 
@@ -67,16 +66,21 @@ def plan(options: Options) -> list[Run]:
     for backend, values in options.settings:
         name = " ".join([backend, *(f"{name}={value}" for name, value in values.items())])
         if all(name != run.name for run in runs):
-            runs.append(Run(name, backend, "other", values))
+            runs.append(Run(name, backend, "other", _with_plugin(values)))
     if options.ablate:
         runs += _features()
     return [run for run in runs if run.cases(options)]
 
 
 def _peer(name: str) -> Run:
-    plugin = {"NCCL_NET_PLUGIN": str(lib_dir() / "libnccl-net-accl.so"), "NCCL_NET": "ACCL"}
-    values = {"nccl-tuned": TUNED_SOCKETS, "nccl-plugin": plugin}.get(name, {})
-    return Run(name, name.partition("-")[0], "other", values)
+    values = {"nccl-tuned": nccl.TUNED_SOCKETS, "nccl-plugin": {"NCCL_NET_PLUGIN": "accl"}}
+    return Run(name, name.partition("-")[0], "other", _with_plugin(values.get(name, {})))
+
+
+def _with_plugin(setting: dict[str, str]) -> dict[str, str]:
+    """If it asks for ACCL's plugin, NCCL must fail rather than fall back to its own networks."""
+    resolved = nccl.resolve(setting)
+    return setting if resolved == setting else resolved | {"NCCL_NET": "ACCL"}
 
 
 def _features() -> list[Run]:

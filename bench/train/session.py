@@ -6,26 +6,34 @@ import sys
 import time
 from pathlib import Path
 
-from accl.bench import files, netns
+from accl import _files
+from accl.bench import netns
 from accl.bench.processes import scratch_folder
 from accl.bench.results import Record
 from accl.bench.train import table
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import Run, plan
 from accl.bench.train.summary import summarize
+from accl.errors import PeerLostError
 
 
 def train(options: Options) -> int:
     """Returns the exit status."""
     for name in options.netns:
         netns.survey(name)  # Refuses a missing one before the slow imports.
+    # Imports ask whether there is a GPU, and must not start CUDA to find out: see crew.py.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    from torch._C import _DistError
+
     with scratch_folder() as scratch:
-        return _train(options, scratch)
+        try:
+            return _train(options, scratch)
+        except _DistError as error:
+            cause = str(error).partition("\n")[0]
+            raise PeerLostError(f"lost touch with the launcher's other ranks: {cause}") from None
 
 
 def _train(options: Options, scratch: Path) -> int:
-    # Imports ask whether there is a GPU, and must not start CUDA to find out: see crew.py.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     from accl.bench.train.crew import Crew
 
     reports = not options.launch or options.launch.rank == 0
@@ -41,7 +49,7 @@ def _train(options: Options, scratch: Path) -> int:
                 file=sys.stderr,
             )
             if options.json_file:
-                files.write_json(options.json_file, summarize(options, runs))
+                _files.write_json(options.json_file, summarize(options, runs))
 
     for run in runs:
         crew.execute(run, functools.partial(take, run))
@@ -53,7 +61,7 @@ def _train(options: Options, scratch: Path) -> int:
     if reports:
         print(*table.lines(summary), sep="\n", flush=True)
         if options.json_file:
-            files.write_json(options.json_file, summary)
+            _files.write_json(options.json_file, summary)
         if options.plot_file and summary["results"]:
             from accl.bench.train.plot import draw
 

@@ -6,7 +6,7 @@ from typing import Any
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import Outcome, Run
 
-VERSION = 1
+FORMAT, VERSION = "accl bench train", 1
 # Backends sum in different orders and GPU kernels need not repeat, and training amplifies both.
 SAME_LOSS = 0.01
 
@@ -23,7 +23,7 @@ def summarize(options: Options, runs: list[Run]) -> Summary:
     ]
     faults = [row["fault"] for result in results for row in result["runs"].values()]
     return {
-        "format": "accl bench train",
+        "format": FORMAT,
         "version": VERSION,
         "config": {name: getattr(options, name) for name in (*shown, "netns", "wire_rate")},
         "runs": {

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from accl.bench.comparison import text_of
+from accl._text import aligned, count
+from accl.bench.table import text_of
 from accl.bench.train.runs import WITH_PROFILE
 from accl.bench.train.summary import Row, Summary
 
@@ -22,14 +23,14 @@ def lines(summary: Summary) -> Iterator[str]:
 
 def describe(summary: Summary) -> str:
     config, facts = summary["config"], summary["runs"]["compute"]
-    text = f"{config['ranks']} ranks"
+    text = count(config["ranks"], "rank")
     if config["netns"]:
         text += f" in {len(config['netns'])} emulated hosts"
     if config["wire_rate"]:
         text += f" at {config['wire_rate'] * 8e-9:g} Gbit/s"
     if facts.get("gpu"):
         text += f", {facts['ranks_on_a_gpu']} on each {facts['gpu']}"
-    elif "cores" in facts:
+    elif facts.get("cores"):
         text += f", on {facts['cores']} cores"
     return f"{text}; {config['precision']}, {config['batch']} samples a rank"
 
@@ -43,12 +44,8 @@ def _case(summary: Summary, result: Row) -> Iterator[str]:
             f"all without communication: {alone / compute:.0%} efficiency at best"
         )
     rows = [_cells(summary, name, row) for name, row in result["runs"].items()]
-    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
-    for row in [{title: title for title in widths}, *rows]:
-        cells = (
-            row[t].ljust(w) if t in ("run", "") else row[t].rjust(w) for t, w in widths.items()
-        )
-        yield f"  {'  '.join(cells)}".rstrip()
+    cells = [list(rows[0]), *(list(row.values()) for row in rows)]
+    yield from (f"  {line}" for line in aligned(cells, right=range(1, len(cells[0]) - 1)))
     for name, row in result["runs"].items():
         if (tuned := row["tuned"]) is not None:
             chosen = ", ".join(f"{knob}={value}" for knob, value in tuned.items())

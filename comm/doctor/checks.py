@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accl.doctor.report import Facts, Report, name_ranks, ranks_by
+from accl._ranks import name_ranks, ranks_by
+from accl.doctor.report import Facts, Report
 
 # Besides those that start-up compares, these fail or hang a job if they differ.
 _MUST_AGREE = ("ACCL_ENABLE", "ACCL_PORT_RANGE")

@@ -1,7 +1,8 @@
 """The flags of `accl doctor`."""
 
 import argparse
-import math
+
+from accl._arguments import seconds, whole
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -14,20 +15,20 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     parser.add_argument(
         "--np",
-        type=_rank_count,
+        type=whole(1, 256),
         metavar="N",
         help="start N ranks on this machine (default, with no launcher: one for each GPU)",
     )
     parser.add_argument(
         "--wait",
-        type=_seconds,
+        type=seconds,
         default=30.0,
         metavar="SECONDS",
         help="how long to wait for ranks to arrive, and for each check (default: 30)",
     )
     parser.add_argument(
         "--seconds",
-        type=_seconds,
+        type=seconds,
         default=20.0,
         help="about how long to measure links, and again to confirm slow ones (default: 20)",
     )
@@ -40,19 +41,3 @@ def run(arguments: argparse.Namespace) -> int:
     from accl.doctor import session
 
     return session.run(arguments)
-
-
-def _rank_count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 256:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 256")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 86400:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds from 0 to 86400")
-    return seconds

@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from accl.doctor.report import Facts, Report, latency_text, name_ranks, ranks_by, rate_text, spans
-from accl.topo.text import printable
+from accl._ranks import name_ranks, ranks_by, spans
+from accl._text import count, printable
+from accl.doctor.report import Facts, Report, latency_text, rate_text
 
 _MOST_FINDINGS = 40
 _MOST_IN_MATRIX = 8
@@ -19,8 +20,8 @@ def show(report: Report) -> None:
     if not console.is_terminal:
         console.width = max(console.width, 120)
     started = "" if report.launcher == "none" else f", under {report.launcher}"
-    hosts = _count(len(report.hosts()), "host")
-    ranks = f"{len(report.ranks)} of {_count(report.size, 'rank')}"
+    hosts = count(len(report.hosts()), "host")
+    ranks = f"{len(report.ranks)} of {count(report.size, 'rank')}"
     console.print(_text(f"accl doctor: {ranks} on {hosts}{started}", "bold"))
     tables = [_summary(report)]
     if report.links:
@@ -38,17 +39,13 @@ def show(report: Report) -> None:
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         console.print(_text(f"--json lists {more} more."))
     if problems := sum(finding.level == "problem" for finding in report.findings):
-        console.print(_text(f"Found {_count(problems, 'problem')}.", "bold red"))
+        console.print(_text(f"Found {count(problems, 'problem')}.", "bold red"))
     else:
         console.print(_text("All is well.", "bold green"))
 
 
 def _text(words: object, style: str = "") -> Text:
     return Text(printable(str(words)), style=style)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _listed(words: Iterable[str]) -> str:
@@ -72,7 +69,7 @@ def _limits(facts: Facts) -> str:
     return (
         f"{facts['descriptors'] or 'unlimited'} descriptors, "
         f"{'unlimited' if locked is None else f'{locked >> 10} KiB of'} locked memory, "
-        f"{_count(len(facts['cpus']), 'core')}{quota}"
+        f"{count(len(facts['cpus']), 'core')}{quota}"
     )
 
 
@@ -83,7 +80,7 @@ def _gpus(facts: Facts) -> str:
 
 def _profile(facts: Facts) -> str:
     profile = facts["profile"]
-    return f"{profile['path']}, for {_count(profile['clusters'], 'cluster')}" if profile else "none"
+    return f"{profile['path']}, for {count(profile['clusters'], 'cluster')}" if profile else "none"
 
 
 _ROWS: dict[str, Callable[[Facts], str]] = {
@@ -115,12 +112,12 @@ def _summary(report: Report) -> Table:
         if checked := [rank for rank in ranks if rank in report.peer_access and len(ranks) > 1]:
             pairs = sum(len(report.peer_access[rank]) for rank in checked) // 2
             every = len(checked) * (len(checked) - 1) // 2
-            words = f"test data passes between {pairs} of {_count(every, 'pair')} of ranks"
+            words = f"test data passes between {pairs} of {count(every, 'pair')} of ranks"
             table.add_row(_text("peer access"), _text(words), _text(name_ranks(checked)))
     if group := report.group:
         words = (
-            f"{_count(group['size'], 'rank')} formed in {group['start_seconds']:.2f} s, with "
-            f"{_count(group['profile_rules'], 'tuned rule')}; an allreduce was "
+            f"{count(group['size'], 'rank')} formed in {group['start_seconds']:.2f} s, with "
+            f"{count(group['profile_rules'], 'tuned rule')}; an allreduce was "
             f"{'right' if group['right'] else 'wrong'}"
         )
         table.add_row(_text("group"), _text(words))

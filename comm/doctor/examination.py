@@ -4,9 +4,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from accl._ranks import name_ranks, ranks_by
 from accl.doctor import checks, links
 from accl.doctor.line import FORMAT, Message, Switchboard
-from accl.doctor.report import Link, Report, name_ranks, ranks_by
+from accl.doctor.report import Link, Report
 
 _TRIAL_SECONDS = 0.25  # For each way of a link.
 _LEAST_ROUNDS = 3

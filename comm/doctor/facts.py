@@ -13,6 +13,7 @@ import accl
 from accl import _core
 from accl.doctor.report import Facts
 from accl.topo import core_setting, discover, nvml
+from accl.tune import profile
 
 # The checks keep their own time, pass on the core's warnings as findings, and must not overwrite a
 # job's files or take its metrics' port.
@@ -154,15 +155,13 @@ def _cpu_quota() -> float | None:
 
 
 def _profile() -> dict[str, Any] | None:
-    path = os.fsdecode(_core.profile_path())
-    found: dict[str, Any] = {"path": path, "clusters": 0, "error": ""}
+    if (path := profile.default_path()) is None:
+        return None
+    found: dict[str, Any] = {"path": str(path), "clusters": 0, "error": ""}
     try:
-        if not path or not (Path(path).exists() or accl.setting("ACCL_PROFILE")):
+        if not (path.exists() or accl.setting("ACCL_PROFILE")):
             return None
-        if not Path(path).is_file():
-            return {**found, "error": "cannot be read: it is not a file"}
-        with Path(path).open("rb") as file:
-            found["clusters"] = len(_core.parse_profile(file.read(_core.MOST_PROFILE_BYTES + 1)))
+        found["clusters"] = len(profile.read(path))
     except OSError as error:
         found["error"] = f"cannot be read: {error.strerror}"
     except accl.Error as error:

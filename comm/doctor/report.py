@@ -1,14 +1,14 @@
 """What the doctor found."""
 
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
+
+from accl._ranks import ranks_by
 
 VERSION = 1  # Of the JSON.
 
 Facts = dict[str, Any]  # One rank's, from facts.gather.
-_Value = TypeVar("_Value", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -71,27 +71,6 @@ class Report:
                 {"rank": rank, "peers": peers} for rank, peers in sorted(self.peer_access.items())
             ],
         }
-
-
-def ranks_by(ranks: Mapping[int, Facts], key: Callable[[Facts], _Value]) -> dict[_Value, list[int]]:
-    """The ranks that have each value, the commonest value first."""
-    groups: dict[_Value, list[int]] = {}
-    for rank, facts in sorted(ranks.items()):
-        groups.setdefault(key(facts), []).append(rank)
-    return dict(sorted(groups.items(), key=lambda entry: -len(entry[1])))
-
-
-def spans(ranks: Iterable[int]) -> str:
-    """As "0-2, 5"."""
-    runs = itertools.groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
-    ends = [(run[0][1], run[-1][1]) for run in (list(pairs) for _, pairs in runs)]
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in ends]
-    return ", ".join(words[:16]) + (" and more" if len(words) > 16 else "")
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    listed = list(ranks)
-    return f"{'rank' if len(listed) == 1 else 'ranks'} {spans(listed)}"
 
 
 def rate_text(bytes_per_second: float) -> str:

@@ -17,11 +17,11 @@ from dataclasses import replace
 
 import accl
 from accl import launcher
+from accl._text import printable
 from accl.doctor import agent, checks, facts, line
 from accl.doctor.examination import Examination
 from accl.doctor.report import Report
 from accl.topo import discover
-from accl.topo.text import printable
 
 _SILENCE_SECONDS = 30  # Rank 0 speaks every second.
 

@@ -1,22 +1,23 @@
 """What compression and autotuning both need to know about a DDP model."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from accl import InvalidArgumentError, MismatchError, setting
+from accl import InvalidArgumentError
+from accl._ranks import check_alike
+from accl._text import log
 from accl_torch_autoload import NAME
 
 _said: set[str] = set()
 
 
-def say(model: Any, message: str, label: str = "warning") -> None:
+def say(model: Any, message: str, level: str = "warning") -> None:
     """Prints on the first rank of the model's group."""
-    if model.process_group.rank() == 0 and setting("ACCL_LOG") != "none":
-        sys.stderr.write(f"ACCL {label}: {message}\n")
+    if model.process_group.rank() == 0:
+        log(message, level)
 
 
 def warn_once(model: Any, message: str) -> None:
@@ -66,9 +67,4 @@ def check_agreement(model: Any, numbers: list[int], describe: Callable[..., str]
     mine = torch.tensor(numbers, device="cpu")
     everyone = [torch.empty_like(mine) for _ in range(backend.size())]
     backend.allgather([everyone], [mine]).wait()
-    for rank, theirs in enumerate(everyone):
-        if not theirs.equal(everyone[0]):
-            raise MismatchError(
-                f"rank {rank} called {describe(*theirs.tolist())}, but rank 0 called "
-                f"{describe(*everyone[0].tolist())}; all ranks must pass the same"
-            )
+    check_alike(f"called {describe(*theirs.tolist())}" for theirs in everyone)

@@ -1,6 +1,7 @@
 """Shows a tune's progress, and its results."""
 
 import itertools
+import sys
 import time
 from collections.abc import Sequence
 
@@ -9,7 +10,10 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from accl.sizes import format_bytes
 from accl.tune.session import Record, Request
+
+LINE_SECONDS = 10  # Between lines of progress, where a bar cannot be drawn, as under srun.
 
 
 class Display:
@@ -29,6 +33,7 @@ class Display:
             disable=not errors.is_terminal,
         )
         self._task = self._progress.add_task("starting", total=request.budget)
+        self._last_line = 0.0
 
     def __enter__(self) -> "Display":
         self._progress.start()
@@ -42,8 +47,12 @@ class Display:
         if "results" in record:
             self.outcome = record
             return
-        doing = f"{_call(record)}, {format_size(record['nbytes'])}"
+        doing = f"{_call(record)}, {format_bytes(record['nbytes'])}"
         self._progress.update(self._task, completed=record["at"], description=doing, refresh=True)
+        if self._progress.disable and record["at"] - self._last_line >= LINE_SECONDS:
+            self._last_line = record["at"]
+            spent = f"{record['at']:.0f} of at most {self.request.budget:g} s"
+            print(f"accl tune: {spent}  {doing}", file=sys.stderr, flush=True)
 
     def print_outcome(self) -> None:
         assert self.outcome
@@ -54,7 +63,7 @@ class Display:
             print("; ".join(f"{key}: {value}" for key, value in shape.items() if value))
         if buffer := self.outcome["socket_buffer"]:
             print(
-                f"Socket buffers of {format_size(buffer['bytes'])} take a large call from "
+                f"Socket buffers of {format_bytes(buffer['bytes'])} take a large call from "
                 f"{_time(buffer['before'])} to {_time(buffer['after'])}. All times below have them."
             )
         rows = self.outcome["results"]
@@ -69,19 +78,16 @@ class Display:
             print(
                 f"{len(rows) - len(measured)} more need a larger --budget, or fewer --collectives."
             )
+        if self.request.device is None and not any(row["cuda"] for row in rows):
+            print("CUDA calls were not tuned: that needs a GPU, and CuPy or torch, on every rank.")
         if self.outcome["kept_as"]:
             print(f"The file there was no valid profile. It is kept as {self.outcome['kept_as']}")
-
-
-def format_size(count: int) -> str:
-    power = min((count.bit_length() - 1) // 10, 3) if count else 0
-    return f"{count / (1 << 10 * power):.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def describe_rule(rule: Record) -> str:
     words = [rule["algorithm"]] if rule["algorithm"] else []
     if rule["slice_bytes"]:
-        words.append(f"slices of {format_size(rule['slice_bytes'])}")
+        words.append(f"slices of {format_bytes(rule['slice_bytes'])}")
     for knob in ("channels", "connections"):
         if rule[knob]:
             words.append(f"{rule[knob]} {knob[:-1] if rule[knob] == 1 else knob}")
@@ -93,7 +99,7 @@ def _table(rows: Sequence[Record]) -> Table:
     for column in table.columns[1:5]:
         column.justify = "right"
     for row, *rest in (list(run) for _, run in itertools.groupby(rows, _line_of)):
-        cells = [_call(row), " to ".join(format_size(one["nbytes"]) for one in [row, *rest[-1:]])]
+        cells = [_call(row), " to ".join(format_bytes(one["nbytes"]) for one in [row, *rest[-1:]])]
         if row["before"]:
             gain = f"{row['before'] / row['after']:.2f}x" if row["after"] < row["before"] else ""
             cells += [_time(row["before"]), _time(row["after"]), gain, describe_rule(row)]

@@ -5,13 +5,14 @@ import fcntl
 import itertools
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from accl import _core
+from accl import _core, _files
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.tuning import COLLECTIVES, Rule
 
@@ -28,36 +29,42 @@ def default_path() -> Path | None:
     return Path(os.fsdecode(path)) if (path := _core.profile_path()) else None
 
 
+def read(path: Path) -> list[Cluster]:
+    """Raises an OSError, or an Error whose text follows "the file", as "is corrupt"."""
+    if path.exists() and not path.is_file():
+        raise InvalidArgumentError("is not a file")
+    with path.open("rb") as file:
+        found = _core.parse_profile(file.read(_core.MOST_PROFILE_BYTES + 1))
+    return [Cluster(shape, [Rule(**rule) for rule in rules]) for shape, rules in found]
+
+
 def load(path: Path) -> list[Cluster]:
     """Nothing if there is no file. Raises an Error that says what is wrong with any other."""
     try:
-        if path.exists() and not path.is_file():
-            raise InvalidArgumentError("is not a file")
-        with path.open("rb") as file:
-            found = _core.parse_profile(file.read(_core.MOST_PROFILE_BYTES + 1))
+        return read(path)
     except FileNotFoundError:
         return []
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}") from None
     except (InvalidArgumentError, UnsupportedError) as error:
         raise type(error)(f"{path} {error}") from None
-    return [Cluster(shape, [Rule(**rule) for rule in rules]) for shape, rules in found]
 
 
 def check_writable(path: Path) -> None:
     """Raises now what `save` would raise once the measuring is done."""
     _earlier(path)
-    with _writing(path):
+    with _files.writing(path):
         path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        _partial(path.resolve()).unlink()
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
-def save(path: Path, clusters: Iterable[Cluster]) -> Path | None:
+def save(path: Path, clusters: Iterable[Cluster], keep_buffer: bool = False) -> Path | None:
     """Each cluster's rules take the place of the earlier ones for the calls that they cover.
 
+    `keep_buffer` is for rules whose socket buffer was not measured: the earlier one stays.
     A file that is no profile is kept under another name, which is returned.
     """
-    with _writing(path):
+    with _files.writing(path):
         path = path.resolve()  # A link stays one.
         path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(path.parent):
@@ -65,7 +72,7 @@ def save(path: Path, clusters: Iterable[Cluster]) -> Path | None:
             kept = {tuple(one.shape.items()): one for one in earlier or []}
             for shape, rules in clusters:
                 old = kept.get(tuple(shape.items()), Cluster(shape, []))
-                kept[tuple(shape.items())] = Cluster(shape, _merge(rules, old.rules))
+                kept[tuple(shape.items())] = Cluster(shape, _merge(rules, old.rules, keep_buffer))
             data = encode(kept.values())
             try:
                 _core.parse_profile(data)
@@ -77,16 +84,19 @@ def save(path: Path, clusters: Iterable[Cluster]) -> Path | None:
             if earlier is None:
                 aside = path.with_name(f"{path.name}.bad-{uuid.uuid4().hex[:6]}")
                 path.rename(aside)
-            _replace(path, data)
+            _files.write(path, data)
     return aside
 
 
-def _merge(new: Sequence[Rule], old: Sequence[Rule]) -> list[Rule]:
-    """All calls get the new rules' socket buffer, since each change of it takes new connections."""
+def _merge(new: Sequence[Rule], old: Sequence[Rule], keep_buffer: bool) -> list[Rule]:
+    """All calls get one socket buffer, since each change of it takes new connections."""
     if not new:
         return list(old)
+    size = new[0].socket_buffer_bytes
+    if keep_buffer:
+        size = next(filter(None, (one.socket_buffer_bytes for one in old)), None)
     rules = [*new, *old, *(Rule(name, new[0].cuda) for name in COLLECTIVES)]
-    return condense([replace(one, socket_buffer_bytes=new[0].socket_buffer_bytes) for one in rules])
+    return condense([replace(one, socket_buffer_bytes=size) for one in rules])
 
 
 def condense(rules: Sequence[Rule]) -> list[Rule]:
@@ -142,34 +152,6 @@ def _earlier(path: Path) -> list[Cluster] | None:
         if path.is_file() and os.access(path, os.R_OK):
             return None
         raise
-
-
-def _partial(path: Path) -> Path:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    partial.touch(exist_ok=False)
-    return partial
-
-
-def _replace(path: Path, data: bytes) -> None:
-    partial = _partial(path)
-    try:
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())  # Or a power cut could leave the new name on no data.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

@@ -1,15 +1,20 @@
 """`accl bench report`."""
 
 import json
+import random
 import shutil
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+from accl.bench.report import pages
 from accl.bench.report.beds import BEDS, BY_NAME
 from accl.bench.report.figures import Figure
 from accl.bench.report.machine import CHECKOUT, Machine
 from accl.cli import build_parser, main
 
+VERSION_1 = Path(__file__).with_name("report_v1")
 MIB = 1 << 20
 SMALL = "--bed host-2,pcie-8 --collective all_gather -d float -e 8K --seconds 0.001 --repeats 1"
 
@@ -73,7 +78,10 @@ def test_a_miss_is_marked_and_a_machines_name_stays_text(folder):
     ("spoil", "warning"),
     [
         (lambda job: json.dumps(job)[:99], "line 1"),
-        (lambda job: json.dumps(job | {"version": 2}), "its version is 2"),
+        (lambda job: json.dumps(job | {"version": 2}), "newer than this ACCL"),
+        (lambda job: json.dumps(job | {"result": job["result"] | {"version": 2}}), "is newer"),
+        (lambda job: json.dumps(job).replace("bus_bw", "x"), "in_place.bus_bw is missing"),
+        (lambda job: json.dumps(job | {"bed": "tcp"}), "is named like tcp.all_reduce.json"),
         (lambda job: json.dumps(job | {"result": {"results": [3]}}), "it is damaged"),
         (lambda job: "[]", "did not write it"),
     ],
@@ -86,6 +94,51 @@ def test_a_job_that_cannot_be_read_is_named_and_left(folder, capfd, spoil, warni
     assert f"ignoring {file}" in err and warning in err
     assert "0 figures" in out
     assert file.read_text() == spoiled
+
+
+def test_a_newer_report_is_not_overwritten(folder, capfd):
+    (folder / "report.json").write_text(newer := '{"format": "accl bench report", "version": 2}')
+    assert report(folder, SMALL) == 1
+    assert "newer than this ACCL" in capfd.readouterr().err
+    assert (folder / "report.json").read_text() == newer
+
+
+def test_version_1_stays_readable_and_its_names_stay_text(tmp_path, capfd):
+    folder = shutil.copytree(VERSION_1, tmp_path / "report")
+    for file in (folder / "jobs").iterdir():
+        text = file.read_text().replace("Example CPU", "<b>$x^$\\u001b\\ud800 www.a.b")
+        file.write_text(text.replace('"gloo"', '"gl\\u0001oo"'))
+    assert report(folder, "--redraw --plot-format svg") == 0
+    assert capfd.readouterr().err == ""
+    figures = json.loads((folder / "report.json").read_text())["figures"]
+    assert [(f["bed"], f["work"], f["size"]) for f in figures] == [
+        ("host-2", "all_gather, float", 1024),
+        ("train-cpu", "bert-tiny, ddp", 0),
+    ]
+    text = (folder / "report.md").read_text()
+    assert r"\<b\>\$x^\$?? www\.a.b" in text and "| pcie-8 | no GPU was found |" in text
+    for bed, name in (("host-2", "<b>$x^$??"), ("train-cpu", "gl?oo")):
+        assert name in "".join(ElementTree.parse(folder / f"{bed}.svg").getroot().itertext())
+
+
+def parts_of(value):
+    """Each dict or list within `value`, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from parts_of(value[key])
+
+
+@pytest.mark.parametrize("name", ["host-2.all_gather", "train-cpu"])
+def test_no_damage_to_a_field_crashes_it(tmp_path, name):
+    (tmp_path / "jobs").mkdir()
+    job, chance = json.loads((VERSION_1 / f"jobs/{name}.json").read_text()), random.Random(0)
+    for part, key in list(parts_of(job)):
+        sound = part[key]
+        part[key] = chance.choice([None, None, -1, 0, 10**400, float("nan"), "x", [3], {}])
+        (tmp_path / f"jobs/{name}.json").write_text(json.dumps(job))
+        assert "figures" in pages.write(tmp_path, {}, None)
+        part[key] = sound
 
 
 def test_a_failed_job_is_listed_and_run_again(folder, monkeypatch, capfd):

@@ -83,6 +83,12 @@ def test_compression_may_move_the_loss():
     assert summary["okay"]
 
 
+def test_a_setting_that_names_the_plugin_cannot_run_without_it():
+    *_, peer, named = plan(parse("--against nccl-plugin --setting nccl:NCCL_NET_PLUGIN=accl"))
+    assert named.setting == peer.setting and peer.setting["NCCL_NET"] == "ACCL"
+    assert peer.setting["NCCL_NET_PLUGIN"].endswith("/libnccl-net-accl.so")
+
+
 def test_hsdp_shards_within_a_host():
     assert parse("--parallel hsdp --np 6 --netns a,b,c").shard == 2
     assert parse("--parallel hsdp --np 8").shard == 4

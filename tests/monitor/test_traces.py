@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from places import failure_of
 from ranks import Ranks
 from watching import command, files_of, join, reduce, spans, until
 
+VERSION_1 = Path(__file__).with_name("version_1")
 COUNT = 1 << 20
 ODD_NAME = 'a "b"\\\n\x01é'
 
@@ -84,10 +86,49 @@ def test_merging_takes_a_file_cut_short_and_names_one_that_is_no_trace(folder, t
     (tmp_path / "rank1.trace.json").write_text('[{"ph": "X"}]')
     (tmp_path / "rank2.trace.json").write_text(whole.replace('"version": 1', '"version": 2'))
     status, out, err = command(capsys, "trace", tmp_path, "-o", tmp_path / "all.json")
-    assert status == 0 and f"wrote {len(spans(json.loads(whole))) - 1} spans of 1 ranks" in out
+    assert status == 0 and f"wrote {len(spans(json.loads(whole))) - 1} spans of 1 rank " in out
     assert "rank1.trace.json: it is not a trace" in err and "it has version 2" in err
-    status, _, err = command(capsys, "trace", folder, "-o", tmp_path / "no" / "all.json")
-    assert status == 1 and "cannot write" in err
+    assert "rank0.trace.json is cut short" in err
+
+
+def merge(capsys, folder, text):
+    (folder / "rank0.trace.json").write_bytes(text if isinstance(text, bytes) else text.encode())
+    status, _, err = command(capsys, "trace", folder, "-o", folder / "all.json")
+    return err if status else json.loads((folder / "all.json").read_text())["traceEvents"]
+
+
+def test_version_1_stays_readable_wherever_it_is_cut(tmp_path, capsys):
+    text = (VERSION_1 / "rank0.trace.json").read_text().replace('"world"', '"a}},b"')
+    events = merge(capsys, tmp_path, text)
+    assert spans(events, name="all_reduce", number=1)[0]["args"]["group"] == "a}},b"
+    assert merge(capsys, tmp_path, text.replace("\n", "\r\n").encode("utf-16")) == events
+    assert merge(capsys, tmp_path, text.rstrip("]\n") + ",\n\0\0\0\0") == events
+    assert merge(capsys, tmp_path, text[: text.rindex('b"')]) == events[:-1]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: "", "it is empty"),
+        (lambda text: gzip.compress(text.encode()), "it is compressed"),
+        (lambda text: text.replace("process_name", '"'), "it is not JSON: Expecting"),
+        (lambda text: text.replace('"dur"', '"span"'), "is damaged"),
+        (lambda text: text.replace('"dur"', '"span"').replace('n": 1', 'n": 2'), "is newer"),
+    ],
+)
+def test_a_trace_that_cannot_be_used_is_named_with_its_fault(tmp_path, capsys, spoil, cause):
+    assert cause in merge(capsys, tmp_path, spoil((VERSION_1 / "rank0.trace.json").read_text()))
+
+
+def test_the_output_may_be_a_pipe_but_no_folder(tmp_path, capsys):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        assert command(capsys, "trace", VERSION_1, "-o", pipe)[0] == 0
+        assert json.loads(reader.read())["accl"]["version"] == 1 and pipe.is_fifo()
+    for output in (".", tmp_path / "no" / "all.json"):
+        with pytest.raises(SystemExit):
+            command(capsys, "trace", VERSION_1, "-o", output)
+        assert "cannot write" in capsys.readouterr().err
 
 
 def end_abruptly(me):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,13 @@ def verdict(tmp_path, capsys):
         return command(capsys, "verdict", tmp_path)
 
     return run
+
+
+def test_version_1_stays_readable(capsys):
+    status, out, err = command(capsys, "verdict", Path(__file__).with_name("version_1"))
+    assert (status, err) == (0, "")
+    assert 'group "world"' in out and "with records of 2 of its 2 ranks" in out
+    assert "behind, has not begun all_reduce #2 (last: all_reduce #1); now in no call" in out
 
 
 def test_a_thousand_ranks_make_four_lines(verdict):
@@ -72,7 +80,7 @@ def test_restarts_are_kept_apart_and_names_cannot_steer_the_terminal(verdict):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_record_saved_by_an_editor_reads_the_same(verdict, encoding):
-    text = json.dumps(record(0, 1), indent=2).replace("\n", "\r\n")
+    text = json.dumps(record(0, 1) | {"pid": 100.0}, indent=2).replace("\n", "\r\n")
     assert verdict(text.encode(encoding))[1].startswith("no rank is behind")
 
 
@@ -80,8 +88,9 @@ def test_bad_files_are_named_and_left_out(verdict, tmp_path, capsys):
     assert "has no file named" in command(capsys, "verdict", tmp_path)[2]
     assert "does not exist" in command(capsys, "verdict", tmp_path / "missing")[2]
     bad = [b'{"format": "accl-rec', b"[" * 100_000, b"[]", record(0) | {"version": 2}, record(9)]
+    bad.append(record(0, last={"memory": "disk"}))
     status, _, err = verdict(*bad)
-    causes = ["not JSON", "not JSON", "not a record", "version 2", "rank 9", "none of the records"]
+    causes = ["not JSON", "not JSON", "not a record", "newer than", "rank 9", "disk", "none of the"]
     assert status == 1
     assert all(cause in line for cause, line in zip(causes, err.splitlines(), strict=True))
     assert verdict(*bad, record(0, 1))[0] == 0

@@ -35,6 +35,7 @@ def lane_loads(report):
 def test_trees_span_the_chosen_gpus_by_the_files_numbers(save, collective, gpus):
     report = plan(collective, "--topo", save(MESH), "--gpus", ",".join(map(str, gpus)))
     assert (report["algorithm"], report["gpus"], report["modelled"]) == ("ntrees", gpus, True)
+    assert report["version"] == 1
     assert sum(tree["share"] for tree in report["trees"]) == pytest.approx(1)
     for tree in report["trees"]:
         assert sorted([tree["root"], *(child for _, child in tree["edges"])]) == sorted(gpus)

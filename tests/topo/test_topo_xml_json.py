@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import textwrap
 
 import pytest
@@ -123,6 +124,11 @@ VERSION_1 = """{
   ]
 }
 """
+
+
+def test_numbers_with_a_point_and_names_with_spaces_read_alike(read):
+    text = re.sub(r": (\d+)\b", r": \1.0", VERSION_1).replace('"eth1"', '" eth1 "')
+    assert read(text).setting() == read(VERSION_1).setting()
 
 
 def test_version_1_stays_readable(read):
