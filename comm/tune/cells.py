@@ -10,6 +10,7 @@ from accl.tuning import Rule
 
 # Training spends its time in these, so they come first and get most of the budget.
 WEIGHTS = {"all_reduce": 8, "all_gather": 4, "reduce_scatter": 4, "all_to_all": 3, "broadcast": 2}
+USUAL_BYTES = (4 << 10, 32 << 20)  # The first and last size, by default.
 UPPER_END = 1.75  # Where in its doubling a rule is tried, besides the start.
 SHORT_BYTES = 64 << 10  # Below this a call's time is all fixed cost.
 FEWEST_SAMPLES = 36  # To try a few rivals and prove one.
@@ -54,8 +55,10 @@ def list_cells(
         blocks = 1 if name in WHOLE_MESSAGE else watch.size
         low, high = (max(limit // blocks, ITEM_BYTES) for limit in (least_bytes, most_bytes))
         sizes = [1 << power for power in range(low.bit_length() - 1, high.bit_length())]
-        if name == "all_to_all":  # One rule serves all its sizes.
-            groups = [(Rule(name, watch.cuda), [sizes[len(sizes) * 3 // 4], *sizes[::-3]])]
+        if name == "all_to_all":  # One rule serves all its sizes, even those beyond the limits.
+            ends = [max(limit // blocks, ITEM_BYTES) for limit in USUAL_BYTES]
+            ends = [1 << end.bit_length() - 1 for end in ends]
+            groups = [(Rule(name, watch.cuda), [sizes[len(sizes) * 3 // 4], *sizes[::-3], *ends])]
         else:
             groups = [
                 (Rule(name, watch.cuda, size, 2 * size - 1), [size, int(size * UPPER_END)])
@@ -66,6 +69,12 @@ def list_cells(
             modelled = watch.candidates(cases[0])[0].seconds
             cells.append(Cell(cases, cases[0].nbytes * blocks, rule, rule, modelled))
     return cells
+
+
+def room_for(collectives: Sequence[str], most_bytes: int, ranks: int) -> int:
+    """The bytes that hold the longest message of `list_cells`."""
+    room = int(max(most_bytes, ITEM_BYTES * ranks) * UPPER_END)
+    return max(room, USUAL_BYTES[1]) if "all_to_all" in collectives else room
 
 
 def share_of_first(cells: Sequence[Cell], seconds: float, least_sample: float) -> float:

@@ -1,5 +1,6 @@
 """Times and checks calls under given rules. Every method that says so is a collective."""
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from accl.communicator import Communicator
-from accl.errors import InternalError
+from accl.errors import InternalError, SystemCallError
+from accl.sizes import format_bytes
 from accl.tuning import Candidate, Rule
 
 ITEM_BYTES = 4
@@ -58,7 +60,8 @@ def find_gpu(local_rank: int) -> Memory | None:
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return None
     device = local_rank % count.value
-    if importlib.util.find_spec("cupy"):  # First, since it starts much sooner.
+    # First, since it starts much sooner. One that is built for another CUDA fails in either way.
+    with contextlib.suppress(ImportError, RuntimeError):
         cupy = importlib.import_module("cupy")
         cupy.cuda.Device(device).use()
         return Memory(device, cupy.asarray)
@@ -82,9 +85,15 @@ class Probe:
         self._began = began
         self._checks = 0
         count = max(most_bytes // ITEM_BYTES, comm.size)
-        self._pattern = memory.put(np.resize(np.arange(PERIOD, dtype=np.float32), count))
-        self._source = memory.put(np.ones(count, np.float32))
-        self._target = memory.put(np.ones(count, np.float32))
+        try:
+            self._pattern = memory.put(np.resize(np.arange(PERIOD, dtype=np.float32), count))
+            self._source = memory.put(np.ones(count, np.float32))
+            self._target = memory.put(np.ones(count, np.float32))
+        except (MemoryError, RuntimeError) as error:  # The second is torch's.
+            raise SystemCallError(
+                f"rank {comm.rank} cannot make three buffers of {format_bytes(most_bytes)}, so "
+                f"lower -e: {error}"
+            ) from None
         self._agree(0)
 
     def candidates(self, case: Case) -> list[Candidate]:

@@ -36,6 +36,7 @@ class Search:
         self.uses_tcp = watch.candidates(cells[0].cases[0])[0].uses_tcp
         # A rate limiter lets a short burst through at any speed.
         self.least_sample = 0.003 if self.uses_tcp else 0.001
+        self.tried_socket_buffers = False  # Whether choose_socket_buffer came to a conclusion.
         self._surveyed = self._survey()
 
     def run(self) -> None:
@@ -61,10 +62,12 @@ class Search:
             contest = self._open(fitting[-1], share / 120)
             contest.warm_ups = 2 * contest.calls
             contest.deadline = min(self.deadline, self.watch.now + 1.5 * share)
-            leader = contest.race(default, rivals, self.watch.now + share / 2)
+            leader, chosen = contest.race(default, rivals, self.watch.now + share / 2), None
             if leader.socket_buffer_bytes and (verdict := contest.duel(default, leader)).won:
                 contest.check(leader)
-                return leader.socket_buffer_bytes, verdict
+                chosen = leader.socket_buffer_bytes, verdict
+            self.tried_socket_buffers = True
+            return chosen
         return None
 
     def _left(self) -> float:

@@ -5,16 +5,18 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from accl._ranks import check_alike
 from accl.communicator import Communicator
 from accl.errors import Error, InvalidArgumentError, UnsupportedError
 from accl.launcher import Launch
 from accl.tune import profile
-from accl.tune.cells import UPPER_END, Cell, list_cells
+from accl.tune.cells import USUAL_BYTES, Cell, list_cells, room_for
 from accl.tune.probe import HOST, Case, Memory, Probe, find_gpu
 from accl.tune.search import Search
 from accl.tuning import COLLECTIVES, Rule
@@ -23,6 +25,7 @@ Record = dict[str, Any]
 
 CLOSING_SECONDS = 0.4  # Kept back for saving and leaving.
 REPORT_SECONDS = 0.25
+FLAGS_BYTES = 256  # Room for Request.flags.
 # From here up a call is one long pipeline, so its rule serves any larger one.
 STEADY_BYTES = 16 << 20
 # A profile serves jobs under any of these, so it is made under none.
@@ -36,9 +39,17 @@ class Request:
     budget: float
     began: float  # By time.monotonic().
     collectives: Sequence[str] = COLLECTIVES
-    least_bytes: int = 4 << 10
-    most_bytes: int = 32 << 20
+    least_bytes: int = USUAL_BYTES[0]
+    most_bytes: int = USUAL_BYTES[1]
     device: str | None = None  # "cpu" or "cuda". None: both, if every rank has a GPU.
+
+    @property
+    def flags(self) -> str:
+        """Those on which the ranks must agree, since they search in step."""
+        return (
+            f"--budget {self.budget:.15g} --collectives {','.join(self.collectives)} "
+            f"-b {self.least_bytes} -e {self.most_bytes}"
+        ) + (f" --device {self.device}" if self.device else "")
 
 
 def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -> None:
@@ -47,6 +58,7 @@ def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -
         os.environ.pop(name, None)
     os.environ["ACCL_PROFILE"] = "none"
     with Communicator.from_env(name="tune", timeout=120) as comm:
+        _check_flags(comm, request)
         _together(comm, lambda: profile.check_writable(request.path) if launch.rank == 0 else None)
         gpu = None if request.device == "cpu" else find_gpu(launch.local_rank)
         if _on_any_rank(comm, gpu is None):
@@ -63,12 +75,11 @@ def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -
             raise InvalidArgumentError(
                 f"a budget of {request.budget:g} s left no time to measure; nothing was saved"
             )
-        aside = _together(
-            comm, lambda: profile.save(request.path, clusters) if not comm.rank else None
-        )
+        save = partial(profile.save, request.path, clusters, not outcome["tried_socket_buffers"])
+        aside = _together(comm, lambda: save() if comm.rank == 0 else None)
     if launch.rank != 0 and launch.local_rank == 0 and request.on_every_host:
         try:
-            profile.save(request.path, clusters)
+            save()
         except Error as error:
             print(
                 f"accl tune: the host of rank {launch.rank} keeps no copy: {error}", file=sys.stderr
@@ -82,7 +93,7 @@ def tune(
 ) -> tuple[list[profile.Cluster], Record]:
     """A collective. Returns a cluster for each memory, and what was measured."""
     clusters: list[profile.Cluster] = []
-    outcome: Record = {"results": [], "socket_buffer": None}
+    outcome: Record = {"results": [], "socket_buffer": None, "tried_socket_buffers": False}
     end = request.budget - CLOSING_SECONDS
     buffer_bytes, last_report = None, 0.0
 
@@ -94,7 +105,7 @@ def tune(
 
     for memory in memories:
         shape = comm.cluster_shape(memory.device)
-        room = int(max(request.most_bytes, 4 * comm.size) * UPPER_END)
+        room = room_for(request.collectives, request.most_bytes, comm.size)
         probe = Probe(comm, memory, room, request.began)
         cells = list_cells(probe, request.collectives, request.least_bytes, request.most_bytes)
         # Where there are GPUs, their calls matter more.
@@ -103,6 +114,7 @@ def tune(
         if memory is memories[0] and (chosen := search.choose_socket_buffer()):
             buffer_bytes = chosen[0]
             outcome["socket_buffer"] = {"bytes": buffer_bytes, **asdict(chosen[1])}
+        outcome["tried_socket_buffers"] |= search.tried_socket_buffers
         for cell in cells:
             cell.default = cell.best = replace(cell.default, socket_buffer_bytes=buffer_bytes)
         search.run()
@@ -129,6 +141,13 @@ def _row_of(cell: Cell) -> Record:
         "before": verdict and verdict.before,
         "after": verdict and verdict.after,
     }
+
+
+def _check_flags(comm: Communicator, request: Request) -> None:
+    own = np.frombuffer(request.flags.encode().ljust(FLAGS_BYTES), np.uint8)
+    every = np.empty((comm.size, FLAGS_BYTES), np.uint8)
+    comm.all_gather(own, every)
+    check_alike(f"got `{row.tobytes().decode().strip()}`" for row in every)
 
 
 def _on_any_rank(comm: Communicator, condition: bool) -> bool:

@@ -240,3 +240,10 @@ def test_a_profile_that_only_another_host_has_is_reported(start, tmp_path):
         assert ([groups[0][1] for groups in found], log) == ([OURS] * 3, "")
     finally:
         start(at("none") | {"NCCL_HOSTID": ""})
+
+
+def test_a_run_that_did_not_try_socket_buffers_keeps_the_earlier_one(tmp_path):
+    hosts, _ = parsed(tmp_path, TEXT)
+    profile.save(tmp_path / "p.json", [Cluster(hosts.shape, OURS)], keep_buffer=True)
+    rules = profile.load(tmp_path / "p.json")[0].rules
+    assert hosts.rules[1] in rules and replace(OURS[0], socket_buffer_bytes=4 << 20) in rules

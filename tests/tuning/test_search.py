@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from accl.tune.cells import list_cells
+from accl.tune.cells import list_cells, room_for
 from accl.tune.probe import Case
 from accl.tune.search import Search
 from accl.tuning import Candidate
@@ -103,3 +103,22 @@ def test_cells_cover_each_doubling_of_the_block():
         (0, None),
     ]
     assert cells[0].cases == [Case("all_gather", 1024), Case("all_gather", 1792)]
+
+
+def test_socket_buffers_count_as_tried_only_on_long_calls():
+    for most, tried in ((8 << 10, False), (4 << 20, True)):
+        watch = Simulated(valley, 0.02, 0)
+        tuner = Search(watch, list_cells(watch, ["all_reduce"], most, most), 10, lambda _: None)
+        assert (tuner.choose_socket_buffer(), tuner.tried_socket_buffers) == (None, tried)
+
+
+@pytest.mark.parametrize(("when_long", "algorithm"), [(0.9, "hybrid:ring"), (1.5, None)])
+def test_all_to_all_s_one_rule_must_not_hurt_sizes_beyond_the_limits(when_long, algorithm):
+    def slowdown(case, rule):
+        return 1 if not rule.algorithm else 0.5 if case.nbytes < 1 << 20 else when_long
+
+    watch = Simulated(slowdown, 0.01, 0)
+    (cell,) = list_cells(watch, ["all_to_all"], 8192, 8192)
+    Search(watch, [cell], 10, lambda _: None).run()
+    assert cell.best.algorithm == algorithm
+    assert max(case.nbytes for case in cell.cases) * 4 <= room_for(["all_to_all"], 8192, 4)

@@ -13,8 +13,9 @@ import pytest
 import accl
 from accl.bench.python_runs import LOCAL_MPI
 from accl.cli import main
-from accl.tune import profile
-from accl.tune.probe import HOST, Case, Probe
+from accl.tune import profile, session
+from accl.tune.display import Display
+from accl.tune.probe import HOST, Case, Memory, Probe
 from accl.tuning import COLLECTIVES
 from places import failure_of, world
 from ranks import free_port
@@ -49,7 +50,16 @@ def test_it_adds_this_cluster_to_the_profile(path):
     assert others == profile.load(SAMPLE) and ours.shape["hosts"] == "1 x 2 ranks"
     assert re.search(r"all_reduce +8 KiB +[\d,.]+ us +[\d,.]+ us", done.stdout)
     assert f"{len(ours.rules)} of 1 ranges got faster" in done.stdout
-    assert done.stderr == "accl tune: ACCL_ALGO is left out, since a profile serves every job\n"
+    said = [line for line in done.stderr.splitlines() if "of at most 40 s" not in line]
+    assert said == ["accl tune: ACCL_ALGO is left out, since a profile serves every job"]
+
+
+def test_without_a_terminal_it_shows_progress_in_lines(path, capsys):
+    with Display(session.Request(path, False, 60, 0)) as display:
+        for at in range(25):
+            display.take({"at": at, "cuda": False, "collective": "gather", "nbytes": 4096})
+    lines = [f"accl tune: {at} of at most 60 s  gather, 4 KiB" for at in (10, 20)]
+    assert capsys.readouterr().err.splitlines() == lines
 
 
 @pytest.mark.slow
@@ -93,6 +103,8 @@ def test_it_shows_progress_and_an_interruption_leaves_the_old_profile(path, numb
     [
         ("", "or give --np"),
         ("--np 1", "not a whole number from 2"),
+        ("--np 5000", "from 2 to 4096"),
+        ("--np 2 --budget 1m", "not a time above 0"),
         ("--np 2 --budget 0", "not a time above 0"),
         ("--np 2 --collectives barrier", "not one of all_reduce"),
         ("--np 2 -b 2M -e 1M", "above the last"),
@@ -143,6 +155,29 @@ def test_a_wrong_result_on_one_rank_stops_all(shared_ranks):
         assert [message.split(" of 2000 bytes gave a wrong")[0] for message in messages] == [
             *COLLECTIVES
         ]
+
+
+def tune_with_a_budget_of_its_own(me, path):
+    request = session.Request(path, False, 5 + (me.rank == 1), time.monotonic())
+    with pytest.raises(accl.MismatchError) as caught:
+        session.run_rank(request, accl.launcher.detect(), print)
+    return str(caught.value)
+
+
+def test_ranks_with_different_flags_are_told_so(shared_ranks, path):
+    for message in shared_ranks(2).run(tune_with_a_budget_of_its_own, path):
+        assert re.match("rank 1 got `--budget 6 .*, but rank 0 got `--budget 5 ", message)
+
+
+def test_a_lack_of_memory_names_the_flag():
+    def full(array):
+        raise MemoryError("the GPU is full")
+
+    with (
+        accl.Communicator(accl.unique_id(), 0, 1) as comm,
+        pytest.raises(accl.SystemCallError, match="8 KiB, so lower -e: the GPU is full"),
+    ):
+        Probe(comm, Memory(0, full), 8192, 0)
 
 
 def rules_on_a_gpu(me):
