@@ -3,13 +3,13 @@
 import errno
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from accl import launcher, monitor
 from accl._core import setting
+from accl._text import log
 from accl.errors import Error
 
 if TYPE_CHECKING:
@@ -114,12 +114,12 @@ def serve_if_asked() -> None:
         try:
             _server = _listen(host, wanted, local_size)
         except ImportError:
-            _warn("no metrics are served: ACCL_METRICS needs `pip install prometheus-client`")
+            log("no metrics are served: ACCL_METRICS needs `pip install prometheus-client`")
         except (OSError, UnicodeError) as error:
-            _warn(f"no metrics are served: cannot listen at {host} from port {wanted}: {error}")
+            log(f"no metrics are served: cannot listen at {host} from port {wanted}: {error}")
         else:
             if port() != wanted:
-                _warn(f"port {wanted} is taken, so this rank's metrics are at port {port()}")
+                log(f"port {wanted} is taken, so this rank's metrics are at port {port()}")
 
 
 def _place_on_host() -> tuple[int, int]:
@@ -131,23 +131,20 @@ def _place_on_host() -> tuple[int, int]:
 
 
 def _listen(host: str, first_port: int, local_size: int) -> Any:
-    from prometheus_client import CollectorRegistry, start_http_server
+    from prometheus_client import CollectorRegistry, make_wsgi_app
+
+    from accl._metrics_server import Server
 
     registry = CollectorRegistry()
     registry.register(Collector())
     # A rank whose port is taken steps over its neighbours', so that theirs stay as expected.
     for candidate in range(first_port, 65536, local_size)[:PORTS_TRIED]:
         try:
-            return start_http_server(candidate, host, registry)[0]
+            return Server(host, candidate, make_wsgi_app(registry))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
     raise OSError("no port is free")
-
-
-def _warn(message: str) -> None:
-    if setting("ACCL_LOG") != "none":
-        sys.stderr.write(f"ACCL warning: {message}\n")
 
 
 def _forget_in_child() -> None:

@@ -5,7 +5,9 @@ import json
 import os
 import re
 import socket
+import struct
 import sys
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import accl
 from accl import metrics
 from ranks import Ranks
-from watching import begin, join, reduce
+from watching import begin, join, printed_by, reduce, until
 
 DASHBOARD = Path(__file__).parents[2] / "docs" / "grafana.json"
 ODD_NAME = 'a "b"\\\n{é}'
@@ -121,6 +123,20 @@ def test_series_stay_few_and_never_fall_as_groups_come_and_go(served):
     assert all(new.value >= old.value for old, new in zip(before, after, strict=True))
     assert len({sample.labels.get("group") for sample in after} - {None}) == 65
     assert value_of(after, "accl_calls_total", group="(other)") == 1000 - 62
+
+
+def is_answering(me):
+    return any("process_request" in thread.name for thread in threading.enumerate())
+
+
+def test_a_caller_that_hangs_up_leaves_nothing_in_the_job_s_output(served):
+    ranks, first, _, _ = served
+    before = printed_by(ranks, 0)
+    with socket.create_connection(("127.0.0.1", first)) as caller:
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        assert scrape(first)  # So the caller has been taken, and delays nobody.
+    until(lambda: ranks.run(is_answering, on=[0]) == [False])
+    assert printed_by(ranks, 0) == before
 
 
 def child_holds_the_port(me):
