@@ -12,7 +12,7 @@ import numpy as np
 
 import accl
 from accl import _core
-from accl.doctor import facts
+from accl.doctor import checks, facts
 from accl.doctor.line import Message, encode
 
 _FIRST_BYTES = 64 << 10
@@ -23,7 +23,12 @@ _MOST_PINGS = 200
 def serve(connection: socket.socket, patience: float | None) -> int | None:
     """Returns the exit status that rank 0 gives, or None if that rank is lost."""
     connection.settimeout(patience)
-    with contextlib.suppress(OSError, ValueError), connection, connection.makefile("rb") as lines:
+    not_a_doctor = (ValueError, LookupError, TypeError, RecursionError)
+    with (
+        contextlib.suppress(OSError, *not_a_doctor),
+        connection,
+        connection.makefile("rb") as lines,
+    ):
         for line in filter(bytes.strip, lines):
             task = json.loads(line)
             if task["do"] == "exit":
@@ -66,7 +71,9 @@ def _gather(with_torch: bool) -> Message:
 
 
 def _adopt(settings: dict[str, str]) -> Message:
-    os.environ.update(settings)
+    """Only those that shape a group: whoever answered as rank 0 must not choose what we run."""
+    shared = checks.shared_names(_core.host_info())
+    os.environ.update({name: value for name, value in settings.items() if name in shared})
     return {}
 
 

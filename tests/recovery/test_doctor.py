@@ -144,6 +144,20 @@ def test_a_rank_that_dies_in_a_check_is_named_and_strangers_are_dropped():
     assert found(report) == {'rank 1 died or hung in the check "facts"': [1]}
 
 
+def test_whatever_answers_as_rank_0_changes_only_a_group_s_settings(monkeypatch):
+    from accl.doctor import agent
+
+    before = {"ACCL_ALGO": "auto", "CXX": "c++"}
+    for name, value in before.items():
+        monkeypatch.setenv(name, value)
+    task = {"do": "adopt", "settings": {"ACCL_ALGO": "ring", "CXX": "other"}}
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(json.dumps(task).encode() + b'\n{"not": "a task"}\n')
+        assert agent.serve(ours, 10) is None
+    assert [os.environ[name] for name in before] == ["ring", "c++"]
+
+
 def on_hosts(network, layout):
     env = {"NCCL_SOCKET_IFNAME": "eth0", "MASTER_ADDR": "198.18.0.1", "ACCL_PROFILE": "none"}
     return Ranks(len(layout), {**env, "LOCAL_WORLD_SIZE": "1"}, lambda r: network.prefix(layout[r]))
