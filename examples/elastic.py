@@ -37,6 +37,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("start this with torchrun")
     if arguments.save_every < 1:
         parser.error("--save-every must be at least 1")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none")
     return arguments
 
 
@@ -59,9 +61,13 @@ def resume(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer)
     """Returns how many steps have been taken."""
     step = 0
     if path.exists():
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        if state.get("format") != FORMAT:
-            raise SystemExit(f"{path} is not a checkpoint that this script can read")
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            found = state["format"]
+        except Exception as error:  # Unpickling a damaged file can raise anything.
+            raise SystemExit(f"{path} is not a checkpoint of this script's: {error!r}") from None
+        if found != FORMAT:
+            raise SystemExit(f"{path} has format {found!r}, and this script reads {FORMAT}")
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         step = state["step"]
