@@ -292,7 +292,8 @@ void Group::leave() {
 }
 
 void Group::fail(const Error& error, bool by_own_wish) {
-  if (failed_) return;
+  // Sending the news runs the transports, whose own trouble may lead back here.
+  if (failed_ || std::exchange(is_failing_, true)) return;
   if (board_) board_->failed(local_index()) = true;
   health_.announce(error);
   for (const auto& other : endpoint_.groups()) {

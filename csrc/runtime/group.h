@@ -181,6 +181,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::unique_ptr<Journal> journal_;
   std::map<int, Departure> departures_;
   std::optional<Error> reported_;  // A failure heard inside the messenger, which we act on outside.
+  bool is_failing_ = false;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
   std::optional<Error> unheard_on_stream_;

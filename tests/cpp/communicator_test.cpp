@@ -1,9 +1,15 @@
 // The runtime through the public API, with threads as ranks.
 
+#include <arpa/inet.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
 #include <array>
+#include <atomic>
 #include <filesystem>
 #include <random>
 
+#include "runtime/endpoint.h"
 #include "thread_ranks.h"
 
 namespace accl::test {
@@ -163,6 +169,32 @@ TEST_CASE("a rank that never calls is named at the timeout") {
     CHECK(errors[rank].ends_with("did not make this call (last operation: barrier #1)"));
   }
 }
+
+#ifndef ACCL_SANITIZED  // The sanitizers need descriptors of their own.
+TEST_CASE("a caller that comes when no descriptor is left fails a busy group, once") {
+  std::atomic<int> failures = 0;
+  Communicator alone(
+      UniqueId::create(), 0, 1,
+      {.timeout = std::chrono::seconds(10), .on_failure = [&](const Error&, bool) { ++failures; }});
+  Values values(1);
+  const Work pending = alone.receive(buffer_of(values), 0, 0, {.async = true});
+  REQUIRE_FALSE(pending.wait_for(std::chrono::milliseconds(10)));
+  const Fd caller = Fd::open("make a socket", [] { return socket(AF_INET, SOCK_STREAM, 0); });
+  const sockaddr_in listener{
+      .sin_family = AF_INET,
+      .sin_port = htons(runtime::Endpoint::of_this_thread()->card().contact.port),
+      .sin_addr = {htonl(INADDR_LOOPBACK)}};
+
+  rlimit usual{};
+  getrlimit(RLIMIT_NOFILE, &usual);
+  const rlimit spent{.rlim_cur = 3, .rlim_max = usual.rlim_max};
+  REQUIRE(setrlimit(RLIMIT_NOFILE, &spent) == 0);
+  CHECK(connect(caller.get(), reinterpret_cast<const sockaddr*>(&listener), sizeof listener) == 0);
+  CHECK_THROWS_WITH(pending.wait(), doctest::Contains("ulimit -n"));
+  setrlimit(RLIMIT_NOFILE, &usual);
+  CHECK(failures == 1);
+}
+#endif
 
 TEST_CASE("groups give back their descriptors and threads") {
   const auto cycle = [] {
