@@ -221,7 +221,7 @@ std::optional<Decision> Election::step() {
   now_ = Clock::now();
   postbox_.clear_news();
   postbox_.tick(now_);
-  if (postbox_.left_out()) throw *postbox_.left_out();
+  if (postbox_.ending()) throw *postbox_.ending();
   if (group_.closed()) fail(ErrorCode::kAborted, group_.place("shrink"), ": the group was closed");
   connect_neighbours();
   std::optional<Decision> decision = follow();

@@ -67,10 +67,11 @@ void Group::abort(const std::string& reason) {
     if (reason.find(trouble.text.substr(0, kQuoted)) == std::string::npos) {
       text += ", after this error: " + trouble.text;
     }
-    fail(Error(ErrorCode::kAborted, text,
-               trouble.ranks.empty() ? std::vector{rank_} : trouble.ranks),
-         true);
+    const Error error(ErrorCode::kAborted, text,
+                      trouble.ranks.empty() ? std::vector{rank_} : trouble.ranks);
+    fail(error, true);
     give_up();
+    postbox_->abort(error);
   });
 }
 

@@ -123,6 +123,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool holds_streams() const { return config_.holds_streams && !given_up_; }
   // Ends every call with `error`, here and on the other ranks. Only the first failure counts.
   void fail(const Error& error, bool by_own_wish = false);
+  // Releases any stream that the failed group holds.
+  void give_up();
   // For a CUDA call that was on its way here when the group failed. Its caller saw no error.
   void report_late_cuda_call();
 
@@ -144,7 +146,6 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool advance_calls();
   bool advance_drains();
   void end_calls(const std::exception_ptr& error);
-  void give_up();
   void leave();
 
   Endpoint& endpoint_;
@@ -186,7 +187,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::exception_ptr error_;
   std::optional<Error> unheard_on_stream_;
   bool closed_ = false;
-  bool given_up_ = false;  // By abort() or close().
+  bool given_up_ = false;  // By abort(), close() or a shrink.
 };
 
 }  // namespace accl::runtime

@@ -60,10 +60,11 @@ std::shared_ptr<collectives::Selector> Member::make_selector(plan::Topology topo
 }
 
 void Member::form(int rank, std::vector<Card> cards, std::optional<int> seat) {
+  seat_ = seat.value_or(0);  // A shrunk group that fails to form hands it on to the next.
   const auto formed = std::make_shared<Completion>(group_);
   endpoint_->run([&] { group_->form(rank, std::move(cards), formed); });
   Work(formed).wait();
-  seat_ = seat.value_or(group_->local_index());
+  if (!seat) seat_ = group_->local_index();
   selector_ = make_selector(group_->topology());
   if (setting("ACCL_ALGO") == "ntrees") selector_ = make_selector(assume_links(*this));
   adopt_rules(profile_.emplace(*group_).host_rules());

@@ -82,10 +82,15 @@ Motion Postbox::open(Motion motion) {
 
 void Postbox::close() {
   motion_.reset();
+  aborted_.reset();
   bid_.reset();
   heard_.clear();
   offers_.clear();
   on_tick = nullptr;
+}
+
+void Postbox::abort(const Error& error) {
+  if (motion_) aborted_ = error;
 }
 
 void Postbox::send_bid(int rank, Note kind) {

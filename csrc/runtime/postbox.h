@@ -65,6 +65,8 @@ class Postbox {
   // Starts this rank's part in a shrink, and numbers the motion.
   Motion open(Motion motion);
   void close();
+  // Ends the shrink that is open, if there is one.
+  void abort(const Error& error);
   void bid(Bid bid) { bid_ = std::move(bid); }
   void clear_news() { news_ = false; }
 
@@ -79,6 +81,8 @@ class Postbox {
   const Decision& decision_of(std::uint32_t ballot) const { return offers_.at(ballot); }
   // Set once the survivors have gone on without this rank.
   const std::optional<Error>& left_out() const { return left_out_; }
+  // Set once the open shrink must end: for that reason, or by abort().
+  const std::optional<Error>& ending() const { return left_out_ ? left_out_ : aborted_; }
   // When this process last ran again after being stopped.
   Clock::time_point woke() const { return woke_; }
   // Whether the rank cannot have gone on without us before it went: it was on this host, where no
@@ -102,6 +106,7 @@ class Postbox {
   std::map<int, std::vector<std::byte>> pieces_;
 
   std::optional<Motion> motion_;
+  std::optional<Error> aborted_;
   std::optional<Bid> bid_;
   std::map<int, Heard> heard_;
   std::map<std::uint32_t, Decision> offers_;

@@ -55,15 +55,18 @@ void call_off(Group& group) {
                             : Error(ErrorCode::kPeerLost,
                                     concat(text, ", having lost ", describe_ranks(gone)), gone),
                true);
+    group.give_up();
   });
-  group.abort({});  // Releases any stream that the failed group holds.
 }
 
 // What only the old group's links can tell of the new one's ranks, since it may have none yet.
 std::optional<Error> find_loss(Group& old, const Group& fresh, const std::vector<int>& members,
                                Clock::duration patience) {
   Postbox& postbox = old.postbox();
-  if (postbox.left_out()) return postbox.left_out();
+  if (const std::optional<Error>& ending = postbox.ending()) {
+    const auto own = std::ranges::find(members, old.rank()) - members.begin();
+    return Error(ending->code(), ending->what(), {static_cast<int>(own)});
+  }
   for (int place = 0; place < std::ssize(members); ++place) {
     const int rank = members[place];
     const auto blame = [&](ErrorCode code, const std::string& what) {

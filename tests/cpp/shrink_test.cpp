@@ -1,7 +1,10 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
+#include <future>
+#include <latch>
 #include <vector>
 
 #include "thread_ranks.h"
@@ -37,6 +40,29 @@ TEST_CASE("shrink leaves out a rank that has aborted and gone") {
   for (const char* transport : {"auto", "tcp"}) {
     const ScopedSetting chosen("ACCL_TRANSPORT", transport);
     run_ranks(4, leave_out_a_rank_that_aborts);
+  }
+}
+
+TEST_CASE("an abort ends a shrink that waits for a late rank, and a later shrink works") {
+  for (const ShrinkOptions& options : {ShrinkOptions{}, ShrinkOptions{std::vector<int>{}}}) {
+    std::latch have_joined(2);
+    std::latch has_ended(1);
+    run_ranks(2, [&](Communicator& world) {
+      have_joined.arrive_and_wait();
+      if (world.rank() == 0) {
+        auto waiting = std::async(std::launch::async, [&] { world.shrink(options); });
+        // One that comes before the shrink has begun leaves it alone.
+        while (waiting.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+          world.abort("tired of waiting");
+        }
+        CHECK_THROWS_WITH(waiting.get(), doctest::Contains("tired of waiting"));
+        has_ended.count_down();
+      }
+      has_ended.wait();
+      Communicator both = world.shrink();
+      CHECK(both.size() == 2);
+      both.barrier();
+    });
   }
 }
 
