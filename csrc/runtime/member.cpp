@@ -151,7 +151,10 @@ void Member::exchange_bytes(std::span<const std::byte> own, std::span<std::byte>
 Work Member::run_inline(std::unique_ptr<Operation> operation) {
   Work work;
   if (const Engine::Turn turn(endpoint_->engine()); turn && group_->topology().host_count() == 1) {
-    if (group_->try_to_finish(*operation)) return work;
+    if (group_->try_to_finish(*operation)) {
+      operation.reset();  // Only the driver may give back what it has borrowed.
+      return work;
+    }
     operation->completion = std::make_shared<Completion>(group_);
     work = Work(operation->completion);
     group_->submit(std::move(operation));

@@ -102,6 +102,24 @@ TEST_CASE("groups that share an endpoint may each be called from a thread of its
   });
 }
 
+TEST_CASE("inline calls that borrow the large slots may come from several threads") {
+  run_ranks(1, [](Communicator& world) {
+    std::array groups{world.split(0, 0).value(), world.split(0, 0).value()};
+    const auto add = [](Communicator& comm) {
+      comm.set_rules({{.knobs = {.slice_bytes = 1 << 20, .connections = 2}}});
+      Numbers sums(1 << 17);
+      for (int round = 0; round < 20; ++round) {
+        Numbers own(sums.size(), round);
+        comm.all_reduce(buffer_of(own), buffer_of(sums));
+        CHECK(all_are(sums, round));
+      }
+    };
+    auto other = std::async(std::launch::async, add, std::ref(groups[0]));
+    add(groups[1]);
+    other.get();
+  });
+}
+
 TEST_CASE("an abort from another thread, at any moment, ends every rank's call") {
   on_both_transports([] {
     std::mt19937 random(8);
