@@ -1,5 +1,6 @@
 #pragma once
 
+#include <locale>
 #include <span>
 #include <sstream>
 #include <string>
@@ -11,9 +12,11 @@
 
 namespace accl {
 
+// Ignores the program's locale: the text goes into settings, file names and profiles too.
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;
+  text.imbue(std::locale::classic());
   (text << ... << parts);
   return text.str();
 }

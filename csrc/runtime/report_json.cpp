@@ -8,7 +8,6 @@
 #include "base/types.h"
 #include "runtime/report.h"
 
-// Numbers are written with to_string, since a stream would follow the program's locale.
 namespace accl::runtime {
 namespace {
 

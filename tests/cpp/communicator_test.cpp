@@ -7,8 +7,10 @@
 #include <array>
 #include <atomic>
 #include <filesystem>
+#include <locale>
 #include <random>
 
+#include "accl/info.h"
 #include "runtime/endpoint.h"
 #include "thread_ranks.h"
 
@@ -168,6 +170,16 @@ TEST_CASE("a rank that never calls is named at the timeout") {
     CHECK(errors[rank].find("timed out after 1 s: rank 1 (host") != std::string::npos);
     CHECK(errors[rank].ends_with("did not make this call (last operation: barrier #1)"));
   }
+}
+
+TEST_CASE("a locale that groups digits does not change a setting") {
+  struct InThousands : std::numpunct<char> {
+    std::string do_grouping() const override { return "\3"; }
+  };
+  const ScopedSetting start("ACCL_POWERSGD_START", "2000");
+  const std::locale usual = std::locale::global({std::locale::classic(), new InThousands});
+  CHECK(setting("ACCL_POWERSGD_START") == "2000");
+  std::locale::global(usual);
 }
 
 #ifndef ACCL_SANITIZED  // The sanitizers need descriptors of their own.
