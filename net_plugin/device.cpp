@@ -6,7 +6,8 @@
 #include <mutex>
 #include <set>
 
-#include "stations.h"
+#include "base/error.h"
+#include "base/host.h"
 #include "transport/address.h"
 
 namespace accl::plugin {

@@ -1,12 +1,12 @@
 #include "stations.h"
 
 #include <pthread.h>
-#include <sys/stat.h>
 
 #include <map>
 #include <thread>
 #include <tuple>
 
+#include "base/host.h"
 #include "base/thread.h"
 
 namespace accl::plugin {
@@ -74,11 +74,6 @@ void start_worker(const Place& place, const std::shared_ptr<Post>& post) {
 }
 
 }  // namespace
-
-std::uint64_t network_namespace() {
-  struct stat status{};
-  return stat("/proc/thread-self/ns/net", &status) == 0 ? status.st_ino : 0;
-}
 
 std::uint8_t next_seat() {
   const std::scoped_lock lock(roster().mutex);

@@ -11,9 +11,6 @@ namespace accl::plugin {
 
 inline constexpr std::uint8_t kSeats = 4;
 
-// Tells apart the network namespaces that a process's threads are in.
-std::uint64_t network_namespace();
-
 // Listeners take the seats in turn.
 std::uint8_t next_seat();
 // The seat from which to call a peer's. It is a fixed one, so that two processes have at most

@@ -3,10 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
-#include "accl/info.h"
+#include "base/host.h"
 #include "base/log.h"
 #include "base/settings.h"
 
@@ -18,11 +17,8 @@ constexpr auto kDefaultTimeout = std::chrono::minutes(10);
 constexpr auto kLongestTick = std::chrono::milliseconds(200);
 
 std::string own_name() {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  const std::string host_id = setting("NCCL_HOSTID").substr(0, host.size());
-  return concat("the peer (host ", host_id.empty() ? host.data() : host_id, ", pid ", getpid(),
-                ")");
+  constexpr std::size_t kMostLetters = 256;
+  return concat("the peer (host ", host_name().substr(0, kMostLetters), ", pid ", getpid(), ")");
 }
 
 }  // namespace

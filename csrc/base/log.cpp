@@ -3,6 +3,8 @@
 #include <strings.h>
 
 #include <cstdio>
+#include <mutex>
+#include <set>
 #include <string>
 
 #include "accl/info.h"
@@ -28,6 +30,13 @@ void print(std::string_view label, std::string_view message) {
   (void)std::fputs(concat("ACCL ", label, ": ", message, "\n").c_str(), stderr);
 }
 
+bool is_unsaid(std::string_view message) {
+  static std::mutex mutex;
+  static auto& said = *new std::set<std::string>;
+  const std::scoped_lock lock(mutex);
+  return said.emplace(message).second;
+}
+
 }  // namespace
 
 bool logs_info() { return level() == "info"; }
@@ -40,6 +49,14 @@ void log_warning(std::string_view message) {
 
 void log_info(std::string_view message) {
   if (logs_info()) print("info", message);
+}
+
+void log_warning_once(std::string_view message) {
+  if (is_unsaid(message)) log_warning(message);
+}
+
+void log_info_once(std::string_view message) {
+  if (is_unsaid(message)) log_info(message);
 }
 
 }  // namespace accl

@@ -137,31 +137,25 @@ std::optional<int> parse_number(const std::string& text) {
   return number;
 }
 
-std::optional<int> parse_count(const std::string& text) {
-  int count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+template <typename Number>
+std::optional<Number> parse_decimal(const std::string& text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || end != text.data() + text.size()) return {};
-  return count;
+  return number;
 }
 
 std::optional<double> parse_seconds(const std::string& text) {
   constexpr double kLongest = 1e9;
-  double seconds = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
-  if (error != std::errc() || end != text.data() + text.size() || !(seconds > 0)) return {};
-  return std::min(seconds, kLongest);
+  const double seconds = parse_decimal<double>(text).value_or(0);
+  return seconds > 0 ? std::optional(std::min(seconds, kLongest)) : std::nullopt;
 }
 
 std::optional<std::pair<std::uint16_t, std::uint16_t>> parse_ports(const std::string& text) {
-  const auto parse = [](const std::string& digits) {
-    std::uint16_t port = 0;
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), port);
-    return error == std::errc() && end == digits.data() + digits.size() ? port : std::uint16_t{0};
-  };
   const auto dash = text.find_first_of("-:");
   if (dash == std::string::npos) return {};
-  const std::uint16_t low = parse(trimmed(text.substr(0, dash)));
-  const std::uint16_t high = parse(trimmed(text.substr(dash + 1)));
+  const auto low = parse_decimal<std::uint16_t>(trimmed(text.substr(0, dash))).value_or(0);
+  const auto high = parse_decimal<std::uint16_t>(trimmed(text.substr(dash + 1))).value_or(0);
   if (low == 0 || high < low) return {};
   return std::pair(low, high);
 }
@@ -185,7 +179,7 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
       if (parse_number(text)) return text;
       break;
     case Form::kCount:
-      if (const auto count = parse_count(text); count >= row.least) return concat(*count);
+      if (const auto count = parse_decimal<int>(text); count >= row.least) return concat(*count);
       break;
     case Form::kSeconds:
       if (parse_seconds(text)) return text;

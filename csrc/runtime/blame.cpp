@@ -57,7 +57,7 @@ void Blame::tell(const Finding& trouble, bool may_connect) const {
     if (rank == group_.rank() || group_.has_departed(rank)) continue;
     if (group_.messenger().knows(group_.card(rank).endpoint) ||
         (may_connect && std::ranges::count(trouble.ranks, rank) == 0)) {
-      send_note(group_, rank, note);
+      group_.send_note(rank, note);
     }
   }
 }

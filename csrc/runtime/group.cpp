@@ -39,8 +39,7 @@ bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milli
   if (!endpoint) return done;
   endpoint->check_process();
   Clock::time_point deadline = Clock::time_point::max();
-  if (limit)
-    deadline = Clock::now() + std::min<std::chrono::milliseconds>(*limit, std::chrono::years(10));
+  if (limit) deadline = Clock::now() + std::min(*limit, kNoTimeout);
   Clock::duration turn = limit ? std::min(*limit, Engine::kTick) : Engine::kTick;
   while (!endpoint->engine().wait(done, turn)) {
     try {
@@ -114,6 +113,10 @@ transport::Request Group::request(int peer, transport::Channel channel, std::uin
           .channel = channel,
           .tag = tag,
           .takes_any_label = channel == transport::Channel::kPlan};
+}
+
+void Group::send_note(int peer, const WireWriter& note) const {
+  messenger().send_control(cards_[peer].endpoint, id_, note.bytes());
 }
 
 void Group::submit(std::unique_ptr<Operation> operation) {

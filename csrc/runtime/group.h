@@ -88,6 +88,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   void ring_neighbours() const;
   transport::Messenger& messenger() const;
   transport::Request request(int peer, transport::Channel channel, std::uint64_t tag) const;
+  // A control note, for its Health, Postbox or RollCall.
+  void send_note(int peer, const WireWriter& note) const;
   Health& health() { return health_; }
   Postbox& postbox() const { return *postbox_; }
   Journal& journal() const { return *journal_; }

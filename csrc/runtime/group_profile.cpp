@@ -7,8 +7,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
-#include <mutex>
-#include <set>
 #include <utility>
 
 #include "accl/info.h"
@@ -33,11 +31,7 @@ std::string with_home(const std::string& path) {
 }
 
 void warn_about_profile(const std::string& path, const std::string& what) {
-  static std::mutex mutex;
-  static auto& given = *new std::set<std::string>;
-  const std::string message = concat("the profile ", path, " is ignored, because it ", what);
-  const std::scoped_lock lock(mutex);
-  if (given.insert(message).second) log_warning(message);
+  log_warning_once(concat("the profile ", path, " is ignored, because it ", what));
 }
 
 // Empty if there is none at the default place. Throws as parse_profile does.

@@ -25,10 +25,6 @@ Clock::duration shelf_life(Clock::duration waited) {
 
 }  // namespace
 
-void send_note(const Group& group, int rank, const WireWriter& note) {
-  group.messenger().send_control(group.card(rank).endpoint, group.id(), note.bytes());
-}
-
 void Health::announce(const Error& error) {
   failure_ = start_note(Note::kFailure).put_error(error);
   // Without the relay, those who know that it has gone must tell all.
@@ -36,7 +32,7 @@ void Health::announce(const Error& error) {
   for (int rank = 0; rank < group_.size(); ++rank) {
     if (rank != group_.rank() && !group_.has_departed(rank) &&
         (tells_all || rank == kRelay || group_.messenger().knows(group_.card(rank).endpoint))) {
-      send_note(group_, rank, failure_);
+      group_.send_note(rank, failure_);
     }
   }
 }
@@ -44,7 +40,7 @@ void Health::announce(const Error& error) {
 void Health::repeat_failure(int from, std::span<const std::byte> note) {
   WireReader reader(note);
   if (failure_.bytes().empty() || read_kind(reader) == Note::kFailure) return;
-  send_note(group_, from, failure_);
+  group_.send_note(from, failure_);
 }
 
 void Health::tick(Clock::time_point now) {
@@ -122,7 +118,7 @@ std::string Health::explain(const Operation& operation) const {
 void Health::ping(const Operation& operation) {
   for (const int rank : awaited_by(group_, operation)) {
     if (group_.is_local(rank) || group_.has_departed(rank)) continue;
-    if (pinged_.insert(rank).second) send_note(group_, rank, start_note(Note::kPing));
+    if (pinged_.insert(rank).second) group_.send_note(rank, start_note(Note::kPing));
   }
 }
 
@@ -133,10 +129,9 @@ void Health::dispute(const Operation& operation, bool on_counts) {
   }
   const Call& call = *operation.call();
   for (int rank = 0; rank < group_.size(); ++rank) {
-    send_note(group_, rank,
-              start_note(Note::kCount)
-                  .put(static_cast<std::uint32_t>(call.lane()))
-                  .put(std::uint64_t{call.input[rank].size()}));
+    group_.send_note(rank, start_note(Note::kCount)
+                               .put(static_cast<std::uint32_t>(call.lane()))
+                               .put(std::uint64_t{call.input[rank].size()}));
   }
 }
 

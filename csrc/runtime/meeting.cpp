@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <list>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "accl/tuning.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "runtime/roll.h"
 
 namespace accl::runtime {
@@ -140,7 +140,7 @@ class Meeting {
 
 void open_meeting(const Token& token, Fd local, Fd tcp) {
   auto meeting = std::make_unique<Meeting>(token, std::move(local), std::move(tcp));
-  std::thread([meeting = std::move(meeting)] {
+  thread_without_signals([meeting = std::move(meeting)] {
     try {
       meeting->hold();
     } catch (const std::exception& error) {

@@ -14,10 +14,6 @@
 namespace accl::runtime {
 namespace {
 
-std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
-  return std::clamp(timeout, std::chrono::milliseconds(1), kNoTimeout);
-}
-
 // Counts an endpoint's members, and returns how many endpoints have any.
 int count_rank(const Endpoint* endpoint, int change) {
   static std::mutex mutex;

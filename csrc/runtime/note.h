@@ -9,8 +9,6 @@
 // What the ranks of a group tell each other about its health.
 namespace accl::runtime {
 
-class Group;
-
 enum class Note : std::uint8_t {
   kFailure,  // The group has failed.
   kAsk,      // Wants a survey.
@@ -34,7 +32,5 @@ inline Note read_kind(WireReader& reader) {
 
 // Short enough that a note has room for four, and for all the largest group's ranks twice.
 inline std::string_view clipped(std::string_view text) { return text.substr(0, 3 * kKiB); }
-
-void send_note(const Group& group, int rank, const WireWriter& note);
 
 }  // namespace accl::runtime

@@ -50,7 +50,7 @@ void Postbox::send(int rank, const WireWriter& note) {
     const std::size_t bytes = std::min(rest.size(), kPieceBytes);
     WireWriter piece;
     piece.put(bytes == rest.size() ? kLastPiece : kMorePieces).append(rest.first(bytes));
-    group_.messenger().send_control(group_.card(rank).endpoint, group_.id(), piece.bytes());
+    group_.send_note(rank, piece);
     rest = rest.subspan(bytes);
   }
 }

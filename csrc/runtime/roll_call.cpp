@@ -17,9 +17,7 @@ constexpr std::size_t kMostVerdictBytes = 16 * kKiB;
 }  // namespace
 
 void RollCall::send(int rank, Note kind, const WireWriter& body) {
-  WireWriter note;
-  note.put(kind).append(body.bytes());
-  group_.messenger().send_control(group_.card(rank).endpoint, group_.id(), note.bytes());
+  group_.send_note(rank, WireWriter().put(kind).append(body.bytes()));
 }
 
 void RollCall::ask() {

@@ -104,9 +104,6 @@ class Shrink {
     const auto endpoint = Endpoint::of_this_thread(in_doubt ? &group_.endpoint() : nullptr);
     Config config = options.config.value_or(group_.config());
     if (!options.config) config.name += "/shrunk";
-    const auto bounded = [](std::chrono::milliseconds time) {
-      return std::min<std::chrono::milliseconds>(time, std::chrono::years(10));
-    };
     const Election::Rules rules{motion_, options.min_size, bounded(options.patience),
                                 bounded(duration_setting("ACCL_TIMEOUT").value_or(config.timeout))};
     forming_time_ = std::chrono::ceil<std::chrono::milliseconds>(

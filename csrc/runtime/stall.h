@@ -15,6 +15,10 @@ inline constexpr std::chrono::milliseconds kNoTimeout = std::chrono::years(10);
 // Without a timeout, how long to put up with what is surely broken.
 inline constexpr std::chrono::milliseconds kLastResort = std::chrono::minutes(10);
 
+inline std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
+  return std::clamp(timeout, std::chrono::milliseconds(1), kNoTimeout);
+}
+
 // How long a wait goes without a warning. Each later one comes after twice as long in all.
 inline Clock::duration first_warning(Clock::duration timeout) {
   return std::min<Clock::duration>(std::chrono::seconds(30), timeout / 2);

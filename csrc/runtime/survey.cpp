@@ -71,7 +71,7 @@ void Surveys::ask(Clock::time_point now) {
     asked_ = now;
     surveyor_ = choose_surveyor();
   }
-  send_note(group_, surveyor_, start_note(Note::kAsk).put(now.time_since_epoch().count()));
+  group_.send_note(surveyor_, start_note(Note::kAsk).put(now.time_since_epoch().count()));
 }
 
 void Surveys::inquire(const Operation& operation, Clock::time_point now) {
@@ -106,7 +106,7 @@ void Surveys::open(Survey& survey, std::set<int> ranks) {
   survey = {.number = ++surveys_, .started = Clock::now(), .ranks = std::move(ranks)};
   for (const int rank : survey.ranks) {
     if (group_.has_departed(rank)) continue;
-    send_note(group_, rank, start_note(Note::kProbe).put(survey.number));
+    group_.send_note(rank, start_note(Note::kProbe).put(survey.number));
   }
 }
 
@@ -146,7 +146,7 @@ void Surveys::answer_askers() {
     write_finding(findings, find_laggards(group_, statuses, lane));
   }
   for (const auto& [asker, time] : std::exchange(askers_, {})) {
-    send_note(group_, asker, start_note(Note::kFinding).put(time).append(findings.bytes()));
+    group_.send_note(asker, start_note(Note::kFinding).put(time).append(findings.bytes()));
   }
 }
 
@@ -214,7 +214,7 @@ void Surveys::on_note(Note kind, int from, WireReader& reader) {
   } else if (kind == Note::kProbe) {
     WireWriter answer = start_note(Note::kStatus);
     own_status().write(answer.put(reader.get<std::uint32_t>()));
-    send_note(group_, from, answer);
+    group_.send_note(from, answer);
   } else if (kind == Note::kStatus) {
     on_status(from, reader);
   } else if (kind == Note::kFinding) {

@@ -1,8 +1,6 @@
 #include "transport/network.h"
 
 #include <filesystem>
-#include <mutex>
-#include <set>
 #include <utility>
 
 #include "accl/info.h"
@@ -34,19 +32,7 @@ bool has_rdma_device() {
   return !std::filesystem::is_empty("/sys/class/infiniband", error) && !error;
 }
 
-bool is_new(const std::string& message) {
-  static std::mutex mutex;
-  // Leaked, because progress threads may log while the process exits.
-  static auto& said = *new std::set<std::string>;
-  const std::scoped_lock lock(mutex);
-  return said.insert(message).second;
-}
-
 }  // namespace
-
-void warn_once(const std::string& message) {
-  if (is_new(message)) log_warning(message);
-}
 
 Network::Network(Poller& poller, PeerId id, const Token& secret, Directory directory)
     : requires_rdma_(setting("ACCL_TRANSPORT") == "rdma"),
@@ -88,8 +74,8 @@ void Network::expose(std::span<std::byte> memory) {
 
 bool Network::expose_gpu(const GpuMemory& memory, const Runner& run) {
   if (rdma_) return rdma_->expose_gpu(memory, run);
-  warn_once("staging through host memory, because GPUDirect needs RDMA and this host " +
-            contact_.no_rdma);
+  log_warning_once("staging through host memory, because GPUDirect needs RDMA and this host " +
+                   contact_.no_rdma);
   return false;
 }
 
@@ -102,9 +88,7 @@ std::unique_ptr<Link> Network::choose(PeerId peer, const std::string& its_lack,
         concat("cannot be reached over RDMA (", why, "), and ACCL_TRANSPORT=rdma forbids TCP"));
   }
   // Where there is no device, or the user has turned it off, TCP is no surprise.
-  if (const std::string line = "using TCP, because " + why; is_new(line)) {
-    expects_rdma_ ? log_warning(line) : log_info(line);
-  }
+  (expects_rdma_ ? log_warning_once : log_info_once)("using TCP, because " + why);
   return tcp;
 }
 

@@ -45,7 +45,4 @@ class Rdma {
   virtual bool progress() = 0;
 };
 
-// Prints a warning, unless this process has printed the same one.
-void warn_once(const std::string& message);
-
 }  // namespace accl::transport

@@ -3,7 +3,7 @@
 #include <cerrno>
 
 #include "base/error.h"
-#include "transport/rdma.h"
+#include "base/log.h"
 
 namespace accl::transport::rdma {
 namespace {
@@ -107,7 +107,7 @@ const ibv_mr* Memory::find(Device& device, std::span<const std::byte> bytes) {
     } catch (const Error& error) {
       refused = true;
       if (is_first) claimed.reset();
-      warn_once(concat("RDMA needs one more copy at each end: ", error.what()));
+      log_warning_once(concat("RDMA needs one more copy at each end: ", error.what()));
     }
   }
   return nullptr;

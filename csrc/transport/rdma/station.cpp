@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "transport/rdma.h"
 #include "transport/rdma/connector.h"
 
 namespace accl::transport::rdma {
@@ -51,7 +50,7 @@ std::uint32_t Station::packet_bytes() const {
 }
 
 void Station::report(const std::string& lead, const std::string& detail) {
-  reported_.insert(lead).second ? warn_once(lead + detail) : log_info(lead + detail);
+  reported_.insert(lead).second ? log_warning_once(lead + detail) : log_info(lead + detail);
 }
 
 bool Station::progress() {
