@@ -8,7 +8,8 @@ include(${PROJECT_SOURCE_DIR}/cmake/rdma.cmake)
 accl_room(collectives USES plan base)
 accl_room(cuda USES plan base)
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
-accl_room(runtime USES base plan reduce transport collectives cuda)
+accl_room(runtime PARTS health monitor shrink startup tuning
+          USES base plan reduce transport collectives cuda)
 target_compile_definitions(accl_runtime PRIVATE ACCL_VERSION="${PROJECT_VERSION}")
 if(ACCL_UNWATCHED)  # For benchmarks/watching_cost.py alone: such a library is not safe to use.
   target_compile_definitions(accl_runtime PRIVATE ACCL_UNWATCHED)

@@ -6,7 +6,7 @@
 #include "base/host.h"
 #include "base/numbers.h"
 #include "base/settings.h"
-#include "runtime/cluster_shape.h"
+#include "runtime/tuning/cluster_shape.h"
 
 namespace accl::runtime {
 

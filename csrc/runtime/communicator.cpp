@@ -7,7 +7,7 @@
 #include "base/settings.h"
 #include "runtime/arguments.h"
 #include "runtime/member.h"
-#include "runtime/rendezvous.h"
+#include "runtime/startup/rendezvous.h"
 
 namespace accl {
 namespace {

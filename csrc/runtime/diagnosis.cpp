@@ -5,7 +5,7 @@
 #include "base/settings.h"
 #include "runtime/member.h"
 #include "runtime/peer_setup.h"
-#include "runtime/rendezvous.h"
+#include "runtime/startup/rendezvous.h"
 #include "transport/network.h"
 
 namespace accl {

@@ -4,7 +4,7 @@
 #include <exception>
 
 #include "runtime/group.h"
-#include "runtime/monitor.h"
+#include "runtime/monitor/monitor.h"
 
 namespace accl::runtime {
 namespace {

@@ -6,7 +6,7 @@
 #include "runtime/compute.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
-#include "runtime/journal.h"
+#include "runtime/monitor/journal.h"
 
 namespace accl::runtime {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "base/spin.h"
 #include "runtime/endpoint.h"
-#include "runtime/journal.h"
-#include "runtime/postbox.h"
+#include "runtime/monitor/journal.h"
+#include "runtime/shrink/postbox.h"
 
 namespace accl::runtime {
 namespace {

@@ -15,7 +15,7 @@
 #include "plan/topology.h"
 #include "runtime/board.h"
 #include "runtime/card.h"
-#include "runtime/health.h"
+#include "runtime/health/health.h"
 #include "transport/shm_transport.h"
 
 namespace accl::runtime {

@@ -5,7 +5,7 @@
 
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
-#include "runtime/journal.h"
+#include "runtime/monitor/journal.h"
 
 namespace accl::runtime {
 

@@ -11,9 +11,9 @@
 #include "plan/machine.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
-#include "runtime/group_profile.h"
 #include "runtime/kernel_calls.h"
 #include "runtime/pacer.h"
+#include "runtime/tuning/group_profile.h"
 
 namespace accl::runtime {
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/error.h"
-#include "runtime/cluster_shape.h"
 #include "runtime/member.h"
+#include "runtime/tuning/cluster_shape.h"
 
 namespace accl::runtime {
 namespace {

@@ -13,7 +13,7 @@
 #include "cuda/gates.h"
 #include "runtime/call.h"
 #include "runtime/completion.h"
-#include "runtime/stall.h"
+#include "runtime/health/stall.h"
 
 namespace accl::transport {
 struct Request;

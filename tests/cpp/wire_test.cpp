@@ -10,7 +10,7 @@
 
 #include "accl/info.h"
 #include "base/settings.h"
-#include "runtime/rendezvous.h"
+#include "runtime/startup/rendezvous.h"
 #include "thread_ranks.h"
 #include "transport/local_socket.h"
 #include "transport/messenger.h"

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "runtime/roll.h"
+#include "runtime/startup/roll.h"
 #include "streams.h"
 
 namespace accl::runtime {

@@ -1,0 +1,160 @@
+#include "runtime/health/blame.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/endpoint.h"
+#include "runtime/group.h"
+#include "runtime/health/note.h"
+
+namespace accl::runtime {
+namespace {
+
+// One death fails many groups at once, and the first error says it all.
+constexpr auto kTroubleBurst = std::chrono::milliseconds(200);
+constexpr auto kTroubleMemory = std::chrono::minutes(10);
+// In a larger group, only the ranks that are already connected hear of it.
+constexpr int kMostRanksToCall = 32;
+constexpr auto kLeavingTime = std::chrono::seconds(10);
+constexpr auto kHindersAfter = std::chrono::milliseconds(200);
+// In a circle of waits, a cause that has passed would otherwise go round for ever.
+constexpr std::uint32_t kMostHops = 8;
+
+}  // namespace
+
+std::uint64_t Blame::calls_begun() const {
+  return group_.history(Lane::kHost).number + group_.history(Lane::kDevice).number;
+}
+
+std::vector<int> Blame::renumber(const Group& other, std::span<const int> ranks) const {
+  std::vector<int> here;
+  for (const int rank : ranks) {
+    if (rank >= other.size()) continue;  // A group that never formed knows none of its ranks.
+    if (const auto found = group_.rank_of(other.card(rank).endpoint)) here.push_back(*found);
+  }
+  return here;
+}
+
+void Blame::share_trouble(const Group& failed, const Error& error) {
+  const auto last = troubles_.find(group_.rank());
+  if (last != troubles_.end() && Clock::now() - last->second.time < kTroubleBurst) return;
+  const Finding trouble{error.what(), renumber(failed, error.ranks())};
+  on_trouble(group_.rank(), trouble);
+  tell(trouble, group_.size() <= kMostRanksToCall);
+}
+
+void Blame::share_loss(int rank) {
+  if (std::exchange(has_shared_loss_, true)) return;
+  Finding fall = describe_fall(rank);
+  fall.kind = Finding::Kind::kLost;
+  tell(fall, false);
+}
+
+void Blame::tell(const Finding& trouble, bool may_connect) const {
+  WireWriter note = start_note(Note::kTrouble);
+  write_finding(note, trouble);
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank == group_.rank() || group_.has_departed(rank)) continue;
+    if (group_.messenger().knows(group_.card(rank).endpoint) ||
+        (may_connect && std::ranges::count(trouble.ranks, rank) == 0)) {
+      group_.send_note(rank, note);
+    }
+  }
+}
+
+void Blame::on_trouble(int rank, Finding error) {
+  troubles_[rank] = {std::move(error), Clock::now(), calls_begun()};
+}
+
+// A rank that has since finished a collective with us has got over it.
+Finding Blame::trouble_of(int rank) const {
+  const auto found = troubles_.find(rank);
+  if (found == troubles_.end()) return {};
+  const Trouble& trouble = found->second;
+  const auto departure = group_.departures().find(rank);
+  // Closing a group first finishes its pending calls.
+  const bool closed_at_once = departure != group_.departures().end() &&
+                              departure->second.loss.empty() &&
+                              departure->second.time - trouble.time < kLeavingTime;
+  const bool went_on = calls_begun() > trouble.calls + (rank == group_.rank() ? 0 : 1);
+  const bool is_over = (went_on && !closed_at_once) || Clock::now() - trouble.time > kTroubleMemory;
+  return is_over ? Finding{} : trouble.error;
+}
+
+bool Blame::fell_before(int rank, int other) const {
+  const auto order = [&](int one) {
+    return std::pair(!trouble_of(one).text.empty(), group_.departures().at(one).time);
+  };
+  return order(rank) < order(other);
+}
+
+Finding Blame::describe_fall(int rank) const {
+  Finding trouble = trouble_of(rank);
+  if (trouble.kind == Finding::Kind::kLost) return trouble;
+  return {concat(group_.describe(rank), " ", group_.departures().at(rank).what(),
+                 trouble.text.empty() ? "" : ", after this error: ", trouble.text),
+          trouble.ranks.empty() ? std::vector{rank} : trouble.ranks};
+}
+
+std::optional<Finding> Blame::find_lost(const Operation& operation, Clock::time_point now) const {
+  std::optional<int> needed;
+  for (const auto& [rank, departure] : group_.departures()) {
+    if (now - departure.time < kDelay || !operation.needs(rank)) continue;
+    if (!needed || fell_before(rank, *needed)) needed = rank;
+  }
+  if (!needed) return {};
+  // A launcher ends every rank soon after one has died, and leaves them no time to say why.
+  int first = *needed;
+  for (const auto& [rank, departure] : group_.departures()) {
+    if (!departure.loss.empty() && fell_before(rank, first)) first = rank;
+  }
+  Finding fall = describe_fall(first);
+  if ((first != *needed || fall.kind == Finding::Kind::kLost) && operation.call() == nullptr) {
+    fall.text += concat(", and then ", group_.describe(*needed), " ",
+                        group_.departures().at(*needed).what());
+  }
+  return fall;
+}
+
+std::optional<Finding> Blame::find_first_gone(Clock::time_point time) const {
+  std::optional<int> first;
+  for (const auto& [rank, departure] : group_.departures()) {
+    if (departure.time < time && (!first || fell_before(rank, *first))) first = rank;
+  }
+  return first ? std::optional(describe_fall(*first)) : std::nullopt;
+}
+
+Finding Blame::own_hindrance() const {
+  // A receive may be posted long ahead, so a collective says more.
+  const auto order = [](const Operation& one) {
+    return std::pair(one.call() == nullptr, one.still_since);
+  };
+  const Clock::time_point now = Clock::now();
+  const Operation* oldest = nullptr;
+  const Group* its_group = nullptr;
+  for (const auto& group : group_.endpoint().groups()) {
+    group->for_each_running([&](const Operation& operation) {
+      if (operation.moved || now - operation.still_since < kHindersAfter) return;
+      if (oldest != nullptr && order(*oldest) <= order(operation)) return;
+      oldest = &operation;
+      its_group = group.get();
+    });
+  }
+  if (oldest == nullptr) {
+    Finding trouble = trouble_of(group_.rank());
+    if (!trouble.text.empty()) trouble.cause = std::exchange(trouble.text, "has had an error");
+    return trouble;
+  }
+  Finding hindrance{.text = "is waiting in " + its_group->describe(*oldest)};
+  if (oldest->stall && oldest->stall->finding.hops < kMostHops) {
+    const Finding& finding = oldest->stall->finding;
+    hindrance.hops = finding.hops + 1;
+    if (finding.cause.empty()) return hindrance;
+    hindrance.ranks = renumber(*its_group, finding.ranks);
+    hindrance.cause = finding.hops == 0 ? concat(its_group->describe(*oldest), ": ", finding.cause)
+                                        : finding.cause;
+  }
+  return hindrance;
+}
+
+}  // namespace accl::runtime

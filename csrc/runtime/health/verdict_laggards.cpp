@@ -1,0 +1,153 @@
+// The part of the verdict that says who holds a call up.
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "runtime/group.h"
+#include "runtime/health/verdict.h"
+
+namespace accl::runtime {
+namespace {
+
+// Sorts the ranks that a call lacks into those at fault, and those that are held up themselves.
+class Suspects {
+ public:
+  Suspects(const Group& group, const Statuses& statuses) : group_(group), statuses_(statuses) {}
+
+  // Null for a rank that has gone or is silent, which is then on the list.
+  const Status* status_of(int rank) {
+    if (group_.has_departed(rank)) {
+      at_fault_[group_.departures().at(rank).what()].push_back(rank);
+      return nullptr;
+    }
+    const auto answer = statuses_.find(rank);
+    if (answer != statuses_.end()) return &answer->second;
+    silent_.push_back(rank);
+    return nullptr;
+  }
+
+  void add(int rank, const std::string& deed) {
+    const Finding& hindrance = statuses_.at(rank).hindrance;
+    if (hindrance.text.empty()) {
+      at_fault_[deed].push_back(rank);
+      return;
+    }
+    held_up_[concat(deed, ", and ", hindrance.text)].push_back(rank);
+    const auto distance = [](const Finding& one) { return std::pair(one.cause.empty(), one.hops); };
+    if (chain_ == nullptr || distance(hindrance) < distance(*chain_)) chain_ = &hindrance;
+    // The cause may be no member of this group.
+    if (hindrance.ranks.empty()) behind_.insert(rank);
+    behind_.insert(hindrance.ranks.begin(), hindrance.ranks.end());
+  }
+
+  // `otherwise` is the text if there is no suspect.
+  Finding finding(std::string otherwise) const {
+    if (silent_.empty() && at_fault_.empty()) {
+      if (chain_ == nullptr) return {.text = otherwise, .cause = std::move(otherwise)};
+      return {list_deeds(group_, held_up_),
+              {behind_.begin(), behind_.end()},
+              Finding::Kind::kBehind,
+              chain_->cause,
+              std::max(chain_->hops, 1U)};
+    }
+    const std::string text =
+        concat(describe_silent(), silent_.empty() || at_fault_.empty() ? "" : ", ",
+               list_deeds(group_, at_fault_));
+    std::vector<int> ranks = doers(at_fault_, group_.size());
+    if (is_alone()) {
+      ranks.push_back(group_.rank());
+    } else {
+      ranks.insert(ranks.end(), silent_.begin(), silent_.end());
+    }
+    return {text, std::move(ranks),
+            silent_.empty() ? Finding::Kind::kBehind : Finding::Kind::kSilent, text};
+  }
+
+ private:
+  // Between two hosts there is no telling which is cut off.
+  bool is_alone() const {
+    const auto elsewhere =
+        std::ranges::count_if(silent_, [&](int rank) { return !group_.is_local(rank); });
+    return group_.topology().host_count() > 2 &&
+           elsewhere + std::ssize(group_.local_ranks()) == group_.size();
+  }
+
+  std::string describe_silent() const {
+    if (silent_.empty()) return {};
+    if (!is_alone()) return name_ranks(group_, silent_) + " gave no answer (frozen or cut off)";
+    return concat(group_.describe(group_.rank()), " is cut off, or all the other hosts are frozen");
+  }
+
+  const Group& group_;
+  const Statuses& statuses_;
+  std::vector<int> silent_;
+  Deeds at_fault_;
+  Deeds held_up_;
+  std::set<int> behind_;  // Those that hold them up.
+  const Finding* chain_ = nullptr;
+};
+
+// Ranks that have gone on to later calls wait for this one too. Null if none is running.
+const LaneStatus* oldest_running(const Statuses& statuses, Lane lane) {
+  const LaneStatus* oldest = nullptr;
+  for (const Status& status : std::views::values(statuses)) {
+    const LaneStatus& one = in(status, lane);
+    if (one.running != 0 && (oldest == nullptr || one.number < oldest->number)) oldest = &one;
+  }
+  return oldest;
+}
+
+}  // namespace
+
+std::vector<int> awaited_by(const Group& group, const Operation& operation) {
+  std::vector<int> awaited;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (operation.needs(rank)) awaited.push_back(rank);
+  }
+  return awaited;
+}
+
+std::optional<std::string> find_call_not_made(const Group& group, const Statuses& statuses) {
+  for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
+    const LaneStatus* call = oldest_running(statuses, lane);
+    // A kernel may have run a call that its CPU still expects.
+    const auto has_not_made = [&](const Status& status) {
+      return in(status, lane).number < call->number && in(status, lane).expected == 0;
+    };
+    if (call != nullptr && std::ranges::any_of(std::views::values(statuses), has_not_made)) {
+      return group.place(describe_call(call->signature, lane, call->number));
+    }
+  }
+  return {};
+}
+
+Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
+  const LaneStatus* call = oldest_running(statuses, lane);
+  Suspects suspects(group, statuses);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const Status* status = suspects.status_of(rank);
+    if (status == nullptr || call == nullptr) continue;
+    const LaneStatus& last = in(*status, lane);
+    if (last.number >= call->number) continue;
+    const bool may_be_queued = lane == Lane::kDevice && last.expected != 0;
+    suspects.add(
+        rank,
+        concat("did not make this call", may_be_queued ? " or its stream has not reached it" : "",
+               " (last operation: ",
+               last.number == 0 ? "none" : describe_call(last.signature, lane, last.number), ")"));
+  }
+  return suspects.finding("every rank has made the call, but no data moves; check the network");
+}
+
+Finding find_unmatched(const Group& group, const Statuses& statuses,
+                       const std::vector<int>& peers) {
+  Suspects suspects(group, statuses);
+  for (const int rank : peers) {
+    if (suspects.status_of(rank) != nullptr) suspects.add(rank, "made no matching call");
+  }
+  return suspects.finding({});
+}
+
+}  // namespace accl::runtime
