@@ -14,7 +14,7 @@ from accl.bench.libraries import Arguments, Call, then_copy
 
 
 class Accl:
-    def __init__(self, compression: str | None):
+    def __init__(self, compression: str | None = None):
         self.compression = compression
         self.group = accl.Communicator.from_env()
         self.version = accl.__version__
