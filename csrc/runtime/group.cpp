@@ -68,6 +68,7 @@ void Group::abort(const std::string& reason) {
     }
     const Error error(ErrorCode::kAborted, text,
                       trouble.ranks.empty() ? std::vector{rank_} : trouble.ranks);
+    if (!failed_) health_.blame().trace_to(trouble.origins);
     fail(error, true);
     give_up();
     postbox_->abort(error);

@@ -129,6 +129,25 @@ def test_a_rank_that_waits_in_another_group_passes_the_blame_on(cell):
     cell.recover()
 
 
+def give_up(me, name):
+    me.groups[name].abort()
+
+
+@scenario(fronts=["communicator"], memories=["host"], transports=("shm", "tcp"))
+def test_the_blame_outlasts_a_group_that_the_culprit_is_not_in(cell):
+    begin_briefly(cell.place(), near=[0, 1], spare=ALL)
+    cell.freeze(2)
+    cell.start(receive, "world", 2, on=[1])
+    time.sleep(1)
+    cell.expect(cell.attempt(receive, "near", 1, on=[0]), "timeout", "frozen", names=[1, 2])
+    cell.run(give_up, "spare", on=[0])
+    cell.attempt("check_sum", "spare", on=[0])
+    assert cell.run(ranks_at_fault, "spare", on=[0]) == [[2]]
+    cell.kill(2)
+    cell.collect([1])
+    cell.recover([0, 1])
+
+
 @scenario()
 def test_ranks_that_wait_for_each_other_are_told_where(cell):
     begin_briefly(cell.place(), near=[0, 1])

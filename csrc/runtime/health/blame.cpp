@@ -26,19 +26,36 @@ std::uint64_t Blame::calls_begun() const {
   return group_.history(Lane::kHost).number + group_.history(Lane::kDevice).number;
 }
 
-std::vector<int> Blame::renumber(const Group& other, std::span<const int> ranks) const {
-  std::vector<int> here;
-  for (const int rank : ranks) {
-    if (rank >= other.size()) continue;  // A group that never formed knows none of its ranks.
-    if (const auto found = group_.rank_of(other.card(rank).endpoint)) here.push_back(*found);
-  }
-  return here;
+void Blame::fail_with(const Finding& finding, ErrorCode code, const std::string& message) {
+  trace_to(finding.origins);
+  throw Error(code, message, finding.ranks);
 }
 
-void Blame::share_trouble(const Group& failed, const Error& error) {
+void Blame::carry_over(Finding& finding, const Group& other, std::span<const int> ranks,
+                       const Origins& origins) const {
+  std::vector<transport::PeerId> blamed;
+  for (const int rank : ranks) {
+    // A group that never formed knows none of its ranks.
+    if (rank < other.size()) blamed.push_back(other.card(rank).endpoint);
+  }
+  finding.origins = origins;
+  if (origins.front() == 0 && blamed.size() <= origins.size()) {
+    std::ranges::copy(blamed, finding.origins.begin());
+  }
+  const auto add_members = [&](std::span<const transport::PeerId> endpoints) {
+    for (const transport::PeerId endpoint : endpoints) {
+      if (const auto found = group_.rank_of(endpoint)) finding.ranks.push_back(*found);
+    }
+  };
+  add_members(origins);
+  if (finding.ranks.empty()) add_members(blamed);
+}
+
+void Blame::share_trouble(Group& failed, const Error& error) {
   const auto last = troubles_.find(group_.rank());
   if (last != troubles_.end() && Clock::now() - last->second.time < kTroubleBurst) return;
-  const Finding trouble{error.what(), renumber(failed, error.ranks())};
+  Finding trouble{error.what()};
+  carry_over(trouble, failed, error.ranks(), failed.health().blame().origins());
   on_trouble(group_.rank(), trouble);
   tell(trouble, group_.size() <= kMostRanksToCall);
 }
@@ -91,9 +108,10 @@ bool Blame::fell_before(int rank, int other) const {
 Finding Blame::describe_fall(int rank) const {
   Finding trouble = trouble_of(rank);
   if (trouble.kind == Finding::Kind::kLost) return trouble;
-  return {concat(group_.describe(rank), " ", group_.departures().at(rank).what(),
-                 trouble.text.empty() ? "" : ", after this error: ", trouble.text),
-          trouble.ranks.empty() ? std::vector{rank} : trouble.ranks};
+  return {.text = concat(group_.describe(rank), " ", group_.departures().at(rank).what(),
+                         trouble.text.empty() ? "" : ", after this error: ", trouble.text),
+          .ranks = trouble.ranks.empty() ? std::vector{rank} : trouble.ranks,
+          .origins = trouble.origins};
 }
 
 std::optional<Finding> Blame::find_lost(const Operation& operation, Clock::time_point now) const {
@@ -150,7 +168,7 @@ Finding Blame::own_hindrance() const {
     const Finding& finding = oldest->stall->finding;
     hindrance.hops = finding.hops + 1;
     if (finding.cause.empty()) return hindrance;
-    hindrance.ranks = renumber(*its_group, finding.ranks);
+    carry_over(hindrance, *its_group, finding.ranks, finding.origins);
     hindrance.cause = finding.hops == 0 ? concat(its_group->describe(*oldest), ": ", finding.cause)
                                         : finding.cause;
   }

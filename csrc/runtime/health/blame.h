@@ -21,8 +21,13 @@ class Blame {
 
   explicit Blame(Group& group) : group_(group) {}
 
+  // Says whom the error that is about to fail the group goes back to.
+  void trace_to(const Origins& origins) { origins_ = origins; }
+  const Origins& origins() const { return origins_; }
+  [[noreturn]] void fail_with(const Finding& finding, ErrorCode code, const std::string& message);
+
   // Another of this rank's groups has failed, so it may soon leave this one, or stop calling.
-  void share_trouble(const Group& failed, const Error& error);
+  void share_trouble(Group& failed, const Error& error);
   // `rank` has died. A launcher may now end this rank too, whose peers may not know of that one.
   void share_loss(int rank);
   void on_trouble(int rank, Finding error);
@@ -48,11 +53,13 @@ class Blame {
   std::uint64_t calls_begun() const;
   bool fell_before(int rank, int other) const;
   Finding describe_fall(int rank) const;
-  // Those of another group's ranks that are in this one too, by their numbers here.
-  std::vector<int> renumber(const Group& other, std::span<const int> ranks) const;
+  // Gives `finding` the ranks that another group blames, by their numbers in this one.
+  void carry_over(Finding& finding, const Group& other, std::span<const int> ranks,
+                  const Origins& origins) const;
 
   Group& group_;
   std::map<int, Trouble> troubles_;
+  Origins origins_{};
   bool has_shared_loss_ = false;
 };
 

@@ -26,7 +26,7 @@ Clock::duration shelf_life(Clock::duration waited) {
 }  // namespace
 
 void Health::announce(const Error& error) {
-  failure_ = start_note(Note::kFailure).put_error(error);
+  failure_ = start_note(Note::kFailure).put(blame_.origins()).put_error(error);
   // Without the relay, those who know that it has gone must tell all.
   const bool tells_all = group_.rank() == kRelay || group_.has_departed(kRelay);
   for (int rank = 0; rank < group_.size(); ++rank) {
@@ -61,7 +61,7 @@ void Health::tick(Clock::time_point now) {
 void Health::watch(Operation& operation, Clock::time_point now) {
   const auto where = [&] { return group_.describe(operation); };
   if (const std::optional<Finding> lost = blame_.find_lost(operation, now)) {
-    fail_for(lost->ranks, ErrorCode::kPeerLost, where(), ": ", lost->text);
+    blame_.fail_with(*lost, ErrorCode::kPeerLost, concat(where(), ": ", lost->text));
   }
   const Clock::time_point since = operation.still_since;
   const Clock::duration waited = now - since;
@@ -82,8 +82,9 @@ void Health::watch(Operation& operation, Clock::time_point now) {
   if (stall.found_at < std::min(due, now - (now >= due ? Clock::duration() : shelf_life(waited)))) {
     surveys_.inquire(operation, now);
   } else if (now >= deadline) {
-    fail_for(stall.finding.ranks, ErrorCode::kTimeout, where(), ": rank ", group_.rank(),
-             " timed out after ", to_seconds(limit), " s: ", explain(operation));
+    blame_.fail_with(stall.finding, ErrorCode::kTimeout,
+                     concat(where(), ": rank ", group_.rank(), " timed out after ",
+                            to_seconds(limit), " s: ", explain(operation)));
   } else if (now >= due) {
     log_warning(concat(where(), ": rank ", group_.rank(), " is still waiting after ",
                        to_seconds(stall.next_warning), " s: ", explain(operation)));
@@ -151,7 +152,10 @@ void Health::compare_count(int from, WireReader& reader) {
 void Health::on_note(int from, std::span<const std::byte> note) {
   WireReader reader(note);
   const Note kind = read_kind(reader);
-  if (kind == Note::kFailure) throw reader.get_error(group_.size());
+  if (kind == Note::kFailure) {
+    blame_.trace_to(reader.get<Origins>());
+    throw reader.get_error(group_.size());
+  }
   if (kind == Note::kCount) {
     compare_count(from, reader);
   } else if (kind == Note::kTrouble) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <string>
@@ -24,6 +25,11 @@ inline Clock::duration first_warning(Clock::duration timeout) {
   return std::min<Clock::duration>(std::chrono::seconds(30), timeout / 2);
 }
 
+// The endpoints of the ranks at the end of a chain of waits or failures. Unlike their numbers,
+// these still name them after the chain has passed through a group that they are not in. The rest
+// are zero.
+using Origins = std::array<std::uint64_t, 16>;
+
 // Why a call stands still.
 struct Finding {
   enum class Kind : std::uint8_t {
@@ -40,6 +46,7 @@ struct Finding {
   // and is empty if it goes round in a circle.
   std::string cause;
   std::uint32_t hops = 0;  // The calls between this one and the cause.
+  Origins origins{};       // Unless `ranks` are known to be those.
 };
 
 // What Health knows of a call that has stood still for a while.

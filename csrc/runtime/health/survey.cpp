@@ -140,7 +140,9 @@ void Surveys::answer_askers() {
   // No rank ends a call that another has yet to make, so one that has gone will be missed.
   const std::optional<Finding> gone = blame_.find_first_gone(of_group_.started - Blame::kDelay);
   const std::optional<std::string> not_made = find_call_not_made(group_, statuses);
-  if (gone && not_made) fail_for(gone->ranks, ErrorCode::kPeerLost, *not_made, ": ", gone->text);
+  if (gone && not_made) {
+    blame_.fail_with(*gone, ErrorCode::kPeerLost, concat(*not_made, ": ", gone->text));
+  }
   WireWriter findings;
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     write_finding(findings, find_laggards(group_, statuses, lane));

@@ -19,7 +19,7 @@ namespace accl::runtime {
 // or cut off.
 class Surveys {
  public:
-  Surveys(Group& group, const Blame& blame) : group_(group), blame_(blame) {}
+  Surveys(Group& group, Blame& blame) : group_(group), blame_(blame) {}
 
   // Wants a newer finding for `operation`, which has a Stall. Call it every tick until one comes.
   void inquire(const Operation& operation, Clock::time_point now);
@@ -52,7 +52,7 @@ class Surveys {
   Status own_status() const;
 
   Group& group_;
-  const Blame& blame_;
+  Blame& blame_;
   std::uint32_t surveys_ = 0;
 
   // As an asker.

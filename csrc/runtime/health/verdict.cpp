@@ -116,14 +116,17 @@ void write_finding(WireWriter& writer, const Finding& finding) {
   writer.put_text(clipped(finding.text))
       .put_ranks(finding.ranks)
       .put(static_cast<std::uint32_t>(finding.kind));
-  writer.put_text(clipped(finding.cause)).put(finding.hops);
+  writer.put_text(clipped(finding.cause)).put(finding.hops).put(finding.origins);
 }
 
 Finding read_finding(WireReader& reader, int size) {
   constexpr std::size_t kKinds = static_cast<std::size_t>(Finding::Kind::kSilent) + 1;
-  return {reader.get_text(), reader.get_ranks(size),
-          static_cast<Finding::Kind>(reader.get_below(kKinds)), reader.get_text(),
-          reader.get<std::uint32_t>()};
+  return {reader.get_text(),
+          reader.get_ranks(size),
+          static_cast<Finding::Kind>(reader.get_below(kKinds)),
+          reader.get_text(),
+          reader.get<std::uint32_t>(),
+          reader.get<Origins>()};
 }
 
 Status Status::read(WireReader& reader, int size) {

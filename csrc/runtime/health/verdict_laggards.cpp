@@ -46,11 +46,9 @@ class Suspects {
   Finding finding(std::string otherwise) const {
     if (silent_.empty() && at_fault_.empty()) {
       if (chain_ == nullptr) return {.text = otherwise, .cause = std::move(otherwise)};
-      return {list_deeds(group_, held_up_),
-              {behind_.begin(), behind_.end()},
-              Finding::Kind::kBehind,
-              chain_->cause,
-              std::max(chain_->hops, 1U)};
+      return {list_deeds(group_, held_up_), {behind_.begin(), behind_.end()},
+              Finding::Kind::kBehind,       chain_->cause,
+              std::max(chain_->hops, 1U),   chain_->origins};
     }
     const std::string text =
         concat(describe_silent(), silent_.empty() || at_fault_.empty() ? "" : ", ",
