@@ -22,7 +22,7 @@ OPERATIONS = 150
 TIMEOUT = 30.0
 FREEZE_TIMEOUT = 3.0
 HANG = 90.0
-ALLOWED = usage.Usage(heap_kib=2048, shared_kib=0, descriptors=0, threads=0)
+ALLOWED = usage.Usage(heap_kib=2048, shared_kib=0, sockets=0, other_descriptors=0, threads=0)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,16 @@ from soak.workload import Workload, new_id
 
 STRETCHES = 10
 TIMEOUT = 60
-# A group caches the plan for each kind of call, and links open connections as traffic needs them.
-ALLOWED = usage.Usage(heap_kib=2048, shared_kib=0, descriptors=16, threads=0)
+# A group caches the plan for each kind of call. Two ranks open up to 32 data connections each way
+# as traffic needs them, and each has a buffer.
+PLANS_KIB, SOCKET_KIB = 2048, 40
+MOST_SOCKETS = (values.RANKS - 1) * 2 * 32
 
 
 def run(seed: int, operations: int, device: str) -> usage.Usage:
     """Returns how much the worst rank grew, from the run's first third to its last."""
     with Ranks(values.RANKS) as ranks:
+        before = ranks.run(_measure)
         (id,) = ranks.run(new_id, on=[0])
         ranks.run(_begin, id, seed, device)
         samples = []
@@ -20,8 +23,12 @@ def run(seed: int, operations: int, device: str) -> usage.Usage:
             count = len(range(stretch, operations, STRETCHES))
             samples.append(ranks.run(_go_on, count, timeout=2 * TIMEOUT + count / 20))
         ranks.run(_end)
+        after = ranks.run(_measure)
+    left = [last.sockets - first.sockets for first, last in zip(before, after, strict=True)]
+    # The CUDA driver keeps sockets of its own.
+    assert device == "cuda" or not any(left), f"after closing, ranks have {left} sockets more"
     grown = usage.worst([usage.growth(own[:3], own[-3:]) for own in zip(*samples, strict=True)])
-    usage.check(grown, ALLOWED)
+    usage.check(grown, usage.Usage(PLANS_KIB + SOCKET_KIB * grown.sockets, 0, MOST_SOCKETS, 0, 0))
     return grown
 
 
@@ -35,6 +42,10 @@ def _begin(me, id, seed, device):
 def _go_on(me, operations):
     me.state["workload"].run(operations)
     me.state["workload"].meet()
+    return usage.measure()
+
+
+def _measure(me):
     return usage.measure()
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 class Usage(NamedTuple):
     heap_kib: int
     shared_kib: int  # Mapped, whether touched or not.
-    descriptors: int
+    sockets: int
+    other_descriptors: int
     threads: int
 
 
@@ -33,10 +34,12 @@ def measure() -> Usage:
     heap = mallinfo2()
     process = Path("/proc/self")
     mappings = re.findall(r"^(\w+)-(\w+) .*memfd:", (process / "maps").read_text(), re.MULTILINE)
+    are_sockets = [entry.is_socket() for entry in (process / "fd").iterdir()]
     return Usage(
         (heap.uordblks + heap.hblkhd) >> 10,
         sum(int(end, 16) - int(start, 16) for start, end in mappings) >> 10,
-        len(list((process / "fd").iterdir())),
+        sum(are_sockets),
+        are_sockets.count(False),
         len(list((process / "task").iterdir())),
     )
 
