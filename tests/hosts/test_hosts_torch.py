@@ -1,9 +1,8 @@
 """Starting through torch's store, and training under torchrun, across hosts."""
 
 import contextlib
-import importlib.util
-import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,10 @@ import pytest
 from placing import place
 from ranks import Ranks
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
+torch = pytest.importorskip("torch")
+dist = pytest.importorskip("torch.distributed")
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic.py"
 
 # Importing torch takes every rank seconds.
 pytestmark = pytest.mark.slow
@@ -21,7 +23,6 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module", autouse=True)
 def adapter(namespaces):
-    pytest.importorskip("torch.distributed")
     from accl.torch import build
 
     build.build()
@@ -29,8 +30,6 @@ def adapter(namespaces):
 
 def start_through_a_store(me, size):
     """Returns how many requests this rank made, apart from those that only wait."""
-    import torch
-    import torch.distributed as dist
 
     class CountingStore(dist.Store):
         requests = 0
@@ -70,30 +69,31 @@ def test_load_on_the_store_is_linear_in_ranks(plain):
     assert leader <= 2 * 4
 
 
-def finetune(network, hosts, losses):
-    """Runs two ranks in all, under a torchrun on each host."""
+def train_alone(me, *words):
+    sys.argv = [EXAMPLE.name, *words]
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+
+
+def test_two_hosts_train_to_the_weights_of_one(new_network, tmp_path):
+    network, one, two = new_network(2), tmp_path / "one.pt", tmp_path / "two.pt"
+    with Ranks(2, {"NCCL_SOCKET_IFNAME": "lo"}) as ranks:
+        ranks.run(train_alone, "--steps=100", f"--checkpoint={one}")
+
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=198.18.0.1"]
-    torchrun += [f"--nnodes={hosts}", f"--nproc-per-node={2 // hosts}"]
-    example = [EXAMPLE, "--from-config", "--steps=2", "--length=16", f"--losses={losses}"]
+    example = [EXAMPLE, "--steps=100", f"--checkpoint={two}"]
     environment = {name: v for name, v in os.environ.items() if not name.startswith("NCCL_")}
+    environment["OMP_NUM_THREADS"] = "1"
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(losses.with_suffix(".log").open("w+"))
+        log = stack.enter_context((tmp_path / "log").open("w+"))
         jobs = []
-        for host in range(hosts):
-            command = [*network.prefix(host), *torchrun, f"--node-rank={host}", *example]
+        for host in range(2):
+            seat = ["--nnodes=2", f"--node-rank={host}"]
+            command = [*network.prefix(host), *torchrun, *seat, *example]
             job = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
             jobs.append(stack.enter_context(job))
             stack.callback(job.terminate)  # Not kill: torchrun must get to end its ranks.
         for job in jobs:
             assert job.wait(300) == 0, Path(log.name).read_text()[-6000:]
-    return json.loads(losses.read_text())
-
-
-@pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="needs transformers")
-def test_two_hosts_train_with_the_losses_of_one(new_network, tmp_path):
-    network = new_network(2)
-    one = finetune(network, 1, tmp_path / "one.json")
-    two = finetune(network, 2, tmp_path / "two.json")
-    assert two == pytest.approx(one, rel=1e-6)
-    assert two[-1] < two[0]
+    weights = [torch.load(file)["model"] for file in (one, two)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert network.sent_bytes(1) > 1 << 20

@@ -14,7 +14,8 @@ JOB = Path(__file__).with_name("job.py")
 RUN = [sys.executable, "-m", "accl", "run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
-pytestmark = pytest.mark.usefixtures("adapter")
+# Every process imports torch anew.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
 
 
 def launch(*command, **env):

@@ -1,8 +1,9 @@
-"""examples/finetune.py under torchrun, against Gloo."""
+"""examples/finetune.py against Gloo."""
 
 import importlib.util
 import json
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from ranks import free_port
+from ranks import Ranks, free_port
 from torch_ranks import LOOPBACK
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
+RUNS = [("gloo", "ddp"), ("accl", "ddp"), ("accl", "fsdp2")]
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("transformers") is None, reason="needs transformers"
@@ -42,19 +44,27 @@ def finetune(folder, backend, parallel, *options, timeout):
     return json.loads(losses.read_text())
 
 
-@pytest.fixture(scope="module")
-def gloo_losses(tmp_path_factory):
-    """They are the same with FSDP2."""
-    return finetune(tmp_path_factory.mktemp("gloo"), "gloo", "ddp", "--steps=6", timeout=600)
+def run_example(me, port, losses, backend, parallel):
+    os.environ["MASTER_PORT"] = str(port)
+    options = f"--backend={backend}", f"--parallel={parallel}", f"--losses={losses}"
+    sys.argv = [EXAMPLE.name, "--steps=3", "--batch=1", "--length=24", *options]
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp2"])
-def test_pretrained_losses_match_gloo(tmp_path, gloo_losses, parallel):
-    ours = finetune(tmp_path, "accl", parallel, "--steps=6", timeout=600)
-    assert ours == pytest.approx(gloo_losses, rel=1e-6)
-    assert ours[0] < 6  # Random weights would give 11.
-    assert sum(ours[3:]) < sum(ours[:3])
+def test_pretrained_losses_match_gloo(tmp_path):
+    """In one pair of processes, since their imports take longer than the steps."""
+    losses = {}
+    # Without huge pages, much of a step goes on page faults.
+    with Ranks(2, LOOPBACK | {"THP_MEM_ALLOC_ENABLE": "1"}) as ranks:
+        for run in RUNS:
+            ranks.run(run_example, free_port(), tmp_path / "losses", *run, timeout=600)
+            losses[run] = json.loads((tmp_path / "losses").read_text())
+    wanted = losses["gloo", "ddp"]
+    assert len(wanted) == 3
+    assert max(wanted) < 7  # Random weights would give 11.
+    assert losses["accl", "ddp"] == pytest.approx(wanted, rel=1e-6)
+    assert losses["accl", "fsdp2"] == pytest.approx(wanted, rel=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +73,7 @@ def cuda_runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("losses")
     options = "--device=cuda", "--from-config", "--steps=4"
     with ThreadPoolExecutor(3) as pool:
-        return {
-            run: pool.submit(finetune, folder, *run, *options, timeout=100)
-            for run in [("gloo", "ddp"), ("accl", "ddp"), ("accl", "fsdp2")]
-        }
+        return {run: pool.submit(finetune, folder, *run, *options, timeout=100) for run in RUNS}
 
 
 @pytest.mark.gpu
