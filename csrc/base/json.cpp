@@ -71,7 +71,7 @@ class JsonReader {
       }
     } else {
       json.kind = word();
-      json.text.assign(start, rest_.data());
+      json.text.assign(start, rest_.data() - start);
     }
     return json;
   }

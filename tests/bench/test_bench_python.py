@@ -42,7 +42,7 @@ def sweep_every_collective(me, library, api, store):
 
     if api == "torch":
         from accl.bench.libraries.torch_distributed import TorchDistributed
-    group = TorchDistributed(library, detect(), store) if api == "torch" else Accl()
+    group = TorchDistributed(library, detect(), store) if api == "torch" else Accl(None)
     wrong = {}
     for collective in COLLECTIVES:
         words = f"bench {collective} -r 1 -d float,uint16 -o sum,mulsum -b 8 -e 80K -f 100 -n 1"

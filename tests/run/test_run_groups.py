@@ -153,6 +153,9 @@ def monitor(me, start):
     if me.rank == 0:
         with pytest.raises(RuntimeError, match=r"ranks 1-2 did not make this call"):
             dist.monitored_barrier(group, timedelta(seconds=0.2), wait_all_ranks=True)
+        group.get_group_store().set("over", "")
+    else:  # Not in a call of ACCL's, where they would count as held up.
+        group.get_group_store().wait(["over"])
 
 
 def test_monitored_barrier_names_the_missing(run):

@@ -88,7 +88,8 @@ py::list list_candidates(py::handle target, const std::string& collective, py::h
   for (const Candidate& one : found) {
     listed.append(py::dict("algorithm"_a = one.algorithm, "seconds"_a = one.seconds,
                            "slice_bytes"_a = one.slice_bytes, "channels"_a = one.channels,
-                           "most_channels"_a = one.most_channels, "in_kernel"_a = one.in_kernel, "uses_tcp"_a = one.uses_tcp));
+                           "most_channels"_a = one.most_channels, "in_kernel"_a = one.in_kernel,
+                           "uses_tcp"_a = one.uses_tcp));
   }
   return listed;
 }

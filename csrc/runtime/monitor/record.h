@@ -34,7 +34,7 @@ struct RecordedCall {
   std::int32_t tag = 0;
   // A transfer's peer, or the rank that an unfinished collective was last waiting for.
   std::int16_t peer = -1;
-  CallKind kind{};
+  CallKind kind = CallKind::kSetUp;
   Lane lane = Lane::kHost;
   CallState state = CallState::kQueued;
   bool replayed = false;

@@ -51,7 +51,7 @@ std::string list_verdicts(const std::vector<GroupFacts>& groups) {
     for (const char letter : group.error.empty() ? group.verdict : "failed: " + group.error) {
       text += letter == '\n' ? "\n    " : std::string(1, letter);
     }
-    text += "\n";
+    text += '\n';
   }
   if (idle > kMostIdleGroupsListed) {
     text += concat("  and ", idle - kMostIdleGroupsListed, " more groups in which no rank waits\n");

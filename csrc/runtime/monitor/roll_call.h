@@ -33,6 +33,7 @@ class RollCall {
 
  private:
   // Health's notes start with small numbers.
+  // NOLINTNEXTLINE(performance-enum-size): as it travels.
   enum class Note : std::uint32_t { kAsk = 0x100, kCall, kStanding, kVerdict };
   struct Round {
     Clock::time_point started;
