@@ -57,6 +57,15 @@ plan::Plan registered_plan(const plan::Shape& shape, int ranks, int rank);
 // An all_reduce inside one host in which every rank sums everything.
 plan::Plan one_shot_plan(const plan::Shape& shape, int ranks, int rank);
 
+// An all_reduce or a reduce_scatter in one host's memory, in which ranks add to each share in turn.
+// It is chosen as a ring that is not flat.
+bool can_add_in_turn(const plan::Shape& shape, const plan::Topology& topology);
+plan::Plan in_turn_plan(const plan::Shape& shape, int ranks, int rank);
+plan::Load in_turn_load(const plan::Shape& shape, int ranks);
+inline bool adds_in_turn(const Choice& choice, const plan::Topology& topology) {
+  return choice.network == Network::kRing && !choice.flat && topology.host_count() == 1;
+}
+
 // Moves each block straight to the one rank that wants it: gather, scatter, all_to_all, barrier.
 plan::Plan exchange_plan(const plan::Shape& shape, const plan::Topology& topology, int rank);
 

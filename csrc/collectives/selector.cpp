@@ -95,6 +95,7 @@ plan::Load kernel_load(const Choice& choice, const plan::Shape& shape,
 
 plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::Topology& topology) {
   if (is_in_kernel(choice, topology)) return kernel_load(choice, shape, topology);
+  if (adds_in_turn(choice, topology)) return in_turn_load(shape, topology.size());
   if (is_exchange(shape.collective)) {
     return {.signals = 1,
             .hops = topology.host_count() > 1 ? 1.0 : 0.0,
@@ -154,6 +155,9 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
     add_kernel_choices(choices, shape.collective, topology);
     if (!shape.on_device)
       std::erase_if(choices, [](const Choice& c) { return c.inner == Inner::kDirect; });
+  }
+  if (!demand.rounds_each_hop && can_add_in_turn(shape, topology)) {
+    choices.push_back({.network = Network::kRing});
   }
   if (demand.needs_one_sum || (policy.deterministic && is_reduction(shape.collective))) {
     std::erase_if(choices, [&](const Choice& c) {
@@ -227,6 +231,7 @@ plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, 
     return moved_to_kernel(
         write_plan(with_device(shape, false), topology, rank, {.one_shot = choice.one_shot}));
   }
+  if (adds_in_turn(choice, topology)) return in_turn_plan(shape, topology.size(), rank);
   if (is_exchange(shape.collective)) return exchange_plan(shape, topology, rank);
   if (is_local_one_shot(choice, shape, topology))
     return one_shot_plan(shape, topology.size(), rank);
@@ -243,6 +248,7 @@ std::string describe(const Choice& choice, const plan::Shape& shape,
     text += choice.inner == Inner::kTrees ? ", with trees inside islands"
                                           : ", with peer access inside islands";
   }
+  if (adds_in_turn(choice, topology)) text += ", in turn";
   return choice.one_shot ? text + ", one shot" : text;
 }
 

@@ -29,6 +29,7 @@ std::string algorithm_name(const Choice& choice, const plan::Shape& shape,
   if (choice.inner != Inner::kHost && !topology.is_one_island()) {
     name += choice.inner == Inner::kTrees ? "+trees" : "+peer";
   }
+  if (adds_in_turn(choice, topology)) name += "+in_turn";
   return choice.one_shot ? name + "+one_shot" : name;
 }
 
@@ -39,7 +40,7 @@ bool is_algorithm_name(std::string_view name) {
   if (name.starts_with("flat:") || name.starts_with("hybrid:")) {
     return std::ranges::count(kNetworkNames, name.substr(name.find(':') + 1)) != 0;
   }
-  return name == "direct" || name == "cpu_reduce" || name == "ntrees";
+  return name == "direct" || name == "direct+in_turn" || name == "cpu_reduce" || name == "ntrees";
 }
 
 void Selector::set_rules(std::vector<Rule> rules) {

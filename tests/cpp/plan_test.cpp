@@ -165,6 +165,21 @@ TEST_CASE("a deterministic policy sums by rank, then by host, whatever ACCL_ALGO
   }
 }
 
+TEST_CASE("a host's ranks add large messages in turn, unless that would round more than once") {
+  const Topology host = Topology::uniform(1, 8);
+  for (const Collective collective : {Collective::kAllReduce, Collective::kReduceScatter}) {
+    const auto in_turn = [&](DataType type, std::size_t bytes) {
+      const Demand demand = Demand::of(collective, type, ReduceOp::kSum, 0, false);
+      return adds_in_turn(collect_bids(demand, host, bytes, {}).front().choice, host);
+    };
+    CHECK(in_turn(DataType::kFloat32, kMiB));
+    CHECK_FALSE(in_turn(DataType::kFloat32, kKiB));
+    CHECK_FALSE(in_turn(DataType::kBFloat16, kMiB));
+    CHECK(Plans(Topology::uniform(1, plan::kSignalChannels), {collective}, {Network::kRing})
+              .fault() == "");
+  }
+}
+
 TEST_CASE("an integer average adds all ranks in one step") {
   for (const Topology& topology : sample_topologies()) {
     const std::string one_step = by_rank_then_host(Topology::uniform(1, topology.size()));
