@@ -1,5 +1,7 @@
 #include "base/copy.h"
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 
@@ -18,50 +20,69 @@ constexpr std::size_t kLine = 64;
 constexpr std::size_t kLeastStreamed = 2 * kKiB;
 
 void copy_around_caches(std::byte* target, const std::byte* source, std::size_t bytes) {
-  for (; bytes >= kLine; bytes -= kLine, source += kLine, target += kLine) {
+  const std::size_t head = std::min(bytes, -reinterpret_cast<std::uintptr_t>(target) % kLine);
+  std::memcpy(target, source, head);
+  std::size_t at = head;
+  for (; at + kLine <= bytes; at += kLine) {
     for (std::size_t part = 0; part < kLine / sizeof(__m128i); ++part) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(target) + part,
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source) + part));
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + at) + part,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + at) + part));
     }
   }
   _mm_sfence();
-  std::memcpy(target, source, bytes);
+  std::memcpy(target + at, source + at, bytes - at);
 }
+
+// The CPU fetches only so far ahead in each run of addresses, so four runs keep more lines coming.
+void copy_in_quarters(std::byte* target, const std::byte* source, std::size_t bytes) {
+  constexpr std::size_t kStep = 2 * kLine;
+  const std::size_t quarter = round_down(bytes / 4, kStep);
+  for (std::size_t within = 0; within < quarter; within += kStep) {
+    for (std::size_t at = within; at < 4 * quarter; at += quarter) {
+      std::memcpy(target + at, source + at, kStep);
+    }
+  }
+  std::memcpy(target + (4 * quarter), source + (4 * quarter), bytes - (4 * quarter));
+}
+
+enum class Method : std::uint8_t { kPlain, kInQuarters, kAroundCaches };
 
 // Each period starts by timing a few copies of each kind.
 class Trial {
  public:
-  bool is_timing() const { return turn_ < 2 * kTimed; }
-  bool streams() const { return is_timing() ? turn_ >= kTimed : streams_; }
+  bool is_timing() const { return turn_ < kMethods * kTimed; }
+  Method method() const { return is_timing() ? static_cast<Method>(turn_ / kTimed) : best_; }
 
   void record(std::size_t bytes, Clock::duration time) {
-    Score& score = turn_ < kTimed ? cached_ : streamed_;
+    Score& score = scores_[turn_ / kTimed];
     score.bytes += static_cast<double>(bytes);
     score.seconds += to_seconds(time);
   }
 
   void next() {
-    // Streaming also slows the reader, which the writer's clock does not show.
-    constexpr double kMargin = 2;
-    if (++turn_ == 2 * kTimed) {
-      streams_ = cached_.seconds * streamed_.bytes > kMargin * streamed_.seconds * cached_.bytes;
-      cached_ = streamed_ = {};
+    if (++turn_ == kMethods * kTimed) {
+      // Streaming also slows the reader, which the writer's clock does not show.
+      const std::array costs{scores_[0].cost(), scores_[1].cost(), 2 * scores_[2].cost()};
+      best_ = static_cast<Method>(std::ranges::min_element(costs) - costs.begin());
+      scores_ = {};
     }
     turn_ %= kPeriod;
   }
 
  private:
+  static constexpr unsigned kMethods = 3;
   static constexpr unsigned kTimed = 4;
   static constexpr unsigned kPeriod = 512;
   struct Score {
     double bytes = 0;
     double seconds = 0;
+
+    double cost() const { return seconds / bytes; }
   };
 
   unsigned turn_ = kPeriod - 64;  // The first copies fault their pages in, and would mislead.
-  bool streams_ = false;
-  Score cached_;
-  Score streamed_;
+  Method best_ = Method::kPlain;
+  std::array<Score, kMethods> scores_;
 };
 
 }  // namespace
@@ -69,11 +90,13 @@ class Trial {
 
 void copy_for_peer(std::byte* target, const std::byte* source, std::size_t bytes) {
 #ifdef __x86_64__
-  if (bytes >= kLeastStreamed && reinterpret_cast<std::uintptr_t>(target) % kLine == 0) {
+  if (bytes >= kLeastStreamed) {
     thread_local Trial trial;
     const Clock::time_point start = trial.is_timing() ? Clock::now() : Clock::time_point();
-    if (trial.streams()) {
+    if (trial.method() == Method::kAroundCaches) {
       copy_around_caches(target, source, bytes);
+    } else if (trial.method() == Method::kInQuarters) {
+      copy_in_quarters(target, source, bytes);
     } else {
       std::memcpy(target, source, bytes);
     }
@@ -82,6 +105,16 @@ void copy_for_peer(std::byte* target, const std::byte* source, std::size_t bytes
       trial.record(bytes, Clock::now() - start);
     }
     trial.next();
+    return;
+  }
+#endif
+  if (bytes != 0) std::memcpy(target, source, bytes);
+}
+
+void copy_to_memory(std::byte* target, const std::byte* source, std::size_t bytes) {
+#ifdef __x86_64__
+  if (bytes >= kLeastStreamed) {
+    copy_around_caches(target, source, bytes);
     return;
   }
 #endif

@@ -80,9 +80,17 @@ void fold(const Task& shared) {
   if constexpr (Format::kParts <= 2) {
     constexpr int kVectors = 4;
     constexpr std::size_t kBlock = kVectors * kVectorBytes;
-    for (; offset + kBlock <= task.bytes; offset += kBlock) {
-      fold_block<Format, kOp, kVectors>(task, task.output + offset,
-                                        [&](std::size_t i) { return task.inputs[i] + offset; });
+    // The CPU fetches only so far ahead in each run of addresses. With few inputs, working on four
+    // parts of each in turn keeps more lines coming.
+    constexpr std::size_t kLeastInParts = 16384;
+    const std::size_t parts = task.input_count <= 2 && task.bytes >= kLeastInParts ? 4 : 1;
+    const std::size_t part = task.bytes / (parts * kBlock) * kBlock;
+    offset = parts * part;
+    for (std::size_t within = 0; within < part; within += kBlock) {
+      for (std::size_t at = within; at < offset; at += part) {
+        fold_block<Format, kOp, kVectors>(task, task.output + at,
+                                          [&](std::size_t i) { return task.inputs[i] + at; });
+      }
     }
   }
 

@@ -5,11 +5,26 @@
 #include <vector>
 
 #include "base/copy.h"
+#include "base/types.h"
 #include "reduce/reduce.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
 
 namespace accl::runtime {
+namespace {
+
+// Whether an output's lines would have to come from memory, only to be overwritten and evicted.
+bool is_output_cold(const Call& call, int ranks) {
+  constexpr std::size_t kBeyondCaches = 8 * kMiB;
+  const Collective collective = call.signature.collective;
+  const bool has_all_blocks =
+      collective == Collective::kAllGather || collective == Collective::kGather || call.uneven();
+  if (call.block_bytes * (has_all_blocks ? ranks : 1) < kBeyondCaches) return false;
+  return !call.in_place &&
+         !(is_reduction(collective) && call.input[0].data() == call.output[0].data());
+}
+
+}  // namespace
 
 void compute(const Group& group, const Call& call, const Layout& layout, const plan::Step& step,
              std::uint32_t slice, std::size_t bytes) {
@@ -32,6 +47,8 @@ void compute(const Group& group, const Call& call, const Layout& layout, const p
                           group.local_ranks().size() > 1;
     if (for_peer) {
       copy_for_peer(target.data(), source, target.size());
+    } else if (step.target.space == plan::Space::kOutput && is_output_cold(call, group.size())) {
+      copy_to_memory(target.data(), source, target.size());
     } else {
       std::memcpy(target.data(), source, target.size());
     }

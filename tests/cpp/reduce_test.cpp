@@ -56,6 +56,23 @@ Bytes awkward_bytes(std::mt19937& random, std::size_t size) {
 
 }  // namespace
 
+TEST_CASE("reduce: a long sum of two inputs, which goes in parts, adds each element once") {
+  for (const Simd simd : available_simd()) {
+    for (const std::size_t count : {4096, 4097, 5000, 8191}) {
+      std::vector<std::uint32_t> total(count + 1);
+      std::vector<std::uint32_t> term(count + 1);
+      std::vector<std::uint32_t> wanted(count + 1);
+      for (std::uint32_t index = 0; index < count; ++index) {
+        wanted[index] = (total[index] = index) + (term[index] = 1 + (index << 16));
+      }
+      auto* output = reinterpret_cast<std::byte*>(total.data());
+      const std::vector<const std::byte*> inputs{output, reinterpret_cast<std::byte*>(term.data())};
+      accl::reduce::combine({DataType::kUInt32, ReduceOp::kSum, inputs, output, count}, simd);
+      CHECK(total == wanted);
+    }
+  }
+}
+
 TEST_CASE("reduce: instruction sets agree, in place and unaligned, and stay within the output") {
   std::mt19937 random(1);
   for (int t = 0; t < accl::kDataTypeCount; ++t) {
