@@ -62,6 +62,12 @@ void DeviceQueue::fail(Group& group) {
   }
 }
 
+bool DeviceQueue::awaits_rank() const {
+  const Operation* running =
+      current_ == 0 ? nullptr : jobs_.at(current_).group->running(Lane::kDevice);
+  return running != nullptr && running->awaited().rank >= 0;
+}
+
 bool DeviceQueue::holds(const Group& group) const {
   return std::ranges::any_of(std::views::values(jobs_),
                              [&](const DeviceJob& job) { return job.group.get() == &group; });

@@ -40,6 +40,8 @@ class DeviceQueue {
   void fail(Group& group);
   bool advance();
 
+  // Whether the running call waits for another rank.
+  bool awaits_rank() const;
   bool holds(const Group& group) const;
   bool may_start(const Group& group) const;
   bool is_unfinished(const Group& group) const;
