@@ -45,6 +45,8 @@ class Comparison:
             yield f"#   wire: {rate * 8e-9:g} Gbit/s a host; % is the limit over the library's time"
         if self.options.netns:
             yield "#   sent: bytes on the hosts' interfaces over the least possible"
+        if self.options.cublas:
+            yield "#   matmul: the share of its speed that a matrix product keeps beside the calls"
         places = range(len(self.options.trials))
         rows = [self._cells(i) for half in HALVES for i in places if self._half(i) == half]
         cells = [list(rows[0]), *([row[title] for title in rows[0]] for row in rows)]
@@ -94,6 +96,7 @@ class Comparison:
             "iterations": result.iterations,
             "repeats": [seconds * 1e6 for seconds in result.repeats],
             "sent_over_least": self._sent(run, index),
+            "matmul_share": result.matmul,
         }
         if run is self.runs[0]:
             limits = self._limits(index, run)
@@ -131,6 +134,9 @@ class Comparison:
         if self.options.netns:
             for library, run in quickest.items():
                 cells[f"{library}-sent"] = text_of(self._sent(run, index), "{:.3f}")
+        for run in self.runs if self.options.cublas else ():
+            share = run.results[index].matmul if index in run.results else None
+            cells[f"{self._label(run)}-matmul"] = text_of(share, "{:.1%}")
         return cells
 
     def _limits(self, index: int, run: Run) -> dict[str, float | None]:

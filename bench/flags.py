@@ -41,6 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=seconds, metavar="S", help="instead of -n: how long a repeat should last")
     add("--only", choices=("in-place", "out-of-place"), help="skip the other half of the table")
     add("--compression", choices=COMPRESSIONS, help="what ACCL sends float32 as, between hosts")
+    add("--matmul", action="store_true", help="run a matrix product meanwhile, and give its speed")
     add("--plot", type=picture, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
     add = parser.add_argument_group("peers and limits").add_argument

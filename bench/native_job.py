@@ -51,7 +51,7 @@ class Job:
             POISON,
         )
         yield (self.library == "accl" and options.compression) or "none"
-        yield from (self.p2p_transport, patterns)
+        yield from (self.p2p_transport, options.cublas or "", patterns)
 
         spaces = [str(netns.path_of(name)) for name in options.netns] or [""]
         yield len(spaces)

@@ -1,6 +1,7 @@
 """A sweep as a whole: its ranks, its trials, and the flags that cannot go together."""
 
 import argparse
+import ctypes.util
 import functools
 import importlib.util
 import shutil
@@ -46,6 +47,7 @@ class Options:
     nccl_lib: Path | None
     no_peer_access: bool
     registered: bool
+    cublas: str | None  # For --matmul.
     netns: tuple[str, ...]
     wire_rate: float | None
     json_file: Path | None
@@ -91,6 +93,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
     refuse(flags.iters and flags.seconds, "give -n or --seconds, not both")
     roots = range(ranks) if flags.root is None else (flags.root,)
     refuse(roots[-1] >= ranks, f"-r {flags.root}: the ranks are 0 to {ranks - 1}")
+    refuse(flags.matmul and device == "cpu", "--matmul needs --device cuda")
     options = Options(
         collective=collective,
         sizes=(0,) if collective == "barrier" else _sizes(flags),
@@ -116,6 +119,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         nccl_lib=flags.nccl_lib,
         no_peer_access=flags.no_peer_access,
         registered=bool(flags.local_register),
+        cublas=_find_cublas() if flags.matmul else None,
         netns=flags.netns,
         wire_rate=flags.wire_rate,
         json_file=flags.output_file,
@@ -142,6 +146,16 @@ def _sizes(flags: argparse.Namespace) -> tuple[int, ...]:
     step = flags.stepbytes or 1 << 20
     refuse((last - first) // step >= MOST_SIZES, f"over {MOST_SIZES} sizes: raise -i, or use -f")
     return tuple(range(first, last + 1, step))
+
+
+def _find_cublas() -> str:
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels and wheels.submodule_search_locations) or ():
+        for file in sorted(Path(folder).glob("*/lib/libcublas.so.*")):
+            return str(file)
+    found = ctypes.util.find_library("cublas")
+    refuse(not found, "--matmul needs cuBLAS, from the CUDA toolkit or the nvidia-cublas wheel")
+    return str(found)
 
 
 def _check_sweep(options: Options) -> None:

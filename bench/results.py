@@ -13,6 +13,7 @@ class Result:
     iterations: int
     wrong: int  # Elements, over all ranks and checked calls.
     sent: float  # Bytes for one call, over all hosts' interfaces.
+    matmul: float | None = None  # The share of its speed that a matrix product kept meanwhile.
 
     @property
     def seconds(self) -> float:
@@ -36,5 +37,9 @@ class Run:
         self.version = record.get("version", self.version)
         if "trial" in record:
             self.results[record["trial"]] = Result(
-                record["seconds"], record["iterations"], int(record["wrong"]), record["sent"]
+                record["seconds"],
+                record["iterations"],
+                int(record["wrong"]),
+                record["sent"],
+                record.get("matmul") or None,
             )

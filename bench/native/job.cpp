@@ -106,6 +106,7 @@ Job read_job(const std::string& path) try {
       job.graph_launches >> job.registered >> job.period >> job.guard >> job.poison;
   job.compression = named<Compression>(in, kCompressionCount);
   in >> job.p2p_transport;
+  job.cublas = text(in);
   job.patterns = read_bytes(text(in));
   job.hosts = list(in, read_host);
   job.seats = list(in, read_seat);

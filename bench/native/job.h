@@ -86,6 +86,7 @@ struct Job {
   int poison = 0;
   Compression compression = Compression::kNone;
   std::size_t p2p_transport = 0;  // If not 0, the symbol's address: NCCL is denied peer access.
+  std::string cublas;  // If set, the library for a matrix product to run beside the timed calls.
   std::vector<std::byte> patterns;
   std::vector<Host> hosts;
   std::vector<Seat> seats;  // One for each thread.

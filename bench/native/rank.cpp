@@ -23,6 +23,9 @@ Rank::Rank(const Job& job, int thread, Team& team, const Connect& connect)
       team_(team),
       device_(make_device(job.seats[thread].gpu)),
       workspace_(job, thread, *device_),
+      matmul_(thread == 0 && !job.cublas.empty()
+                  ? std::make_unique<Matmul>(job.cublas, job.seats[thread].gpu)
+                  : nullptr),
       library_(connect(team, thread)) {
   if (job.registered) {
     for (const Buffer& buffer : workspace_.allocations()) library_->register_buffer(buffer);
@@ -44,9 +47,18 @@ void Rank::measure(const Trial& trial) {
 
   std::vector<double> seconds;
   const double sent_before = bytes_sent_by_hosts();
-  for (int repeat = 0; repeat < job_.repeats; ++repeat) {
-    seconds.push_back(time(action, times) / calls);
-    if (thread_ == 0) Record().send();
+  const auto repeat_all = [&] {
+    for (int repeat = 0; repeat < job_.repeats; ++repeat) {
+      seconds.push_back(time(action, times) / calls);
+      if (thread_ == 0) Record().send();
+    }
+  };
+  double matmul_share = 0;
+  if (matmul_) {
+    const double alone = matmul_->rate_alone();
+    matmul_share = matmul_->rate_during(repeat_all) / alone;
+  } else {
+    repeat_all();
   }
   const double sent = (bytes_sent_by_hosts() - sent_before) / (calls * job_.repeats);
   const double wrong = check(trial, call);
@@ -57,6 +69,7 @@ void Rank::measure(const Trial& trial) {
       .add("iterations", iterations)
       .add("wrong", wrong)
       .add("sent", sent)
+      .add("matmul", matmul_share)
       .send();
 }
 

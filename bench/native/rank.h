@@ -6,6 +6,7 @@
 #include "device.h"
 #include "job.h"
 #include "library.h"
+#include "matmul.h"
 #include "team.h"
 #include "workspace.h"
 
@@ -36,6 +37,7 @@ class Rank {
   Team& team_;
   std::unique_ptr<Device> device_;
   Workspace workspace_;
+  std::unique_ptr<Matmul> matmul_;  // On the first thread, if the job asks for it.
   std::unique_ptr<Library> library_;
   std::size_t shift_ = 0;
 };

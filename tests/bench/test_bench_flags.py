@@ -24,6 +24,7 @@ def test_defaults_and_spellings_are_those_of_nccl_tests():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("all_reduce --matmul", "--matmul needs --device cuda"),
         ("all_reduce -b 12Q", "not a size"),
         ("all_reduce -b 2M -e 1M", "is above -e"),
         ("all_reduce -b 0 -f 2", "-f needs -b above 0"),

@@ -63,3 +63,11 @@ def test_every_type_and_op_on_a_gpu(bench):
     report = bench("all_reduce -g 3 -d all -o all -b 2K -e 2M -f 1024 -n 1 -T 15")
     report.assert_right(rows=144)
     assert all(half["pcie_limit"] > 0 for half in report.halves)
+
+
+@pytest.mark.gpu
+def test_a_matrix_product_runs_beside_the_calls(bench):
+    report = bench("all_reduce -g 2 --no-peer-access --matmul -n 5 -T 60")
+    report.assert_right(rows=1)
+    assert report.halves[0]["matmul_share"] > 0
+    assert "accl-matmul" in report.out
