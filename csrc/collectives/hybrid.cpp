@@ -90,6 +90,7 @@ class Hybrid {
     islands_.finish();
     plan::Plan plan = builder_.finish(!is_rooted(shape_.collective));
     plan.passes_cells_on = passes_back();
+    plan.has_kernel_steps = choice_.inner != Inner::kHost;
     return plan;
   }
 

@@ -44,6 +44,7 @@ Device open_device(int ordinal) {
   CUmodule module = nullptr;
   check(cu.cuModuleLoadData(&module, &accl_kernel_image), "load ACCL's kernels for this GPU");
   for (const auto& [name, kernel] : {std::pair{"accl_relay", &device.relay},
+                                     {"accl_long_relay", &device.long_relay},
                                      {"accl_plan", &device.plan},
                                      {"accl_store", &device.store}}) {
     check(cu.cuModuleGetFunction(kernel, module, name), "find ACCL's kernel");

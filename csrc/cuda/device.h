@@ -22,6 +22,7 @@ struct Device {
   CUdevice handle = 0;
   CUcontext context = nullptr;
   CUfunction relay = nullptr;
+  CUfunction long_relay = nullptr;
   CUfunction plan = nullptr;
   CUfunction store = nullptr;
   GpuFacts facts;

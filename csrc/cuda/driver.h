@@ -21,7 +21,8 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuUserObjectCreate) X(cuCtxEnablePeerAccess) X(cuDeviceGetAttribute) \
   X(cuDeviceGetByPCIBusId) X(cuDeviceGetP2PAttribute) X(cuDeviceGetPCIBusId) \
   X(cuIpcCloseMemHandle) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuMemAlloc) X(cuMemFree) \
-  X(cuMemGetAddressRange) X(cuMemsetD8Async) X(cuStreamQuery) X(cuStreamSynchronize)
+  X(cuMemGetAddressRange) X(cuMemsetD8Async) X(cuStreamQuery) X(cuStreamSynchronize) \
+  X(cuMemcpy2DAsync)
 // clang-format on
 
 struct Driver {

@@ -8,35 +8,11 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "cuda/copies.h"
 #include "cuda/device.h"
-#include "cuda/relay_kernel.h"
 
 namespace accl::cuda {
 namespace {
-
-// Above this, in either direction, copy engines beat the kernel's one block.
-constexpr std::size_t kMostRelayBytes = 512 * kKiB;
-
-std::uint64_t raw(const void* address) { return reinterpret_cast<std::uint64_t>(address); }
-
-bool fits_relay(const std::vector<Copy>& copies) {
-  std::size_t bytes = 0;
-  for (const Copy& copy : copies) bytes += copy.bytes;
-  return copies.size() <= kMostRelayCopies && bytes <= kMostRelayBytes;
-}
-
-void enqueue_copies(const std::vector<Copy>& copies, CUstream stream) {
-  const Driver& cu = driver();
-  for (const auto& [way, target, source, bytes] : copies) {
-    if (way == Copy::Way::kToHost) {
-      check(cu.cuMemcpyDtoHAsync(target, raw(source), bytes, stream), "copy from a GPU buffer");
-    } else if (way == Copy::Way::kToDevice) {
-      check(cu.cuMemcpyHtoDAsync(raw(target), source, bytes, stream), "copy to a GPU buffer");
-    } else {
-      check(cu.cuMemcpyDtoDAsync(raw(target), raw(source), bytes, stream), "copy a GPU buffer");
-    }
-  }
-}
 
 class StreamFeeder final : public Feeder {
  public:
@@ -220,14 +196,7 @@ class StreamFeeder final : public Feeder {
       launch_plan(*program.alone, stream);
       return;
     }
-    if (program.slices == 1 && program.may_spin) {
-      const SliceCopies& copies = copies_of(program, 0);
-      if (!copies.out_kernel && !copies.in_kernel && fits_relay(copies.out) &&
-          fits_relay(copies.in)) {
-        launch_relay(program.call, copies, stream);
-        return;
-      }
-    }
+    if (try_relay(program, stream)) return;
     apply(stream,
           {wait(gates_.holder, 0, CU_STREAM_WAIT_VALUE_EQ), write(gates_.holder, program.call)});
     if (program.slices == 1) {
@@ -283,20 +252,15 @@ class StreamFeeder final : public Feeder {
     launch(lane_->device->plan, kernel.blocks, kPlanThreads, &kernel.arguments, stream);
   }
 
-  void launch_relay(std::uint32_t call, const SliceCopies& copies, CUstream stream) {
-    RelayArguments arguments{.gates = reinterpret_cast<Gates*>(mapped(&gates_)),
-                             .call = call,
-                             .patience_ns = patience_ns()};
-    const auto describe = [&](const std::vector<Copy>& list, RelayBatch& batch) {
-      for (const auto& [way, target, source, bytes] : list) {
-        batch.copies[batch.count++] = {way == Copy::Way::kToHost ? mapped(target) : raw(target),
-                                       way == Copy::Way::kToDevice ? mapped(source) : raw(source),
-                                       bytes};
-      }
-    };
-    describe(copies.out, arguments.out);
-    describe(copies.in, arguments.in);
-    launch(lane_->device->relay, 1, kRelayThreads, &arguments, stream);
+  // One kernel may do all the copies if no slice has to wait for a slot.
+  bool try_relay(const Program& program, CUstream stream) {
+    if (!program.may_spin || program.slices > program.depth) return false;
+    relay_.begin(gates_, program.call, patience_ns());
+    for (std::uint32_t slice = 0; slice < program.slices; ++slice) {
+      if (!relay_.add(copies_of(program, slice))) return false;
+    }
+    relay_.launch(*lane_->device, stream);
+    return true;
   }
 
   Gates& gates_;
@@ -305,6 +269,7 @@ class StreamFeeder final : public Feeder {
   Lane* lane_ = nullptr;
   std::unique_ptr<PeerMemory> peer_memory_;
   SliceCopies copies_;
+  Relay relay_{[this](const void* address) { return mapped(address); }};
   std::uint32_t enqueued_ = 0;  // Counts what Gates::ended does.
   std::pair<Lane*, unsigned long long> last_stream_;
   std::shared_ptr<int> graphs_ = std::make_shared<int>();  // Each live captured call holds a copy.

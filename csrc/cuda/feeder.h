@@ -16,6 +16,10 @@
 
 namespace accl::cuda {
 
+// Up to this much each way, one block of a kernel does a call's copies. Above, copy engines do as
+// well, and leave the multiprocessors to others.
+inline constexpr std::size_t kMostRelayBytes = std::size_t{8} << 20;
+
 struct Copy {
   enum class Way : std::uint8_t { kToHost, kToDevice, kOnDevice };
 
@@ -23,6 +27,8 @@ struct Copy {
   std::byte* target = nullptr;
   const std::byte* source = nullptr;
   std::size_t bytes = 0;
+  bool shares_buffers =
+      false;  // Both ends lie in the same allocations as those of the copy before.
 };
 
 struct Launch {

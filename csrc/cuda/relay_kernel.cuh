@@ -1,6 +1,6 @@
-// The one-kernel path: one block copies a small call's input to its slot, waits for the CPU, and
-// copies the result back. It replaces six stream operations, each of which costs as much to
-// enqueue.
+// The one-kernel path: one block copies a call's input to its slots, waits for the CPU, and copies
+// the result back. It replaces at least six stream operations a slice, each of which costs as much
+// to enqueue.
 
 #pragma once
 
@@ -10,34 +10,12 @@
 namespace accl::cuda {
 namespace {
 
-// The CPU opens every gate even when a call fails. The bound is for a CPU side that has stopped,
-// and ends in a fault, never in a wrong result.
-__device__ void await(const volatile std::uint32_t& word, std::uint32_t value,
-                      std::uint64_t patience_ns) {
-  if (threadIdx.x == 0) {
-    const std::uint64_t start = now_ns();
-    while (word != value) {
-      if (now_ns() > start + patience_ns) __trap();
-    }
-    __threadfence_system();
-  }
-  __syncthreads();
-}
-
-__device__ void publish(volatile std::uint32_t& word) {
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    __threadfence_system();
-    word = 1;
-  }
-}
-
 // Copies whole Words among `threads` threads, and returns the bytes that they cover. Several loads
 // are in flight before the first store, to hide the bus's latency.
 template <typename Word>
 __device__ std::uint32_t copy_words(const RelayCopy& copy, std::uint32_t from, unsigned thread,
                                     unsigned threads) {
-  constexpr unsigned kDepth = 4;
+  constexpr unsigned kDepth = 6;
   const auto* source = reinterpret_cast<const Word*>(copy.source + from);
   auto* target = reinterpret_cast<Word*>(copy.target + from);
   const unsigned count = (static_cast<std::uint32_t>(copy.bytes) - from) / sizeof(Word);
@@ -56,32 +34,86 @@ __device__ std::uint32_t copy_words(const RelayCopy& copy, std::uint32_t from, u
   return from + count * sizeof(Word);
 }
 
-// Each copy has its own warps, so that small ones wait for the bus together.
-__device__ void run(const RelayBatch& batch) {
-  if (batch.count == 0) return;
-  const unsigned threads = kRelayThreads / 32 / static_cast<unsigned>(batch.count) * 32;
-  if (threadIdx.x / threads >= batch.count) return;
-  const RelayCopy copy = batch.copies[threadIdx.x / threads];
-  const unsigned thread = threadIdx.x % threads;
-  const std::uint64_t alignment = copy.source | copy.target;
-  std::uint32_t done = 0;
-  if (alignment % 16 == 0) done = copy_words<uint4>(copy, done, thread, threads);
-  if (alignment % 4 == 0) done = copy_words<unsigned>(copy, done, thread, threads);
-  copy_words<unsigned char>(copy, done, thread, threads);
+// The warps that copy one way. All of their threads call each method.
+struct Porters {
+  unsigned thread;
+  unsigned threads;
+  unsigned barrier;
+
+  __device__ void meet() const {
+    asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+  }
+
+  // The CPU opens every gate even when a call fails. The bound is for a CPU side that has stopped,
+  // and ends in a fault, never in a wrong result.
+  template <typename Open>
+  __device__ void await(std::uint64_t patience_ns, const Open& is_open) const {
+    if (thread == 0) {
+      const std::uint64_t start = now_ns();
+      while (!is_open()) {
+        if (now_ns() > start + patience_ns) __trap();
+      }
+      __threadfence_system();
+    }
+    meet();
+  }
+
+  // Each copy has its own warps, so that small ones wait for the bus together.
+  __device__ void copy(const RelayCopy* batch, unsigned count) const {
+    if (count == 0) return;
+    const unsigned each = threads / kWarp / count * kWarp;
+    if (thread / each >= count) return;
+    const RelayCopy own = batch[thread / each];
+    const std::uint64_t alignment = own.source | own.target;
+    std::uint32_t done = 0;
+    if (alignment % 16 == 0) done = copy_words<uint4>(own, done, thread % each, each);
+    if (alignment % 4 == 0) done = copy_words<unsigned>(own, done, thread % each, each);
+    copy_words<unsigned char>(own, done, thread % each, each);
+  }
+
+  __device__ void publish(volatile std::uint32_t& word, std::uint32_t slices) const {
+    meet();
+    if (thread == 0) {
+      __threadfence_system();
+      word = slices;
+    }
+  }
+};
+
+__device__ __forceinline__ void relay(const RelayCall& call, const RelayCopy* copies) {
+  volatile Gates& gates = *call.gates;
+  Porters porters{threadIdx.x, kRelayThreads, 0};
+  porters.await(call.patience_ns, [&] { return gates.holder == 0; });
+  if (threadIdx.x == 0) gates.holder = call.number;
+
+  // With several slices, half of the block copies out while the other half copies in.
+  unsigned batch = 0;
+  unsigned stride = 1;
+  if (call.slices > 1) {
+    constexpr unsigned kHalf = kRelayThreads / 2;
+    batch = threadIdx.x / kHalf;
+    stride = 2;
+    porters = {threadIdx.x % kHalf, kHalf, 1 + batch};
+  }
+  for (; batch < 2 * call.slices; batch += stride) {
+    const bool comes_in = batch % 2 != 0;
+    const std::uint32_t slice = batch / 2;
+    if (comes_in) porters.await(call.patience_ns, [&] { return gates.may_copy_in > slice; });
+    porters.copy(copies + call.starts[batch], call.starts[batch + 1] - call.starts[batch]);
+    porters.publish(comes_in ? gates.copied_in : gates.copied_out, slice + 1);
+  }
 }
 
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kRelayThreads)
-    accl_relay(const __grid_constant__ RelayArguments arguments) {
-  volatile Gates& gates = *arguments.gates;
-  await(gates.holder, 0, arguments.patience_ns);
-  if (threadIdx.x == 0) gates.holder = arguments.call;
-  run(arguments.out);
-  publish(gates.copied_out);
-  await(gates.may_copy_in, 1, arguments.patience_ns);
-  run(arguments.in);
-  publish(gates.copied_in);
+    accl_relay(const __grid_constant__ RelayArguments<kFewRelayCopies> arguments) {
+  relay(arguments.call, arguments.copies);
+}
+
+extern "C" __global__ void __launch_bounds__(kRelayThreads)
+    accl_long_relay(const __grid_constant__ RelayArguments<kMostRelayCopies> arguments) {
+  relay(arguments.call, arguments.copies);
 }
 
 }  // namespace accl::cuda

@@ -7,7 +7,11 @@
 namespace accl::cuda {
 
 inline constexpr int kRelayThreads = 1024;
-inline constexpr int kMostRelayCopies = 16;
+inline constexpr int kMostRelaySlices = 8;
+inline constexpr int kMostRelayBatch = 16;  // Copies of one slice, one way.
+// A launch pays for the size of its arguments, so a call with few copies has a kernel of its own.
+inline constexpr int kFewRelayCopies = 18;
+inline constexpr int kMostRelayCopies = 160;
 
 struct RelayCopy {
   std::uint64_t target;
@@ -15,18 +19,19 @@ struct RelayCopy {
   std::uint64_t bytes;
 };
 
-struct RelayBatch {
-  std::uint64_t count;
-  RelayCopy copies[kMostRelayCopies];
+struct RelayCall {
+  Gates* gates;
+  std::uint64_t patience_ns;
+  std::uint32_t number;
+  std::uint32_t slices;  // Each has a slot of its own.
+  // Batch 2s goes out for slice s, and batch 2s + 1 comes in. This is where each starts.
+  std::uint8_t starts[(2 * kMostRelaySlices) + 1];
 };
 
-// A whole call of one slice.
+template <int kCopies>
 struct RelayArguments {
-  Gates* gates;
-  std::uint32_t call;
-  std::uint64_t patience_ns;
-  RelayBatch out;
-  RelayBatch in;
+  RelayCall call;
+  RelayCopy copies[kCopies];
 };
 
 }  // namespace accl::cuda

@@ -136,6 +136,8 @@ struct Plan {
   // Whether whoever reads a cell writes it next. Its lines then move from cache to cache, and never
   // have to be taken back from a reader.
   bool passes_cells_on = false;
+  // Whether any rank of the group has steps for a kernel.
+  bool has_kernel_steps = false;
   // Whether one kernel runs every step, so that the CPU has none.
   bool in_kernel = false;
 

@@ -196,7 +196,10 @@ bool Executor::retire() {
     return false;
   }
   cuda::Gates& gates = group_.endpoint().gates();
-  if (on_device_ && read_gate(gates.copied_in) <= retired_) return false;
+  // A stream counts its slices out even if it has nothing to copy, and must not after the reset.
+  if (on_device_ && std::min(read_gate(gates.copied_out), read_gate(gates.copied_in)) <= retired_) {
+    return false;
+  }
   const bool last = retired_ + 1 == layout_->slicing().slices;
   if (last && !(agreement_->agreed() && slots_are_sound())) return false;
   ++retired_;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
 
 #include "base/narrow.h"
 #include "runtime/group.h"
@@ -16,6 +18,7 @@ constexpr std::uint32_t kLargeSlots = 8;
 constexpr std::size_t kBoardChunk = 64 * kKiB;
 // The bytes that move in the fixed time of a slice: its stream operations, or its messages.
 constexpr std::size_t kDeviceSliceCost = 256 * kKiB;
+constexpr std::size_t kRelaySliceCost = 64 * kKiB;
 constexpr std::size_t kNetworkSliceCost = 32 * kKiB;
 
 bool crosses_hosts(const Group& group) { return group.topology().host_count() > 1; }
@@ -31,6 +34,18 @@ std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
       std::max(1.0, std::round(std::sqrt(in_slot / static_cast<double>(bytes_per_fixed_cost))));
   return std::max<std::size_t>(
       1, divide_up(call.block_bytes, plan.chunks * static_cast<std::size_t>(slices)));
+}
+
+// A slice costs less where one kernel copies them all, which it can while each has a slot.
+std::size_t device_chunk(const Call& call) {
+  const plan::Plan& plan = *call.plan;
+  const std::size_t for_copy_engines = balanced_chunk(call, kDeviceSliceCost);
+  if (call.uneven() || plan.has_kernel_steps ||
+      call.block_bytes / plan.chunks * plan.cells > cuda::kMostRelayBytes) {
+    return for_copy_engines;
+  }
+  return std::max(balanced_chunk(call, kRelaySliceCost),
+                  divide_up(call.block_bytes, plan.chunks * std::size_t{kLargeSlots}));
 }
 
 std::uint32_t depth_for(const Call& call, Staging staging) {
@@ -56,7 +71,8 @@ plan::SlotBudget budget_for(const Group& group, const Call& call, Staging stagin
     const bool pinned = staging == Staging::kDeviceRing;
     budget.slot_bytes = round_down(
         (pinned ? Arena::kDeviceRingBytes : Arena::kPoolBytes) / slots_for(call, staging), kPage);
-    budget.wanted_chunk_bytes = balanced_chunk(call, pinned ? kDeviceSliceCost : kNetworkSliceCost);
+    budget.wanted_chunk_bytes =
+        pinned ? device_chunk(call) : balanced_chunk(call, kNetworkSliceCost);
   }
   if (call.knobs.slice_bytes != 0) {
     budget.wanted_chunk_bytes = divide_up(call.knobs.slice_bytes, call.plan->chunks);
@@ -125,16 +141,22 @@ std::span<std::byte> Layout::stored(const plan::Ref& ref, std::size_t bytes,
 
 void Layout::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {
   using Way = cuda::Copy::Way;
+  std::optional<std::pair<Way, int>> last;  // The way and the slot of the copy before.
   for (const plan::Step& step : call_.plan->steps) {
     const bool goes_in = step.engine == plan::Engine::kToDevice;
     if (!goes_in && step.engine != plan::Engine::kFromDevice) continue;
     cuda::Copy copy{.way = Way::kToDevice, .bytes = length(step.extent, slice)};
     if (copy.bytes == 0) continue;
     copy.target = address(step.target, slice);
-    copy.source = address(call_.plan->sources_of(step).front(), slice);
+    const plan::Ref& source = call_.plan->sources_of(step).front();
+    copy.source = address(source, slice);
     if (!goes_in)
       copy.way = step.target.space == plan::Space::kSlot ? Way::kToHost : Way::kOnDevice;
-    if (copy.target != copy.source) (goes_in ? copies.in : copies.out).push_back(copy);
+    if (copy.target == copy.source) continue;
+    const std::pair ends(copy.way, (goes_in ? source : step.target).index);
+    copy.shares_buffers = std::exchange(last, ends) == ends && copy.way != Way::kOnDevice &&
+                          (goes_in ? call_.output : call_.input).listed().empty();
+    (goes_in ? copies.in : copies.out).push_back(copy);
   }
 }
 

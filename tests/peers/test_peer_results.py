@@ -46,6 +46,21 @@ def test_the_same_plans_run_on_host_memory(seated, name):
     assert re.search(r"all_reduce from \d+ bytes uses (ntrees|.* trees inside islands)", log), log
 
 
+def cross_the_limits_of_the_relay(comm, place):
+    """One kernel copies up to 8 MiB each way. Beyond that, a slice's blocks go as one rectangle."""
+    for seed, call in enumerate(cases.CALLS):
+        for count in (33_001, 690_001, 1_100_003, 2_200_001) if call is not cases.shift else ():
+            call(cases.Trial(comm, place, seed, count, "float32", "sum"))
+    cases.all_reduce(cases.Trial(comm, place, 0, 3_000_001, "int8", "max"))
+
+
+@gpu
+@pytest.mark.parametrize("queues", ["32", "1"])
+def test_cpu_reduce_by_one_kernel_and_by_copy_engines(seated, queues):
+    run = seated("threads without peer access", CUDA_DEVICE_MAX_CONNECTIONS=queues)
+    run(cross_the_limits_of_the_relay)
+
+
 def compress(comm, place):
     rows = np.random.default_rng(0).integers(-40, 40, (comm.size, 3 * 400_001)).astype("float32")
     for compression in ("fp16", "bf16"):

@@ -49,7 +49,7 @@ class StandInFeeder final : public cuda::Feeder, private cuda::PeerMemory {
 
   // A copy to or from host memory faults if that end is in the slots.
   void run(const std::vector<cuda::Copy>& copies) {
-    for (const auto& [way, target, source, bytes] : copies) {
+    for (const auto& [way, target, source, bytes, shares_buffers] : copies) {
       if (way == cuda::Copy::Way::kOnDevice) {
         slots_.copy(target, source, bytes);
       } else {

@@ -1,0 +1,120 @@
+#include "cuda/copies.h"
+
+#include <limits>
+
+#include "base/numbers.h"
+
+namespace accl::cuda {
+namespace {
+
+using Way = Copy::Way;
+
+// Between GPU buffers, copy engines are much quicker than the kernel.
+constexpr std::size_t kMostRelayBytesOnDevice = 512 * kKiB;
+
+std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
+
+// How many of the first copies are the rows of a rectangle.
+std::size_t count_rows(std::span<const Copy> copies) {
+  const Copy& first = copies.front();
+  if (first.way == Way::kOnDevice) return 1;
+  const auto is_pitch = [&](std::ptrdiff_t pitch) {
+    return std::cmp_greater_equal(pitch, first.bytes) && pitch <= std::numeric_limits<int>::max();
+  };
+  std::size_t rows = 1;
+  for (; rows < copies.size(); ++rows) {
+    const Copy& row = copies[rows];
+    if (!row.shares_buffers || row.way != first.way || row.bytes != first.bytes) break;
+    const std::ptrdiff_t target_pitch = row.target - copies[rows - 1].target;
+    const std::ptrdiff_t source_pitch = row.source - copies[rows - 1].source;
+    if (!is_pitch(target_pitch) || target_pitch != copies[1].target - first.target ||
+        !is_pitch(source_pitch) || source_pitch != copies[1].source - first.source) {
+      break;
+    }
+  }
+  return rows;
+}
+
+CUresult enqueue_rows(std::span<const Copy> rows, CUstream stream) {
+  const Copy& first = rows.front();
+  CUDA_MEMCPY2D rectangle{};
+  if (first.way == Way::kToHost) {
+    rectangle.srcMemoryType = CU_MEMORYTYPE_DEVICE;
+    rectangle.srcDevice = address_of(first.source);
+    rectangle.dstMemoryType = CU_MEMORYTYPE_HOST;
+    rectangle.dstHost = first.target;
+  } else {
+    rectangle.srcMemoryType = CU_MEMORYTYPE_HOST;
+    rectangle.srcHost = first.source;
+    rectangle.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    rectangle.dstDevice = address_of(first.target);
+  }
+  rectangle.srcPitch = rows[1].source - first.source;
+  rectangle.dstPitch = rows[1].target - first.target;
+  rectangle.WidthInBytes = first.bytes;
+  rectangle.Height = rows.size();
+  return driver().cuMemcpy2DAsync(&rectangle, stream);
+}
+
+CUresult enqueue_one(const Copy& copy, CUstream stream) {
+  const Driver& cu = driver();
+  if (copy.way == Way::kToHost) {
+    return cu.cuMemcpyDtoHAsync(copy.target, address_of(copy.source), copy.bytes, stream);
+  }
+  if (copy.way == Way::kToDevice) {
+    return cu.cuMemcpyHtoDAsync(address_of(copy.target), copy.source, copy.bytes, stream);
+  }
+  return cu.cuMemcpyDtoDAsync(address_of(copy.target), address_of(copy.source), copy.bytes, stream);
+}
+
+}  // namespace
+
+void enqueue_copies(std::span<const Copy> copies, CUstream stream) {
+  constexpr std::array kActions{"copy from a GPU buffer", "copy to a GPU buffer",
+                                "copy a GPU buffer"};
+  while (!copies.empty()) {
+    const std::size_t rows = count_rows(copies);
+    check(
+        rows == 1 ? enqueue_one(copies.front(), stream) : enqueue_rows(copies.first(rows), stream),
+        kActions[static_cast<std::size_t>(copies.front().way)]);
+    copies = copies.subspan(rows);
+  }
+}
+
+void Relay::begin(Gates& gates, std::uint32_t call, std::uint64_t patience_ns) {
+  arguments_.call = {.gates = reinterpret_cast<Gates*>(mapped_(&gates)),
+                     .patience_ns = patience_ns,
+                     .number = call};
+  batches_ = 0;
+  bytes_ = {};
+}
+
+bool Relay::add(const SliceCopies& slice) {
+  return !slice.out_kernel && !slice.in_kernel && ++arguments_.call.slices <= kMostRelaySlices &&
+         add(slice.out) && add(slice.in);
+}
+
+bool Relay::add(std::span<const Copy> batch) {
+  std::size_t next = arguments_.call.starts[batches_];
+  if (batch.size() > kMostRelayBatch || next + batch.size() > kMostRelayCopies) return false;
+  for (const Copy& copy : batch) {
+    std::size_t& total = bytes_[static_cast<std::size_t>(copy.way)];
+    total += copy.bytes;
+    if (total > (copy.way == Way::kOnDevice ? kMostRelayBytesOnDevice : kMostRelayBytes)) {
+      return false;
+    }
+    arguments_.copies[next++] = {
+        copy.way == Way::kToHost ? mapped_(copy.target) : address_of(copy.target),
+        copy.way == Way::kToDevice ? mapped_(copy.source) : address_of(copy.source), copy.bytes};
+  }
+  arguments_.call.starts[++batches_] = static_cast<std::uint8_t>(next);
+  return true;
+}
+
+// The short kernel's arguments are the start of the long one's.
+void Relay::launch(const Device& device, CUstream stream) const {
+  const bool few = arguments_.call.starts[batches_] <= kFewRelayCopies;
+  cuda::launch(few ? device.relay : device.long_relay, 1, kRelayThreads, &arguments_, stream);
+}
+
+}  // namespace accl::cuda

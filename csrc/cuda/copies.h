@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <utility>
+
+#include "cuda/device.h"
+#include "cuda/relay_kernel.h"
+
+// The two ways in which a call's copies reach a stream.
+namespace accl::cuda {
+
+// For the copy engines. Evenly spaced copies become one.
+void enqueue_copies(std::span<const Copy> copies, CUstream stream);
+
+// All of a call's copies, for one kernel.
+class Relay {
+ public:
+  // Where a kernel finds pinned memory.
+  using Mapper = std::function<std::uint64_t(const void*)>;
+
+  explicit Relay(Mapper mapper) : mapped_(std::move(mapper)) {}
+
+  void begin(Gates& gates, std::uint32_t call, std::uint64_t patience_ns);
+  // False if the call has turned out to be one for the copy engines.
+  bool add(const SliceCopies& slice);
+  void launch(const Device& device, CUstream stream) const;
+
+ private:
+  bool add(std::span<const Copy> batch);
+
+  Mapper mapped_;
+  RelayArguments<kMostRelayCopies> arguments_{};
+  std::size_t batches_ = 0;
+  std::array<std::size_t, 3> bytes_{};  // By Copy::Way.
+};
+
+}  // namespace accl::cuda
