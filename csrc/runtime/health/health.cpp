@@ -16,6 +16,8 @@ using std::chrono::milliseconds;
 constexpr int kRelay = 0;  // Passes the news of a failure on to all.
 constexpr auto kPingAfter = milliseconds(300);
 constexpr auto kAskAfter = milliseconds(1000);
+// For a chain of waits to be followed to its end, even past a surveyor that is frozen.
+constexpr auto kTracingTime = milliseconds(8000);
 constexpr auto kLongestTick = milliseconds(1000);
 
 // The longer a call has waited, the less often its finding is renewed.
@@ -76,7 +78,11 @@ void Health::watch(Operation& operation, Clock::time_point now) {
   // A program that sets no timeout waits for ever for a slow rank, but not for a silent one.
   const bool is_endless = operation.timeout >= kNoTimeout;
   const milliseconds limit = is_endless ? kLastResort : operation.timeout;
-  const Clock::time_point deadline = (is_endless ? stall.heard_at : since) + limit;
+  Clock::time_point deadline = (is_endless ? stall.heard_at : since) + limit;
+  // The rank that is awaited may be about to find out whom it awaits itself.
+  if (stall.finding.kind == Finding::Kind::kBehind && stall.finding.cause.empty()) {
+    deadline = std::max(deadline, since + std::min(3 * limit, kTracingTime));
+  }
   // Only a survey that began after the time was up may name a rank.
   const Clock::time_point due = now >= deadline ? deadline : since + stall.next_warning;
   if (stall.found_at < std::min(due, now - (now >= due ? Clock::duration() : shelf_life(waited)))) {

@@ -40,6 +40,18 @@ std::string describe_deed(const Status& status, Lane lane, const std::vector<Sig
   return text;
 }
 
+std::string for_several(std::string deed) {
+  if (deed.starts_with("has ")) deed.replace(0, 3, "have");
+  for (const auto& [one, several] :
+       {std::pair<std::string_view, std::string_view>{", and is ", ", and are "},
+        {", and has ", ", and have "}}) {
+    if (const std::size_t at = deed.find(one); at != std::string::npos) {
+      deed.replace(at, one.size(), several);
+    }
+  }
+  return deed;
+}
+
 std::optional<Finding> mismatch_within(const Group& group, const Statuses& statuses, Lane lane) {
   std::map<std::uint64_t, std::vector<int>> by_number;
   for (const auto& [rank, status] : statuses) {
@@ -99,7 +111,8 @@ std::string list_deeds(const Group& group, const Deeds& deeds) {
                     [](const auto& d) { return std::pair(d.second.size(), d.second[0]); });
   std::string text;
   for (const auto& [deed, ranks] : std::span(sorted).first(std::min(sorted.size(), kMostDeeds))) {
-    text += concat(text.empty() ? "" : ", ", name_ranks(group, ranks), " ", deed);
+    text += concat(text.empty() ? "" : ", ", name_ranks(group, ranks), " ",
+                   ranks.size() == 1 ? deed : for_several(deed));
   }
   return sorted.size() > kMostDeeds ? text + ", and others differ too" : text;
 }

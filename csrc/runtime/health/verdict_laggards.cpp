@@ -54,6 +54,11 @@ class Suspects {
         concat(describe_silent(), silent_.empty() || at_fault_.empty() ? "" : ", ",
                list_deeds(group_, at_fault_));
     std::vector<int> ranks = doers(at_fault_, group_.size());
+    // Those that left in good order beside a silent rank have most likely given up on it.
+    std::erase_if(ranks, [&](int rank) {
+      return !silent_.empty() && group_.has_departed(rank) &&
+             group_.departures().at(rank).loss.empty();
+    });
     if (is_alone()) {
       ranks.push_back(group_.rank());
     } else {
