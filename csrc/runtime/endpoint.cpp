@@ -150,6 +150,7 @@ bool Endpoint::advance() {
 }
 
 void Endpoint::tick(Clock::time_point now) {
+  messenger_.tick();
   for (const auto& group : groups_) group->tick(now);
   if (std::ranges::none_of(groups_, &Group::is_forming)) shm_.forget_parted();
   monitor_->tick(now);

@@ -1,6 +1,8 @@
 #include "transport/messenger.h"
 
 #include <algorithm>
+#include <limits>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -10,6 +12,24 @@ namespace accl::transport {
 namespace {
 
 constexpr std::size_t kCreditBytes = 256 * kKiB;  // For each peer and channel.
+
+constexpr std::size_t kMostLinksAlwaysAwake = 64;
+constexpr int kIdleTicksToRest = 4;
+
+// The oldest entry with this key, or the end.
+template <typename Map>
+Map::iterator oldest_at(Map& entries, const typename Map::key_type& key) {
+  const auto found = entries.lower_bound(key);
+  return found != entries.end() && found->first == key ? found : entries.end();
+}
+
+template <typename Map>
+auto entries_of_group(Map& entries, std::uint64_t group) {
+  constexpr std::uint64_t kLast = std::numeric_limits<std::uint64_t>::max();
+  return std::ranges::subrange(
+      entries.lower_bound({group, Channel{}, 0, kAnyPeer}),
+      entries.upper_bound({group, Channel{kChannelCount - 1}, kLast, kLast}));
+}
 
 std::size_t credit_for(std::size_t payload) { return payload + sizeof(Frame); }
 
@@ -25,6 +45,9 @@ class Messenger::Peer final : public LinkListener {
 
   PeerId id() const { return id_; }
   Link& link() const { return *link_; }
+  bool is_busy() const {
+    return !offered_.empty() || !granted_.empty() || link_->attention() != Attention::kNone;
+  }
   Traffic traffic() const {
     Traffic now = traffic_;
     link_->count(now);
@@ -141,6 +164,8 @@ class Messenger::Peer final : public LinkListener {
     link_->post({.kind = FrameKind::kAck, .message = message}, {});
   }
 
+  int idle_ticks = kIdleTicksToRest;  // At that count it rests.
+
  private:
   struct Landing {
     Request* request;
@@ -163,7 +188,12 @@ Messenger::Messenger(PeerId self) { add(self, make_self_link()); }
 Messenger::~Messenger() = default;
 
 void Messenger::add(PeerId peer, std::unique_ptr<Link> link) {
-  peers_.emplace(peer, std::make_unique<Peer>(*this, peer, std::move(link), traffic(peer)));
+  auto made = std::make_unique<Peer>(*this, peer, std::move(link), traffic(peer));
+  wake(*peers_.emplace(peer, std::move(made)).first->second);
+}
+
+void Messenger::wake(Peer& peer) {
+  if (std::exchange(peer.idle_ticks, 0) == kIdleTicksToRest) awake_.emplace(peer.id(), &peer);
 }
 
 Messenger::Peer* Messenger::find(PeerId id) const {
@@ -172,7 +202,9 @@ Messenger::Peer* Messenger::find(PeerId id) const {
 }
 
 Messenger::Peer* Messenger::reach(PeerId id) {
-  if (Peer* known = find(id); known != nullptr || !make_link) return known;
+  Peer* known = find(id);
+  if (known != nullptr) wake(*known);
+  if (known != nullptr || !make_link) return known;
   if (std::unique_ptr<Link> link = make_link(id)) add(id, std::move(link));
   return find(id);
 }
@@ -185,14 +217,14 @@ void Messenger::open(std::uint64_t group, GroupListener& listener) {
 
 void Messenger::drop(std::uint64_t group) {
   for (const auto& [id, peer] : peers_) peer->drop(group);
-  auto queue = queues_.lower_bound({group, Channel::kPlan, 0});
-  for (; queue != queues_.end() && std::get<0>(queue->first) == group;
-       queue = queues_.erase(queue)) {
-    for (const Arrival& arrival : queue->second.unmatched) {
-      Peer* peer = find(arrival.peer);
-      if (peer != nullptr && arrival.frame.kind == FrameKind::kEager) peer->repay(arrival.frame);
-    }
+  const auto posted = entries_of_group(posted_, group);
+  posted_.erase(posted.begin(), posted.end());
+  const auto unmatched = entries_of_group(unmatched_, group);
+  for (const auto& [key, arrival] : unmatched) {
+    Peer* peer = find(arrival.peer);
+    if (peer != nullptr && arrival.frame.kind == FrameKind::kEager) peer->repay(arrival.frame);
   }
+  unmatched_.erase(unmatched.begin(), unmatched.end());
 }
 
 void Messenger::close(std::uint64_t group, std::span<const PeerId> members) {
@@ -200,7 +232,8 @@ void Messenger::close(std::uint64_t group, std::span<const PeerId> members) {
   groups_.erase(group);
   if (groups_.empty()) past_traffic_.clear();
   for (const PeerId id : members) {
-    if (const Peer* peer = find(id)) {
+    if (Peer* peer = find(id)) {
+      wake(*peer);
       peer->link().post({.kind = FrameKind::kClosed, .group = group}, {});
     }
   }
@@ -220,20 +253,26 @@ void Messenger::send_control(PeerId peer, std::uint64_t group, std::span<const s
 
 void Messenger::receive(Request& request) {
   request.state = Request::State::kPending;
-  const auto entry = queues_.try_emplace({request.group, request.channel, request.tag}).first;
-  Queue& queue = entry->second;
-  const auto found = std::ranges::find_if(queue.unmatched, [&](const Arrival& arrival) {
-    return request.peer == kAnyPeer || request.peer == arrival.peer;
-  });
-  if (found == queue.unmatched.end()) {
-    queue.posted.push_back(&request);
-    if (request.peer == kAnyPeer) return;
-    if (const Peer* peer = reach(request.peer)) peer->link().expect();
+  const Key key{request.group, request.channel, request.tag, request.peer};
+  auto found = oldest_at(unmatched_, key);
+  if (request.peer == kAnyPeer) {
+    const auto last = unmatched_.upper_bound(
+        {request.group, request.channel, request.tag, std::numeric_limits<PeerId>::max()});
+    for (auto other = unmatched_.lower_bound(key); other != last; ++other) {
+      if (found == unmatched_.end() || other->second.order < found->second.order) found = other;
+    }
+  }
+  if (found == unmatched_.end()) {
+    posted_.emplace(key, Posted{++last_order_, &request});
+    if (request.peer != kAnyPeer) {
+      if (const Peer* peer = reach(request.peer)) peer->link().expect();
+    } else if (awake_.size() != peers_.size()) {
+      for (const auto& [id, peer] : peers_) wake(*peer);
+    }
     return;
   }
-  const Arrival arrival = std::move(*found);
-  queue.unmatched.erase(found);
-  if (queue.unmatched.empty() && queue.posted.empty()) queues_.erase(entry);
+  const Arrival arrival = std::move(found->second);
+  unmatched_.erase(found);
   match(request, arrival.peer, arrival.frame, arrival.payload);
 }
 
@@ -254,18 +293,20 @@ void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte
     group->second->on_control(peer.id(), payload);
     return;
   }
-  const auto entry = queues_.try_emplace({frame.group, frame.channel, frame.tag}).first;
-  Queue& queue = entry->second;
-  const auto found = std::ranges::find_if(queue.posted, [&](const Request* request) {
-    return request->peer == kAnyPeer || request->peer == peer.id();
-  });
-  if (found == queue.posted.end()) {
-    queue.unmatched.push_back({peer.id(), frame, {payload.begin(), payload.end()}});
+  const Key key{frame.group, frame.channel, frame.tag, peer.id()};
+  auto found = oldest_at(posted_, key);
+  const auto for_any = oldest_at(posted_, {frame.group, frame.channel, frame.tag, kAnyPeer});
+  if (for_any != posted_.end() &&
+      (found == posted_.end() || for_any->second.order < found->second.order)) {
+    found = for_any;
+  }
+  if (found == posted_.end()) {
+    unmatched_.emplace(key,
+                       Arrival{++last_order_, peer.id(), frame, {payload.begin(), payload.end()}});
     return;
   }
-  Request& request = **found;
-  queue.posted.erase(found);
-  if (queue.unmatched.empty() && queue.posted.empty()) queues_.erase(entry);
+  Request& request = *found->second.request;
+  posted_.erase(found);
   match(request, peer.id(), frame, payload);
 }
 
@@ -273,6 +314,7 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
                       std::span<const std::byte> payload) {
   const bool eager = frame.kind == FrameKind::kEager;
   Peer* peer = find(from);  // Null if it was lost after it sent this.
+  if (peer != nullptr) wake(*peer);
   if (eager && peer != nullptr) peer->repay(frame);
   request.peer = from;
   request.sent_bytes = eager ? payload.size() : frame.amount;
@@ -291,27 +333,49 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
 void Messenger::lose(PeerId id, const std::string& loss) {
   past_traffic_[id] = traffic(id);
   past_traffic_[id].connections = 0;
+  awake_.erase(id);
   peers_.erase(id);
   for (const auto& [group, listener] : groups_) listener->on_departure(id, loss);
 }
 
+bool Messenger::advance(Peer& peer) {
+  try {
+    if (!peer.link().progress(peer)) return false;
+    wake(peer);
+  } catch (const Error& error) {
+    lose(peer.id(), error.what());
+  }
+  return true;
+}
+
 bool Messenger::progress() {
   bool moved = false;
+  for (auto entry = awake_.begin(); entry != awake_.end();) moved |= advance(*(entry++)->second);
+  return moved;
+}
+
+void Messenger::tick() {
+  if (peers_.size() <= kMostLinksAlwaysAwake && awake_.size() == peers_.size()) return;
+  bool needs_all = false;
+  for (const auto& [key, posted] : posted_) {
+    needs_all |= posted.request->peer == kAnyPeer;
+    if (Peer* peer = find(posted.request->peer)) wake(*peer);
+  }
   for (auto entry = peers_.begin(); entry != peers_.end();) {
     Peer& peer = *(entry++)->second;
-    try {
-      moved |= peer.link().progress(peer);
-    } catch (const Error& error) {
-      lose(peer.id(), error.what());
-      moved = true;
+    if (needs_all || peer.is_busy()) {
+      wake(peer);
+    } else if (peer.idle_ticks == kIdleTicksToRest) {
+      advance(peer);
+    } else if (++peer.idle_ticks == kIdleTicksToRest) {
+      awake_.erase(peer.id());
     }
   }
-  return moved;
 }
 
 Attention Messenger::attention() const {
   Attention most = Attention::kNone;
-  for (const auto& [id, peer] : peers_) most = std::max(most, peer->link().attention());
+  for (const auto& [id, peer] : awake_) most = std::max(most, peer->link().attention());
   return most;
 }
 

@@ -83,6 +83,9 @@ class Messenger {
   void send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note);
 
   bool progress();
+  // Among many links, those that have been idle for a few ticks rest: only tick() looks at them
+  // until they are next used. So one survey or gather does not slow all of a rank's later calls.
+  void tick();
   Attention attention() const;
   // As the links' methods of these names.
   bool flushed() const;
@@ -95,26 +98,33 @@ class Messenger {
 
  private:
   class Peer;
-  using Key = std::tuple<std::uint64_t, Channel, std::uint64_t>;
+  // The group, the channel, the tag and the peer. Equal keys keep the order in which they came.
+  using Key = std::tuple<std::uint64_t, Channel, std::uint64_t, PeerId>;
+  struct Posted {
+    std::uint64_t order = 0;
+    Request* request = nullptr;
+  };
   struct Arrival {
+    std::uint64_t order = 0;
     PeerId peer = 0;
     Frame frame;
     std::vector<std::byte> payload;
   };
-  struct Queue {
-    std::vector<Request*> posted;
-    std::vector<Arrival> unmatched;
-  };
 
   Peer* find(PeerId id) const;
   Peer* reach(PeerId id);
+  void wake(Peer& peer);
+  bool advance(Peer& peer);
   void arrive(Peer& peer, const Frame& frame, std::span<const std::byte> payload);
   void match(Request& request, PeerId from, const Frame& frame, std::span<const std::byte> payload);
   void lose(PeerId id, const std::string& loss);
 
   std::map<PeerId, std::unique_ptr<Peer>> peers_;
+  std::map<PeerId, Peer*> awake_;
   std::unordered_map<std::uint64_t, GroupListener*> groups_;
-  std::map<Key, Queue> queues_;
+  std::multimap<Key, Posted> posted_;
+  std::multimap<Key, Arrival> unmatched_;
+  std::uint64_t last_order_ = 0;
   std::map<PeerId, Traffic> past_traffic_;
   std::uint64_t last_message_ = 0;
 };

@@ -62,7 +62,10 @@ void fix_buffer(int fd, int option, std::size_t bytes, const char* limit_file) {
 }  // namespace
 
 TcpConnection::TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours)
-    : socket_(std::move(socket)), purpose_(purpose), is_ours_(is_ours), inbox_(kInboxBytes) {
+    : socket_(std::move(socket)),
+      purpose_(purpose),
+      is_ours_(is_ours),
+      inbox_(sizeof(Frame) + kReadAhead) {
   sockaddr_storage far{};
   socklen_t size = sizeof far;
   if (getpeername(socket_->fd(), reinterpret_cast<sockaddr*>(&far), &size) == 0) {
@@ -183,10 +186,12 @@ bool TcpConnection::receive(Reader& reader, LinkListener& listener) {
       std::byte* target = listener.landing(arriving_.message, arriving_.amount, arriving_.length);
       if (target != nullptr) place = {target, arriving_.length};
     }
+    const bool reads_ahead =
+        inbox_filled_ < sizeof(Frame) && (arriving_.length == 0 || !place.empty());
+    // Most of a large job's connections only ever carry short notes.
+    if (!reads_ahead) inbox_.resize(kInboxBytes);
     std::span<std::byte> room = std::span(inbox_).subspan(inbox_filled_);
-    if (inbox_filled_ < sizeof(Frame) && (arriving_.length == 0 || !place.empty())) {
-      room = room.first(kReadAhead);
-    }
+    if (reads_ahead) room = room.first(kReadAhead);
     const std::size_t count = read(place, room);
     total += count;
     land(listener, std::min(count, place.size()), true);
