@@ -148,11 +148,14 @@ Awaited Agreement::awaited() const {
   return {};
 }
 
-bool Agreement::awaits(transport::PeerId peer) const {
-  return std::ranges::any_of(edges_, [&](const Edge& edge) {
-    return edge.send.peer == peer &&
-           (edge.send.state == State::kPending || edge.receive.state == State::kPending);
-  });
+std::vector<int> Agreement::needed() const {
+  std::vector<int> ranks;
+  for (const Edge& edge : edges_) {
+    if (edge.send.state == State::kPending || edge.receive.state == State::kPending) {
+      ranks.push_back(*group_.rank_of(edge.send.peer));
+    }
+  }
+  return ranks;
 }
 
 }  // namespace accl::runtime

@@ -31,7 +31,8 @@ class Agreement {
   bool reached() const { return stage_ == Stage::kReached; }
   bool agreed() const { return reached() && total_.balance == 0; }
   const Tally& total() const { return total_; }
-  bool awaits(transport::PeerId peer) const;
+  // The ranks of other hosts with which a tally is under way.
+  std::vector<int> needed() const;
   Awaited awaited() const;
 
  private:

@@ -19,8 +19,12 @@ bool Escort::has_retired(int rank) const {
   return group_.marks(rank, Lane::kDevice).retired.reached(number_ + 1, 0);
 }
 
-bool Escort::needs(int rank) const {
-  return agreement_ && group_.is_local(rank) && !has_retired(rank);
+std::vector<int> Escort::needed() const {
+  std::vector<int> ranks;
+  for (const int rank : group_.local_ranks()) {
+    if (agreement_ && !has_retired(rank)) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 Awaited Escort::awaited() const {

@@ -18,7 +18,7 @@ class Escort final : public Operation {
   Escort(Group& group, Call call, std::uint32_t rounds);
 
   bool advance() override;
-  bool needs(int rank) const override;
+  std::vector<int> needed() const override;
   Awaited awaited() const override;
   std::string describe() const override;
   const Call* call() const override { return &call_; }

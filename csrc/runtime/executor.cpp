@@ -269,18 +269,23 @@ Awaited Executor::awaited() const {
   return {};
 }
 
-bool Executor::needs(int rank) const {
-  if (!agreement_) return false;
-  if (group_.is_local(rank)) {
-    return retired_ < (layout_ ? layout_->slicing().slices : 1) &&
-           !group_.marks(rank, call_.lane()).retired.reached(number_ + 1, 0);
+std::vector<int> Executor::needed() const {
+  if (!agreement_) return {};
+  std::vector<int> ranks = agreement_->needed();
+  for (const int rank : group_.local_ranks()) {
+    if (retired_ < (layout_ ? layout_->slicing().slices : 1) &&
+        !group_.marks(rank, call_.lane()).retired.reached(number_ + 1, 0)) {
+      ranks.push_back(rank);
+    }
   }
-  const transport::PeerId peer = group_.card(rank).endpoint;
-  return agreement_->awaits(peer) || std::ranges::any_of(flights_, [&](const Flight& flight) {
-           return std::ranges::any_of(flight.requests, [&](const transport::Request& request) {
-             return request.peer == peer && request.state != State::kDone;
-           });
-         });
+  for (const Flight& flight : flights_) {
+    for (const transport::Request& request : flight.requests) {
+      if (request.state == State::kDone) continue;
+      const int rank = *group_.rank_of(request.peer);
+      if (!group_.is_local(rank)) ranks.push_back(rank);
+    }
+  }
+  return ranks;
 }
 
 }  // namespace accl::runtime

@@ -22,7 +22,7 @@ class Executor final : public Operation {
   ~Executor() override;
 
   bool advance() override;
-  bool needs(int rank) const override;
+  std::vector<int> needed() const override;
   Awaited awaited() const override;
   std::string describe() const override;
   const Call* call() const override { return &call_; }

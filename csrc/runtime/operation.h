@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "accl/communicator.h"
 #include "base/numbers.h"
@@ -47,8 +48,8 @@ class Operation {
 
   // Returns whether anything moved. Throws accl::Error to fail the group.
   virtual bool advance() = 0;
-  // Whether it cannot finish unless `rank` does more.
-  virtual bool needs(int rank) const = 0;
+  // The ranks that must do more before it can finish, in any order and perhaps more than once.
+  virtual std::vector<int> needed() const = 0;
   // As "all_reduce #412".
   virtual std::string describe() const = 0;
   // Null for a transfer.

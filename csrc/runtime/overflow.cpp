@@ -86,12 +86,11 @@ std::unique_ptr<Parcel> Overflow::take(int peer) {
   return oldest;
 }
 
-bool Overflow::any_of(const std::function<bool(const transport::Request&)>& test) const {
-  return std::ranges::any_of(unsent_,
-                             [&](const Unsent& one) { return test(one.parcel->request); }) ||
-         std::ranges::any_of(std::views::values(ahead_), [&](const Ahead& ahead) {
-           return !ahead.parcels.empty() && test(ahead.parcels.back()->request);
-         });
+void Overflow::for_each(const std::function<void(const transport::Request&)>& visit) const {
+  for (const Unsent& one : unsent_) visit(one.parcel->request);
+  for (const Ahead& ahead : std::views::values(ahead_)) {
+    if (!ahead.parcels.empty()) visit(ahead.parcels.back()->request);
+  }
 }
 
 }  // namespace accl::runtime

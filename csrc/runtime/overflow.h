@@ -50,7 +50,7 @@ class Overflow {
   std::unique_ptr<Parcel> take(int peer);
   bool has_unsent() const { return !unsent_.empty(); }
   // Looks at every send, and at each peer's newest receive.
-  bool any_of(const std::function<bool(const transport::Request&)>& test) const;
+  void for_each(const std::function<void(const transport::Request&)>& visit) const;
 
  private:
   struct Unsent {

@@ -78,11 +78,14 @@ class Batch : public Operation {
     return {found == requests.end() ? -1 : group_.rank_of(found->peer).value_or(-1)};
   }
 
-  bool awaits(const Request& request, int rank) const {
-    if (request.state != Request::State::kPending) return false;
-    if (request.peer != transport::kAnyPeer) return request.peer == group_.card(rank).endpoint;
+  void add_needed(const Request& request, std::vector<int>& ranks) const {
+    if (request.state != Request::State::kPending) return;
+    if (const std::optional<int> rank = group_.rank_of(request.peer)) ranks.push_back(*rank);
+    if (request.peer != transport::kAnyPeer) return;
     // Any rank could have been the sender, unless it left in good order.
-    return group_.has_departed(rank) && !group_.departures().at(rank).loss.empty();
+    for (const auto& [rank, departure] : group_.departures()) {
+      if (!departure.loss.empty()) ranks.push_back(rank);
+    }
   }
 
  private:
@@ -116,8 +119,10 @@ class HostBatch final : public Batch {
     return std::exchange(progress_, done + landed) != done + landed || starts || finished;
   }
 
-  bool needs(int rank) const override {
-    return std::ranges::any_of(requests_, [&](const Request& r) { return awaits(r, rank); });
+  std::vector<int> needed() const override {
+    std::vector<int> ranks;
+    for (const Request& request : requests_) add_needed(request, ranks);
+    return ranks;
   }
 
   Awaited awaited() const override { return first_pending(requests_); }
@@ -159,15 +164,18 @@ class DeviceBatch final : public Batch {
     return out_.count() + in_.count() != before || overflowed;
   }
 
-  bool needs(int rank) const override {
-    const auto is_awaited = [&](const Request& r) { return awaits(r, rank); };
-    const auto waits = [&](const Flight& flight) {
-      return std::ranges::any_of(flight.parcels,
-                                 [&](const auto& p) { return p && is_awaited(p->request); }) ||
-             std::ranges::any_of(flight.receipts, is_awaited);
-    };
-    return std::ranges::any_of(out_.flights, waits) || std::ranges::any_of(in_.flights, waits) ||
-           overflow_.any_of(is_awaited);
+  std::vector<int> needed() const override {
+    std::vector<int> ranks;
+    for (const Way* way : {&in_, &out_}) {
+      for (const Flight& flight : way->flights) {
+        for (const auto& parcel : flight.parcels) {
+          if (parcel) add_needed(parcel->request, ranks);
+        }
+        for (const Request& receipt : flight.receipts) add_needed(receipt, ranks);
+      }
+    }
+    overflow_.for_each([&](const Request& request) { add_needed(request, ranks); });
+    return ranks;
   }
 
   Awaited awaited() const override {
@@ -262,8 +270,7 @@ class DeviceBatch final : public Batch {
       moved |= overflow_.read_ahead(in_.admitted, std::bind_front(&DeviceBatch::post, this));
     }
     // is_done() throws for a refusal, which no later piece would follow.
-    overflow_.any_of(
-        [&](const Request& r) { return r.state == Request::State::kRefused && is_done(r); });
+    overflow_.for_each([&](const Request& request) { is_done(request); });
     return moved;
   }
 

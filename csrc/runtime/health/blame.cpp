@@ -6,6 +6,7 @@
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
 #include "runtime/health/note.h"
+#include "runtime/health/verdict.h"
 
 namespace accl::runtime {
 namespace {
@@ -115,9 +116,10 @@ Finding Blame::describe_fall(int rank) const {
 }
 
 std::optional<Finding> Blame::find_lost(const Operation& operation, Clock::time_point now) const {
+  if (group_.departures().empty()) return {};
   std::optional<int> needed;
-  for (const auto& [rank, departure] : group_.departures()) {
-    if (now - departure.time < kDelay || !operation.needs(rank)) continue;
+  for (const int rank : awaited_by(operation)) {
+    if (!group_.has_departed(rank) || now - group_.departures().at(rank).time < kDelay) continue;
     if (!needed || fell_before(rank, *needed)) needed = rank;
   }
   if (!needed) return {};

@@ -101,7 +101,7 @@ void Health::watch(Operation& operation, Clock::time_point now) {
 std::string Health::explain(const Operation& operation) const {
   const Finding& finding = operation.stall->finding;
   std::string text = finding.text;
-  const std::vector<int> awaited = awaited_by(group_, operation);
+  const std::vector<int> awaited = awaited_by(operation);
   if (finding.kind == Finding::Kind::kNobody && !awaited.empty()) {
     text += concat(" to ", name_ranks(group_, awaited));
   }
@@ -123,7 +123,7 @@ std::string Health::explain(const Operation& operation) const {
 // A rank that leaves tells only those that are connected to it, and so does a death. Any note
 // makes the connection, and gets an answer if the rank has already left, so once is enough.
 void Health::ping(const Operation& operation) {
-  for (const int rank : awaited_by(group_, operation)) {
+  for (const int rank : awaited_by(operation)) {
     if (group_.is_local(rank) || group_.has_departed(rank)) continue;
     if (pinged_.insert(rank).second) group_.send_note(rank, start_note(Note::kPing));
   }

@@ -77,7 +77,7 @@ void Surveys::ask(Clock::time_point now) {
 void Surveys::inquire(const Operation& operation, Clock::time_point now) {
   if (operation.call() == nullptr) {
     if (of_peers_.number != 0) return;
-    const std::vector<int> awaited = awaited_by(group_, operation);
+    const std::vector<int> awaited = awaited_by(operation);
     next_peers_.insert(awaited.begin(), awaited.end());
     if (!awaited.empty()) return;
     // A receive that names no peer. With this rank in it, the survey is never empty.
@@ -156,7 +156,7 @@ void Surveys::explain_transfers() {
   of_peers_.number = 0;
   group_.for_each_running([&](Operation& operation) {
     if (operation.call() != nullptr || !operation.stall) return;
-    const std::vector<int> awaited = awaited_by(group_, operation);
+    const std::vector<int> awaited = awaited_by(operation);
     if (!std::ranges::includes(of_peers_.ranks, awaited)) return;
     record_finding(operation,
                    awaited.empty() ? find_any_sender(group_, of_peers_.statuses, of_peers_.ranks)

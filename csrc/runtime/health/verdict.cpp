@@ -10,33 +10,47 @@
 namespace accl::runtime {
 namespace {
 
+// How the calls with one number differ.
+struct Differences {
+  bool has_set_up = false;
+  bool in_kind = false;
+  bool in_count = false;
+  bool in_type = false;
+  bool in_op = false;
+  bool in_root = false;
+  bool in_compression = false;
+
+  void add(const Signature& one, const Signature& first) {
+    has_set_up |= one.root == Signature::kSetUp;
+    in_kind |= one.collective != first.collective || one.rejected != first.rejected ||
+               one.root == Signature::kSetRules;
+    in_count |= one.count != first.count;
+    in_type |= one.type != first.type;
+    in_op |= one.op != first.op;
+    in_root |= one.root != first.root;
+    in_compression |= one.compression != first.compression;
+  }
+};
+
 // What a rank did, naming only the fields in which the calls differ.
-std::string describe_deed(const Status& status, Lane lane, const std::vector<Signature>& all) {
+std::string describe_deed(const Status& status, Lane lane, const Differences& differ) {
   const Signature& own = in(status, lane).signature;
-  const auto differ = [&](auto field) {
-    return std::ranges::any_of(all, [&](const Signature& s) { return s.*field != own.*field; });
-  };
   if (own.rejected != 0) {
     return concat("made a bad call to ", name_of(own.collective), " (", status.rejection, ")");
   }
   if (own.root == Signature::kSetUp) return "made its first call on a GPU buffer";
   if (own.root == Signature::kSetRules) return "called set_rules";
-  if (std::ranges::count(all, Signature::kSetUp, &Signature::root) != 0) {
-    return concat("called ", name_of(own.collective), " on host memory");
-  }
-  if (differ(&Signature::collective) || differ(&Signature::rejected) ||
-      std::ranges::count(all, Signature::kSetRules, &Signature::root) != 0) {
-    return concat("called ", name_of(own.collective));
-  }
+  if (differ.has_set_up) return concat("called ", name_of(own.collective), " on host memory");
+  if (differ.in_kind) return concat("called ", name_of(own.collective));
   std::string text;
   const auto add = [&](const auto&... parts) {
     text += concat(text.empty() ? "passed " : " and ", parts...);
   };
-  if (differ(&Signature::count)) add(own.count, " elements");
-  if (differ(&Signature::type)) add(name_of(own.type));
-  if (differ(&Signature::op)) add("op ", name_of(own.op));
-  if (differ(&Signature::root)) add("root ", own.root);
-  if (differ(&Signature::compression)) add("compression ", name_of(own.compression));
+  if (differ.in_count) add(own.count, " elements");
+  if (differ.in_type) add(name_of(own.type));
+  if (differ.in_op) add("op ", name_of(own.op));
+  if (differ.in_root) add("root ", own.root);
+  if (differ.in_compression) add("compression ", name_of(own.compression));
   return text;
 }
 
@@ -62,8 +76,11 @@ std::optional<Finding> mismatch_within(const Group& group, const Statuses& statu
     for (const int rank : ranks) all.push_back(in(statuses.at(rank), lane).signature);
     const auto agrees = [&](const Signature& s) { return s == all.front(); };
     if (std::ranges::all_of(all, agrees)) continue;
+    Differences differ;
+    for (const Signature& one : all) differ.add(one, all.front());
     Deeds deeds;
-    for (const int rank : ranks) deeds[describe_deed(statuses.at(rank), lane, all)].push_back(rank);
+    for (const int rank : ranks)
+      deeds[describe_deed(statuses.at(rank), lane, differ)].push_back(rank);
     return Finding{concat(group.place(describe_call(all.front(), lane, number)), ": ",
                           list_deeds(group, deeds)),
                    doers(deeds, ranks.size() / 2)};

@@ -52,7 +52,8 @@ Finding find_unmatched(const Group& group, const Statuses& statuses, const std::
 void write_finding(WireWriter& writer, const Finding& finding);
 Finding read_finding(WireReader& reader, int size);
 
-std::vector<int> awaited_by(const Group& group, const Operation& operation);
+// In order, and each once.
+std::vector<int> awaited_by(const Operation& operation);
 // As "rank 3 (host b, pid 911)", or "ranks 0-2".
 std::string name_ranks(const Group& group, const std::vector<int>& ranks);
 

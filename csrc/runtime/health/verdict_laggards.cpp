@@ -104,11 +104,10 @@ const LaneStatus* oldest_running(const Statuses& statuses, Lane lane) {
 
 }  // namespace
 
-std::vector<int> awaited_by(const Group& group, const Operation& operation) {
-  std::vector<int> awaited;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    if (operation.needs(rank)) awaited.push_back(rank);
-  }
+std::vector<int> awaited_by(const Operation& operation) {
+  std::vector<int> awaited = operation.needed();
+  std::ranges::sort(awaited);
+  awaited.erase(std::ranges::unique(awaited).begin(), awaited.end());
   return awaited;
 }
 
