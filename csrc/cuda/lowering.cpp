@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
+#include <tuple>
 
 #include "base/error.h"
 
@@ -23,23 +25,37 @@ struct Move {
   int chunks() const { return step->extent.chunks; }
 };
 
-// An input may be any block of the output.
-bool may_overlap(const Ref& one, int one_chunks, const Ref& other, int other_chunks) {
-  if (one.chunk >= other.chunk + other_chunks || other.chunk >= one.chunk + one_chunks)
-    return false;
-  if (one.space == other.space) return one.index == other.index && one.owner == other.owner;
-  return !is_slot(one.space) && !is_slot(other.space) && one.owner == other.owner;
-}
+// The chunks that some moves touch. There is a move for each rank's block, so comparing moves in
+// pairs would cost the square of the ranks.
+class Touched {
+ public:
+  void add(std::span<const Ref> refs, int chunks) {
+    for (const Ref& ref : refs) {
+      for (int chunk = ref.chunk; chunk < ref.chunk + chunks; ++chunk) {
+        chunks_.emplace(ref.space, ref.index, ref.owner, chunk);
+        if (!is_slot(ref.space)) chunks_.emplace(ref.space, kAnyBlock, ref.owner, chunk);
+      }
+    }
+  }
 
-bool writes_to(const Move& writer, const Move& other) {
-  return std::ranges::any_of(writer.targets, [&](const Ref& target) {
-    const auto overlaps = [&](const Ref& ref) {
-      return may_overlap(target, writer.chunks(), ref, other.chunks());
-    };
-    return std::ranges::any_of(other.sources, overlaps) ||
-           std::ranges::any_of(other.targets, overlaps);
-  });
-}
+  // An input may be any block of the output.
+  bool may_overlap(std::span<const Ref> refs, int chunks) const {
+    return std::ranges::any_of(refs, [&](const Ref& ref) {
+      const auto has_any = [&](Space space, int index) {
+        const auto next = chunks_.lower_bound({space, index, ref.owner, ref.chunk});
+        return next != chunks_.end() && *next < Chunk{space, index, ref.owner, ref.chunk + chunks};
+      };
+      const Space other = ref.space == Space::kInput ? Space::kOutput : Space::kInput;
+      return has_any(ref.space, ref.index) || (!is_slot(ref.space) && has_any(other, kAnyBlock));
+    });
+  }
+
+ private:
+  using Chunk = std::tuple<Space, int, int, int>;
+  static constexpr int kAnyBlock = -1;
+
+  std::set<Chunk> chunks_;
+};
 
 class Lowering {
  public:
@@ -87,7 +103,7 @@ class Lowering {
     if (step.action == Action::kSignal) {
       instructions_.push_back({.code = Code::kSignal, .channel = channel});
       rounds_.push_back(count());
-      unordered_.clear();
+      read_ = written_ = {};
       return;
     }
     // A round's waits become one, at its start, so that the copies between them run side by side.
@@ -97,7 +113,7 @@ class Lowering {
     auto wait = std::ranges::find_if(instructions_, is_wait);
     if (wait == instructions_.end()) {
       wait = instructions_.insert(wait, {.code = Code::kWait, .channel = channel});
-      unordered_.clear();
+      read_ = written_ = {};
     }
     wait->peers |= 1U << topology_.local_index(step.peer);
   }
@@ -105,14 +121,15 @@ class Lowering {
   // Warps run a round's moves in no order, except across a barrier.
   void flush() {
     for (const Move& move : moves_) {
-      if (std::ranges::any_of(unordered_, [&](const Move& earlier) {
-            return writes_to(earlier, move) || writes_to(move, earlier);
-          })) {
+      if (written_.may_overlap(move.sources, move.chunks()) ||
+          written_.may_overlap(move.targets, move.chunks()) ||
+          read_.may_overlap(move.targets, move.chunks())) {
         instructions_.push_back({.code = Code::kBarrier});
-        unordered_.clear();
+        read_ = written_ = {};
       }
       emit(move);
-      unordered_.push_back(move);
+      read_.add(move.sources, move.chunks());
+      written_.add(move.targets, move.chunks());
     }
     moves_.clear();
   }
@@ -149,8 +166,10 @@ class Lowering {
   }
 
   const plan::Topology& topology_;
-  std::vector<Move> moves_;      // Not yet emitted.
-  std::vector<Move> unordered_;  // Emitted since the last barrier of any kind.
+  std::vector<Move> moves_;  // Not yet emitted.
+  // By the moves emitted since the last barrier of any kind.
+  Touched read_;
+  Touched written_;
   std::vector<Instruction> instructions_;
   std::vector<Operand> operands_;
   std::vector<std::uint32_t> rounds_{0};

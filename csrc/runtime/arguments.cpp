@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -39,6 +40,31 @@ void check_rank(int rank, int size, std::string_view role) {
 bool overlap(std::span<std::byte> one, std::span<std::byte> other) {
   return !one.empty() && !other.empty() && one.data() < other.data() + other.size() &&
          other.data() < one.data() + one.size();
+}
+
+// Visits each pair of an input and an output block that overlap, without comparing all pairs.
+template <typename Visit>
+void for_each_overlap(const Call& call, int blocks, const Visit& visit) {
+  std::vector<int> outputs;
+  for (int out = 0; out < blocks; ++out) {
+    if (!call.output[out].empty()) outputs.push_back(out);
+  }
+  const auto start_of = [&](int out) { return call.output[out].data(); };
+  std::ranges::sort(outputs, {}, start_of);
+  std::vector<std::byte*> furthest_end;  // Of the outputs up to each.
+  for (const int out : outputs) {
+    std::byte* end = start_of(out) + call.output[out].size();
+    furthest_end.push_back(furthest_end.empty() ? end : std::max(end, furthest_end.back()));
+  }
+  for (int in = 0; in < blocks; ++in) {
+    const std::span<std::byte> input = call.input[in];
+    if (input.empty()) continue;
+    auto place = std::ranges::lower_bound(outputs, input.data() + input.size(), {}, start_of) -
+                 outputs.begin();
+    while (place-- > 0 && furthest_end[place] > input.data()) {
+      if (overlap(input, call.output[outputs[place]])) visit(in, outputs[place]);
+    }
+  }
 }
 
 }  // namespace
@@ -146,29 +172,22 @@ void CallBuilder::balance_blocks() {
 
 void CallBuilder::check_overlap() {
   if (input_blocks_ == 0 || output_blocks_ == 0) return;
-  // Comparing every pair would cost the square of the ranks, so that is left for the rare call
-  // whose buffers' spans meet.
-  const auto hull = [](const BlockList& list, int blocks) {
-    std::span<std::byte> all;
-    for (int block = 0; block < blocks; ++block) {
-      const std::span<std::byte> one = list[block];
-      if (all.empty()) all = one;
-      if (one.empty()) continue;
-      all = {std::min(all.data(), one.data()),
-             std::max(all.data() + all.size(), one.data() + one.size())};
+  const auto on_overlap = [&](int in, int out) {
+    const bool paired = input_blocks_ == output_blocks_ ? in == out : in + out == rank_;
+    if (!paired || call_.input[in].data() != call_.output[out].data() ||
+        call_.input[in].size() != call_.output[out].size()) {
+      refuse("the input and the output overlap, but not as an in-place call's do");
     }
-    return all;
+    call_.in_place = call_.uneven();
   };
-  if (!overlap(hull(call_.input, input_blocks_), hull(call_.output, output_blocks_))) return;
+  constexpr int kMostBlocksToPair = 16;  // Up to here, sorting them costs more.
+  if (std::min(input_blocks_, output_blocks_) > kMostBlocksToPair) {
+    for_each_overlap(call_, size_, on_overlap);
+    return;
+  }
   for (int in = 0; in < input_blocks_; ++in) {
     for (int out = 0; out < output_blocks_; ++out) {
-      if (!overlap(call_.input[in], call_.output[out])) continue;
-      const bool paired = input_blocks_ == output_blocks_ ? in == out : in + out == rank_;
-      if (!paired || call_.input[in].data() != call_.output[out].data() ||
-          call_.input[in].size() != call_.output[out].size()) {
-        refuse("the input and the output overlap, but not as an in-place call's do");
-      }
-      call_.in_place = call_.uneven();
+      if (overlap(call_.input[in], call_.output[out])) on_overlap(in, out);
     }
   }
 }
