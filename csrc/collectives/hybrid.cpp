@@ -11,6 +11,7 @@
 // those, and its result is widened.
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/numbers.h"
@@ -324,6 +325,16 @@ plan::Shape as_served(plan::Shape shape, const plan::Topology& topology, const C
   return shape;
 }
 
+// Of a ring of all ranks in order, how many links leave each host.
+std::vector<int> ring_exits(const plan::Topology& topology) {
+  std::vector<int> exits(topology.host_count());
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    const int host = topology.host_of(rank);
+    if (host != topology.host_of((rank + 1) % topology.size())) ++exits[host];
+  }
+  return exits;
+}
+
 }  // namespace
 
 plan::Plan hybrid_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
@@ -345,12 +356,21 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
   const double local = choice.flat ? 1 : topology.most_per_host();
   const double blocks = has_blocks(shape.collective) ? topology.size() : 1;
   // A flat algorithm is charged as if all of a rank's traffic left the host, as it may.
-  const double teams_per_host = choice.flat ? topology.most_per_host() : layout.lanes;
+  double teams_per_host = choice.flat ? topology.most_per_host() : layout.lanes;
+  double hops = layout.network.hops;
+  if (choice.flat && choice.network == Network::kRing) {
+    const std::vector<int> exits = ring_exits(topology);
+    teams_per_host = std::ranges::max(exits);
+    hops *= std::reduce(exits.begin(), exits.end(), 0.0) / topology.size();
+  }
+  const int cells = layout.fixed_cells + layout.scratch_cells + layout.sum_cells;
   const double summed = is_reduction(shape.collective) ? local / layout.lanes : 0;
-  plan::Load load{.signals = local > 1 ? 2.0 : 0.0,
-                  .hops = layout.network.hops,
+  plan::Load load{.signals = local > 1 ? 2.0 : layout.network.hops - hops,
+                  .hops = hops,
                   .messages = layout.network.messages * layout.lanes_per_rank,
                   .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
+                  .pcie_volume = shape.on_device ? blocks : 0,
+                  .slot_volume = 1.0 * cells / layout.chunks,
                   .network_volume = on_wire * teams_per_host / layout.chunks,
                   .socket_volume = on_wire * layout.lanes_per_rank / layout.chunks,
                   .staged = shape.on_device};

@@ -95,6 +95,7 @@ void add_island_load(plan::Load& load, const plan::Shape& shape, const plan::Top
     }
   }
   load.memory_volume /= smallest;
+  load.pcie_volume /= smallest;
 }
 
 }  // namespace accl::collectives

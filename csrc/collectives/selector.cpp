@@ -93,19 +93,31 @@ plan::Load kernel_load(const Choice& choice, const plan::Shape& shape,
   return load;
 }
 
+plan::Load exchange_load(const plan::Shape& shape, const plan::Topology& topology) {
+  const double ranks = topology.size();
+  const double remote =
+      shape.collective == Collective::kBarrier ? 0 : ranks - topology.fewest_per_host();
+  // In host memory, a block for a neighbour is copied into a slot and out of it.
+  const double copied = shape.on_device ? ranks : (2 * (ranks - remote)) - 1;
+  return {.signals = 1,
+          .hops = topology.host_count() > 1 ? 1.0 : 0.0,
+          .messages = remote,
+          .memory_volume = copied,
+          .pcie_volume = shape.on_device ? ranks : 0,
+          .slot_volume = ranks + remote,
+          .network_volume = plan::least_network_volume(shape.collective, topology),
+          .socket_volume = remote,
+          .staged = shape.on_device};
+}
+
 plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::Topology& topology) {
   if (is_in_kernel(choice, topology)) return kernel_load(choice, shape, topology);
   if (adds_in_turn(choice, topology)) return in_turn_load(shape, topology.size());
-  if (is_exchange(shape.collective)) {
-    return {.signals = 1,
-            .hops = topology.host_count() > 1 ? 1.0 : 0.0,
-            .memory_volume = 1.0 * topology.size(),
-            .network_volume = plan::least_network_volume(shape.collective, topology),
-            .staged = shape.on_device};
-  }
+  if (is_exchange(shape.collective)) return exchange_load(shape, topology);
   if (is_local_one_shot(choice, shape, topology)) {
     return {.signals = 1,
             .memory_volume = topology.size() + (shape.on_device ? 1.0 : 1.5),
+            .pcie_volume = shape.on_device ? 1.0 : 0.0,
             .staged = shape.on_device};
   }
   return hybrid_load(shape, topology, choice);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 namespace accl::plan {
@@ -12,17 +13,27 @@ double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& r
                          (load.messages * rates.message_seconds) +
                          (load.kernel_rounds * rates.kernel_round_seconds) +
                          (load.staged ? rates.staging_seconds : 0);
-  const std::array stages{(load.memory_volume / rates.memory_bytes_per_second) +
-                              (load.socket_volume / rates.socket_bytes_per_second),
+  const std::array stages{std::max((load.memory_volume / rates.memory_bytes_per_second) +
+                                       (load.socket_volume / rates.socket_bytes_per_second),
+                                   load.pcie_volume / rates.pcie_bytes_per_second),
                           load.network_volume / rates.network_bytes_per_second,
                           load.lane_volume / rates.lane_bytes_per_second,
                           load.gpu_volume / rates.gpu_bytes_per_second};
+  const double longest_slice =
+      static_cast<double>(load.staged ? kPinnedSlotBytes : kPoolSlotBytes) /
+      std::max(load.slot_volume, 1.0);
+  // Every slice pays for its messages and hops again. Slots do not grow with the ranks, so among
+  // many hosts a ring's messages are short, and this is what sets its pace.
+  const double later_slices =
+      std::max(0.0, std::ceil(bytes / longest_slice) - 1) *
+      std::max(load.messages * rates.message_seconds, load.hops * rates.hop_seconds / kLargeSlots);
   // Slices overlap the stages, so the slowest sets the pace. The others show while the pipeline
   // fills and drains, which is about one slice's time.
   constexpr double kSliceBytes = 1 << 20;
   const double slowest = std::ranges::max(stages);
   const double others = std::accumulate(stages.begin(), stages.end(), -slowest);
-  return latency + (bytes * slowest) + (std::min(bytes, kSliceBytes) * others);
+  return latency + std::max(bytes * slowest, later_slices) +
+         (std::min({bytes, kSliceBytes, longest_slice}) * others);
 }
 
 double least_network_volume(Collective collective, const Topology& topology) {
@@ -58,11 +69,11 @@ double least_network_volume(Collective collective, const Topology& topology) {
 double lower_bound_seconds(Collective collective, const Topology& topology, std::size_t block_bytes,
                            const Rates& rates) {
   const bool crosses = topology.host_count() > 1;
-  return predict_seconds({.signals = crosses || topology.size() == 1 ? 0.0 : 1.0,
-                          .hops = crosses ? 1.0 : 0.0,
-                          .memory_volume = 1,
-                          .network_volume = least_network_volume(collective, topology)},
-                         block_bytes, rates);
+  const double slowest =
+      std::max(1 / rates.memory_bytes_per_second,
+               least_network_volume(collective, topology) / rates.network_bytes_per_second);
+  const double latency = topology.size() == 1 ? 0 : rates.signal_seconds;
+  return (crosses ? rates.hop_seconds : latency) + (static_cast<double>(block_bytes) * slowest);
 }
 
 LinkLoad busiest_link(const LinkVolumes& volumes, const Island& island) {

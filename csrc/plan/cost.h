@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -11,10 +12,12 @@ namespace accl::plan {
 
 // What a call asks of the busiest rank and host. Volumes are multiples of a block's size.
 struct Load {
-  double signals = 0;         // Rounds of signals inside a host, one after another.
-  double hops = 0;            // Network messages, one after another.
-  double messages = 0;        // Messages that a rank sends or receives for each slice.
-  double memory_volume = 0;   // What a rank's CPU and copy engines read.
+  double signals = 0;        // Rounds of signals inside a host, one after another.
+  double hops = 0;           // Network messages, one after another.
+  double messages = 0;       // Messages that a rank sends or receives for each slice.
+  double memory_volume = 0;  // What a rank's CPU and copy engines read.
+  double pcie_volume = 0;    // The part of that which leaves or enters its GPU, whichever is more.
+  double slot_volume = 0;  // What passes through a rank's slots, and so fixes the number of slices.
   double network_volume = 0;  // What leaves or enters a host, whichever is more.
   double socket_volume = 0;   // The part of that which one rank carries.
   double kernel_rounds = 0;   // Rounds of signals among kernels.
@@ -23,12 +26,18 @@ struct Load {
   bool staged = false;        // Whether a stream hands its data to the CPU, and waits for it.
 };
 
+// The large slots of a host call and of a CUDA call, of which this many are in flight.
+inline constexpr std::size_t kPoolSlotBytes = 3 << 20;
+inline constexpr std::size_t kPinnedSlotBytes = 4 << 20;
+inline constexpr std::uint32_t kLargeSlots = 8;
+
 // A nominal machine. These are constants, since every rank must reach the same choice.
 struct Rates {
   double signal_seconds = 0.4e-6;
   double hop_seconds = 30e-6;
   double message_seconds = 6e-6;
   double memory_bytes_per_second = 12e9;
+  double pcie_bytes_per_second = 12e9;  // One way.
   double network_bytes_per_second = 1.25e9;
   double socket_bytes_per_second = 1.5e9;  // What a core can both send and receive.
   double kernel_round_seconds = 2.5e-6;

@@ -44,7 +44,7 @@ void Executor::begin() {
   if (call_.knobs.connections != 0 || call_.knobs.socket_buffer_bytes != 0) {
     tune_links(group_, call_.knobs);
   }
-  const bool wants = wants_pool(group_, call_);
+  const bool wants = wants_pool(group_.topology(), call_);
   holds_pool_ = wants && group_.endpoint().borrow_pool();
   const bool data_shows_agreement = call_.plan->hears_all_hosts && call_.block_bytes != 0 && !wants;
   agreement_.emplace(group_, *this, Tally{call_.balance, holds_pool_ ? 0U : 1U},
@@ -60,7 +60,7 @@ bool Executor::choose_layout() {
     layout_.emplace(group_, call_, Staging::kDeviceRing);
     return true;
   }
-  if (wants_pool(group_, call_)) {
+  if (wants_pool(group_.topology(), call_)) {
     if (!agreement_->reached()) return false;
     if (agreement_->total().without_pool == 0) {
       layout_.emplace(group_, call_, Staging::kPool);

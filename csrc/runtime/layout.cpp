@@ -6,22 +6,28 @@
 #include <utility>
 
 #include "base/narrow.h"
+#include "plan/cost.h"
 #include "runtime/group.h"
 
 namespace accl::runtime {
 namespace {
 
+using plan::kLargeSlots;
 using transport::Arena;
 
-constexpr std::uint32_t kLargeSlots = 8;
+static_assert(Arena::kPoolBytes == kLargeSlots * plan::kPoolSlotBytes &&
+              Arena::kDeviceRingBytes == kLargeSlots * plan::kPinnedSlotBytes);
+
 // Small enough that a host's ranks pass it through their caches.
 constexpr std::size_t kBoardChunk = 64 * kKiB;
 // The bytes that move in the fixed time of a slice: its stream operations, or its messages.
 constexpr std::size_t kDeviceSliceCost = 256 * kKiB;
 constexpr std::size_t kRelaySliceCost = 64 * kKiB;
 constexpr std::size_t kNetworkSliceCost = 32 * kKiB;
+// Among many ranks a slice has many chunks, and each may be a message with a fixed cost of its own.
+constexpr std::size_t kLeastBalancedChunk = 4 * kKiB;
 
-bool crosses_hosts(const Group& group) { return group.topology().host_count() > 1; }
+bool crosses_hosts(const plan::Topology& topology) { return topology.host_count() > 1; }
 
 // A pipeline of n slices wastes about one slice's time filling and draining, and pays a fixed cost
 // for each. Their sum is least where the slice is the geometric mean of the message and the bytes
@@ -32,8 +38,9 @@ std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
   const double in_slot = static_cast<double>(call.block_bytes) / plan.chunks * plan.cells;
   const double slices =
       std::max(1.0, std::round(std::sqrt(in_slot / static_cast<double>(bytes_per_fixed_cost))));
-  return std::max<std::size_t>(
-      1, divide_up(call.block_bytes, plan.chunks * static_cast<std::size_t>(slices)));
+  const std::size_t whole = divide_up(call.block_bytes, plan.chunks);
+  return std::max({std::size_t{1}, std::min(whole, kLeastBalancedChunk),
+                   divide_up(whole, static_cast<std::size_t>(slices))});
 }
 
 // A slice costs less where one kernel copies them all, which it can while each has a slot.
@@ -61,12 +68,12 @@ std::uint32_t slots_for(const Call& call, Staging staging) {
   return std::max(depth_for(call, staging), staging == Staging::kDeviceRing ? kLargeSlots : 1);
 }
 
-plan::SlotBudget budget_for(const Group& group, const Call& call, Staging staging) {
+plan::SlotBudget budget_for(const plan::Topology& topology, const Call& call, Staging staging) {
   constexpr std::size_t kPage = 4 * kKiB;
   plan::SlotBudget budget{.depth = depth_for(call, staging)};
   if (staging == Staging::kBoard) {
     budget.slot_bytes = Board::kSlotBytes;
-    budget.wanted_chunk_bytes = crosses_hosts(group) ? Board::kSlotBytes : kBoardChunk;
+    budget.wanted_chunk_bytes = crosses_hosts(topology) ? Board::kSlotBytes : kBoardChunk;
   } else {
     const bool pinned = staging == Staging::kDeviceRing;
     budget.slot_bytes = round_down(
@@ -82,10 +89,20 @@ plan::SlotBudget budget_for(const Group& group, const Call& call, Staging stagin
 
 }  // namespace
 
-bool wants_pool(const Group& group, const Call& call) {
+plan::Slicing slicing_of(const plan::Topology& topology, const Call& call, Staging staging) {
+  return plan::cut(*call.plan, call.block_bytes, call.uneven(),
+                   budget_for(topology, call, staging));
+}
+
+Staging preferred_staging(const plan::Topology& topology, const Call& call) {
+  if (call.lane() == Lane::kDevice) return Staging::kDeviceRing;
+  return wants_pool(topology, call) ? Staging::kPool : Staging::kBoard;
+}
+
+bool wants_pool(const plan::Topology& topology, const Call& call) {
   if (call.lane() == Lane::kDevice || call.signature.rejected != 0) return false;
   const Knobs& knobs = call.knobs;
-  if (!crosses_hosts(group) && knobs.slice_bytes == 0 && knobs.channels == 0) return false;
+  if (!crosses_hosts(topology) && knobs.slice_bytes == 0 && knobs.channels == 0) return false;
   const auto in_slot = [&](std::size_t bytes) {
     return (call.uneven() ? bytes : std::min(bytes, call.block_bytes)) / call.plan->chunks *
            call.plan->cells;
@@ -93,7 +110,7 @@ bool wants_pool(const Group& group, const Call& call) {
   if (in_slot(knobs.slice_bytes) > Board::kSlotBytes) return true;
   const bool fills_board =
       call.uneven() || in_slot(call.block_bytes) > Board::kSlots * Board::kSlotBytes;
-  return fills_board && (crosses_hosts(group) || knobs.channels > Board::kSlots);
+  return fills_board && (crosses_hosts(topology) || knobs.channels > Board::kSlots);
 }
 
 Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint32_t first_slot)
@@ -101,8 +118,7 @@ Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint3
       call_(call),
       staging_(staging),
       first_slot_(first_slot),
-      slicing_(
-          plan::cut(*call.plan, call.block_bytes, call.uneven(), budget_for(group, call, staging))),
+      slicing_(slicing_of(group.topology(), call, staging)),
       slots_(slots_for(call, staging)) {}
 
 std::span<std::byte> Layout::block(const plan::Ref& ref) const {

@@ -5,6 +5,7 @@
 
 #include "cuda/feeder.h"
 #include "plan/slicing.h"
+#include "plan/topology.h"
 #include "runtime/call.h"
 
 namespace accl::runtime {
@@ -20,7 +21,10 @@ enum class Staging : std::uint8_t {
 inline constexpr std::uint32_t kMostSlicesInFlight = 16;
 
 // Whether a host call gains from large slots. It is the same on all ranks.
-bool wants_pool(const Group& group, const Call& call);
+bool wants_pool(const plan::Topology& topology, const Call& call);
+// What the call gets unless the pool is lent.
+Staging preferred_staging(const plan::Topology& topology, const Call& call);
+plan::Slicing slicing_of(const plan::Topology& topology, const Call& call, Staging staging);
 
 // Turns a plan's references into addresses and lengths, for one call.
 class Layout {

@@ -50,9 +50,7 @@ std::vector<Candidate> Member::candidates(const collectives::Demand& demand,
       candidate.most_channels = kernels_->access().most_blocks;
       continue;
     }
-    Staging staging = wants_pool(*group_, call) ? Staging::kPool : Staging::kBoard;
-    if (on_device) staging = Staging::kDeviceRing;
-    const Layout layout(*group_, call, staging);
+    const Layout layout(*group_, call, preferred_staging(group_->topology(), call));
     candidate.slice_bytes = layout.slicing().slice_bytes;
     candidate.channels = layout.slicing().depth;
     candidate.most_channels = kMostSlicesInFlight;
