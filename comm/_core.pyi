@@ -303,7 +303,23 @@ def explain(
     ranks_per_host: int,
     hosts: int,
     on_device: bool,
+    *,
+    compression: str | None = None,
+    network: float = 0,
+    memory: float = 0,
+    pcie: float = 0,
+    lane: float = 0,
+    gpu: float = 0,
 ) -> dict[str, Any]: ...
+def footprint(
+    collective: str,
+    block_bytes: int,
+    dtype: str,
+    machine: str,
+    ranks_per_host: int,
+    hosts: int,
+    on_device: bool,
+) -> dict[str, int]: ...
 def candidates(
     group: object, collective: str, nbytes: int, cuda: bool, dtype: str, op: _Op, /
 ) -> list[dict[str, Any]]: ...

@@ -6,6 +6,7 @@
 #include "base/wire.h"
 #include "runtime/endpoint.h"
 #include "runtime/group.h"
+#include "runtime/layout.h"
 #include "runtime/monitor/journal.h"
 
 namespace accl::runtime {
@@ -20,6 +21,19 @@ constexpr int kTallyChannel = -1;
 std::uint64_t message_tag(const Call& call, std::uint64_t number, std::uint32_t slice, int channel,
                           std::size_t bytes) {
   return hash_of(call.signature.hash(), call.lane(), number, slice, channel, bytes);
+}
+
+bool passes_tally(const plan::Topology& topology, const Call& call) {
+  return topology.host_count() > 1 &&
+         (!call.plan->hears_all_hosts || call.block_bytes == 0 || wants_pool(topology, call));
+}
+
+std::vector<int> tally_hosts(const plan::Topology& topology, int host) {
+  std::vector<int> hosts{host < 2 ? 1 - host : (host / 2) - 1};
+  for (const int child : {(2 * host) + 2, (2 * host) + 3}) {
+    if (child < topology.host_count()) hosts.push_back(child);
+  }
+  return hosts;
 }
 
 Agreement::Agreement(Group& group, Operation& operation, const Tally& own, bool between_hosts)
@@ -65,11 +79,7 @@ void Agreement::read_notices() {
 
 void Agreement::open_edges() {
   const plan::Topology& topology = group_.topology();
-  const int host = topology.host_of(group_.rank());
-  std::vector<int> hosts{host < 2 ? 1 - host : (host / 2) - 1};
-  for (const int child : {(2 * host) + 2, (2 * host) + 3}) {
-    if (child < topology.host_count()) hosts.push_back(child);
-  }
+  const std::vector<int> hosts = tally_hosts(topology, topology.host_of(group_.rank()));
   edges_.resize(hosts.size());
   for (std::size_t index = 0; index < hosts.size(); ++index) {
     Edge& edge = edges_[index];

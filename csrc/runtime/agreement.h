@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "plan/topology.h"
 #include "runtime/board.h"
 #include "runtime/operation.h"
 #include "transport/messenger.h"
@@ -11,6 +12,11 @@ namespace accl::runtime {
 
 class Group;
 class Operation;
+
+// Whether hosts pass a tally for this call, because its own messages do not show enough.
+bool passes_tally(const plan::Topology& topology, const Call& call);
+// A host's neighbours in the tally's tree, its parent first.
+std::vector<int> tally_hosts(const plan::Topology& topology, int host);
 
 // Finds out whether all ranks are making the same call, and sums their tallies.
 //

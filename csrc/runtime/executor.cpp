@@ -44,11 +44,9 @@ void Executor::begin() {
   if (call_.knobs.connections != 0 || call_.knobs.socket_buffer_bytes != 0) {
     tune_links(group_, call_.knobs);
   }
-  const bool wants = wants_pool(group_.topology(), call_);
-  holds_pool_ = wants && group_.endpoint().borrow_pool();
-  const bool data_shows_agreement = call_.plan->hears_all_hosts && call_.block_bytes != 0 && !wants;
+  holds_pool_ = wants_pool(group_.topology(), call_) && group_.endpoint().borrow_pool();
   agreement_.emplace(group_, *this, Tally{call_.balance, holds_pool_ ? 0U : 1U},
-                     group_.topology().host_count() > 1 && !data_shows_agreement);
+                     passes_tally(group_.topology(), call_));
   number_ = agreement_->number();
   just_begun_ = true;
   waits_ = &group_.journal().waits(call_.lane());

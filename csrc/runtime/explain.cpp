@@ -1,6 +1,7 @@
 #include "accl/explain.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "accl/info.h"
 #include "base/error.h"
@@ -8,6 +9,7 @@
 #include "base/types.h"
 #include "collectives/selector.h"
 #include "plan/machine.h"
+#include "runtime/footprint.h"
 
 namespace accl {
 namespace {
@@ -16,7 +18,41 @@ using collectives::Inner;
 using plan::Island;
 
 constexpr std::int64_t kMostRanks = 1 << 15;
-constexpr plan::Rates kRates;
+
+plan::Rates rates_of(const Question& question) {
+  plan::Rates rates;
+  const auto take = [](const char* name, double given, double& rate) {
+    if (!std::isfinite(given) || given < 0) {
+      fail(ErrorCode::kInvalidArgument, "the ", name, " rate is ", given,
+           ", but must be bytes a second, or 0 for the nominal rate");
+    }
+    if (given != 0) rate = given;
+  };
+  take("network", question.rates.network, rates.network_bytes_per_second);
+  take("memory", question.rates.memory, rates.memory_bytes_per_second);
+  take("pcie", question.rates.pcie, rates.pcie_bytes_per_second);
+  take("lane", question.rates.lane, rates.lane_bytes_per_second);
+  take("gpu", question.rates.gpu, rates.gpu_bytes_per_second);
+  return rates;
+}
+
+collectives::Demand demand_of(const Question& question) {
+  auto demand = collectives::Demand::of(question.collective, question.type, ReduceOp::kSum, 0,
+                                        question.on_device);
+  const bool compresses = question.compression != Compression::kNone && question.hosts > 1 &&
+                          question.type == DataType::kFloat32 &&
+                          is_reduction(question.collective) && !is_rooted(question.collective);
+  if (compresses) {
+    demand.shape.compression = question.compression;
+    demand.rounds_each_hop = true;
+  }
+  return demand;
+}
+
+std::vector<collectives::Bid> bids_for(const Question& question, const plan::Topology& topology) {
+  return collect_bids(demand_of(question), topology, question.block_bytes,
+                      {setting("ACCL_ALGO"), flag_setting("ACCL_DETERMINISTIC")});
+}
 
 plan::Topology topology_of(const Question& question) {
   const int local = question.ranks_per_host;
@@ -58,10 +94,13 @@ double least_lane_volume(Collective collective, const Island& island) {
   return volume / lanes;
 }
 
-double bound_of(const Question& question, const plan::Topology& topology) {
+double bound_of(const Question& question, const plan::Topology& topology, plan::Rates rates) {
+  if (demand_of(question).shape.compression != Compression::kNone) {
+    rates.network_bytes_per_second *= 2;
+  }
   const Collective collective = question.collective;
   if (topology.fabrics().empty() || !question.on_device) {
-    return plan::lower_bound_seconds(collective, topology, question.block_bytes);
+    return plan::lower_bound_seconds(collective, topology, question.block_bytes, rates);
   }
   const Island& island = topology.island_of(0);
   plan::Load load{.hops = topology.host_count() > 1 ? 1.0 : 0.0,
@@ -76,7 +115,7 @@ double bound_of(const Question& question, const plan::Topology& topology) {
   const auto alone = [&](auto volume) {
     plan::Load one{.hops = load.hops, .kernel_rounds = 1};
     one.*volume = load.*volume;
-    return plan::predict_seconds(one, question.block_bytes);
+    return plan::predict_seconds(one, question.block_bytes, rates);
   };
   return std::max({alone(&plan::Load::network_volume), alone(&plan::Load::lane_volume),
                    alone(&plan::Load::memory_volume)});
@@ -95,7 +134,7 @@ double pcie_volume(const plan::Plan& plan) {
 }
 
 Explanation::Link find_busiest(const plan::Shape& shape, const plan::Topology& topology,
-                               const collectives::Bid& bid) {
+                               const collectives::Bid& bid, const plan::Rates& rates) {
   Explanation::Link busiest{.kind = "memory"};
   double longest = 0;
   const auto consider = [&](const Explanation::Link& link, double bytes_per_second) {
@@ -103,15 +142,15 @@ Explanation::Link find_busiest(const plan::Shape& shape, const plan::Topology& t
     longest = link.bytes / bytes_per_second;
     busiest = link;
   };
-  consider({.kind = "network", .bytes = bid.load.network_volume}, kRates.network_bytes_per_second);
+  consider({.kind = "network", .bytes = bid.load.network_volume}, rates.network_bytes_per_second);
   if (!shape.on_device) {
-    consider({.kind = "memory", .bytes = bid.load.memory_volume}, kRates.memory_bytes_per_second);
+    consider({.kind = "memory", .bytes = bid.load.memory_volume}, rates.memory_bytes_per_second);
     return busiest;
   }
   std::vector<plan::Plan> plans;
   for (int place = 0; place < std::min(topology.most_per_host(), plan::kMostGpus); ++place) {
     plans.push_back(write_plan(shape, topology, place, bid.choice));
-    consider({"pcie", place, -1, 1, pcie_volume(plans.back())}, kRates.memory_bytes_per_second);
+    consider({"pcie", place, -1, 1, pcie_volume(plans.back())}, rates.pcie_bytes_per_second);
   }
   if (bid.choice.inner == Inner::kHost) return busiest;
   for (const Island& island : topology.fabric_of(0)->islands()) {
@@ -123,7 +162,7 @@ Explanation::Link find_busiest(const plan::Shape& shape, const plan::Topology& t
                                                             : "nvswitch";
     consider({kind, place(link.source), place(link.target),
               std::max(1, static_cast<int>(link.lanes)), link.volume},
-             link.lanes * kRates.lane_bytes_per_second);
+             link.lanes * rates.lane_bytes_per_second);
   }
   return busiest;
 }
@@ -145,23 +184,48 @@ std::vector<Explanation::Tree> list_trees(const std::vector<collectives::Weighte
 
 Explanation explain(const Question& question) {
   const plan::Topology topology = topology_of(question);
-  const auto demand = collectives::Demand::of(question.collective, question.type, ReduceOp::kSum, 0,
-                                              question.on_device);
-  const std::vector<collectives::Bid> bids =
-      collect_bids(demand, topology, question.block_bytes,
-                   {setting("ACCL_ALGO"), flag_setting("ACCL_DETERMINISTIC")});
+  const plan::Rates rates = rates_of(question);
+  const collectives::Demand demand = demand_of(question);
+  const std::vector<collectives::Bid> bids = bids_for(question, topology);
 
-  Explanation answer{.bound_seconds = bound_of(question, topology),
-                     .busiest_link = find_busiest(demand.shape, topology, bids.front())};
+  Explanation answer{.bound_seconds = bound_of(question, topology, rates),
+                     .busiest_link = find_busiest(demand.shape, topology, bids.front(), rates)};
   answer.busiest_link.bytes *= static_cast<double>(question.block_bytes);
   for (const collectives::Bid& bid : bids) {
+    // A bid also holds what breaks ties, which this keeps.
+    const double nominal = predict_seconds(bid.load, question.block_bytes);
+    const double given = predict_seconds(bid.load, question.block_bytes, rates);
     answer.bids.push_back({std::string(family(bid.choice, demand.shape, topology)),
-                           describe(bid.choice, demand.shape, topology), bid.seconds});
+                           describe(bid.choice, demand.shape, topology),
+                           given == nominal ? bid.seconds : bid.seconds * given / nominal});
   }
   if (bids.front().choice.inner == Inner::kTrees && topology.is_one_island()) {
     answer.trees = list_trees(peer_trees(demand.shape, topology.island_of(0), bids.front().choice));
   }
   return answer;
+}
+
+Footprint footprint(const Question& question) {
+  const plan::Topology topology = topology_of(question);
+  const plan::Shape shape = demand_of(question).shape;
+  const collectives::Choice choice = bids_for(question, topology).front().choice;
+  Footprint most;
+  for (int rank = 0; rank < std::min(question.hosts, 2) * question.ranks_per_host; ++rank) {
+    const plan::Plan plan = write_plan(shape, topology, rank, choice);
+    const Footprint one =
+        runtime::count_footprint(topology, rank,
+                                 {.signature = {.collective = question.collective},
+                                  .block_bytes = question.block_bytes,
+                                  .device = question.on_device ? 0 : kHostMemory,
+                                  .plan = &plan});
+    const auto raise = [&](auto... fields) {
+      ((most.*fields = std::max(most.*fields, one.*fields)), ...);
+    };
+    raise(&Footprint::peers, &Footprint::connections, &Footprint::messages,
+          &Footprint::staging_bytes, &Footprint::plan_bytes, &Footprint::table_bytes,
+          &Footprint::link_bytes);
+  }
+  return most;
 }
 
 }  // namespace accl

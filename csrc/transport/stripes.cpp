@@ -10,8 +10,6 @@
 namespace accl::transport {
 namespace {
 
-// Data connections are opened only for a peer that is sent this much.
-constexpr std::uint64_t kStripeFrom = 512 * kKiB;
 // Reading every backlog costs a call each, so a full set is not asked again sooner than this.
 constexpr auto kDealPause = std::chrono::microseconds(100);
 // From one dial to the next: after a connection that worked, and at most.
@@ -105,7 +103,7 @@ bool Stripes::dial(Stripe& stripe, std::size_t index) {
 }
 
 bool Stripes::dial() {
-  if (bytes_ < kStripeFrom) return false;
+  if (bytes_ < kFromBytes) return false;
   const std::size_t buffer_bytes = transport_.tuning().buffer_bytes;
   if (std::exchange(buffer_bytes_, buffer_bytes) != buffer_bytes) retire_all();
   while (stripes_.size() < wanted() && transport_.reserve_connection()) stripes_.emplace_back();

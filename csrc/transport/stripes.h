@@ -21,6 +21,9 @@ class Stripes {
   using Piece = TcpConnection::Piece;
   using Keep = std::function<TcpConnection&(std::unique_ptr<Socket>, TcpPurpose)>;
 
+  // Data connections are opened only for a peer that is sent this much.
+  static constexpr std::uint64_t kFromBytes = 512 * kKiB;
+
   Stripes(TcpTransport& transport, Lifeline& lifeline, Keep keep);
   Stripes(const Stripes&) = delete;
   Stripes& operator=(const Stripes&) = delete;

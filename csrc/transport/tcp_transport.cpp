@@ -8,12 +8,6 @@
 #include "base/log.h"
 
 namespace accl::transport {
-namespace {
-
-// Peers open as many again, and both must fit in a limit of 1,024 descriptors.
-constexpr std::size_t kMostDataConnections = 192;
-
-}  // namespace
 
 TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory)
     : poller_(poller),

@@ -26,6 +26,9 @@ class TcpTransport {
   // Takes a link that a peer has opened, and whether that peer has announced RDMA.
   using Welcome = std::function<void(PeerId, bool, std::unique_ptr<Link>)>;
 
+  // Peers open as many again, and both must fit in a limit of 1,024 descriptors.
+  static constexpr std::size_t kMostDataConnections = 192;
+
   // Only callers that know `secret` are admitted. With no usable interface it does not listen.
   TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory);
 

@@ -9,15 +9,26 @@ namespace {
 
 using py::literals::operator""_a;
 
+Question read_question(const std::string& collective, std::size_t block_bytes,
+                       const std::string& dtype, const std::string& machine, int ranks_per_host,
+                       int hosts, bool on_device, const py::object& compression) {
+  return {collective_named(collective),
+          block_bytes,
+          type_named(dtype),
+          machine,
+          ranks_per_host,
+          hosts,
+          on_device,
+          read_reduction(py::str("sum"), py::none(), compression).compression};
+}
+
 py::dict answer(const std::string& collective, std::size_t block_bytes, const std::string& dtype,
-                const std::string& machine, int ranks_per_host, int hosts, bool on_device) {
-  const Question question{collective_named(collective),
-                          block_bytes,
-                          type_named(dtype),
-                          machine,
-                          ranks_per_host,
-                          hosts,
-                          on_device};
+                const std::string& machine, int ranks_per_host, int hosts, bool on_device,
+                const py::object& compression, double network, double memory, double pcie,
+                double lane, double gpu) {
+  Question question = read_question(collective, block_bytes, dtype, machine, ranks_per_host, hosts,
+                                    on_device, compression);
+  question.rates = {network, memory, pcie, lane, gpu};
   Explanation found;
   without_gil([&] { found = explain(question); });
   py::list bids;
@@ -39,10 +50,26 @@ py::dict answer(const std::string& collective, std::size_t block_bytes, const st
                                               "bytes"_a = link.bytes));
 }
 
+py::dict count(const std::string& collective, std::size_t block_bytes, const std::string& dtype,
+               const std::string& machine, int ranks_per_host, int hosts, bool on_device) {
+  const Question question = read_question(collective, block_bytes, dtype, machine, ranks_per_host,
+                                          hosts, on_device, py::none());
+  Footprint found;
+  without_gil([&] { found = footprint(question); });
+  return py::dict("peers"_a = found.peers, "connections"_a = found.connections,
+                  "messages"_a = found.messages, "staging_bytes"_a = found.staging_bytes,
+                  "plan_bytes"_a = found.plan_bytes, "table_bytes"_a = found.table_bytes,
+                  "link_bytes"_a = found.link_bytes);
+}
+
 }  // namespace
 
 void bind_explain(py::module_& module) {
   module.def("explain", answer, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
+             "ranks_per_host"_a, "hosts"_a, "on_device"_a, py::kw_only(),
+             "compression"_a = py::none(), "network"_a = 0.0, "memory"_a = 0.0, "pcie"_a = 0.0,
+             "lane"_a = 0.0, "gpu"_a = 0.0);
+  module.def("footprint", count, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
              "ranks_per_host"_a, "hosts"_a, "on_device"_a);
 }
 

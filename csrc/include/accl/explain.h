@@ -19,6 +19,17 @@ struct Question {
   int ranks_per_host = 1;
   int hosts = 1;
   bool on_device = false;
+  Compression compression = Compression::kNone;
+
+  // In bytes a second. They change the times and the bound, but not the choice, which a job makes
+  // at the nominal rates. Zero stands for the nominal one.
+  struct Rates {
+    double network = 0;  // Of a host, one way.
+    double memory = 0;   // At which one rank copies host memory.
+    double pcie = 0;     // Of one rank, one way.
+    double lane = 0;     // Of one NVLink, one way.
+    double gpu = 0;      // At which one rank's kernel reads and writes its GPU's memory.
+  } rates;
 };
 
 // All times and volumes are modelled.
@@ -49,5 +60,20 @@ struct Explanation {
 
 // What the selector would do under the present settings. It needs no GPU and no other rank.
 ACCL_API Explanation explain(const Question& question);
+
+// What the chosen plan needs of a rank. Each figure is the most among the first two hosts' ranks.
+struct Footprint {
+  int peers = 0;  // Ranks of other hosts that it exchanges messages with.
+  // TCP connections to them, if each pair calls at once and no link has yet added more for speed.
+  int connections = 0;
+  std::size_t messages = 0;  // That it sends in the call.
+  // Host memory, without the kernel's socket buffers and what waits in a link's queues.
+  std::size_t staging_bytes = 0;  // Slots.
+  std::size_t plan_bytes = 0;     // The plan, and the requests of the slices in flight.
+  std::size_t table_bytes = 0;    // What the group keeps about each of its ranks.
+  std::size_t link_bytes = 0;
+};
+
+ACCL_API Footprint footprint(const Question& question);
 
 }  // namespace accl
