@@ -165,6 +165,7 @@ BEDS = (
         aims=(Aim(ratio=1.3),),
     ),
     _script("planning", "Planning and N-trees, modelled", "python benchmarks/planning.py"),
+    _script("scaling", "2 to 2,048 hosts, modelled", "python benchmarks/scaling.py"),
     _script(
         "slow-connection",
         "One connection slowed tenfold",

@@ -97,8 +97,9 @@ plan::Load exchange_load(const plan::Shape& shape, const plan::Topology& topolog
   const double ranks = topology.size();
   const double remote =
       shape.collective == Collective::kBarrier ? 0 : ranks - topology.fewest_per_host();
-  // In host memory, a block for a neighbour is copied into a slot and out of it.
-  const double copied = shape.on_device ? ranks : (2 * (ranks - remote)) - 1;
+  double copied = shape.on_device ? ranks : ranks - remote;
+  // A rank copies its neighbours' blocks both into its slot and out of theirs.
+  if (shape.collective == Collective::kAllToAll && !shape.on_device) copied += copied - 1;
   return {.signals = 1,
           .hops = topology.host_count() > 1 ? 1.0 : 0.0,
           .messages = remote,

@@ -2,7 +2,9 @@
 
 import json
 import random
+import runpy
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -149,6 +151,24 @@ def test_a_failed_job_is_listed_and_run_again(folder, monkeypatch, capfd):
     text = (folder / "report.md").read_text()
     assert "| host-2.all_gather | exit status 1" in text
     assert "| host-2 against mpi | mpirun is not on PATH |" in text
+
+
+def test_the_cost_model_is_held_against_a_report(folder, capsys, monkeypatch):
+    def printed(*words):
+        monkeypatch.setattr(sys, "argv", ["cost_model.py", *map(str, words)])
+        runpy.run_path(str(CHECKOUT / "benchmarks" / "cost_model.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    file = folder / "jobs" / "host-2.all_gather.json"
+    job = json.loads(file.read_text())
+    # The model has a rank copy twice the size, which at this rate takes a microsecond a byte.
+    job["result"]["copy_rate"] = 2e6
+    for row, slowness in zip(job["result"]["results"], (1, 2), strict=True):
+        row["in_place"]["time"] = 2 * row["size"] * slowness
+    file.write_text(json.dumps(job))
+    assert "| `host-2` | 2 | 25% | -50% (all_gather, 8 KiB) |" in printed(folder)
+    with pytest.raises(SystemExit, match="holds no report"):
+        printed(folder / "jobs")
 
 
 def test_every_job_is_a_valid_command(monkeypatch):

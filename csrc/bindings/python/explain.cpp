@@ -50,8 +50,9 @@ py::dict answer(const std::string& collective, std::size_t block_bytes, const st
                                               "bytes"_a = link.bytes));
 }
 
-py::dict count(const std::string& collective, std::size_t block_bytes, const std::string& dtype,
-               const std::string& machine, int ranks_per_host, int hosts, bool on_device) {
+py::dict count_needs(const std::string& collective, std::size_t block_bytes,
+                     const std::string& dtype, const std::string& machine, int ranks_per_host,
+                     int hosts, bool on_device) {
   const Question question = read_question(collective, block_bytes, dtype, machine, ranks_per_host,
                                           hosts, on_device, py::none());
   Footprint found;
@@ -69,7 +70,7 @@ void bind_explain(py::module_& module) {
              "ranks_per_host"_a, "hosts"_a, "on_device"_a, py::kw_only(),
              "compression"_a = py::none(), "network"_a = 0.0, "memory"_a = 0.0, "pcie"_a = 0.0,
              "lane"_a = 0.0, "gpu"_a = 0.0);
-  module.def("footprint", count, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
+  module.def("footprint", count_needs, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
              "ranks_per_host"_a, "hosts"_a, "on_device"_a);
 }
 

@@ -1,0 +1,161 @@
+"""Holds the cost model against the sweeps in folders that `accl bench report` wrote.
+
+python benchmarks/cost_model.py accl-report [FOLDER ...] [--each]
+"""
+
+import argparse
+import math
+import os
+import re
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accl import _core
+from accl.bench.report import stored
+from accl.bench.report.beds import BEDS, BY_NAME
+from accl.bench.report.figures import points_of
+
+LARGE = 1 << 20
+LANES = 18  # Of an NVSwitch, which is also what ranks on one GPU are planned for.
+IN_BLOCKS = ("all_gather", "reduce_scatter", "all_to_all")
+TYPES = {"half": "float16", "float": "float32", "double": "float64"}
+# Which of a GPU's measured rates holds a collective up, if not the one for both ways at once.
+ONE_WAY = {"all_gather": "to_gpu", "broadcast": "to_gpu", "reduce_scatter": "to_host"}
+
+
+@dataclass(frozen=True)
+class Point:
+    collective: str
+    element: str
+    size: int
+    predicted: float
+    measured: float
+
+    @property
+    def error(self) -> float:
+        return self.predicted / self.measured - 1
+
+    @property
+    def factor(self) -> float:
+        """1 or more, so that half the time is as far out as twice the time."""
+        return max(self.predicted / self.measured, self.measured / self.predicted)
+
+    @property
+    def label(self) -> str:
+        unit, shift = ("MiB", 20) if self.size >= LARGE else ("KiB", 10)
+        return f"{self.collective}, {self.size / (1 << shift):g} {unit}"
+
+
+def measured_rates(sweep: dict[str, Any], machine: str) -> dict[str, float]:
+    """Those that the sweep recorded, as one rank gets them."""
+    config, pcie = sweep["config"], sweep["pcie"]
+    rates = {"network": config["wire_rate"]} if config["wire_rate"] else {}
+    if config["device"] == "cpu" and sweep["copy_rate"]:
+        rates["memory"] = sweep["copy_rate"] / config["ranks"]
+    if pcie:
+        gpus = re.search(r", ([1-9][0-9]*) ", machine)
+        sharing = math.ceil(config["ranks"] / (int(gpus[1]) if gpus else 1))
+        rates["pcie"] = pcie[ONE_WAY.get(config["collective"], "both_ways")] / sharing
+        rates["gpu"] = 2 * pcie["within_gpu"] / sharing  # A copy both reads and writes.
+        if sharing == config["ranks"]:  # A peer's memory is the same GPU's.
+            rates["lane"] = rates["gpu"] / LANES
+    return rates
+
+
+def points(entry: stored.Entry) -> Iterator[Point]:
+    sweep = entry["result"]
+    config = sweep["config"]
+    collective, ranks = config["collective"], config["ranks"]
+    hosts = len(config["netns"] or [""])
+    on_device = config["device"] == "cuda"
+    has_peers = on_device and not config["no_peer_access"]
+    machine = "v1;assumed" + f";gpu=,-1,{LANES}," * (ranks // hosts) if has_peers else ""
+    for element, size, ours in points_of(sweep):
+        if ours["nwrong"]:
+            continue
+        answer = _core.explain(
+            collective,
+            size // ranks if collective in IN_BLOCKS else size,
+            TYPES.get(element, element),
+            machine,
+            ranks // hosts,
+            hosts,
+            on_device,
+            compression=config["compression"],
+            **measured_rates(sweep, entry["machine"]),
+        )
+        yield Point(collective, element, size, answer["bids"][0]["seconds"], ours["time"] / 1e6)
+
+
+def collect(folders: Sequence[Path]) -> dict[tuple[str, str], list[Point]]:
+    """By machine and bed. Of two folders' jobs with one name on one machine, the later counts."""
+    entries = {}
+    for folder in folders:
+        if not (folder / "jobs").is_dir():
+            raise SystemExit(f"{folder} holds no report: `accl bench report -o FOLDER` writes one")
+        entries |= {(one["machine"], name): one for name, one in stored.load(folder).items()}
+    beds = defaultdict(list)
+    for (machine, name), entry in entries.items():
+        if BY_NAME[entry["bed"]].kind != "sweep" or not entry["result"]:
+            continue
+        try:
+            # Registered buffers replace the chosen plan with one that makes no bid.
+            if not entry["result"]["config"]["registered"]:
+                beds[machine, entry["bed"]] += list(points(entry))
+        except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+            print(f"ignoring the job {name}, which is damaged: {error!r}", file=sys.stderr)
+    order = [bed.name for bed in BEDS]
+    keys = sorted(beds, key=lambda key: (key[0], order.index(key[1])))
+    return {key: beds[key] for key in keys if beds[key]}
+
+
+def summary(some: Sequence[Point]) -> list[str]:
+    if not some:
+        return ["", ""]
+    worst = max(some, key=lambda point: point.factor)
+    median = statistics.median(abs(point.error) for point in some)
+    return [f"{median:.0%}", f"{worst.error:+.0%} ({worst.label})"]
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument("--each", action="store_true", help="list every size, not a summary")
+    options = parser.parse_args()
+    for name in ("ACCL_ALGO", "ACCL_DETERMINISTIC", "NCCL_P2P_DISABLE"):
+        os.environ.pop(name, None)
+    beds = collect(options.folders)
+    if not beds:
+        raise SystemExit("these reports hold no finished sweep that the model prices")
+
+    print("An error is the predicted time over the measured one, less 1. Large is from 1 MiB.")
+    for machine in dict.fromkeys(machine for machine, _ in beds):
+        print(f"\n{machine}:\n")
+        if options.each:
+            row("bed", "call", "type", "predicted, µs", "measured, µs", "error")
+            print("|---|---|---|--:|--:|--:|")
+        else:
+            row("bed", "figures", "small: median", "worst", "large: median", "worst")
+            print("|---|--:|--:|---|--:|---|")
+        for bed, found in ((bed, found) for (on, bed), found in beds.items() if on == machine):
+            if options.each:
+                for one in found:
+                    times = (f"{seconds * 1e6:,.1f}" for seconds in (one.predicted, one.measured))
+                    row(f"`{bed}`", one.label, one.element, *times, f"{one.error:+.0%}")
+            else:
+                small = [one for one in found if one.size < LARGE]
+                large = [one for one in found if one.size >= LARGE]
+                row(f"`{bed}`", len(found), *summary(small), *summary(large))
+
+
+if __name__ == "__main__":
+    main()
