@@ -4,6 +4,7 @@ python benchmarks/cost_model.py accl-report [FOLDER ...] [--each]
 """
 
 import argparse
+import json
 import math
 import os
 import re
@@ -67,8 +68,7 @@ def measured_rates(sweep: dict[str, Any], machine: str) -> dict[str, float]:
     return rates
 
 
-def points(entry: stored.Entry) -> Iterator[Point]:
-    sweep = entry["result"]
+def points(sweep: dict[str, Any], ran_on: str) -> Iterator[Point]:
     config = sweep["config"]
     collective, ranks = config["collective"], config["ranks"]
     hosts = len(config["netns"] or [""])
@@ -87,28 +87,29 @@ def points(entry: stored.Entry) -> Iterator[Point]:
             hosts,
             on_device,
             compression=config["compression"],
-            **measured_rates(sweep, entry["machine"]),
+            **measured_rates(sweep, ran_on),
         )
         yield Point(collective, element, size, answer["bids"][0]["seconds"], ours["time"] / 1e6)
 
 
 def collect(folders: Sequence[Path]) -> dict[tuple[str, str], list[Point]]:
     """By machine and bed. Of two folders' jobs with one name on one machine, the later counts."""
-    entries = {}
+    jobs = {}
     for folder in folders:
         if not (folder / "jobs").is_dir():
             raise SystemExit(f"{folder} holds no report: `accl bench report -o FOLDER` writes one")
-        entries |= {(one["machine"], name): one for name, one in stored.load(folder).items()}
+        for name, entry in stored.load(folder).items():
+            if BY_NAME[entry["bed"]].kind == "sweep" and entry["result"]:
+                jobs[entry["machine"], entry["bed"], name] = folder / "jobs" / f"{name}.json"
     beds = defaultdict(list)
-    for (machine, name), entry in entries.items():
-        if BY_NAME[entry["bed"]].kind != "sweep" or not entry["result"]:
-            continue
+    for (machine, bed, _), file in jobs.items():
         try:
+            sweep = json.loads(file.read_bytes())["result"]  # A report reads only part of it.
             # Registered buffers replace the chosen plan with one that makes no bid.
-            if not entry["result"]["config"]["registered"]:
-                beds[machine, entry["bed"]] += list(points(entry))
+            if not sweep["config"]["registered"]:
+                beds[machine, bed] += list(points(sweep, machine))
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-            print(f"ignoring the job {name}, which is damaged: {error!r}", file=sys.stderr)
+            print(f"ignoring {file}: it is damaged ({error!r})", file=sys.stderr)
     order = [bed.name for bed in BEDS]
     keys = sorted(beds, key=lambda key: (key[0], order.index(key[1])))
     return {key: beds[key] for key in keys if beds[key]}
