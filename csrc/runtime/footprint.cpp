@@ -8,6 +8,7 @@
 #include "runtime/layout.h"
 #include "transport/shm_link.h"
 #include "transport/tcp_link.h"
+#include "transport/tcp_transport.h"
 
 namespace accl::runtime {
 namespace {
