@@ -50,6 +50,8 @@ def model(collective: str, size: int, algorithm: str, hosts: int, gbit: float) -
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return f"{seconds:,.0f} s"
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
