@@ -11,6 +11,8 @@ namespace {
 
 // How long a failed call holds the ring for neighbours that have not yet noticed.
 constexpr auto kQuarantine = std::chrono::milliseconds(1000);
+// By then a stream has done all that it can without the rank that is awaited.
+constexpr auto kSettled = std::chrono::milliseconds(200);
 
 }  // namespace
 
@@ -65,7 +67,8 @@ void DeviceQueue::fail(Group& group) {
 bool DeviceQueue::awaits_rank() const {
   const Operation* running =
       current_ == 0 ? nullptr : jobs_.at(current_).group->running(Lane::kDevice);
-  return running != nullptr && running->awaited().rank >= 0;
+  return running != nullptr && !running->moved && Clock::now() - running->still_since > kSettled &&
+         running->awaited().rank >= 0;
 }
 
 bool DeviceQueue::holds(const Group& group) const {

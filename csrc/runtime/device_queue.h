@@ -40,7 +40,7 @@ class DeviceQueue {
   void fail(Group& group);
   bool advance();
 
-  // Whether the running call waits for another rank.
+  // Whether the running call has long waited for another rank, which will wake this one.
   bool awaits_rank() const;
   bool holds(const Group& group) const;
   bool may_start(const Group& group) const;

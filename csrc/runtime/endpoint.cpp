@@ -157,7 +157,9 @@ void Endpoint::tick(Clock::time_point now) {
 }
 
 Engine::Pending Endpoint::pending() const {
-  if (!device_queue_.empty()) return Engine::Pending::kPolled;
+  if (!device_queue_.empty()) {
+    return device_queue_.awaits_rank() ? Engine::Pending::kWakes : Engine::Pending::kPolled;
+  }
   const bool busy = std::ranges::any_of(groups_, [](const auto& group) { return group->busy(); });
   return busy || messenger_.attention() != transport::Attention::kNone ? Engine::Pending::kWakes
                                                                        : Engine::Pending::kNothing;

@@ -67,7 +67,6 @@ class Endpoint final : private Engine::Machine {
   bool advance() override;
   void tick(Clock::time_point now) override;
   Engine::Pending pending() const override;
-  bool awaits_rank() const override { return device_queue_.awaits_rank(); }
   bool is_throttled() const override;
   bool uses_sockets() const override { return network_.has_links(); }
   std::optional<transport::Contact> contact_of(transport::PeerId peer) const;

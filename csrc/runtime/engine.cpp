@@ -23,8 +23,6 @@ constexpr auto kDeviceYield = microseconds(1500);
 constexpr auto kDeviceNap = microseconds(2000);
 // After half a second, naps grow again, or the waking alone would take 3% of a core.
 constexpr auto kLongestDeviceNap = microseconds(10000);
-// By now a stream has done all that it can without the rank that is awaited, which will wake us.
-constexpr auto kSettled = microseconds(200000);
 constexpr auto kThrottledNap = microseconds(500);
 constexpr int kPassesPerClockReading = 8;
 
@@ -130,7 +128,7 @@ void Engine::drive(const std::atomic<bool>* done, Clock::duration limit) {
     }
     Clock::duration nap = std::min(deadline, next_tick_) - now;
     // A nap is a small part of the time already waited, which bounds the delay that it adds.
-    if (near_device && !(idle > kSettled && machine_.awaits_rank()))
+    if (near_device)
       nap = std::min(
           {nap, idle / 32, std::clamp<Clock::duration>(idle / 256, kDeviceNap, kLongestDeviceNap)});
     if (throttled) nap = std::min(nap, std::max<Clock::duration>(kThrottledNap, idle / 8));

@@ -36,9 +36,6 @@ class Engine {
     // Runs about every kTick, busy or not.
     virtual void tick(Clock::time_point now) = 0;
     virtual Pending pending() const = 0;
-    // For kPolled, when nothing has moved for a while: whether a rank has to move before the GPU
-    // can.
-    virtual bool awaits_rank() const = 0;
     // Whether a link has data queued, and no event will say when there is room for it.
     virtual bool is_throttled() const = 0;
     // Whether data may arrive on sockets, so that each pass must ask the poller.
