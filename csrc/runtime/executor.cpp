@@ -14,6 +14,11 @@ namespace {
 using plan::Action;
 using State = transport::Request::State;
 
+// Eager messages share one connection, whose rate a cloud may cap. With this many slices in flight,
+// the wait for a grant is hidden, and from this size a message is worth its grant.
+constexpr std::uint32_t kBulkSlices = 4;
+constexpr std::size_t kBulkBytes = 8 * kKiB;
+
 // A socket buffer outlasts its call, because changing it takes new connections.
 void tune_links(const Group& group, const Knobs& knobs) {
   transport::Network& network = group.endpoint().network();
@@ -106,6 +111,7 @@ void Executor::admit() {
                        message_tag(call_, number_, slice, step.channel, bytes)));
     request.data =
         layout_->stored(sends ? call_.plan->sources_of(step)[0] : step.target, bytes, slice);
+    request.in_bulk = layout_->slicing().slices >= kBulkSlices && request.data.size() >= kBulkBytes;
     // Marks a receive, until the list has stopped growing.
     if (!sends) request.state = State::kPending;
   }

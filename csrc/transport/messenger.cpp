@@ -61,7 +61,7 @@ class Messenger::Peer final : public LinkListener {
                 .label = request.label};
     std::size_t& spent = credit_spent_[static_cast<std::size_t>(request.channel)];
     const std::size_t cost = credit_for(request.data.size());
-    if (request.data.size() <= kMostNoteBytes && spent + cost <= kCreditBytes) {
+    if (!request.in_bulk && request.data.size() <= kMostNoteBytes && spent + cost <= kCreditBytes) {
       spent += cost;
       traffic_.sent_bytes += request.data.size();
       link_->post(frame, request.data);

@@ -31,6 +31,9 @@ struct Request {
   std::uint64_t tag = 0;
   Label label{};
   bool takes_any_label = false;  // For a receive, to which the label is then only news.
+  // For a send that is one of many. It waits for a grant, and so may take any of a link's
+  // connections.
+  bool in_bulk = false;
   std::span<std::byte> data;
 
   State state = State::kIdle;
