@@ -42,7 +42,7 @@ void copy_in_quarters(std::byte* target, const std::byte* source, std::size_t by
       std::memcpy(target + at, source + at, kStep);
     }
   }
-  std::memcpy(target + (4 * quarter), source + (4 * quarter), bytes - (4 * quarter));
+  copy_bytes(target + (4 * quarter), source + (4 * quarter), bytes - (4 * quarter));
 }
 
 enum class Method : std::uint8_t { kPlain, kInQuarters, kAroundCaches };
@@ -88,6 +88,18 @@ class Trial {
 }  // namespace
 #endif
 
+void copy_bytes(std::byte* target, const std::byte* source, std::size_t bytes) {
+  constexpr std::uintptr_t kPage = 4096;
+  constexpr std::uintptr_t kSlowWithin = 32;
+  constexpr std::size_t kVectorPiece = 2 * kKiB;  // glibc copies this much with vectors.
+  const std::uintptr_t ahead =
+      (reinterpret_cast<std::uintptr_t>(target) - reinterpret_cast<std::uintptr_t>(source)) % kPage;
+  const std::size_t piece = ahead != 0 && ahead < kSlowWithin ? kVectorPiece : bytes;
+  for (std::size_t at = 0; at < bytes; at += piece) {
+    std::memcpy(target + at, source + at, std::min(piece, bytes - at));
+  }
+}
+
 void copy_for_peer(std::byte* target, const std::byte* source, std::size_t bytes) {
 #ifdef __x86_64__
   if (bytes >= kLeastStreamed) {
@@ -98,7 +110,7 @@ void copy_for_peer(std::byte* target, const std::byte* source, std::size_t bytes
     } else if (trial.method() == Method::kInQuarters) {
       copy_in_quarters(target, source, bytes);
     } else {
-      std::memcpy(target, source, bytes);
+      copy_bytes(target, source, bytes);
     }
     if (trial.is_timing()) {
       _mm_mfence();
@@ -108,7 +120,7 @@ void copy_for_peer(std::byte* target, const std::byte* source, std::size_t bytes
     return;
   }
 #endif
-  if (bytes != 0) std::memcpy(target, source, bytes);
+  copy_bytes(target, source, bytes);
 }
 
 void copy_to_memory(std::byte* target, const std::byte* source, std::size_t bytes) {
@@ -118,7 +130,7 @@ void copy_to_memory(std::byte* target, const std::byte* source, std::size_t byte
     return;
   }
 #endif
-  if (bytes != 0) std::memcpy(target, source, bytes);
+  copy_bytes(target, source, bytes);
 }
 
 }  // namespace accl

@@ -4,6 +4,11 @@
 
 namespace accl {
 
+// As memcpy. On AMD's Zen 3, the instruction that glibc uses for that is twenty times slower if the
+// target is 1 to 31 bytes further into its page than the source. So it is, from a slot to any large
+// array from malloc.
+void copy_bytes(std::byte* target, const std::byte* source, std::size_t bytes);
+
 // Copies into memory that another core has read before and will read next.
 //
 // An ordinary store must first take each line back from that core's cache. That is cheap where the

@@ -1,7 +1,6 @@
 #include "runtime/compute.h"
 
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "base/copy.h"
@@ -50,7 +49,7 @@ void compute(const Group& group, const Call& call, const Layout& layout, const p
     } else if (step.target.space == plan::Space::kOutput && is_output_cold(call, group.size())) {
       copy_to_memory(target.data(), source, target.size());
     } else {
-      std::memcpy(target.data(), source, target.size());
+      copy_bytes(target.data(), source, target.size());
     }
     return;
   }

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/error.h"
 #include "transport/self_link.h"
 
@@ -323,7 +324,7 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
       (frame.label != request.label && !request.takes_any_label)) {
     request.state = Request::State::kRefused;
   } else if (eager) {
-    std::ranges::copy(payload, request.data.begin());
+    copy_bytes(request.data.data(), payload.data(), payload.size());
     request.state = Request::State::kDone;
   } else if (peer != nullptr) {
     peer->grant(request, frame.message);

@@ -124,7 +124,7 @@ void ShmLink::deliver(const Frame& frame, std::span<const std::byte> payload,
     payload = peer_->arena.bytes().subspan(offset, size);
   }
   if (std::byte* target = listener.landing(frame.message, frame.amount, payload.size())) {
-    std::ranges::copy(payload, target);
+    copy_bytes(target, payload.data(), payload.size());
     listener.landed(frame.message, payload.size());
   }
 }
