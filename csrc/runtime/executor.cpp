@@ -89,7 +89,7 @@ bool Executor::can_admit() const {
   if (admitted_ >= slicing.depth) return host_has_retired(number_, admitted_ - slicing.depth + 1);
   // Large slots are handed over clean. Small ones may still be read for the call before.
   return layout_->staging() != Staging::kBoard || (admitted_ == 0 && follows_single_slice_) ||
-         (kWatchesCalls && agreement_->host_agrees()) || host_has_retired(number_, 0);
+         (kWatchesCalls ? agreement_->host_agrees() : number_ == 1) || host_has_retired(number_, 0);
 }
 
 void Executor::admit() {
