@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from torch_suite.exceptions import NEED_OWN_GPUS, VARIABLES
+from torch_suite.exceptions import NEED_EXACT_SUMS, NEED_OWN_GPUS, VARIABLES
 
 BARRIER_SECONDS = 60
 
@@ -54,6 +54,8 @@ def run(me, setup: Setup, name: str, folder: Path) -> str | None:
     shares_gpus = hasattr(suite, "on_first_gpu")
     if shares_gpus and name in NEED_OWN_GPUS:
         return "needs a GPU for each rank"
+    if name in NEED_EXACT_SUMS and setup.size.bit_count() != 1:
+        return "needs a world size that is a power of two"
     case = case_type(name)
     case.rank, case.file_name = me.rank, str(folder / "store")
     suite.INIT_METHOD = f"file://{folder}/second-store"
