@@ -20,8 +20,8 @@ NEED_OWN_GPUS = {
     "test_new_subgroups_by_enumeration",
 }
 
-# They compare, to the last few bits, sums of buckets that are laid out differently, and of which one
-# is divided by the number of ranks and the other multiplied by its inverse.
+# They compare, to the last few bits, sums of buckets that are laid out differently. One is divided
+# by the number of ranks, and the other multiplied by its inverse.
 NEED_EXACT_SUMS = {
     "test_ddp_apply_optim_in_backward",
     "test_ddp_apply_optim_in_backward_grad_as_bucket_view_false",
