@@ -37,6 +37,7 @@ std::size_t count_rows(std::span<const Copy> copies) {
 
 CUresult enqueue_rows(std::span<const Copy> rows, CUstream stream) {
   const Copy& first = rows.front();
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): both branches set the types.
   CUDA_MEMCPY2D rectangle{};
   if (first.way == Way::kToHost) {
     rectangle.srcMemoryType = CU_MEMORYTYPE_DEVICE;

@@ -61,7 +61,7 @@ void for_each_overlap(const Call& call, int blocks, const Visit& visit) {
     if (input.empty()) continue;
     auto place = std::ranges::lower_bound(outputs, input.data() + input.size(), {}, start_of) -
                  outputs.begin();
-    while (place-- > 0 && furthest_end[place] > input.data()) {
+    for (--place; place >= 0 && furthest_end[place] > input.data(); --place) {
       if (overlap(input, call.output[outputs[place]])) visit(in, outputs[place]);
     }
   }

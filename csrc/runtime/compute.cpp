@@ -20,7 +20,7 @@ bool is_output_cold(const Call& call, int ranks) {
       collective == Collective::kAllGather || collective == Collective::kGather || call.uneven();
   if (call.block_bytes * (has_all_blocks ? ranks : 1) < kBeyondCaches) return false;
   return !call.in_place &&
-         !(is_reduction(collective) && call.input[0].data() == call.output[0].data());
+         (!is_reduction(collective) || call.input[0].data() != call.output[0].data());
 }
 
 }  // namespace
