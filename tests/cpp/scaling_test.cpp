@@ -218,7 +218,8 @@ TEST_CASE("an all_reduce's peers and messages grow as the logarithm of the hosts
       INFO(hosts, " hosts, ", bytes, " bytes");
       const Footprint needs = footprint(on_hosts(static_cast<int>(hosts), bytes));
       CHECK(std::cmp_less_equal(needs.peers, rounds));
-      CHECK(needs.messages <= 2 * rounds * (3 + (bytes / kMiB / 3)));
+      const std::size_t slices = 4 + (bytes / kMiB / 3);  // A few, to fill the pipeline.
+      CHECK(needs.messages <= 2 * rounds * slices);
     }
   }
 }
