@@ -133,6 +133,8 @@ def _entries(top: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
                 found = quote(json.dumps(value)) if key in entry else "missing"
                 raise InvalidArgumentError(f"{name}[{place}].{key} is {found}, and must be {form}")
             fields[key] = tuple(map(str.strip, value)) if isinstance(value, list) else value
+        if "gbps" in fields:
+            fields["gbps"] = float(entry["gbps"])
         if fields.get("bus_id"):
             fields["bus_id"] = parse_bus_id(entry["bus_id"])
         if (index := fields.get("index", place)) in indices:

@@ -111,6 +111,11 @@ def test_json_reads_back_as_the_same_machine(read, save, text):
     assert read(as_json(save(text))) == read(text)
 
 
+def test_a_whole_number_of_gbps_is_saved_like_any_other(save):
+    text = '{"version": 1, "gpus": [{"index": 0}], "nics": [{"index": 0, "gbps": 200}], "links": []}'
+    assert '"gbps": 200.0' in as_json(save(text))
+
+
 VERSION_1 = """{
   "version": 1,
   "gpus": [
