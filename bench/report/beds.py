@@ -178,6 +178,12 @@ BEDS = (
         "mpirun -n 4 python benchmarks/staging_memory.py",
         "mpi",
     ),
+    _script(
+        "fresh-inputs",
+        "Beside MPI, with inputs that are rewritten between calls",
+        "mpirun -n 2 python benchmarks/fresh_inputs.py",
+        "mpi",
+    ),
     _script("tuning", "Tuned, untuned and exhaustive", "python benchmarks/tuned_speed.py"),
     _script(
         "compression-loss",
