@@ -58,7 +58,10 @@ add_custom_command(
 list(JOIN architectures " " architecture_text)
 target_sources(accl_cuda PRIVATE ${image})
 target_include_directories(accl_cuda SYSTEM PRIVATE ${ACCL_CUDA_INCLUDE})
-target_compile_definitions(accl_cuda PRIVATE ACCL_CUDA_ARCHITECTURES="${architecture_text}")
+# On one file, so that ccache has the others whatever the architectures.
+set_source_files_properties(
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/driver.cpp
+  PROPERTIES COMPILE_DEFINITIONS ACCL_CUDA_ARCHITECTURES="${architecture_text}")
 set_source_files_properties(
   ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp
   PROPERTIES OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS ACCL_KERNEL_IMAGE="${image}")

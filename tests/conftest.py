@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import gc
 import os
 from collections.abc import Callable, Generator, Iterator
 
@@ -10,6 +11,7 @@ from ranks import Ranks
 
 # Whatever this machine was tuned to must not steer the tests, or be written by them.
 os.environ["ACCL_PROFILE"] = "none"
+gc.set_threshold(50_000)  # By default, walking all that torch has imported takes a tenth of a run.
 
 
 @functools.cache
