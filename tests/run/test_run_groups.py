@@ -144,6 +144,13 @@ def test_other_backends_are_left_alone(run):
     assert run(ask_for_another) == ["fake"] * 3
 
 
+def wait_outside_accl(me, group):
+    """For rank 0. In a call of ACCL's, the others would count as held up and not as missing."""
+    if me.rank == 0:
+        group.get_group_store().set("over", "")
+    group.get_group_store().wait(["over"])
+
+
 def monitor(me, start):
     start("nccl", timeout=TIMEOUT)
     group = dist.new_group(backend="gloo", timeout=timedelta(days=10000))  # As Lightning does.
@@ -153,9 +160,7 @@ def monitor(me, start):
     if me.rank == 0:
         with pytest.raises(RuntimeError, match=r"ranks 1-2 did not make this call"):
             dist.monitored_barrier(group, timedelta(seconds=0.2), wait_all_ranks=True)
-        group.get_group_store().set("over", "")
-    else:  # Not in a call of ACCL's, where they would count as held up.
-        group.get_group_store().wait(["over"])
+    wait_outside_accl(me, group)
 
 
 def test_monitored_barrier_names_the_missing(run):
@@ -170,6 +175,7 @@ def shorten_the_timeout(me, start):
     if me.rank == 0:
         with pytest.raises(dist.DistBackendError, match="ranks 1-2"):
             dist.all_reduce(torch.ones(1), group=group)
+    wait_outside_accl(me, group)
 
 
 def test_timeouts_can_be_changed_and_errors_are_not_hidden(run):

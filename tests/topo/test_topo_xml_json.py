@@ -112,7 +112,9 @@ def test_json_reads_back_as_the_same_machine(read, save, text):
 
 
 def test_a_whole_number_of_gbps_is_saved_like_any_other(save):
-    text = '{"version": 1, "gpus": [{"index": 0}], "nics": [{"index": 0, "gbps": 200}], "links": []}'
+    text = (
+        '{"version": 1, "gpus": [{"index": 0}], "nics": [{"index": 0, "gbps": 200}], "links": []}'
+    )
     assert '"gbps": 200.0' in as_json(save(text))
 
 
