@@ -53,7 +53,6 @@ void Executor::begin() {
   agreement_.emplace(group_, *this, Tally{call_.balance, holds_pool_ ? 0U : 1U},
                      passes_tally(group_.topology(), call_));
   number_ = agreement_->number();
-  just_begun_ = true;
   waits_ = &group_.journal().waits(call_.lane());
   stages_ = group_.journal().stages();
 }
@@ -224,10 +223,17 @@ bool Executor::can_finish() const {
 }
 
 bool Executor::advance() {
-  if (!agreement_) begin();
-  bool progressed = std::exchange(just_begun_, false);
+  if (agreement_) return advance_slices(agreement_->advance());
+  begin();
   // A first slice is staged before any notice is read, so that those misses overlap the copy.
-  if (!progressed) progressed = agreement_->advance();
+  advance_slices(true);
+  // Its messages wait for the notices, and should not also wait for the driver to poll the sockets.
+  if (!on_device_ && !finished && agreement_->advance()) advance_slices(true);
+  return true;
+}
+
+// `progressed` is whether the agreement has moved.
+bool Executor::advance_slices(bool progressed) {
   if (layout_ || choose_layout()) {
     // Only the oldest slice that can move does, so that its results go on before more are made.
     bool ran = false;

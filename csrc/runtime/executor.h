@@ -35,6 +35,7 @@ class Executor final : public Operation {
   };
 
   void begin();
+  bool advance_slices(bool progressed);
   bool choose_layout();
   bool can_admit() const;
   void admit();
@@ -62,7 +63,6 @@ class Executor final : public Operation {
   std::uint32_t admitted_ = 0;
   std::uint32_t opened_ = 0;  // Slices that the stream may copy in.
   std::uint32_t retired_ = 0;
-  bool just_begun_ = false;
 };
 
 }  // namespace accl::runtime

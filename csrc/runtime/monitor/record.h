@@ -66,7 +66,11 @@ class CallRecord {
   static constexpr std::size_t kCalls = 1024;
   static constexpr std::size_t kClosedGroups = 64;
 
-  RecordedCall& append() { return ring_[count_++ % kCalls]; }
+  RecordedCall& append() {
+    // The ring outgrows the nearest cache, and the next fence would wait for the missed store.
+    __builtin_prefetch(&ring_[(count_ + 1) % kCalls], 1);
+    return ring_[count_++ % kCalls];
+  }
   void add_closed(GroupFacts group);
 
   std::uint64_t count() const { return count_; }
