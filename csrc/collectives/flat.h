@@ -48,7 +48,7 @@ struct TreeShape {
 
 extern const Scatterer kMesh;  // Sums in the team's order, in one step.
 extern const Scatterer kRing;
-extern const Scatterer kHalving;
+extern const Scatterer kHalving;  // Needs the parts side by side: in a slot, if they are blocks.
 
 extern const TreeShape kStar;  // Sums in the team's order, in one step.
 extern const TreeShape kChain;

@@ -1,134 +1,139 @@
-// Recursive halving and doubling. With n members, a power of two, each phase takes log2(n) hops and
-// sends n - 1 parts. Otherwise the first members pair up, and one of each pair stands for both: two
-// more hops, and up to 2n more parts.
+// Recursive halving and doubling. With n members, each phase takes log2(n) hops, rounded up, and
+// sends n - 1 parts.
+//
+// A member lists the parts starting from its own. Each round of halving hands the far half of what
+// is left of that list to the member for whom it is the near half. Doubling does the reverse.
 
 #include <algorithm>
 #include <array>
 #include <bit>
 
+#include "base/error.h"
 #include "collectives/flat.h"
 
 namespace accl::collectives {
 namespace {
 
-// The power of two of members that take part in the halving are its seats.
+// Of the first `kept + handed` parts in a member's list. It keeps the odd one.
+struct Round {
+  int kept = 0;
+  int handed = 0;
+};
+
+std::vector<Round> halving_rounds(int members) {
+  std::vector<Round> rounds;
+  for (int left = members; left > 1; left -= left / 2)
+    rounds.push_back({left - (left / 2), left / 2});
+  return rounds;
+}
+
+// A power of two of members pair off, so that a round has one peer. Any other number stand in a
+// circle, where a round has a peer on each side.
 class Seats {
  public:
   explicit Seats(const Team& team)
-      : count_(static_cast<int>(std::bit_floor(static_cast<unsigned>(team.size())))),
-        pairs_(team.size() - count_),
-        me_(team.me) {}
+      : team_(team), pairs_off_(std::has_single_bit(static_cast<unsigned>(team.size()))) {}
 
-  int count() const { return count_; }
-  bool paired() const { return me_ < 2 * pairs_; }
-  bool sits_out() const { return paired() && me_ % 2 == 1; }
-  int partner() const { return me_ ^ 1; }
-  int mine() const { return paired() ? me_ / 2 : me_ - pairs_; }
-  // The member in a seat, which is also the first part that the seat stands for.
-  int member(int seat) const { return seat + std::min(seat, pairs_); }
+  int ahead(int places) const { return team_.ranks[member(places)]; }
+  int behind(int places) const { return team_.ranks[member(pairs_off_ ? places : -places)]; }
 
-  // The parts of the aligned run of `width` seats that holds `seat`.
+  // `count` parts of the list from `first` on. The second run has those past the team's end.
   template <typename T>
-  std::span<T> run(std::span<T> parts, int seat, int width) const {
-    const int first = member(seat / width * width);
-    return parts.subspan(first, member((seat / width * width) + width) - first);
+  std::array<std::span<T>, 2> runs(std::span<T> parts, int first, int count) const {
+    const int start = pairs_off_ ? member(first) / count * count : member(first);
+    const int before_end = std::min(count, team_.size() - start);
+    return {parts.subspan(start, before_end), parts.first(count - before_end)};
   }
 
  private:
-  int count_;
-  int pairs_;
-  int me_;
+  int member(int places) const { return pairs_off_ ? team_.me ^ places : team_.after(places); }
+
+  const Team& team_;
+  bool pairs_off_;
 };
 
-// Joins neighbouring parts, so that they travel as one message. Parts that follow each other in the
-// message do so in memory on every member, so both ends join alike.
+// Joins the parts that follow each other both in the message and in memory.
 std::vector<Region> joined(Parts parts) {
-  std::vector<Region> runs;
+  std::vector<Region> regions;
   for (const Region& part : parts) {
-    if (!runs.empty() && runs.back().runs_into(part)) {
-      runs.back().extent.chunks += part.chunks();
+    if (!regions.empty() && regions.back().runs_into(part)) {
+      regions.back().extent.chunks += part.chunks();
     } else if (!part.empty()) {
-      runs.push_back(part);
+      regions.push_back(part);
     }
   }
-  return runs;
+  return regions;
 }
 
-void send_parts(Builder& builder, int peer, Parts parts) {
-  for (const Region& run : joined(parts)) builder.send(peer, run);
-}
-
-void receive_parts(Builder& builder, int peer, Parts parts) {
-  for (const Region& run : joined(parts)) builder.receive(peer, run);
+Region as_message(Parts run) {
+  const std::vector<Region> blocks = joined(run);
+  if (blocks.empty()) return {};
+  Region message = blocks.front();
+  for (const Region& block : std::span(blocks).subspan(1)) {
+    require(advanced(message.place, message.extent.cells()) == block.place,
+            "the parts of a message lie side by side");
+    ++message.extent.blocks;
+  }
+  return message;
 }
 
 // Adds the peer's version of `held` to ours. The sums stay in scratch, where `held` then points.
-void add_from(Builder& builder, int peer, std::span<Region> held, plan::Division division) {
+void add_from(Builder& builder, int peer, std::span<Region> held) {
   const std::vector<Region> ours = joined(held);
   for (Region& part : held) part = builder.scratch(part);
+  builder.receive(peer, as_message(held));
   const std::vector<Region> theirs = joined(held);
-  for (std::size_t run = 0; run < ours.size(); ++run) {
-    builder.receive(peer, theirs[run]);
-    builder.reduce(std::array{ours[run], theirs[run]}, theirs[run], division);
+  for (std::size_t index = 0; index < ours.size(); ++index) {
+    builder.reduce(std::array{ours[index], theirs[index]}, theirs[index], plan::Division::kNone);
   }
 }
 
 void halving_reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
                             plan::Division division) {
   const Seats seats(team);
-  if (seats.sits_out()) {
-    send_parts(builder, team.ranks[seats.partner()], parts);
-    builder.receive(team.ranks[seats.partner()], result);
-    return;
-  }
   std::vector<Region> sums(parts.begin(), parts.end());
   const std::span held(sums);
-  if (seats.paired()) add_from(builder, team.ranks[seats.partner()], held, plan::Division::kNone);
-  for (int width = seats.count() / 2; width >= 1; width /= 2) {
-    const int other = seats.mine() ^ width;
-    const int peer = team.ranks[seats.member(other)];
-    send_parts(builder, peer, seats.run(held, other, width));
-    add_from(builder, peer, seats.run(held, seats.mine(), width),
-             width == 1 ? division : plan::Division::kNone);
+  for (const auto [kept, handed] : halving_rounds(team.size())) {
+    for (const Parts run : seats.runs(held, kept, handed)) {
+      builder.send(seats.ahead(kept), as_message(run));
+    }
+    if (kept == 1) break;
+    for (const auto run : seats.runs(held, 0, handed)) add_from(builder, seats.behind(kept), run);
+    if (kept == handed) continue;
+    // The odd part gains nothing, but moves along to lie beside the others in the next message.
+    Region& odd = held[team.after(handed)];
+    const Region moved = builder.scratch(odd);
+    builder.copy(odd, moved);
+    odd = moved;
   }
-  if (seats.paired()) builder.send(team.ranks[seats.partner()], held[seats.partner()]);
-  builder.copy(held[team.me], result);
+  const Region theirs = builder.scratch(held[team.me]);
+  builder.receive(seats.behind(1), theirs);
+  builder.reduce(std::array{held[team.me], theirs}, result, division);
 }
 
 void halving_all_gather(Builder& builder, const Team& team, Parts parts) {
   const Seats seats(team);
-  if (seats.sits_out()) {
-    builder.send(team.ranks[seats.partner()], parts[team.me]);
-    receive_parts(builder, team.ranks[seats.partner()], parts.first(team.me));
-    receive_parts(builder, team.ranks[seats.partner()], parts.subspan(team.me + 1));
-    return;
-  }
-  if (seats.paired()) builder.receive(team.ranks[seats.partner()], parts[seats.partner()]);
-  for (int width = 1; width < seats.count(); width *= 2) {
-    const int other = seats.mine() ^ width;
-    const int peer = team.ranks[seats.member(other)];
-    send_parts(builder, peer, seats.run(parts, seats.mine(), width));
-    receive_parts(builder, peer, seats.run(parts, other, width));
-  }
-  if (seats.paired()) {
-    send_parts(builder, team.ranks[seats.partner()], parts.first(seats.partner()));
-    send_parts(builder, team.ranks[seats.partner()], parts.subspan(seats.partner() + 1));
+  std::vector<Round> rounds = halving_rounds(team.size());
+  std::ranges::reverse(rounds);
+  for (const auto [kept, handed] : rounds) {
+    for (const Parts run : seats.runs(parts, 0, handed)) {
+      builder.send(seats.behind(kept), as_message(run));
+    }
+    for (const Parts run : seats.runs(parts, kept, handed)) {
+      builder.receive(seats.ahead(kept), as_message(run));
+    }
   }
 }
 
 FlatCost halving_cost(int members) {
-  const auto count = static_cast<unsigned>(members);
-  const double rounds = std::bit_width(count) - 1;
-  if (std::has_single_bit(count)) {
-    return {.hops = rounds, .messages = rounds, .volume = members - 1.0, .scratch = members - 1};
+  FlatCost cost{.volume = members - 1.0};
+  for (const Round& round : halving_rounds(members)) {
+    ++cost.hops;
+    cost.scratch += round.kept;
   }
-  // The first seat is the busiest: it takes in its partner's parts, and its runs have most pairs.
-  const auto seats = static_cast<int>(std::bit_floor(count));
-  int received = members;
-  for (int width = 1; width < seats; width *= 2)
-    received += width + std::min(width, members - seats);
-  return {
-      .hops = rounds + 2, .messages = rounds + 2, .volume = 1.0 * received, .scratch = received};
+  // The circle's end can cut each round's near half in two, but only one round's far half.
+  cost.messages = cost.hops * (std::has_single_bit(static_cast<unsigned>(members)) ? 1 : 1.5);
+  return cost;
 }
 
 }  // namespace

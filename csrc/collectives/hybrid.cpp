@@ -36,7 +36,8 @@ struct Layout {
   int lanes_per_rank = 1;
   int fixed_cells = 1;
   int scratch_cells = 0;
-  int sum_cells = 0;  // More scratch, for a compressed call's sums.
+  int sum_cells = 0;          // More scratch, for a compressed call's sums.
+  bool packs_blocks = false;  // Whether a lane's blocks must lie side by side, to share messages.
   FlatCost network;
 
   Layout(const plan::Shape& shape, const plan::Topology& topology, const Choice& choice) {
@@ -49,6 +50,7 @@ struct Layout {
     if (collective == Collective::kAllReduce) lane_chunks = all_reduce_parts(choice, hosts);
     if (!has_blocks(collective)) chunks = lanes * lane_chunks;
     network = network_cost(collective, choice, hosts);
+    packs_blocks = has_blocks(collective) && choice.network == Network::kHalving && hosts > 3;
 
     const bool gathers_on_host =
         collective == Collective::kAllGather && hosts == 1 && choice.inner == Inner::kHost;
@@ -65,6 +67,20 @@ struct Layout {
   }
 };
 
+// The cell for each block.
+std::vector<int> block_cells(const plan::Topology& hosts, const Layout& layout) {
+  std::vector<int> cells(hosts.size());
+  std::iota(cells.begin(), cells.end(), 0);
+  int next = 0;
+  for (int lane = 0; layout.packs_blocks && lane < layout.lanes; ++lane) {
+    for (int host = 0; host < hosts.host_count(); ++host) {
+      const std::span<const int> ranks = hosts.ranks_on(host);
+      if (std::cmp_less(lane, ranks.size())) cells[ranks[lane]] = next++;
+    }
+  }
+  return cells;
+}
+
 class Hybrid {
  public:
   Hybrid(const plan::Shape& shape, const plan::Topology& hosts, int rank, const Choice& choice)
@@ -73,6 +89,7 @@ class Hybrid {
         rank_(rank),
         choice_(choice),
         layout_(shape, hosts, choice),
+        cells_(block_cells(hosts, layout_)),
         local_(hosts.ranks_beside(rank)),
         builder_(shape, rank, layout_.chunks, layout_.fixed_cells,
                  layout_.scratch_cells + layout_.sum_cells),
@@ -230,17 +247,25 @@ class Hybrid {
   }
 
   void reduce_scatter() {
-    for (int block = 0; block < hosts_.size(); ++block) {
-      offer(builder_.input(block), block, hosts_.local_index(block));
+    // In the order of their cells, which lets a copy engine take many as one rectangle.
+    std::vector<int> blocks(hosts_.size());
+    for (int block = 0; block < hosts_.size(); ++block) blocks[cells_[block]] = block;
+    for (const int block : blocks) {
+      offer(builder_.input(block), cells_[block], hosts_.local_index(block));
     }
     meet_after_staging();
     const Region output = builder_.output(0);
-    const Region result = shape_.on_device ? output.in_cells(rank_, rank_) : output;
+    const Region result = shape_.on_device ? output.in_cells(rank_, cells_[rank_]) : output;
     for (const int lane : my_lanes()) {
       const std::vector<Region> sums = block_parts(lane, [&](int block) {
         const Region input = builder_.input(block);
-        if (compresses()) return sum_on_host(input, block, lane, builder_.scratch(input));
-        return sum_on_host(input, block, lane, crosses() ? input.in_cells(rank_, block) : result);
+        const int cell = cells_[block];
+        if (compresses()) return sum_on_host(input, cell, lane, builder_.scratch(input));
+        const Region home = crosses() ? input.in_cells(rank_, cell) : result;
+        const Region sum = sum_on_host(input, cell, lane, home);
+        if (!layout_.packs_blocks || sum.in_slot()) return sum;
+        builder_.copy(sum, home);
+        return home;
       });
       if (!crosses()) continue;
       const Region wanted = lane == hosts_.local_index(rank_) ? result : Region{};
@@ -255,10 +280,10 @@ class Hybrid {
   void all_gather() {
     const auto home_of = [&](int block) {
       const Region output = builder_.output(block);
-      if (alone() && !shape_.on_device) return output;
+      if (alone() && !shape_.on_device && !layout_.packs_blocks) return output;
       if (!crosses()) return output.in_cells(block, 0);
       const bool is_local = hosts_.host_of(block) == hosts_.host_of(rank_);
-      return output.in_cells(is_local ? block : carrier(hosts_.local_index(block)), block);
+      return output.in_cells(is_local ? block : carrier(hosts_.local_index(block)), cells_[block]);
     };
     builder_.stage(builder_.input(0), home_of(rank_));
     if (crosses()) {
@@ -314,6 +339,7 @@ class Hybrid {
   int rank_;
   Choice choice_;
   Layout layout_;
+  std::vector<int> cells_;
   std::span<const int> local_;
   Builder builder_;
   IslandStage islands_;

@@ -55,8 +55,6 @@ FlatCost network_cost(Collective collective, const Choice& choice, int members) 
     cost = tree_cost(tree_of(choice.network), members);
   } else if (collective != Collective::kAllReduce) {
     cost = scatterer_of(choice.network).cost(members);
-    // Different blocks never join into one message.
-    cost.messages = cost.volume;
   } else if (is_mesh_one_shot(choice)) {
     cost = mesh_all_reduce_cost(members);
   } else if (scatters(choice)) {

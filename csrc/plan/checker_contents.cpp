@@ -36,7 +36,9 @@ class Machine {
                      [&](const Ref& ref) { at(rank, ref) = {own, subject_.piece(rank, ref)}; });
     }
     for (const Event event : ordering_.schedule()) {
-      for (int chunk = 0; chunk < subject_.step(event).extent.chunks; ++chunk) run(event, chunk);
+      const Step& step = subject_.step(event);
+      for (int chunk = 0; chunk < step.extent.chunks; ++chunk) run(event, chunk);
+      if (step.action == Action::kReceive) receive_later_blocks(event);
     }
     for (int rank = 0; rank < subject_.ranks(); ++rank) {
       for_each_chunk(rank, Space::kOutput, [&](const Ref& ref) { check_output(rank, ref); });
@@ -108,6 +110,16 @@ class Machine {
     }
     at(event.rank, advanced(step.target, chunk)) = {result,
                                                     subject_.first_piece(event).after(chunk)};
+  }
+
+  // A message's extent names only its first block. Whoever reads the others finds out which came.
+  void receive_later_blocks(Event event) {
+    const Step& step = subject_.step(event);
+    const Event send = ordering_.partner(event);
+    for (int cell = step.extent.chunks; cell < step.extent.cells(); ++cell) {
+      at(event.rank, advanced(step.target, cell)) =
+          at(send.rank, advanced(subject_.sources(send)[0], cell));
+    }
   }
 
   const Sum* scale(Event event, Sum sum) {

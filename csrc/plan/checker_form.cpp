@@ -1,3 +1,4 @@
+#include "base/types.h"
 #include "plan/checker_stages.h"
 
 namespace accl::plan::checker {
@@ -78,13 +79,17 @@ class StepForm {
   }
 
   void check_extent() const {
-    const auto& [first, chunks] = step_.extent;
+    const auto& [first, chunks, blocks] = step_.extent;
     if (chunks == 0 && synchronizes()) return;
     if (step_.action == Action::kSignal) reject("has an extent, so a short slice would skip it");
     if (chunks <= 0 || is_slot(first.space) ||
         !within(first.index, 1, subject_.blocks(event_.rank, first.space)) ||
         !within(first.chunk, chunks, subject_.chunks())) {
       reject("has an extent outside the message");
+    }
+    if (blocks != 1 && (blocks < 1 || !is_message() || subject_.chunks() != 1 ||
+                        !has_blocks(subject_.shape().collective))) {
+      reject("packs blocks, which only a message of equal blocks can");
     }
   }
 
@@ -103,7 +108,7 @@ class StepForm {
     if (synchronizes() || narrow.compression == Compression::kNone) return;
     const std::span<const Ref> sources = subject_.sources(event_);
     const auto check = [&](const Ref& ref) {
-      if (narrow.hold(ref) != narrow.hold(advanced(ref, step_.extent.chunks - 1))) {
+      if (narrow.hold(ref) != narrow.hold(advanced(ref, step_.extent.cells() - 1))) {
         reject("runs from wide cells into narrow ones, from ", describe(ref));
       }
       const bool converts = step_.engine == Engine::kCpu && step_.action != Action::kScale;
@@ -133,11 +138,12 @@ class StepForm {
     }
     if (is_slot(ref.space)) {
       if (!is_neighbour(ref.index)) reject("uses ", describe(ref), ", which is not on its host");
-      if (!within(ref.chunk, step_.extent.chunks, subject_.plans.front().cells)) {
+      if (!within(ref.chunk, step_.extent.cells(), subject_.plans.front().cells)) {
         reject("runs outside the slot from ", describe(ref));
       }
       return;
     }
+    if (step_.extent.blocks != 1) reject("packs blocks that are not in a slot");
     if (subject_.shape().on_device && !uses_device() && !in_kernel())
       reject("touches device memory from the host");
     if (!subject_.has_memory(event_.rank, ref.space) ||

@@ -80,7 +80,7 @@ void Ordering::pair_messages() {
     const auto [send, receive] = ends;
     if (receive.step < 0) subject_.reject(send, "is never received by rank ", key[1]);
     if (send.step < 0) subject_.reject(receive, "is never sent by rank ", key[0]);
-    if (subject_.step(send).extent.chunks != subject_.step(receive).extent.chunks ||
+    if (subject_.step(send).extent.cells() != subject_.step(receive).extent.cells() ||
         subject_.first_piece(send) != subject_.first_piece(receive)) {
       subject_.reject(receive, "can differ in size from ", subject_.name(send));
     }

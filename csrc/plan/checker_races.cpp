@@ -52,10 +52,10 @@ std::vector<Access> list_accesses(const Subject& subject, const Ordering& orderi
     const auto add = [&](const Ref& ref, bool writes) {
       access.writes = writes;
       const int location = subject.location(event.rank, ref);
-      for (int chunk = 0; chunk < step.extent.chunks; ++chunk) {
+      for (int chunk = 0; chunk < step.extent.cells(); ++chunk) {
         access.location = location + chunk;
         access.ref = advanced(ref, chunk);
-        access.piece = first.after(chunk);
+        access.piece = first.after(chunk % step.extent.chunks);
         accesses.push_back(access);
       }
     };
@@ -73,6 +73,11 @@ bool ends_first_on_its_rank(const Access& one, const Access& other) {
 // least that a slice must hold for both accesses to happen: their flows, up to their chunks.
 using Conflicts = std::map<std::pair<Piece, Piece>, std::vector<Conflict>>;
 
+// Only an all_to_all's flows differ in size. In other calls the first stands for them all.
+Piece as_sized(const Subject& subject, const Piece& piece) {
+  return {subject.shape().collective == Collective::kAllToAll ? piece.flow : 0, piece.chunk};
+}
+
 void note_conflict(const Subject& subject, const Access& one, const Access& other,
                    Conflicts& conflicts) {
   if (one.event == other.event) {
@@ -80,7 +85,8 @@ void note_conflict(const Subject& subject, const Access& one, const Access& othe
     subject.reject(one.event, "has a source and a target that overlap at ", describe(one.ref));
   }
   if (ends_first_on_its_rank(one, other) || ends_first_on_its_rank(other, one)) return;
-  const auto [low, high] = std::minmax(one.piece, other.piece);
+  const auto [low, high] =
+      std::minmax({as_sized(subject, one.piece), as_sized(subject, other.piece)});
   conflicts[{low.flow == high.flow ? high : low, high}].emplace_back(&one, &other);
 }
 
@@ -101,7 +107,8 @@ void check_races(const Subject& subject, const Ordering& ordering) {
   }
 
   for (const auto& [least, pairs] : conflicts) {
-    const Clocks clocks = ordering.clocks([&held = least](const Piece& piece) {
+    const Clocks clocks = ordering.clocks([&subject, &held = least](const Piece& carried) {
+      const Piece piece = as_sized(subject, carried);
       const auto implies = [&](const Piece& end) {
         return piece.flow == end.flow && piece.chunk <= end.chunk;
       };

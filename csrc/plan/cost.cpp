@@ -130,7 +130,7 @@ std::vector<HostTraffic> count_traffic(std::span<const Plan> plans, const Topolo
       const int from = topology.host_of(rank);
       const int to = topology.host_of(step.peer);
       if (from == to) continue;
-      const double volume = static_cast<double>(step.extent.chunks) / plans[rank].chunks;
+      const double volume = static_cast<double>(step.extent.cells()) / plans[rank].chunks;
       traffic[from].sent += volume;
       traffic[to].received += volume;
     }

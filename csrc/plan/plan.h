@@ -50,6 +50,10 @@ constexpr Ref advanced(Ref ref, int chunks) {
 struct Extent {
   Ref first;
   int chunks = 0;  // Zero for a step that carries nothing and always runs.
+  // A message may carry those chunks of several equal blocks, whose cells lie side by side.
+  int blocks = 1;
+
+  int cells() const { return chunks * blocks; }
 };
 
 enum class Action : std::uint8_t {

@@ -14,10 +14,13 @@ struct Slice {
   std::size_t offset = 0;
   std::size_t chunk_bytes = 0;
 
-  // The bytes of `extent` that lie inside a block of `block_bytes`.
+  // The bytes of `extent` that lie inside a block of `block_bytes`. Of several blocks, all but the
+  // last take whole cells.
   std::size_t length(const Extent& extent, std::size_t block_bytes) const {
     const std::size_t begin = offset + (extent.first.chunk * chunk_bytes);
-    return begin >= block_bytes ? 0 : std::min(extent.chunks * chunk_bytes, block_bytes - begin);
+    if (begin >= block_bytes) return 0;
+    const std::size_t whole = extent.chunks * chunk_bytes;
+    return ((extent.blocks - 1) * whole) + std::min(whole, block_bytes - begin);
   }
 };
 

@@ -78,7 +78,7 @@ Footprint count_footprint(const plan::Topology& topology, int rank, const Call& 
     if (messages == 0) continue;
     const bool sends = step.action == plan::Action::kSend;
     (sends ? peers[step.peer].sent : peers[step.peer].received) +=
-        (earlier * step.extent.chunks * slicing.chunk_bytes) + in_last;
+        (earlier * step.extent.cells() * slicing.chunk_bytes) + in_last;
     if (sends) footprint.messages += messages;
     footprint.plan_bytes +=
         std::min<std::size_t>(messages, slicing.depth) * sizeof(transport::Request);

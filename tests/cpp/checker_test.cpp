@@ -161,6 +161,36 @@ TEST_CASE("the checker rejects a spoiled all_reduce between hosts") {
   CHECK(fault(plans) == Contains(expected));
 }
 
+TEST_CASE("the checker rejects a spoiled message of several blocks") {
+  Plans plans(Topology::uniform(4, 1), {Collective::kAllGather}, {Network::kHalving});
+  plan::Plan& plan = plans.of[0];
+  Step& receive = *find(plan, Action::kReceive, 1);
+  REQUIRE(receive.extent.blocks == 2);
+  REQUIRE(fault(plans) == "");
+  const char* expected = nullptr;
+  SUBCASE("fewer blocks at one end") {
+    receive.extent.blocks = 1;
+    expected = "differ in size";
+  }
+  SUBCASE("fewer blocks at both ends") {
+    receive.extent.blocks = find(plans.of[2], Action::kSend, 1)->extent.blocks = 1;
+    expected = "reads the unwritten cell 3 of rank 0";
+  }
+  SUBCASE("a last block outside the slot") {
+    ++receive.target.chunk;
+    expected = "runs outside the slot";
+  }
+  SUBCASE("blocks that land in the output") {
+    receive.target = receive.extent.first;
+    expected = "packs blocks that are not in a slot";
+  }
+  SUBCASE("a copy of several blocks") {
+    find(plan, Action::kCopy)->extent.blocks = 2;
+    expected = "only a message of equal blocks";
+  }
+  CHECK(fault(plans) == Contains(expected));
+}
+
 TEST_CASE("the checker rejects a spoiled premultiplied sum on a device") {
   Plans plans(Topology::uniform(1, 2), {.on_device = true, .premultiply = true},
               {.one_shot = true});

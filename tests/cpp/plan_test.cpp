@@ -80,16 +80,32 @@ TEST_CASE("any mix of ranks may run all_to_all in place") {
 TEST_CASE("Hybrid+ puts no more on a host's link than any algorithm must") {
   for (const Topology& topology : sample_topologies()) {
     const bool even = topology.fewest_per_host() == topology.most_per_host();
-    const bool halves = std::has_single_bit(static_cast<unsigned>(topology.host_count()));
     for (const Collective collective :
          {Collective::kAllReduce, Collective::kAllGather, Collective::kReduceScatter}) {
       for (const Network network : {Network::kMesh, Network::kRing, Network::kHalving}) {
         // Only a ring spreads the blocks of a crowded host over all links.
         if (!even && collective != Collective::kAllReduce && network != Network::kRing) continue;
-        if (network == Network::kHalving && !halves) continue;
         INFO(label({collective}, topology, {network}));
         CHECK(busiest_link(Plans(topology, {collective}, {network})) ==
               doctest::Approx(plan::least_network_volume(collective, topology)));
+      }
+    }
+  }
+}
+
+TEST_CASE("halving is sound on any number of hosts, with at most two messages a round") {
+  for (int hosts = 2; hosts <= 33; ++hosts) {
+    const Topology topology = Topology::uniform(hosts, 1 + (hosts % 3 == 0 ? 1 : 0));
+    const auto rounds = static_cast<int>(std::bit_width(hosts - 1U));
+    const int most = std::has_single_bit(static_cast<unsigned>(hosts)) ? rounds : 2 * rounds;
+    for (const Collective collective :
+         {Collective::kAllReduce, Collective::kAllGather, Collective::kReduceScatter}) {
+      INFO(label({collective}, topology, {Network::kHalving}));
+      const Plans plans(topology, {collective}, {Network::kHalving});
+      REQUIRE(plans.fault() == "");
+      for (const plan::Plan& plan : plans.of) {
+        CHECK(std::ranges::count(plan.steps, plan::Action::kSend, &plan::Step::action) <=
+              most * (collective == Collective::kAllReduce ? 2 : 1));
       }
     }
   }
@@ -123,10 +139,7 @@ TEST_CASE("the cost model covers the traffic that plans make, exactly on regular
         const double modelled = hybrid_load(shape, topology, choice).network_volume;
         CHECK(counted <= modelled + 1e-9);
         CHECK(counted >= plan::least_network_volume(collective, topology) - 1e-9);
-        // Doubling does not send a paired member its own block back, which the model ignores.
-        const bool saves =
-            collective == Collective::kAllGather && choice.network == Network::kHalving;
-        if (regular && !choice.flat && !saves) CHECK(counted == doctest::Approx(modelled));
+        if (regular && !choice.flat) CHECK(counted == doctest::Approx(modelled));
       }
     }
   }

@@ -224,6 +224,18 @@ TEST_CASE("an all_reduce's peers and messages grow as the logarithm of the hosts
   }
 }
 
+TEST_CASE("a large call stays near its bound on any number of hosts") {
+  for (const Collective collective :
+       {Collective::kAllReduce, Collective::kAllGather, Collective::kReduceScatter}) {
+    for (const int hosts : {100, 2000, 2048}) {
+      INFO(static_cast<int>(collective), " on ", hosts, " hosts");
+      const std::size_t blocks = collective == Collective::kAllReduce ? 1 : 8 * hosts;
+      const Explanation answer = explain(on_hosts(hosts, 1024 * kKiB / blocks * kKiB, collective));
+      CHECK(answer.bids.front().seconds < 1.02 * answer.bound_seconds);
+    }
+  }
+}
+
 TEST_CASE("a rank's memory does not grow with the message, nor faster than the ranks") {
   const auto memory = [](const Question& question) {
     const Footprint needs = footprint(question);
