@@ -15,6 +15,8 @@ namespace {
 using State = transport::Request::State;
 
 constexpr int kTallyChannel = -1;
+// A mark compares cyclically, so a signal that no plan had used for 2^31 calls would seem given.
+constexpr std::uint64_t kCallsPerRenewal = 1 << 16;
 
 }  // namespace
 
@@ -44,6 +46,9 @@ Agreement::Agreement(Group& group, Operation& operation, const Tally& own, bool 
       between_hosts_(between_hosts),
       total_(own) {
   group.history(call_.lane()).signature = call_.signature;
+  if (number_ % kCallsPerRenewal == 0) {
+    for (Mark& signal : group.marks(group.rank(), call_.lane()).signals) signal.set(number_, 0);
+  }
   if (!kWatchesCalls && !between_hosts) {
     stage_ = Stage::kReached;
     return;

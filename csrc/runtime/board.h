@@ -14,7 +14,8 @@
 // slots that alone guarantee the group's progress.
 namespace accl::runtime {
 
-// How far a rank has come: a call's number, and a count of its slices. It only grows.
+// How far a rank has come: a call's number, and a count of its slices. It only grows, and must
+// be set at least once in 2^31 calls.
 class alignas(kCacheBlock) Mark {
  public:
   void set(std::uint64_t call, std::uint32_t slices) {
@@ -93,6 +94,8 @@ class Board {
   }
   // Set before a rank that has failed puts its large slots to another use.
   std::atomic<bool>& failed(int local) const { return header(local).failed; }
+  // Set once a rank has ended its calls for good, and so touches no one's slots again.
+  std::atomic<bool>& stopped(int local) const { return header(local).stopped; }
   Postings& postings(int local) const { return header(local).postings; }
   std::byte* slots(int local) const {
     return mapping_.bytes().data() + (local * kRankBytes) + kHeaderBytes;
@@ -102,6 +105,7 @@ class Board {
   struct Header {
     std::array<LaneMarks, kLaneCount> lanes;
     alignas(kCacheBlock) std::atomic<bool> failed;
+    std::atomic<bool> stopped;
     Postings postings;
   };
   static constexpr std::size_t kHeaderBytes = 28 * kKiB;

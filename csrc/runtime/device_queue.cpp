@@ -146,11 +146,7 @@ bool DeviceQueue::release(const DeviceJob& job) {
   if (read_gate(gates_.copied_out) < job.slices || read_gate(gates_.copied_in) < job.slices) {
     return false;
   }
-  const Group& group = *job.group;
-  const bool quiet = !started_ || std::ranges::all_of(group.local_ranks(), [&](int rank) {
-    return rank == group.rank() || group.has_failed(rank) || group.has_departed(rank) ||
-           group.neighbour(rank)->gone;
-  });
+  const bool quiet = !started_ || job.group->neighbours_have_stopped();
   if (!quiet && Clock::now() - *failed_at_ < kQuarantine) return false;
   if (!quiet) spoiled_ = true;
   return true;

@@ -110,6 +110,11 @@ void Endpoint::add(const std::shared_ptr<Group>& group) {
   groups_.push_back(group);
 }
 
+void Endpoint::return_pool(std::shared_ptr<const Group> failed) {
+  pool_lent_ = false;
+  pool_held_for_ = std::move(failed);
+}
+
 void Endpoint::flush_briefly() {
   const Clock::time_point deadline = Clock::now() + (4 * Engine::kTick);
   advance_transports();
@@ -151,6 +156,7 @@ bool Endpoint::advance() {
 
 void Endpoint::tick(Clock::time_point now) {
   messenger_.tick();
+  if (pool_held_for_ && pool_held_for_->neighbours_have_stopped()) pool_held_for_.reset();
   for (const auto& group : groups_) group->tick(now);
   if (std::ranges::none_of(groups_, &Group::is_forming)) shm_.forget_parted();
   monitor_->tick(now);

@@ -43,7 +43,8 @@ class Endpoint final : private Engine::Machine {
   struct Feeding {
     std::mutex mutex;
     std::unique_ptr<cuda::Feeder> feeder;
-    std::uint32_t last_call = 0;
+    std::uint32_t calls = 0;
+    std::uint32_t captured_calls = 0;
     bool has_gpu_direct = false;
   };
   Feeding& feeding() { return feeding_; }
@@ -58,8 +59,9 @@ class Endpoint final : private Engine::Machine {
   const std::vector<std::shared_ptr<Group>>& groups() const { return groups_; }
   Monitor& monitor() { return *monitor_; }
   // The pool is never waited for, since ranks may run their groups in different orders.
-  bool borrow_pool() { return !std::exchange(pool_lent_, true); }
-  void return_pool() { pool_lent_ = false; }
+  bool borrow_pool() { return !pool_held_for_ && !std::exchange(pool_lent_, true); }
+  // After a call that failed, no other gets it until that group's neighbours have stopped.
+  void return_pool(std::shared_ptr<const Group> failed = nullptr);
   // Gives queued notes a moment to leave.
   void flush_briefly();
 
@@ -84,6 +86,7 @@ class Endpoint final : private Engine::Machine {
   std::vector<const std::byte*> reduce_inputs_;
   std::unique_ptr<Monitor> monitor_;
   DeviceQueue device_queue_;
+  std::shared_ptr<const Group> pool_held_for_;
   std::vector<std::shared_ptr<Group>> groups_;
   Engine engine_;  // Last, so that its thread stops first.
 };

@@ -35,7 +35,8 @@ Executor::Executor(Group& group, Call call)
       on_device_(call_.lane() == Lane::kDevice) {}
 
 Executor::~Executor() {
-  if (holds_pool_) group_.endpoint().return_pool();
+  if (holds_pool_)
+    group_.endpoint().return_pool(finished ? nullptr : group_.weak_from_this().lock());
   if (number_ != 0 && call_.knobs.connections != 0) tune_links(group_, {});
 }
 

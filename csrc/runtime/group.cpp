@@ -99,6 +99,13 @@ bool Group::neighbour_failed() const {
   return std::ranges::any_of(local_ranks_, [&](int rank) { return has_failed(rank); });
 }
 
+bool Group::neighbours_have_stopped() const {
+  return std::ranges::all_of(local_ranks_, [&](int rank) {
+    return rank == rank_ || board_->stopped(topology_->local_index(rank)) || has_departed(rank) ||
+           neighbour(rank)->gone;
+  });
+}
+
 void Group::ring_neighbours() const {
   transport::Bell::fence();
   for (const auto& neighbour : neighbours_) {
@@ -270,6 +277,7 @@ void Group::end_calls(const std::exception_ptr& error) {
   error_ = error;
   failed_ = true;
   messenger().drop(id_);
+  if (board_) board_->stopped(local_index()) = true;
   const auto end = [&](auto& operations) {
     for (const auto& operation : std::exchange(operations, {})) {
       operation->completion->finish(*this, error);

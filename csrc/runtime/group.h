@@ -85,6 +85,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool has_failed(int rank) const { return board_->failed(topology_->local_index(rank)); }
 
   bool neighbour_failed() const;
+  // Until then, one that was frozen in a call may wake up and use this rank's slots.
+  bool neighbours_have_stopped() const;
   void ring_neighbours() const;
   transport::Messenger& messenger() const;
   transport::Request request(int peer, transport::Channel channel, std::uint64_t tag) const;

@@ -144,8 +144,9 @@ Work Member::enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program,
     program.before_wait = [pacer](std::uint32_t point) { pacer->reach(point); };
   }
   program.may_spin = !program.alone && !shares_gpu_with_process(feeder.gpu().id);
-  if (++feeding.last_call == 0) ++feeding.last_call;
-  const std::uint32_t number = program.call = feeding.last_call;
+  // A graph keeps its number, which eager calls must not come round to. Zero is no call's.
+  const std::uint32_t number = program.call =
+      captured ? 2 * ++feeding.captured_calls : (2 * feeding.calls++) + 1;
 
   job.group = group_;
   job.slices = program.alone ? 0 : program.slices;
