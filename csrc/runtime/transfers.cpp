@@ -111,7 +111,7 @@ class HostBatch final : public Batch {
     std::size_t landed = 0;
     for (const Request& request : requests_) {
       done += is_done(request) ? 1 : 0;
-      landed += request.landed_bytes;
+      landed += request.landed_bytes + request.pulses;
     }
     finished = done == requests_.size();
     if (finished && done == 1 && !sends(transfers_[0]))

@@ -95,6 +95,12 @@ class Messenger::Peer final : public LinkListener {
     credit_used_[static_cast<std::size_t>(frame.channel)] -= std::exchange(owed, 0);
   }
 
+  void pulse() {
+    if (!std::exchange(has_landed_, false) || granted_.empty()) return;
+    for (const auto& [message, landing] : granted_) ++landing.request->pulses;
+    link_->post({.kind = FrameKind::kPulse}, {});
+  }
+
   void drop(std::uint64_t group) {
     std::erase_if(granted_, [&](const auto& entry) {
       if (entry.second.request->group == group) link_->revoke(entry.first);
@@ -122,6 +128,9 @@ class Messenger::Peer final : public LinkListener {
           traffic_.sent_bytes += offer.mapped()->data.size();
           offer.mapped()->state = Request::State::kDone;
         }
+        return;
+      case FrameKind::kPulse:
+        for (const auto& [message, request] : offered_) request->pulses += request->granted ? 1 : 0;
         return;
       case FrameKind::kCredit:
         if (frame.amount > credit_spent_[channel]) fail_protocol("credit that it did not owe");
@@ -157,6 +166,7 @@ class Messenger::Peer final : public LinkListener {
   void landed(std::uint64_t message, std::size_t bytes) override {
     Landing& landing = granted_.at(message);
     landing.missing -= bytes;
+    has_landed_ = true;
     traffic_.received_bytes += bytes;
     landing.request->landed_bytes += bytes;
     if (landing.missing != 0) return;
@@ -182,6 +192,7 @@ class Messenger::Peer final : public LinkListener {
   std::array<std::size_t, kChannelCount> credit_owed_{};
   std::unordered_map<std::uint64_t, Request*> offered_;
   std::unordered_map<std::uint64_t, Landing> granted_;
+  bool has_landed_ = false;  // Since the last pulse.
 };
 
 Messenger::Messenger(PeerId self) { add(self, make_self_link()); }
@@ -356,6 +367,7 @@ bool Messenger::progress() {
 }
 
 void Messenger::tick() {
+  for (const auto& [id, peer] : awake_) peer->pulse();
   if (peers_.size() <= kMostLinksAlwaysAwake && awake_.size() == peers_.size()) return;
   bool needs_all = false;
   for (const auto& [key, posted] : posted_) {

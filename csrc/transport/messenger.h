@@ -42,6 +42,8 @@ struct Request {
   std::size_t sent_bytes = 0;
   Label sent_label{};
   std::size_t landed_bytes = 0;  // Of a granted receive, so far.
+  // For either side of a granted message, rises while it or one ahead of it on its link is landing.
+  std::size_t pulses = 0;
 };
 
 // What a group hears apart from its messages.
@@ -86,6 +88,7 @@ class Messenger {
   void send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note);
 
   bool progress();
+  // Gives long messages their pulses.
   // Among many links, those that have been idle for a few ticks rest: only tick() looks at them
   // until they are next used. So one survey or gather does not slow all of a rank's later calls.
   void tick();

@@ -232,3 +232,19 @@ def test_a_rank_that_left_before_it_was_ever_called_is_named(ranks_on, plain):
     failure, _ = ranks_on(plain, [0, 1]).run(receive_from_a_rank_that_left, timeout=PROMPTLY)
     assert failure.kind is accl.PeerLostError, failure
     assert "has closed the group" in failure.message
+
+
+def send_two_slowly(me):
+    """Each takes a second, so the later one also stands still for longer than the timeout."""
+    arrays = [HOST.full(3 << 20, 1 + tag if me.rank == 0 else 0) for tag in range(2)]
+    call = world(me).recv if me.rank else world(me).send
+    works = [call(arrays[tag], 1 - me.rank, tag, async_op=True, timeout=0.5) for tag in range(2)]
+    for tag, work in enumerate(works):
+        work.wait()
+        HOST.check(arrays[tag], HOST.full(3 << 20, 1 + tag))
+
+
+def test_sends_that_outlast_the_timeout_finish_while_their_link_moves(ranks_on, new_network):
+    ranks = ranks_on(new_network(2, "100mbit"), [0, 1])
+    ranks.run(cases.join)
+    ranks.run(send_two_slowly)
