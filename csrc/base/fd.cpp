@@ -1,6 +1,8 @@
 #include "base/fd.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -81,6 +83,14 @@ Fd::~Fd() {
   registry().owned[number_] = false;
   ::close(number_);
   errno = saved;
+}
+
+// A new descriptor gets the lowest free number.
+bool descriptors_are_scarce() {
+  const Fd probe = Fd::try_open([] { return eventfd(0, EFD_CLOEXEC); });
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return !probe || std::cmp_greater_equal(probe.get(), limit.rlim_cur / 4 * 3);
 }
 
 }  // namespace accl

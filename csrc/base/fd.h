@@ -36,4 +36,7 @@ class Fd {
   std::uint32_t generation_ = 0;
 };
 
+// Whether the process has used three quarters of the descriptors that it may have.
+bool descriptors_are_scarce();
+
 }  // namespace accl

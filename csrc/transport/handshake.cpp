@@ -129,6 +129,7 @@ bool Doorman::has_stayed(Caller& caller) {
       return false;
     }
     caller.welcomed = caller.received == sizeof hello && hello.token == token_ &&
+                      (has_room_for_ == nullptr || has_room_for_(hello)) &&
                       send_some(*socket, {&kWelcome, 1}) == 1;
     if (!caller.welcomed) fail(ErrorCode::kPeerLost, "a stranger called");
   }

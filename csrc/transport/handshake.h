@@ -54,7 +54,9 @@ class Doorman {
     Hello hello;
   };
 
-  Doorman(Poller& poller, const Token& token) : poller_(poller), token_(token) {}
+  // A caller that `has_room_for` turns down is dropped, as a stranger is.
+  Doorman(Poller& poller, const Token& token, bool (*has_room_for)(const Hello&) = nullptr)
+      : poller_(poller), token_(token), has_room_for_(has_room_for) {}
 
   void guard(Fd listener);
   // The next caller with the right token, if any is ready.
@@ -74,6 +76,7 @@ class Doorman {
 
   Poller& poller_;
   Token token_;
+  bool (*has_room_for_)(const Hello&);
   std::list<Socket> listeners_;
   std::list<Caller> callers_;
 };

@@ -72,7 +72,7 @@ bool Stripes::dial(Stripe& stripe, std::size_t index) {
     stripe.pause =
         std::clamp<Clock::duration>(4 * stripe.pause, kLeastStripePause, kMostStripePause);
     const Contact* contact = lifeline_.contact();
-    if (contact == nullptr) return false;
+    if (contact == nullptr || descriptors_are_scarce()) return false;
     stripe.purpose = lifeline_.next_purpose(true);
     stripe.dialer.emplace(transport_.poller(), transport_.routes_for_stripe(*contact, index),
                           contact->port, transport_.hello(*contact, stripe.purpose));

@@ -8,6 +8,14 @@
 #include "base/log.h"
 
 namespace accl::transport {
+namespace {
+
+// A link can do without data connections, so they leave the last descriptors to others.
+bool has_room_for(const Hello& hello) {
+  return !TcpPurpose::unpack(hello.purpose).is_for_data || !descriptors_are_scarce();
+}
+
+}  // namespace
 
 TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory)
     : poller_(poller),
@@ -15,7 +23,7 @@ TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Direc
       directory_(std::move(directory)),
       interfaces_(usable_interfaces()),
       own_{.secret = secret},
-      doorman_(poller, secret) {
+      doorman_(poller, secret, has_room_for) {
   if (interfaces_.empty()) return;
   TcpListener listener = listen_on_tcp(interfaces_, 0);
   own_.port = listener.port;

@@ -5,6 +5,7 @@ import resource
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import accl
@@ -35,6 +36,22 @@ def test_an_unprivileged_container(plain):
     script = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
     with Ranks(3, prefix=lambda _: ["unshare", "--mount", "sh", "-c", script, "sh"]) as ranks:
         assert place(ranks, plain, [0, 0, 1]).run(run_unprivileged) == [0, 0, 0]
+
+
+def gather_with_few_descriptors(me):
+    comm = world(me)
+    if me.rank == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (56, 56))  # Data alone would take as many.
+    blocks = np.repeat(np.arange(me.size, dtype="float32"), 1 << 19)
+    for _ in range(4):
+        comm.scatter(blocks, block := HOST.full(1 << 19, -1))
+        HOST.check(block, HOST.full(1 << 19, me.rank))
+        comm.gather(block, blocks)
+
+
+def test_data_connections_leave_a_root_its_last_descriptors():
+    with Ranks(8, {"ACCL_TRANSPORT": "tcp", "NCCL_SOCKET_IFNAME": "lo"}) as ranks:
+        ranks.run(gather_with_few_descriptors)
 
 
 def held():
