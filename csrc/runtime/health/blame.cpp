@@ -7,6 +7,7 @@
 #include "runtime/group.h"
 #include "runtime/health/note.h"
 #include "runtime/health/verdict.h"
+#include "runtime/monitor/monitor.h"
 
 namespace accl::runtime {
 namespace {
@@ -82,6 +83,15 @@ void Blame::tell(const Finding& trouble, bool may_connect) const {
 
 void Blame::on_trouble(int rank, Finding error) {
   troubles_[rank] = {std::move(error), Clock::now(), calls_begun()};
+}
+
+void Blame::tick(Clock::time_point now) {
+  const auto own = troubles_.find(group_.rank());
+  if (own == troubles_.end() || has_shared_loss_ || now - own->second.time < kLeavingTime) return;
+  const std::uint64_t ended = group_.endpoint().monitor().record().count();
+  if (std::exchange(own->second.ended, ended).value_or(ended) == ended) return;
+  troubles_.erase(own);
+  tell({}, false);
 }
 
 // A rank that has since finished a collective with us has got over it.

@@ -31,6 +31,8 @@ class Blame {
   // `rank` has died. A launcher may now end this rank too, whose peers may not know of that one.
   void share_loss(int rank);
   void on_trouble(int rank, Finding error);
+  // Takes this rank's trouble back, if it is still making calls long after.
+  void tick(Clock::time_point now);
   // The error that `rank` has lately had in another group. No text for none.
   Finding trouble_of(int rank) const;
 
@@ -47,6 +49,8 @@ class Blame {
     Finding error;
     Clock::time_point time;
     std::uint64_t calls = 0;
+    std::optional<std::uint64_t>
+        ended;  // This rank's calls in all groups, once it could have left.
   };
 
   void tell(const Finding& trouble, bool may_connect) const;

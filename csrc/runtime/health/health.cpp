@@ -58,6 +58,7 @@ void Health::tick(Clock::time_point now) {
     }
   });
   surveys_.tick(now);
+  blame_.tick(now);
 }
 
 void Health::watch(Operation& operation, Clock::time_point now) {
