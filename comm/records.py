@@ -1,5 +1,6 @@
 """A rank's record of operations, as read from its file."""
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,8 +24,13 @@ class Operation:
     number: int | None  # None for a send or a receive, and while it is queued.
     peer: int | None
     tag: int | None
-    seconds: float  # For how long it ran, or has run.
+    began: float
+    ended: float  # Or the record's time.
     signature: str
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began
 
     @property
     def is_transfer(self) -> bool:
@@ -63,6 +69,16 @@ class Record:
     time: float
     address: str
     members: list[Member] = field(default_factory=list)
+
+    @functools.cached_property
+    def endings(self) -> dict[tuple[str, str, int], float]:
+        """When each collective succeeded, by group, memory and number."""
+        return {
+            (member.group_id, call.memory, call.number): call.ended
+            for member in self.members
+            for call in member.operations
+            if call.state == "done" and call.number
+        }
 
 
 def load(path: Path) -> Record:
@@ -132,6 +148,7 @@ def _operation(entry: dict[str, Any], now: float) -> Operation:
         number=_optional(entry, "number", int),
         peer=_optional(entry, "peer", int),
         tag=_optional(entry, "tag", int),
-        seconds=ended - began,
+        began=began,
+        ended=ended,
         signature="arguments that it rejected" if entry.get("rejected") else signature,
     )

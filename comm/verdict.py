@@ -1,6 +1,7 @@
 """`accl verdict`: who was behind, by the records that a job's ranks have written."""
 
 import argparse
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -56,7 +57,9 @@ def judge(loaded: Iterable[records.Record]) -> Iterator[str]:
 class _Group:
     def __init__(self, members: dict[int, Member]) -> None:
         self.all = dict(sorted(members.items()))
-        self.newest = max(members.values(), key=lambda member: member.record.time)
+        leader = max(members.values(), key=lambda m: (sum(m.begun.values()), m.record.time))
+        self.skews = {rank: _skew(member, leader) for rank, member in members.items()}
+        self.newest = max(members.values(), key=self.written)
         # A failure or a close is final, so only a running rank's record can be out of date.
         self.members = {
             rank: member
@@ -64,8 +67,15 @@ class _Group:
             if member.error or member.closed or self.age(member) < STALE_SECONDS
         }
 
+    def written(self, member: Member) -> float:
+        return member.record.time - self.skews[member.rank]
+
     def age(self, member: Member) -> float:
-        return self.newest.record.time - member.record.time
+        return self.written(self.newest) - self.written(member)
+
+    def is_known_at(self, member: Member, moment: float) -> bool:
+        """Ranks do not write at one instant, and a moving job's may have caught up in between."""
+        return bool(member.error) or member.closed or self.written(member) >= moment
 
     def heading(self) -> str:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.newest.record.time))
@@ -112,19 +122,27 @@ class _Group:
 
     def behind(self) -> Iterator[Finding]:
         named = set()
-        calls = [call for member in self.members.values() for call in member.unfinished()]
+        calls = [
+            (call, call.began - self.skews[rank])
+            for rank, member in self.members.items()
+            for call in member.unfinished()
+        ]
         for memory in MEMORIES:
-            numbered = [call for call in calls if call.memory == memory and call.number]
-            front = max(numbered, key=lambda call: call.number or 0, default=None)
+            numbered = [(call, began) for call, began in calls if call.memory == memory]
+            if not numbered:
+                continue
+            front, began = max(numbered, key=lambda pair: (pair[0].number or 0, -pair[1]))
             for rank, member in self.members.items():
-                if front and member.begun[memory] < (front.number or 0):
+                if member.begun[memory] < (front.number or 0) and self.is_known_at(member, began):
                     named.add(rank)
                     last = _last(member, memory)
                     yield rank, f"behind, has not begun {front} (last: {last}); {_doing(member)}"
-        for peer in sorted({call.peer for call in calls if call.peer is not None} - named):
-            other = self.members.get(peer)
-            if other and not any(call.is_transfer for call in other.unfinished()):
-                yield peer, f"behind, has posted no send or receive; {_doing(other)}"
+        for call, began in calls:
+            other = None if call.peer is None or call.peer in named else self.members.get(call.peer)
+            if other and self.is_known_at(other, began):
+                named.add(other.rank)
+                if not any(own.is_transfer for own in other.unfinished()):
+                    yield other.rank, f"behind, has posted no send or receive; {_doing(other)}"
 
     def waiting(self) -> Iterator[Finding]:
         calls = [(rank, call) for rank, m in self.members.items() for call in m.unfinished()[:2]]
@@ -151,6 +169,20 @@ class _Group:
             return f"rank {rank} ({self.all[rank].record.address})"
         listed = (m.addresses[rank] for m in self.all.values() if rank < len(m.addresses))
         return next((f"rank {rank} ({address})" for address in listed), f"rank {rank}")
+
+
+def _skew(member: Member, leader: Member) -> float:
+    """How far a rank's clock is ahead of the leader's. Ranks end a collective at about one time."""
+    own, leaders = member.record.endings, leader.record.endings
+    if gaps := [ended - leaders[call] for call, ended in own.items() if call in leaders]:
+        return statistics.median(gaps)
+    # No call succeeds until all have begun it, so this record is older than such a call's end.
+    later = (
+        member.record.time - call.ended
+        for call in leader.operations
+        if call.state == "done" and (call.number or 0) > member.begun[call.memory]
+    )
+    return max([0.0, *later])
 
 
 def _last(member: Member, memory: str) -> str:

@@ -59,6 +59,36 @@ def test_calls_that_differ_and_an_old_record_are_told(verdict):
     assert "ranks 0-1: made all_reduce #5 with count 8" in out and "behind" not in out
 
 
+def waits_in_6(rank, clock):
+    """Its fifth call ended 29 s ago, and it has waited in the sixth for 20 s."""
+    one = record(rank, 3, time=clock)
+    one["groups"][0]["begun"]["host"] = 6
+    one["operations"].append(one["operations"][0] | RUNNING | {"number": 6, "began": clock - 20})
+    return one
+
+
+@pytest.mark.parametrize("skew", [-600, 600])
+def test_clocks_that_differ_change_nothing(verdict, skew):
+    alike = verdict(waits_in_6(0, 1000), waits_in_6(1, 1000), record(2, 3))[1].splitlines()[1:]
+    assert "rank 2 (host b, pid 102): behind" in alike[0] and len(alike) == 2
+    for clocks in ([1000 + skew, 1000, 1000], [1000, 1000, 1000 + skew]):
+        records = waits_in_6(0, clocks[0]), waits_in_6(1, clocks[1]), record(2, 3, time=clocks[2])
+        assert verdict(*records)[1].splitlines()[1:] == alike
+
+
+def test_an_old_record_is_old_by_a_fast_clock_too(verdict):
+    _, out, _ = verdict(waits_in_6(0, 1000), waits_in_6(1, 1000), record(2, 3, 2, time=5000))
+    assert "rank 2 (host b, pid 102): left only a record of an earlier dump" in out
+    assert "ranks 0-1: waiting in all_reduce #6" in out
+
+
+@pytest.mark.parametrize("call", [{}, {"operation": "send", "number": None, "peer": 1, "tag": 7}])
+def test_a_rank_that_wrote_a_moment_before_a_call_began_is_not_behind(verdict, call):
+    moving = record(0, 2, 105, RUNNING | call | {"began": 999.999})
+    assert "behind" not in verdict(moving, record(1, 2, 100, time=999.96))[1]
+    assert "behind" in verdict(moving, record(1, 2, 104, time=1000.5))[1]
+
+
 def test_what_a_rank_was_told_makes_up_for_records_on_other_disks(verdict):
     _, out, _ = verdict(record(0, 2, last=RUNNING, verdict="rank 1: gave no answer"))
     assert out.endswith("  when rank 0 asked the others:\n    rank 1: gave no answer\n")
