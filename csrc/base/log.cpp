@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <mutex>
 #include <set>
@@ -27,7 +28,7 @@ const std::string& level() {
 
 void print(std::string_view label, std::string_view message) {
   // One write, so that the lines of different ranks do not mix.
-  (void)std::fputs(concat("ACCL ", label, ": ", message, "\n").c_str(), stderr);
+  (void)std::fputs(printable(concat("ACCL ", label, ": ", message, "\n")).c_str(), stderr);
 }
 
 bool is_unsaid(std::string_view message) {
@@ -38,6 +39,14 @@ bool is_unsaid(std::string_view message) {
 }
 
 }  // namespace
+
+std::string printable(std::string text) {
+  const auto steers = [](unsigned char byte) {
+    return (byte < ' ' && byte != '\n') || byte == 0x7f;
+  };
+  std::ranges::replace_if(text, steers, '?');
+  return text;
+}
 
 bool logs_info() { return level() == "info"; }
 

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 namespace accl {
+
+// With a question mark for each byte but a newline that could steer a terminal.
+std::string printable(std::string text);
 
 void log_warning(std::string_view message);
 void log_info(std::string_view message);

@@ -232,3 +232,14 @@ def test_signals_leave_the_program_and_its_children_alone():
         assert (handled.value, handled.stderr) == ([True], "")
         # Aborting an idle group is no failure worth a dump.
         assert ranks.attempt(leave, on=[0])[0].stderr == ""
+
+
+def dump_an_odd_name(me):
+    with accl.Communicator.from_env(name="\x1b[2Jdp"):
+        accl.dump()
+
+
+def test_a_name_cannot_steer_the_terminal():
+    with Ranks(1, {"ACCL_LOG": "info"}) as ranks:
+        (outcome,) = ranks.attempt(dump_an_odd_name)
+    assert outcome.stderr.count('"?[2Jdp"') >= 2 and "\x1b" not in outcome.stderr

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "runtime/monitor/standing.h"
 
 namespace accl::runtime {
@@ -97,7 +98,8 @@ std::string Report::text() const {
     const auto last = std::ranges::find(groups, failed_group, &GroupFacts::serial);
     text += concat("  verdict: ", last->error, "\n");
   }
-  return file.empty() ? text : concat(text, "  the whole record is in ", file, "\n");
+  if (!file.empty()) text += concat("  the whole record is in ", file, "\n");
+  return printable(std::move(text));
 }
 
 }  // namespace accl::runtime
