@@ -72,7 +72,13 @@ def save(path: Path, clusters: Iterable[Cluster], keep_buffer: bool = False) -> 
             kept = {tuple(one.shape.items()): one for one in earlier or []}
             for shape, rules in clusters:
                 old = kept.get(tuple(shape.items()), Cluster(shape, []))
-                kept[tuple(shape.items())] = Cluster(shape, _merge(rules, old.rules, keep_buffer))
+                related = [one for one in kept.values() if _has_same_hosts(one.shape, shape)]
+                deciding = rules
+                if keep_buffer or not rules:
+                    deciding = [rule for one in related for rule in one.rules]
+                size = next(filter(None, (rule.socket_buffer_bytes for rule in deciding)), None)
+                for one in (*related, Cluster(shape, _merge(rules, old.rules))):
+                    kept[tuple(one.shape.items())] = _with_buffer(one, size)
             data = encode(kept.values())
             try:
                 _core.parse_profile(data)
@@ -88,15 +94,26 @@ def save(path: Path, clusters: Iterable[Cluster], keep_buffer: bool = False) -> 
     return aside
 
 
-def _merge(new: Sequence[Rule], old: Sequence[Rule], keep_buffer: bool) -> list[Rule]:
-    """All calls get one socket buffer, since each change of it takes new connections."""
-    if not new:
-        return list(old)
-    size = new[0].socket_buffer_bytes
-    if keep_buffer:
-        size = next(filter(None, (one.socket_buffer_bytes for one in old)), None)
-    rules = [*new, *old, *(Rule(name, new[0].cuda) for name in COLLECTIVES)]
-    return condense([replace(one, socket_buffer_bytes=size) for one in rules])
+def _has_same_hosts(shape: Mapping[str, str], other: Mapping[str, str]) -> bool:
+    return {**shape, "gpus": ""} == {**other, "gpus": ""}
+
+
+def _merge(new: Sequence[Rule], old: Sequence[Rule]) -> list[Rule]:
+    """A rule with no end was measured only at its start, so it yields to any that starts later."""
+    starts = {one.collective: one.min_bytes for one in new if one.max_bytes is None}
+    beyond = [
+        one
+        for one in condense([replace(one, socket_buffer_bytes=None) for one in old])
+        if 0 < 2 * starts.get(one.collective, 0) <= one.min_bytes
+    ]
+    return [*beyond, *new, *old]
+
+
+def _with_buffer(cluster: Cluster, size: int | None) -> Cluster:
+    """A rank's host and CUDA calls all get one, since each change of it takes new connections."""
+    rest = (Rule(name, bool(cluster.shape["gpus"])) for name in COLLECTIVES)
+    rules = [replace(one, socket_buffer_bytes=size) for one in (*cluster.rules, *rest)]
+    return Cluster(cluster.shape, condense(rules))
 
 
 def condense(rules: Sequence[Rule]) -> list[Rule]:

@@ -54,7 +54,7 @@ class Search:
         share = self._left() / 8
         # With its warm-ups a sample is three calls, and about 30 samples must fit.
         fitting = [cell for cell in self._surveyed if cell.seconds * 3 * 30 <= share]
-        if not self.uses_tcp or not fitting or fitting[-1].message_bytes < SOCKET_BUFFER_BYTES[1]:
+        if not self.uses_tcp or not fitting or fitting[-1].message_bytes < SOCKET_BUFFER_BYTES[-1]:
             return None
         default = fitting[-1].default
         rivals = [replace(default, socket_buffer_bytes=size) for size in SOCKET_BUFFER_BYTES]

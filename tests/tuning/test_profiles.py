@@ -247,3 +247,28 @@ def test_a_run_that_did_not_try_socket_buffers_keeps_the_earlier_one(tmp_path):
     profile.save(tmp_path / "p.json", [Cluster(hosts.shape, OURS)], keep_buffer=True)
     rules = profile.load(tmp_path / "p.json")[0].rules
     assert hosts.rules[1] in rules and replace(OURS[0], socket_buffer_bytes=4 << 20) in rules
+
+
+def saved(path, *runs):
+    for cluster, keep_buffer in runs:
+        profile.save(path, [cluster], keep_buffer)
+    return profile.load(path)
+
+
+@pytest.mark.parametrize("slices", [None, 1 << 20])
+def test_a_shorter_run_keeps_what_was_measured_above_it(tmp_path, slices):
+    shape = parsed(tmp_path, TEXT)[0].shape
+    above, last = Rule(min_bytes=1 << 27, channels=4), Rule(min_bytes=1 << 25, slice_bytes=slices)
+    (cluster,) = saved(tmp_path / "new.json", *((Cluster(shape, [r]), True) for r in (above, last)))
+    assert cluster.rules == [replace(last, max_bytes=(1 << 27) - 1)] * bool(slices) + [above]
+
+
+@pytest.mark.parametrize(("keep", "size"), [(True, 4 << 20), (False, 1 << 20), (False, None)])
+def test_host_and_cuda_calls_get_one_socket_buffer(tmp_path, keep, size):
+    shape = parsed(tmp_path, TEXT)[0].shape
+    first = Cluster(shape, [Rule(channels=2, socket_buffer_bytes=4 << 20)])
+    rule = Rule(cuda=True, channels=4, socket_buffer_bytes=None if keep else size)
+    second = Cluster(shape | {"gpus": "2 x A10G"}, [rule])
+    host, cuda = saved(tmp_path / "new.json", (first, False), (second, keep))
+    assert {one.socket_buffer_bytes for one in host.rules + cuda.rules} == {size}
+    assert (host.rules[0].channels, cuda.rules[0].channels) == (2, 4)

@@ -106,7 +106,7 @@ def test_cells_cover_each_doubling_of_the_block():
 
 
 def test_socket_buffers_count_as_tried_only_on_long_calls():
-    for most, tried in ((8 << 10, False), (4 << 20, True)):
+    for most, tried in ((1 << 20, False), (4 << 20, True)):
         watch = Simulated(valley, 0.02, 0)
         tuner = Search(watch, list_cells(watch, ["all_reduce"], most, most), 10, lambda _: None)
         assert (tuner.choose_socket_buffer(), tuner.tried_socket_buffers) == (None, tried)
