@@ -7,7 +7,7 @@ of those passes and from times that the ranks have summed. So all ranks switch t
 import itertools
 import time
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -86,7 +86,10 @@ class Tuner:
             return
         self._steps += 1
         if self._knobs and not self._knobs.buckets_fixed and compression.has_hook(model):
-            return self.abandon("it was given a comm hook")
+            # The hook has seen these buckets, so only the layers below can go back to the best.
+            self._search.best = replace(self._search.best, bucket_bytes=self._knobs.bucket_bytes)
+            self._knobs.apply_rule(self._search.best)
+            return self._stop_early("it was given a comm hook")
         if self._steps >= self._budget:
             return self.finish()
         if self._steps < WARM_UP:
@@ -129,9 +132,12 @@ class Tuner:
     def abandon(self, reason: str) -> None:
         """Local. It leaves the present trial in force, which is sound but may not be the best."""
         if not self._done:
-            self._end()
             self._knobs, self._search = None, Search(Choice(), [])
-            models.say(self._model(), f"autotuning of a DDP model stopped early, because {reason}")
+            self._stop_early(reason)
+
+    def _stop_early(self, reason: str) -> None:
+        self._end()
+        models.say(self._model(), f"autotuning of a DDP model stopped early, because {reason}")
 
     def _take_turn(self, model: Any) -> bool:
         """The models of a group share its rules, and each other's time, so they go one by one."""

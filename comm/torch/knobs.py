@@ -41,6 +41,7 @@ class Knobs:
         self._kinds = [i if sparse[i] else (p.dtype, p.device) for i, p in enumerate(parameters)]
         self._first_layout: Layout = adapter.layout(model.reducer)
         self._layout = self._first_layout
+        self.bucket_bytes: int | None = None  # Of the choice in force.
         self._order = list(itertools.chain(*self._layout))
         if model.find_unused_parameters and not model.static_graph:
             self._order.sort(reverse=True)  # DDP has not recorded the order in which they come.
@@ -58,6 +59,7 @@ class Knobs:
     def apply(self, choice: Choice) -> None:
         """A collective, for the end of a step."""
         self.apply_rule(choice)
+        self.bucket_bytes = choice.bucket_bytes
         layout, model = self._layout_for(choice.bucket_bytes), self._model()
         if layout != self._layout and model is not None:
             build.load().set_layout(model.reducer, layout)

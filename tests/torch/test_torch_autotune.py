@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import accl.torch
 from accl.torch import autotuner, build, knobs, models
@@ -105,6 +106,34 @@ def test_ranks_that_have_joined_switch_too(me, unused):
                     active = [gradients_of(r, step) for r in range(me.size) if step < lengths[r]]
                     same(reduce(model, gradients_of(me.rank, step)), mean_of(active, me.size))
             check_same_on_all_ranks(me, (state_of(model), accl.torch.autotune_status(model)))
+        assert accl.torch.autotune_status(model).done
+
+
+@on_ranks
+def test_a_model_that_is_frozen_when_tuning_begins_is_tuned(me):
+    with tuning(me, ACCL_AUTOTUNE="0") as group:
+        model = wrap(me, group)
+        model.requires_grad_(False)
+        accl.torch.autotune(model, steps=8)
+        model.requires_grad_(True)
+        for step in range(8):
+            check_step(me, model, step)
+        assert accl.torch.autotune_status(model).done
+
+
+@on_ranks
+def test_a_late_hook_keeps_the_buckets_and_undoes_the_rule_on_trial(me):
+    with tuning(me, 200) as group, pretend_times(lambda: 1000), printing(me, "given a comm hook"):
+        model = wrap(me, group)
+        for step in range(200):
+            check_step(me, model, step)
+            if models.backend_of(model).rules():
+                break
+        layout = build.load().layout(model.reducer)
+        model.register_comm_hook(group, default_hooks.allreduce_hook)
+        for step in range(2):
+            check_step(me, model, step)
+        assert state_of(model) == repr((layout, []))
         assert accl.torch.autotune_status(model).done
 
 

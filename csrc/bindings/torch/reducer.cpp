@@ -26,6 +26,11 @@ class ReducerAccess : c10d::Reducer {
     return reducer.*(&ReducerAccess::params_);
   }
 
+  // Also those of parameters that are frozen just now.
+  static const auto& accumulators(const Reducer& reducer) {
+    return reducer.*(&ReducerAccess::grad_accumulators_);
+  }
+
   static std::vector<bool> sparse(const Reducer& reducer) {
     return reducer.*(&ReducerAccess::expect_sparse_gradients_);
   }
@@ -90,11 +95,9 @@ class StepWatch {
       if (!watched || !ReducerAccess::is_finishing(*watched)) return;
       torch::autograd::Engine::get_default_engine().queue_callback(call);
     };
-    for (const at::Tensor& parameter : ReducerAccess::parameters(*reducer)) {
-      Node node = torch::autograd::impl::grad_accumulator(parameter);
-      if (!node) continue;  // It was frozen after DDP was made.
-      const std::uintptr_t key = node->add_post_hook(std::make_unique<AfterGradient>(check));
-      hooks_.emplace_back(std::move(node), key);
+    for (const Node& node : ReducerAccess::accumulators(*reducer)) {
+      if (!node) continue;
+      hooks_.emplace_back(node, node->add_post_hook(std::make_unique<AfterGradient>(check)));
     }
   }
   StepWatch(const StepWatch&) = delete;
