@@ -87,6 +87,7 @@ class Selector {
   std::vector<Rule> rules_;
   std::map<std::pair<plan::Shape, Choice>, plan::Plan> plans_;
   std::map<std::pair<Demand, int>, Selection> by_size_class_;
+  std::pair<const std::pair<Demand, int>, Selection>* latest_ = nullptr;  // An entry of that.
 };
 
 }  // namespace accl::collectives

@@ -46,12 +46,16 @@ bool is_algorithm_name(std::string_view name) {
 void Selector::set_rules(std::vector<Rule> rules) {
   rules_ = std::move(rules);
   by_size_class_.clear();
+  latest_ = nullptr;
 }
 
 const Selector::Selection& Selector::select(const Demand& demand, std::size_t block_bytes) {
   // One choice serves each doubling of the size, which bounds the cache.
   const auto size_class = static_cast<int>(std::bit_width(block_bytes));
-  Selection& selected = by_size_class_[{demand, size_class}];
+  if (latest_ == nullptr || latest_->first.second != size_class || latest_->first.first != demand) {
+    latest_ = &*by_size_class_.try_emplace({demand, size_class}).first;
+  }
+  Selection& selected = latest_->second;
   if (selected.first != nullptr) return selected;
 
   const plan::Shape& shape = demand.shape;

@@ -192,14 +192,14 @@ void CallBuilder::check_overlap() {
   }
 }
 
-Call CallBuilder::finish() {
+Call& CallBuilder::finish() {
   if (call_.uneven()) {
     balance_blocks();
   } else {
     call_.block_bytes = call_.signature.count * size_of(call_.signature.type);
   }
   check_overlap();
-  return std::move(call_);
+  return call_;
 }
 
 void check_transfers(std::span<const Transfer> transfers, int size) {

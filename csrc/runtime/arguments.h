@@ -23,7 +23,7 @@ class CallBuilder {
   void set_input(Blocks blocks) { call_.input = per_rank(blocks, "input"); }
   void set_output(Blocks blocks) { call_.output = per_rank(blocks, "output"); }
 
-  Call finish();
+  Call& finish();
 
  private:
   void adopt(const Buffer& buffer, std::string_view role);

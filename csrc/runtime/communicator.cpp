@@ -20,18 +20,18 @@ template <typename Describe>
 Work run(Member& member, Collective collective, const CallOptions& options,
          const Describe& describe) {
   member.check_usable();
-  runtime::Call call;
+  CallBuilder builder(collective, member.group().rank(), member.group().size());
+  runtime::Call* call = nullptr;
   try {
-    CallBuilder builder(collective, member.group().rank(), member.group().size());
     describe(builder);
-    call = builder.finish();
-    if (call.device != kHostMemory) member.check_device(call.device);
+    call = &builder.finish();
+    if (call->device != kHostMemory) member.check_device(call->device);
   } catch (const Error& error) {
     member.take_place_of(collective, error.what());
     fail_for({member.group().rank()}, error.code(), member.group().place(name_of(collective)), ": ",
              error.what());
   }
-  return member.run(std::move(call), options);
+  return member.run(std::move(*call), options);
 }
 
 }  // namespace

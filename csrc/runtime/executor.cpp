@@ -28,7 +28,7 @@ void tune_links(const Group& group, const Knobs& knobs) {
 
 }  // namespace
 
-Executor::Executor(Group& group, Call call)
+Executor::Executor(Group& group, Call&& call)
     : Operation(call.timeout),
       group_(group),
       call_(std::move(call)),
@@ -94,7 +94,11 @@ bool Executor::can_admit() const {
 
 void Executor::admit() {
   const std::uint32_t slice = admitted_++;
-  if (slice == 0) flights_.resize(std::min(layout_->slicing().slices, layout_->slicing().depth));
+  if (slice == 0) {
+    const std::uint32_t count = std::min(layout_->slicing().slices, layout_->slicing().depth);
+    if (count > 1) several_flights_.resize(count);
+    flights_ = count > 1 ? std::span(several_flights_) : std::span(&lone_flight_, 1);
+  }
   Flight& flight = flight_of(slice);
   flight.step = flight.next_request = 0;
   flight.requests.clear();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "runtime/agreement.h"
@@ -18,7 +19,7 @@ class Waits;
 // slice takes its slot once every rank of the host has retired the slice that had it before.
 class Executor final : public Operation {
  public:
-  Executor(Group& group, Call call);
+  Executor(Group& group, Call&& call);
   ~Executor() override;
 
   bool advance() override;
@@ -59,7 +60,9 @@ class Executor final : public Operation {
   bool holds_pool_ = false;
   std::optional<Agreement> agreement_;
   std::optional<Layout> layout_;
-  std::vector<Flight> flights_;
+  std::span<Flight> flights_;
+  Flight lone_flight_;  // Spares a short call an allocation.
+  std::vector<Flight> several_flights_;
   std::uint32_t admitted_ = 0;
   std::uint32_t opened_ = 0;  // Slices that the stream may copy in.
   std::uint32_t retired_ = 0;

@@ -83,7 +83,7 @@ std::chrono::milliseconds Member::timeout_of(const CallOptions& options) const {
   return timeout_is_set_ || !options.timeout ? group_->config().timeout : bounded(*options.timeout);
 }
 
-Work Member::run(Call call, const CallOptions& options) {
+Work Member::run(Call&& call, const CallOptions& options) {
   const Signature& signature = call.signature;
   auto demand = collectives::Demand::of(
       signature.rejected != 0 ? Collective::kBarrier : signature.collective, signature.type,

@@ -48,7 +48,7 @@ class Member {
   // A collective, which does nothing the second time. The first CUDA collective calls it.
   void attach(int device);
 
-  Work run(Call call, const CallOptions& options);
+  Work run(Call&& call, const CallOptions& options);
   Work run(std::vector<Transfer> transfers, const CallOptions& options);
   // Numbers a call that this rank has rejected, so that the others learn of it.
   void take_place_of(Collective collective, const std::string& reason);

@@ -102,7 +102,7 @@ Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stre
       layout.list_copies(slice, list);
     };
     if (kernels_) kernels_->add_to(call, layout, feeder, captured, program);
-    job.start = [&group = *group_, call] { return std::make_unique<Executor>(group, call); };
+    job.start = [&group = *group_, call] { return std::make_unique<Executor>(group, Call(call)); };
     return enqueue(feeder, stream, program, std::move(job), captured, true);
   });
 }

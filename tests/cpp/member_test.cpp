@@ -5,6 +5,7 @@
 #include <barrier>
 #include <functional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "runtime/arguments.h"
@@ -81,7 +82,7 @@ TEST_CASE(
     runtime::CallBuilder call(Collective::kAllReduce, 0, 2);
     call.set_input(buffer_of(values));
     call.set_output(buffer_of(values));
-    member.run(call.finish(), {.async = true});
+    member.run(std::move(call.finish()), {.async = true});
     CHECK(comes_true([&] { return !can_borrow_pool(endpoint); }));
     member.group().abort("");
     member.close();

@@ -53,16 +53,18 @@ Buffer Call::add(py::handle array, Access access, const char* name) {
   return read(array, access, name).buffer;
 }
 
-std::vector<Buffer> Call::add_blocks(py::handle arrays, Access access, const char* name,
-                                     py::handle splits) {
-  std::vector<Buffer> blocks;
+Buffers Call::add_blocks(py::handle arrays, Access access, const char* name, py::handle splits) {
+  Buffers blocks;
   if (py::isinstance<py::list>(arrays) || py::isinstance<py::tuple>(arrays)) {
     if (!splits.is_none()) refuse(std::string(name) + " is a list, so it takes no splits");
     for (const py::handle array : arrays) blocks.push_back(add(array, access, name));
     return blocks;
   }
   const auto [whole, rows] = read(arrays, access, name);
-  if (splits.is_none()) return {whole};
+  if (splits.is_none()) {
+    blocks.push_back(whole);
+    return blocks;
+  }
 
   const std::size_t row = rows == 0 ? 0 : whole.count / rows;
   std::size_t taken = 0;
@@ -124,7 +126,7 @@ void Call::release() {
   if (const py::object staging = staging_) staging.attr("deliver")();
   // Freeing an array may run Python code too, so the members are emptied first.
   const py::object staging = std::move(staging_);
-  const std::vector<py::object> arrays = std::move(arrays_);
+  const auto arrays = std::move(arrays_);
 }
 
 }  // namespace accl::python

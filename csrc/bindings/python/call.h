@@ -4,15 +4,17 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "accl/communicator.h"
+#include "short_list.h"
 
 namespace accl::python {
 
 namespace py = pybind11;
 
 enum class Access : std::uint8_t { kRead, kWrite, kReadWrite };
+
+using Buffers = ShortList<Buffer, 1>;
 
 // One call's arrays, from reading them until the core is done with them. Use it under the GIL.
 //
@@ -26,8 +28,8 @@ class Call {
   // `name` is the argument's, for errors.
   Buffer add(py::handle array, Access access, const char* name);
   // A list of arrays, or a single one. `splits` is None, or cuts a single one along its first axis.
-  std::vector<Buffer> add_blocks(py::handle arrays, Access access, const char* name,
-                                 py::handle splits = Py_None);
+  Buffers add_blocks(py::handle arrays, Access access, const char* name,
+                     py::handle splits = Py_None);
 
   bool on_gpu() const { return on_gpu_; }
   void* cuda_stream() const;
@@ -53,7 +55,7 @@ class Call {
   void release();
 
   py::handle stream_;
-  std::vector<py::object> arrays_;
+  ShortList<py::object, 2> arrays_;
   py::object staging_;
   Work work_;
   bool on_gpu_ = false;

@@ -13,7 +13,6 @@ namespace {
 
 using py::handle;
 using enum Access;
-using Buffers = std::vector<Buffer>;
 
 // The core takes a single buffer as equal blocks, which a list of one must not be mistaken for.
 Buffers add_blocks(const Group& group, Call& call, handle arrays, Access access, const char* name,
@@ -167,6 +166,15 @@ constexpr std::size_t count_arguments(Start (*)(Group&, Call&, Handles...)) {
   return sizeof...(Handles);
 }
 
+// Python has checked the type, which pybind11's cast would look up again in two tables.
+Group& group_of(PyObject* self) {
+  const auto* instance = reinterpret_cast<const py::detail::instance*>(self);
+  if (instance->simple_layout && instance->simple_holder_constructed) {
+    return *static_cast<Group*>(instance->simple_value_holder[0]);
+  }
+  return handle(self).cast<Group&>();
+}
+
 // The method that calls kPrepare with its own arguments, and also takes the common Keywords.
 template <auto kPrepare>
 struct Binding {
@@ -177,7 +185,7 @@ struct Binding {
   static PyObject* enter(PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
                          PyObject* keywords) {
     return call_from_python([&] {
-      auto& group = handle(self).cast<Group&>();
+      auto& group = group_of(self);
       std::array<handle, kOwn + 3> values;
       try {
         method->read(arguments, positional, keywords, values);

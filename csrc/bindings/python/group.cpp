@@ -40,7 +40,7 @@ void Group::reject(std::optional<Collective> collective) {
   refuse(reason);
 }
 
-py::object Group::follow(Call call, Work work, bool async) {
+py::object Group::follow(Call&& call, Work&& work, bool async) {
   if (!async && !call.on_gpu()) {
     call.started(std::move(work));
     call.wait();

@@ -79,7 +79,7 @@ class Group {
   };
   using Calls = std::deque<std::shared_ptr<Call>>;
 
-  py::object follow(Call call, Work work, bool async);
+  py::object follow(Call&& call, Work&& work, bool async);
   void forget_finished();
   void forget_all_finished();
 
