@@ -284,6 +284,14 @@ Awaited Executor::awaited() const {
   return {};
 }
 
+std::size_t Executor::pulses() const {
+  std::size_t sum = 0;
+  for (const Flight& flight : flights_) {
+    for (const transport::Request& request : flight.requests) sum += request.pulses;
+  }
+  return sum;
+}
+
 std::vector<int> Executor::needed() const {
   if (!agreement_) return {};
   std::vector<int> ranks = agreement_->needed();

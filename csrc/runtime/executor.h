@@ -25,6 +25,7 @@ class Executor final : public Operation {
   bool advance() override;
   std::vector<int> needed() const override;
   Awaited awaited() const override;
+  std::size_t pulses() const override;
   std::string describe() const override;
   const Call* call() const override { return &call_; }
 

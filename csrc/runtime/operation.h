@@ -57,6 +57,8 @@ class Operation {
   // Whether closing the group ends it, instead of waiting for it.
   virtual bool is_only_listening() const { return false; }
   virtual Awaited awaited() const = 0;
+  // Those of its messages. They show that it is on its way, though it has nothing to do.
+  virtual std::size_t pulses() const { return 0; }
   // Empty for a collective.
   virtual std::span<const Transfer> transfers() const { return {}; }
   // Whether one of those is known to be over.
@@ -74,6 +76,7 @@ class Operation {
   // What Health keeps about it.
   std::chrono::milliseconds timeout;
   bool moved = true;
+  std::size_t pulses_seen = 0;
   bool disputed = false;  // Ranks are known to disagree about it.
   Clock::time_point still_since;
   std::unique_ptr<Stall> stall;

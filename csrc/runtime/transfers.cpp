@@ -111,7 +111,7 @@ class HostBatch final : public Batch {
     std::size_t landed = 0;
     for (const Request& request : requests_) {
       done += is_done(request) ? 1 : 0;
-      landed += request.landed_bytes + request.pulses;
+      landed += request.landed_bytes;
     }
     finished = done == requests_.size();
     if (finished && done == 1 && !sends(transfers_[0]))
@@ -126,6 +126,12 @@ class HostBatch final : public Batch {
   }
 
   Awaited awaited() const override { return first_pending(requests_); }
+
+  std::size_t pulses() const override {
+    std::size_t sum = 0;
+    for (const Request& request : requests_) sum += request.pulses;
+    return sum;
+  }
 
   bool has_done(const Transfer& transfer) const override {
     return requests_[&transfer - transfers_.data()].state == Request::State::kDone;
@@ -166,16 +172,14 @@ class DeviceBatch final : public Batch {
 
   std::vector<int> needed() const override {
     std::vector<int> ranks;
-    for (const Way* way : {&in_, &out_}) {
-      for (const Flight& flight : way->flights) {
-        for (const auto& parcel : flight.parcels) {
-          if (parcel) add_needed(parcel->request, ranks);
-        }
-        for (const Request& receipt : flight.receipts) add_needed(receipt, ranks);
-      }
-    }
-    overflow_.for_each([&](const Request& request) { add_needed(request, ranks); });
+    for_each_request([&](const Request& request) { add_needed(request, ranks); });
     return ranks;
+  }
+
+  std::size_t pulses() const override {
+    std::size_t sum = 0;
+    for_each_request([&](const Request& request) { sum += request.pulses; });
+    return sum;
   }
 
   Awaited awaited() const override {
@@ -211,6 +215,18 @@ class DeviceBatch final : public Batch {
   };
 
   std::span<const Transfer> transfers() const override { return batch_->transfers(); }
+
+  void for_each_request(const std::function<void(const Request&)>& visit) const {
+    for (const Way* way : {&in_, &out_}) {
+      for (const Flight& flight : way->flights) {
+        for (const auto& parcel : flight.parcels) {
+          if (parcel) visit(parcel->request);
+        }
+        std::ranges::for_each(flight.receipts, visit);
+      }
+    }
+    overflow_.for_each(visit);
+  }
 
   // Null if the slots are full, or there are no more slices.
   Flight* admit(Way& way, bool sending) {

@@ -30,7 +30,7 @@ enum class FrameKind : std::uint8_t {
   kGrant,    // Its receiver is ready.
   kData,     // Part of a granted message.
   kAck,      // All of it has landed.
-  kPulse,    // Granted messages are still landing.
+  kPulse,    // The granted messages that it lists are landing, or queued behind one that is.
   kCredit,   // Room for more eager messages.
   kControl,  // A note between the ranks of a group, outside any channel.
   kClosed,   // The sender is not, or no longer, in the group.

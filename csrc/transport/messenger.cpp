@@ -7,6 +7,7 @@
 
 #include "base/copy.h"
 #include "base/error.h"
+#include "base/wire.h"
 #include "transport/self_link.h"
 
 namespace accl::transport {
@@ -97,8 +98,17 @@ class Messenger::Peer final : public LinkListener {
 
   void pulse() {
     if (!std::exchange(has_landed_, false) || granted_.empty()) return;
-    for (const auto& [message, landing] : granted_) ++landing.request->pulses;
-    link_->post({.kind = FrameKind::kPulse}, {});
+    // Named, since a link that pulls tells a sender of its grant only when its turn has come.
+    std::vector<std::uint64_t> messages;
+    for (const auto& [message, landing] : granted_) {
+      ++landing.request->pulses;
+      messages.push_back(message);
+    }
+    for (auto rest = std::as_bytes(std::span(messages)); !rest.empty();) {
+      const auto note = rest.first(std::min(rest.size(), kMostNoteBytes));
+      link_->post({.kind = FrameKind::kPulse}, note);
+      rest = rest.subspan(note.size());
+    }
   }
 
   void drop(std::uint64_t group) {
@@ -130,7 +140,7 @@ class Messenger::Peer final : public LinkListener {
         }
         return;
       case FrameKind::kPulse:
-        for (const auto& [message, request] : offered_) request->pulses += request->granted ? 1 : 0;
+        on_pulse(payload);
         return;
       case FrameKind::kCredit:
         if (frame.amount > credit_spent_[channel]) fail_protocol("credit that it did not owe");
@@ -182,6 +192,14 @@ class Messenger::Peer final : public LinkListener {
     Request* request;
     std::size_t missing;
   };
+
+  void on_pulse(std::span<const std::byte> messages) {
+    WireReader reader(messages);
+    for (std::size_t left = messages.size() / sizeof(std::uint64_t); left > 0; --left) {
+      const auto offer = offered_.find(reader.get<std::uint64_t>());
+      if (offer != offered_.end()) ++offer->second->pulses;
+    }
+  }
 
   Messenger& owner_;
   PeerId id_;

@@ -82,6 +82,20 @@ TEST_CASE_FIXTURE(Pair, "messages that no one receives delay no other") {
   CHECK(unwanted.sent.state == Request::State::kPending);
 }
 
+TEST_CASE_FIXTURE(Pair, "a send that is queued behind a long one has pulses, if it is wanted") {
+  deliver(a, b, {40 * kKiB});
+  Message& unwanted = prepare(a, b, {.bytes = kMiB, .tag = 2});
+  a.messenger.send(unwanted.sent);
+  const Message& first = start(a, b, {24 * kMiB});
+  const Message& second = start(a, b, {24 * kMiB});
+  turn_until([&] { return first.received.landed_bytes != 0; });
+  b.messenger.tick();
+  turn_until([&] { return first.sent.pulses != 0; });
+  CHECK(second.sent.pulses == 1);
+  CHECK(second.received.pulses == 1);
+  CHECK(unwanted.sent.pulses == 0);
+}
+
 TEST_CASE_FIXTURE(Pair, "random traffic both ways arrives") {
   std::mt19937 random(7);
   const auto place = [&] { return random() % 2 == 0 ? Place::kHeap : Place::kArena; };

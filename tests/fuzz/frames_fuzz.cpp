@@ -128,7 +128,7 @@ accl::fuzz::Seeds accl::fuzz::seeds() {
       step(0, {grant}) + step(kHangUp | kDropGroup, {}) + step(0, {resume, grant, ended}),
       step(0, {frame_of(TcpWord::kReceipt, {.message = sizeof(Frame), .amount = 1}),
                {.kind = FrameKind::kControl, .length = 4, .group = kGroup},
-               {.kind = FrameKind::kPulse},
+               {.kind = FrameKind::kPulse, .length = 8},
                {.kind = FrameKind::kCredit},
                {.kind = FrameKind::kClosed, .group = kGroup}}) +
           step(kOnData, {frame_of(TcpWord::kRetire)}) + step(0, {frame_of(TcpWord::kGoodbye)}),

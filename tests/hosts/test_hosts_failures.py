@@ -235,10 +235,11 @@ def test_a_rank_that_left_before_it_was_ever_called_is_named(ranks_on, plain):
 
 
 def send_two_slowly(me):
-    """Each takes a second, so the later one also stands still for longer than the timeout."""
+    """Each takes a second, so the calls behind them stand still for longer than the timeout."""
     arrays = [HOST.full(3 << 20, 1 + tag if me.rank == 0 else 0) for tag in range(2)]
     call = world(me).recv if me.rank else world(me).send
     works = [call(arrays[tag], 1 - me.rank, tag, async_op=True, timeout=0.5) for tag in range(2)]
+    sum_large(me, timeout=0.5)
     for tag, work in enumerate(works):
         work.wait()
         HOST.check(arrays[tag], HOST.full(3 << 20, 1 + tag))

@@ -50,6 +50,8 @@ void Health::tick(Clock::time_point now) {
   const bool was_stopped = now - std::exchange(last_tick_, now) > kLongestTick;
   if (was_stopped) surveys_.start_over();
   group_.for_each_running([&](Operation& operation) {
+    const std::size_t pulses = operation.pulses();
+    operation.moved |= std::exchange(operation.pulses_seen, pulses) != pulses;
     if (std::exchange(operation.moved, false) || was_stopped) {
       operation.still_since = now;
       operation.stall.reset();
