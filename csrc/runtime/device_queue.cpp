@@ -107,10 +107,8 @@ void DeviceQueue::for_each_queued(const Group& group,
 bool DeviceQueue::begin(DeviceJob& job) {
   Group& group = *job.group;
   if (spoiled_) {
-    group.fail(
-        Error(ErrorCode::kAborted,
-              concat(group.place("a CUDA call"), ": rank ", group.rank(),
-                     " lost its staging memory when another group failed; make a new group")));
+    group.fail(Error(ErrorCode::kAborted, concat(group.place("a CUDA call"), " failed on ",
+                                                 group.describe(group.rank()), ": ", kSpoiled)));
   }
   if (!group.failed() && must_wait(job)) return false;
   started_ = !group.failed();

@@ -31,6 +31,9 @@ struct DeviceJob {
 // It never calls CUDA. Only the driver uses it, but for empty() and spoiled().
 class DeviceQueue {
  public:
+  static constexpr const char* kSpoiled =
+      "it lost its staging memory when another group failed; make a new group";
+
   explicit DeviceQueue(cuda::Gates& gates) : gates_(gates) {}
 
   void add(std::uint32_t call, DeviceJob job);

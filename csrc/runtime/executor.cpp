@@ -87,6 +87,8 @@ bool Executor::can_admit() const {
   const plan::Slicing& slicing = layout_->slicing();
   if (admitted_ == slicing.slices || admitted_ - retired_ == slicing.depth) return false;
   if (admitted_ >= slicing.depth) return host_has_retired(number_, admitted_ - slicing.depth + 1);
+  // A message may land in a neighbour's pinned slots, which serve other calls until it has begun.
+  if (on_device_ && group_.topology().host_count() > 1) return agreement_->host_agrees();
   // Large slots are handed over clean. Small ones may still be read for the call before.
   return layout_->staging() != Staging::kBoard || (admitted_ == 0 && follows_single_slice_) ||
          (kWatchesCalls ? agreement_->host_agrees() : number_ == 1) || host_has_retired(number_, 0);

@@ -70,7 +70,8 @@ void Member::pin_neighbours(cuda::Feeder& feeder) {
 
 Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stream) {
   if (!attached_) attach(call.device);
-  return with_gpu(call.device, [&](cuda::Feeder& feeder) {
+  bool is_prepared = false;
+  const auto prepare_and_enqueue = [&](cuda::Feeder& feeder) {
     std::tie(call.plan, call.knobs) =
         device_selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
     const bool captured = feeder.is_capturing(stream);
@@ -87,6 +88,7 @@ Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stre
       job.start = [&group = *group_, call, rounds = program.alone ? 0 : program.slices] {
         return std::make_unique<Escort>(group, call, rounds);
       };
+      is_prepared = true;
       return enqueue(feeder, stream, program, std::move(job), captured, true);
     }
     try {
@@ -103,8 +105,15 @@ Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stre
     };
     if (kernels_) kernels_->add_to(call, layout, feeder, captured, program);
     job.start = [&group = *group_, call] { return std::make_unique<Executor>(group, Call(call)); };
+    is_prepared = true;
     return enqueue(feeder, stream, program, std::move(job), captured, true);
-  });
+  };
+  try {
+    return with_gpu(call.device, prepare_and_enqueue);
+  } catch (const Error& error) {
+    if (!is_prepared && !group_->failed()) take_place_of(call.signature.collective, error.what());
+    throw;
+  }
 }
 
 Work Member::run_on_gpu(std::vector<Transfer> transfers, std::chrono::milliseconds timeout,
@@ -137,6 +146,11 @@ bool Member::shares_gpu_with_process(std::uint64_t gpu) const {
 
 Work Member::enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program, DeviceJob job,
                      bool captured, bool paced) {
+  // Half of an earlier call may hold the gates for ever, and a stream behind it could not be freed.
+  if (endpoint_->device_queue().spoiled()) {
+    fail_group("a CUDA call", Error(ErrorCode::kAborted, DeviceQueue::kSpoiled), false);
+    std::rethrow_exception(group_->error());
+  }
   Endpoint::Feeding& feeding = endpoint_->feeding();
   Pacer* pacer = paced && !captured ? pacer_.get() : nullptr;
   if (pacer != nullptr) {

@@ -1,7 +1,5 @@
 // States that the public API would take weeks, or much luck, to reach.
 
-#include "runtime/member.h"
-
 #include <barrier>
 #include <functional>
 #include <thread>
@@ -9,8 +7,7 @@
 #include <vector>
 
 #include "runtime/arguments.h"
-#include "runtime/startup/rendezvous.h"
-#include "thread_ranks.h"
+#include "thread_members.h"
 
 namespace accl::test::members {
 namespace {
@@ -18,21 +15,8 @@ namespace {
 using runtime::Lane;
 using runtime::Member;
 
-void run_two_members(const std::function<void(Member&)>& body) {
-  const runtime::Invitation invitation = runtime::Invitation::read(UniqueId::create());
-  const auto run = [&](int rank) {
-    Member member(runtime::Endpoint::of_this_thread(), invitation.group_id(),
-                  {.timeout = std::chrono::seconds(30)});
-    const runtime::Card& card = member.endpoint()->card();
-    member.form(rank, runtime::meet(invitation, rank, 2, card, member.group().config()));
-    body(member);
-  };
-  const std::jthread first(run, 0);
-  const std::jthread second(run, 1);
-}
-
 TEST_CASE("a signal that billions of calls have not used does not seem given") {
-  run_two_members([](Member& member) {
+  run_members("aa", [](Member& member) {
     runtime::Group& group = member.group();
     // As if the calls in between had all been barriers, which use only the first signal.
     for (std::uint64_t calls = 1U << 29; calls <= std::uint64_t{9} << 29; calls += 1U << 29) {
@@ -66,7 +50,7 @@ bool comes_true(const std::function<bool()>& condition) {
 TEST_CASE(
     "a failed call's large slots serve no other while a frozen neighbour could wake in them") {
   std::barrier frozen(2);
-  run_two_members([&](Member& member) {
+  run_members("aa", [&](Member& member) {
     runtime::Endpoint& endpoint = *member.endpoint();
     member.set_rules({{.knobs = {.slice_bytes = kMiB}}});
     if (member.group().rank() == 1) {

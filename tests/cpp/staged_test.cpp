@@ -1,0 +1,166 @@
+// The CPU's side of CUDA calls that go through host memory. Each rank's thread plays its stream: it
+// works the gates as a Feeder's stream does, and its buffers are in host memory.
+
+#include <algorithm>
+#include <barrier>
+#include <cstring>
+#include <numeric>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "runtime/arguments.h"
+#include "runtime/executor.h"
+#include "thread_members.h"
+
+namespace accl::test::staged {
+namespace {
+
+using collectives::Choice;
+using collectives::Network;
+using runtime::Member;
+using Values = std::vector<float>;
+
+void await_gate(const runtime::Group& group, std::uint32_t& gate, std::uint32_t value) {
+  while (runtime::read_gate(gate) < value && !group.failed()) {
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+}
+
+void play_stream(runtime::Group& group, const runtime::Layout& layout) {
+  cuda::Gates& gates = group.endpoint().gates();
+  const auto copy = [&](std::uint32_t slice, bool in) {
+    cuda::SliceCopies copies;
+    layout.list_copies(slice, copies);
+    for (const cuda::Copy& one : in ? copies.in : copies.out) {
+      std::memcpy(one.target, one.source, one.bytes);
+    }
+    runtime::write_gate(in ? gates.copied_in : gates.copied_out, slice + 1);
+  };
+  const std::uint32_t depth = layout.slicing().depth;
+  for (std::uint32_t step = 0; step <= layout.slicing().slices; ++step) {
+    if (step < layout.slicing().slices) {
+      if (step >= depth) await_gate(group, gates.may_copy_out, step + 1);
+      copy(step, false);
+    }
+    if (step == 0) continue;
+    await_gate(group, gates.may_copy_in, step);
+    copy(step - 1, true);
+  }
+}
+
+void run(Member& member, const plan::Shape& shape, const Choice& choice, Values& input,
+         Values& output) {
+  runtime::Group& group = member.group();
+  const plan::Plan plan = collectives::write_plan(shape, group.topology(), group.rank(), choice);
+  const std::array buffers{Buffer{input.data(), input.size(), DataType::kFloat32, 0},
+                           Buffer{output.data(), output.size(), DataType::kFloat32, 0}};
+  runtime::CallBuilder builder(shape.collective, group.rank(), group.size());
+  if (shape.collective == Collective::kReduceScatter) {
+    builder.set_output(buffers[1]);
+    builder.set_input(Blocks(buffers).first(1));
+  } else if (shape.collective == Collective::kAllGather) {
+    builder.set_input(buffers[0]);
+    builder.set_output(Blocks(buffers).last(1));
+  } else {
+    builder.set_input(buffers[0]);
+    builder.set_output(buffers[1]);
+  }
+  runtime::Call& call = builder.finish();
+  call.plan = &plan;
+  call.knobs.slice_bytes = 4 * kKiB;
+  call.timeout = group.config().timeout;
+
+  const runtime::Layout layout(group, call, runtime::Staging::kDeviceRing);
+  const auto done = std::make_shared<runtime::Completion>(group.shared_from_this());
+  member.endpoint()->run([&] {
+    const auto start = [&] {
+      return std::make_unique<runtime::Executor>(group, runtime::Call(call));
+    };
+    member.endpoint()->device_queue().add(1, {.group = group.shared_from_this(),
+                                              .start = start,
+                                              .slices = layout.slicing().slices,
+                                              .completion = done});
+  });
+  runtime::write_gate(group.endpoint().gates().holder, 1);
+  play_stream(group, layout);
+  Work(done).wait();
+}
+
+// Small enough that bf16 holds every sum.
+Values values_of(std::size_t count, int rank, int block = 0) {
+  Values values(count);
+  for (std::size_t at = 0; at < count; ++at) {
+    values[at] = static_cast<float>((at + (3 * rank) + (5 * block)) % 23);
+  }
+  return values;
+}
+
+Values sum_of(std::size_t count, int ranks, int block = 0) {
+  Values sum(count);
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::ranges::transform(sum, values_of(count, rank, block), sum.begin(), std::plus());
+  }
+  return sum;
+}
+
+void check_blocks(Member& member, const Choice& choice, std::size_t count) {
+  const int rank = member.group().rank();
+  const int ranks = member.group().size();
+  Values own = values_of(count, rank);
+  Values blocks;
+  Values expected;
+  for (int block = 0; block < ranks; ++block) {
+    std::ranges::copy(values_of(count, rank, block), std::back_inserter(blocks));
+    std::ranges::copy(values_of(count, block), std::back_inserter(expected));
+  }
+  Values all(expected.size());
+  run(member, {.collective = Collective::kAllGather, .on_device = true}, choice, own, all);
+  CHECK(all == expected);
+  for (const Compression compression : {Compression::kNone, Compression::kBFloat16}) {
+    plan::Shape shape{.on_device = true, .compression = compression};
+    Values sum(count);
+    run(member, shape, choice, own, sum);
+    CHECK(sum == sum_of(count, ranks));
+    shape.collective = Collective::kReduceScatter;
+    run(member, shape, choice, blocks, sum);
+    CHECK(sum == sum_of(count, ranks, rank));
+  }
+}
+
+TEST_CASE("staged calls are right between uneven hosts, in one slice and round the ring") {
+  for (const std::string_view hosts : {"abacd", "abcdeeba"}) {
+    run_members(hosts, [](Member& member) {
+      for (const Network network : {Network::kMesh, Network::kRing, Network::kHalving}) {
+        for (const std::size_t count : {3, 10'007}) check_blocks(member, {network}, count);
+      }
+    });
+  }
+}
+
+TEST_CASE("a broadcast leaves a rank's pinned slots alone until that rank has begun it") {
+  std::barrier connected(4);
+  run_members("aabb", [&](Member& member) {
+    const runtime::Group& group = member.group();
+    const plan::Shape shape{.collective = Collective::kBroadcast, .on_device = true};
+    const Values sent = values_of(1000, 0);
+    Values values = values_of(1000, group.rank());
+    run(member, shape, {}, values, values);
+
+    // As another group's call would use them.
+    const std::span<std::byte> slots = group.arena(group.rank()).device_ring().first(64 * kKiB);
+    if (group.rank() == 2) std::ranges::fill(slots, std::byte{7});
+    connected.arrive_and_wait();
+    if (group.rank() == 2) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      CHECK(std::ranges::count(slots, std::byte{7}) == std::ssize(slots));
+      std::ranges::fill(slots, std::byte{7});
+    }
+    values = values_of(1000, group.rank());
+    run(member, shape, {}, values, values);
+    CHECK(values == sent);
+  });
+}
+
+}  // namespace
+}  // namespace accl::test::staged
