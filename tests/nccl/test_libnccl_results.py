@@ -1,4 +1,5 @@
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_void_p
 
@@ -18,6 +19,7 @@ from libnccl import (
     init_rank,
     join,
     total,
+    totals,
     unique_id,
 )
 from libnccl_cases import Gpu, Host, cases
@@ -151,6 +153,24 @@ def on_threads(me):
 
 def test_ranks_may_be_threads(alone):
     assert alone(on_threads) == [10] * 4
+
+
+def cross_groups_on_threads(me):
+    """The two groups that wait share rank 1's threads, and the last thread ends the later first."""
+    first, second = init_all(3), init_all(3)
+    with ThreadPoolExecutor(2) as pool:
+        waiting = []
+        for comms in (first, second):
+            waiting.append(pool.submit(totals, comms[:2], [1, 2]))
+            time.sleep(0.1)
+        results = [total(second[2], 10), total(first[2], 20), *(one.result() for one in waiting)]
+    for comm in first + second:
+        call("CommDestroy", comm)
+    return results
+
+
+def test_one_threads_group_does_not_hold_up_anothers(alone):
+    assert alone(cross_groups_on_threads) == [13, 23, [23, 23], [13, 13]]
 
 
 def scale_ones_by_every_scalar(me):

@@ -17,6 +17,7 @@ struct Share {
   Home* home = nullptr;
   std::vector<Call*> collectives;
   std::vector<Call*> transfers;
+  std::vector<Work> on_host;  // Those that have started.
 };
 
 // Calls that run on another stream than they named: it waits for theirs, and then theirs for it.
@@ -107,12 +108,11 @@ void merge_streams(const Share& share, Ties& ties) {
 }
 
 // Goes on after an error, since other communicators' ranks are counting on the remaining calls.
-void run(const Share& share) {
+void start(Share& share) {
   FirstError errors;
-  std::vector<Work> on_host;
   const auto keep = [&](const Call& call, Work work) {
     if (call.device == kHostMemory) {
-      on_host.push_back(std::move(work));
+      share.on_host.push_back(std::move(work));
     } else {
       call.comm->note_cuda_call(std::move(work));
     }
@@ -130,7 +130,6 @@ void run(const Share& share) {
       keep(first, first.comm->core().transfer(batch, {.async = true, .stream = first.stream}));
     });
   }
-  for (const Work& work : on_host) errors.attempt([&] { work.wait(); });
   errors.rethrow();
 }
 
@@ -141,7 +140,7 @@ void launch(std::vector<Call> calls) {
     if (!calls.empty()) calls.front().run();
     return;
   }
-  const std::vector<Share> shares = divide(calls);
+  std::vector<Share> shares = divide(calls);
   Ties ties;
   try {
     if (shares.size() > 1) separate_streams(calls, ties);
@@ -157,12 +156,16 @@ void launch(std::vector<Call> calls) {
   std::vector<std::future<void>> others;
   others.reserve(shares.size() - 1);
   errors.attempt([&] {
-    for (const Share& share : std::views::drop(shares, 1)) {
-      others.push_back(share.home->caller().post([&share] { run(share); }));
+    for (Share& share : std::views::drop(shares, 1)) {
+      others.push_back(share.home->caller().post([&share] { start(share); }));
     }
-    run(shares.front());
+    start(shares.front());
   });
   for (std::future<void>& other : others) errors.attempt([&] { other.get(); });
+  // Not on the homes' threads, where another thread's calls would queue behind the wait.
+  for (const Share& share : shares) {
+    for (const Work& work : share.on_host) errors.attempt([&] { work.wait(); });
+  }
   errors.attempt([&] { ties.join(); });
   errors.rethrow();
 }
