@@ -146,7 +146,8 @@ def _from_torch(tensor: Any) -> Layout:
         raise InvalidArgumentError("is not a dense tensor")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("is a lazy view; call resolve_conj() or resolve_neg()")
-    if tensor.numel() and not tensor.data_ptr():
+    # A view of freed storage, as FSDP leaves, has its offset for an address.
+    if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
         raise InvalidArgumentError(f"is a {type(tensor).__name__} with no memory of its own")
     itemsize = tensor.element_size()
     return Layout(

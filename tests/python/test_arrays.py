@@ -95,7 +95,10 @@ def reduce_torch_tensors(me, device):
     comm.broadcast(parameter, root=1)
     assert torch.equal(parameter.cpu(), values.t() * 2)
 
+    freed = torch.ones(8, device=device)[4:]
+    freed.untyped_storage().resize_(0)
     for message, tensor in {
+        "no memory of its own": freed,
         "share memory": torch.ones(1, device=device).expand(4),
         "lazy view": torch.ones(4, dtype=torch.complex64).conj(),
         "not a dense": torch.ones(4).to_sparse(),

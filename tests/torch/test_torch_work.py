@@ -82,6 +82,24 @@ def test_calls_outlive_their_handles_and_inputs(me):
 
 @cpu_only
 @on_ranks
+def test_calls_keep_memory_that_their_tensors_give_up(me):
+    count = 200_000
+    block, whole = sample(me.rank, count), me.blank(me.size, count, 2)
+    output = whole[:, :, 0]
+    if me.rank == 1:
+        dist.recv(torch.zeros(1), 0)
+    work = dist.all_gather_into_tensor(output, block, async_op=True)
+    block.data = output.data = torch.empty(0)
+    litter = [torch.full((count,), 77.0) for _ in range(4)]
+    if me.rank == 0:
+        dist.send(torch.zeros(1), 1)
+    work.wait()
+    same(whole[:, :, 0], torch.stack(me.each(sample, count)))
+    same(litter, [torch.full((count,), 77.0)] * 4)
+
+
+@cpu_only
+@on_ranks
 def test_groups_run_in_different_orders(me):
     groups = [dist.new_group() for _ in range(3)]
     tensors = [sample(me.rank + 10 * index, 500_000) for index in range(3)]

@@ -47,17 +47,16 @@ py::object Group::follow(Call&& call, Work&& work, bool async) {
     forget_finished();
     return call.source() < 0 ? py::object(py::none()) : py::int_(call.source());
   }
-  forget_finished();
   const auto shared = std::make_shared<Call>(std::move(call));
-  py::object captured;
   try {
-    captured = shared->started(std::move(work));
+    const py::object captured = shared->started(std::move(work));
+    if (!captured.is_none()) captured_.append(captured);
+    forget_finished();  // It runs Python code, which Ctrl-C may end.
   } catch (...) {
     pending_.push_back(shared);  // The core is using the arrays regardless.
     throw;
   }
   pending_.push_back(shared);
-  if (!captured.is_none()) captured_.append(captured);
   return async ? py::cast(shared) : py::none();
 }
 

@@ -52,7 +52,7 @@ void Call::use(const at::Tensor& tensor) {
     c10::impl::VirtualGuardImpl(c10::kCUDA)
         .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
   } else {
-    held_.push_back(tensor);
+    held_.push_back(tensor.storage());
   }
 }
 
@@ -68,7 +68,8 @@ at::Tensor Call::stand_in(const at::Tensor& tensor, bool filled) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   at::Tensor plain = at::empty(tensor.sizes(), tensor.options());
   if (filled) plain.copy_(tensor);
-  return held_.emplace_back(std::move(plain));
+  held_.push_back(plain.storage());
+  return plain;
 }
 
 at::Tensor Call::scaled(const at::Tensor& tensor) {
@@ -82,7 +83,7 @@ at::Tensor Call::scaled(const at::Tensor& tensor) {
 Buffer Call::written(const at::Tensor& tensor, const at::Tensor& stand_in) {
   TORCH_CHECK(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
               "an output has elements that share memory, as after expand(); clone() it first");
-  copies_.push_back({tensor, stand_in});
+  copies_.push_back({options_.async ? tensor.tensor_data() : tensor, stand_in});
   return to_buffer(stand_in);
 }
 

@@ -80,7 +80,7 @@ class Call {
   c10::OptionalStreamGuard stream_guard_;
   at::Tensor device_factor_;
   std::vector<Work> works_;
-  Tensors held_;
+  Storages held_;
   std::vector<CopyBack> copies_;
   std::unique_ptr<ProfiledCall> profiled_;
 };

@@ -17,7 +17,7 @@ void copy_back(const std::vector<CopyBack>& copies) {
   for (const CopyBack& copy : copies) copy.output.copy_(copy.stand_in);
 }
 
-HostState::HostState(std::vector<Work> works, Tensors held, std::vector<CopyBack> copies)
+HostState::HostState(std::vector<Work> works, Storages held, std::vector<CopyBack> copies)
     : works_(std::move(works)), held_(std::move(held)), copies_(std::move(copies)) {}
 
 bool HostState::settle() {

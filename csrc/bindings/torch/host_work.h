@@ -8,6 +8,9 @@
 
 namespace accl::torch_adapter {
 
+// Holding a tensor would not keep its memory: the caller may assign to its `.data`.
+using Storages = std::vector<c10::Storage>;
+
 // A plain stand-in for an output that has gaps, or another order.
 struct CopyBack {
   at::Tensor output;
@@ -20,14 +23,14 @@ void copy_back(const std::vector<CopyBack>& copies);
 // dropped early.
 class HostState {
  public:
-  HostState(std::vector<Work> works, Tensors held, std::vector<CopyBack> copies);
+  HostState(std::vector<Work> works, Storages held, std::vector<CopyBack> copies);
 
   // If the call is done, makes sure that its outputs are written. Returns whether it is done.
   bool settle();
 
  private:
   const std::vector<Work> works_;
-  const Tensors held_;
+  const Storages held_;
   const std::vector<CopyBack> copies_;
   std::once_flag copied_;
 };
