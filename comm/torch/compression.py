@@ -67,6 +67,8 @@ def has_hook(model: Any) -> bool:
 def apply(model: Any, method: str, rank: int, start: int) -> bool:
     """Local. Returns whether gradients will be compressed, and warns if that was wanted in vain."""
     setattr(model, CHOICE, (method, rank, start))
+    if model in _hooks:
+        _hooks[model].powersgd = None  # It may be of a group that the model has left.
     reason = models.obstacle(model)
     if reason is None:
         reason = _obstacle(model, method)

@@ -107,6 +107,19 @@ def test_a_model_keeps_its_compression_in_a_new_group(me):
 
 @cpu_only
 @on_ranks
+def test_powersgd_ends_in_a_group_that_is_not_ours(me):
+    with group_with(me, ACCL_COMPRESSION="powersgd", ACCL_POWERSGD_START="2") as first:
+        model, reference = pair(me, first)
+        assert worst_error(me, model, reference, 4) > 1e-2
+        gloo = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        with printing(me, "its process group is not ACCL's"):
+            model._update_process_group(gloo)
+    assert worst_error(me, model, reference, 2) < 1e-4
+    dist.destroy_process_group(gloo)
+
+
+@cpu_only
+@on_ranks
 def test_an_error_in_the_tuner_reaches_the_caller(me):
     with group_with(me, ACCL_AUTOTUNE="1") as group:
         model, reference = pair(me, group)
