@@ -1,6 +1,10 @@
 #include "calls.h"
 
 #include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <sstream>
+#include <string>
 
 #include "base/settings.h"
 #include "context.h"
@@ -80,6 +84,17 @@ Request* post(void* comm, void* data, std::size_t bytes) {
   return lane->post({static_cast<std::byte*>(data), bytes});
 }
 
+// NCCL_PROTO is lists joined by semicolons. A ^ makes a list stand for all that it leaves out.
+bool forces_ll128() {
+  const char* value = std::getenv("NCCL_PROTO");
+  std::istringstream lists(value == nullptr ? "" : value);
+  for (std::string list; std::getline(lists, list, ';');) {
+    const bool is_listed = strcasestr(list.c_str(), "LL128") != nullptr;
+    if (is_listed == (list.find('^') == std::string::npos)) return true;
+  }
+  return false;
+}
+
 Context& context_at(void* context) {
   static auto* const kShared = new Context;
   return context == nullptr ? *kShared : *static_cast<Context*>(context);
@@ -91,6 +106,11 @@ Result init(abi::Logger logger) noexcept {
   if (logger != nullptr) nccl_logger = logger;
   return guard("init", [&] {
     check_settings();
+    if (forces_ll128()) {
+      warn(Result::kSuccess, "init",
+           "NCCL_PROTO allows LL128, which can give wrong results when the CPU delivers data; "
+           "unset it, or set NCCL_PROTO=^LL128");
+    }
     const Device& own = device();
     if (logger != nullptr) {
       logger(abi::LogLevel::kInfo, abi::kLogInit | abi::kLogNet, "accl", 0,

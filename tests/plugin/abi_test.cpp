@@ -10,6 +10,7 @@
 #include "abi/v8.h"
 #include "abi/v9.h"
 #include "nccl.h"
+#include "setting.h"
 
 namespace accl::plugin::test {
 namespace {
@@ -175,6 +176,21 @@ TEST_CASE("a bad argument is refused with its cause, and does no harm") {
     Bytes got(8);
     CHECK(nccl.wait(nccl.receive(lane.receiver, got)) == 8);
     CHECK(got == data);
+  }
+}
+
+TEST_CASE("a choice of protocols that allows LL128 gets a warning") {
+  const auto warns = [](const char* protocols) {
+    const Setting setting("NCCL_PROTO", protocols);
+    take_warning();
+    const Nccl nccl;
+    return take_warning().find("LL128") != std::string::npos;
+  };
+  for (const char* safe : {"", "Simple", "LL,Simple", "^ll128", "^LL128;allreduce:LL"}) {
+    CHECK_MESSAGE(!warns(safe), std::string(safe));
+  }
+  for (const char* unsafe : {"LL128", "simple,ll128", "^LL", "Simple;allreduce:^LL"}) {
+    CHECK_MESSAGE(warns(unsafe), std::string(unsafe));
   }
 }
 

@@ -56,7 +56,9 @@ abi::v12::Properties upgrade(const Old& old) {
 
 }  // namespace
 
-Failure::Failure(Result code) : std::runtime_error(std::exchange(last_warning, {})), result(code) {}
+std::string take_warning() { return std::exchange(last_warning, {}); }
+
+Failure::Failure(Result code) : std::runtime_error(take_warning()), result(code) {}
 
 void check(Result result) {
   if (result != Result::kSuccess) throw Failure(result);

@@ -24,6 +24,8 @@ struct Failure : std::runtime_error {
   Result result;
 };
 
+// The last that the plugin logged on this thread, which is then forgotten.
+std::string take_warning();
 void check(Result result);
 // Whether `action` fails with this result, and a warning that holds `words`.
 bool fails(Result result, const std::string& words, const std::function<void()>& action);
