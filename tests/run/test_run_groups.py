@@ -63,6 +63,24 @@ def carrier(group=None, device=CPU):
     return group._get_backend(device).name()
 
 
+def pass_round(me, start):
+    start("gloo")
+    received = torch.zeros(1)
+    send, receive = dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, torch.tensor([me.rank + 1.0]), (me.rank + 1) % me.size),
+            dist.P2POp(dist.irecv, received, (me.rank - 1) % me.size),
+        ]
+    )
+    receive.wait()
+    send.wait()
+    return received.item()
+
+
+def test_a_batch_in_a_gloo_group_gives_a_work_for_each_transfer(run):
+    assert run(pass_round) == [3, 1, 2]
+
+
 def ask_for(me, start, backend):
     start(backend)
     inherited = dist.new_group()

@@ -1,5 +1,6 @@
 """Sends and receives, alone and in batches."""
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -113,6 +114,21 @@ def test_bad_transfers_leave_the_group_working(me):
     tensor = me.put(sample(me.rank))
     dist.all_reduce(tensor)
     same(tensor, sum(me.each(sample)))
+
+
+@on_ranks
+def test_an_exception_inside_a_batch_ends_it(me):
+    with pytest.raises(TypeError):
+        run_batch(
+            (dist.isend, me.put(sample(me.rank)), me.next),
+            (dist.irecv, me.blank(37), me.previous),
+            (dist.irecv, me.blank(37), me.previous, None, "not a tag"),
+        )
+    tensor = me.put(sample(me.rank))
+    dist.all_reduce(tensor)
+    same(tensor, sum(me.each(sample)))
+    run_batch((dist.isend, tensor, me.next), (dist.irecv, received := me.blank(37), me.previous))
+    same(received, tensor)
 
 
 @cuda_only

@@ -98,7 +98,8 @@ class Backend final : public c10d::Backend {
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
-  bool supportsCoalescing() const override { return true; }
+  // Without it batch_isend_irecv gives a Work for each transfer, which Gloo's users count on.
+  bool supportsCoalescing() const override { return !group_->config().like_gloo; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 

@@ -20,8 +20,7 @@ WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
 
 WorkPtr Backend::post(TensorTransfer transfer) {
   if (coalescing()) {
-    // Checked only in endCoalescing: an exception inside torch's coalescing manager leaves it
-    // open, and it then swallows every later all_reduce.
+    // Checked only in endCoalescing, so that a batch with a bad transfer starts none.
     batch_.transfers.push_back(std::move(transfer));
     return {};
   }
