@@ -1,5 +1,6 @@
 """Small limits, many groups, and ranks with nothing to do."""
 
+import contextlib
 import os
 import resource
 import time
@@ -54,7 +55,18 @@ def test_data_connections_leave_a_root_its_last_descriptors():
         ranks.run(gather_with_few_descriptors)
 
 
+def has_meeting_point():
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (thread / "comm").read_text() == "accl-meeting\n":
+                return True
+    return False
+
+
 def held():
+    deadline = time.monotonic() + 5
+    while has_meeting_point() and time.monotonic() < deadline:  # It ends just after it answers.
+        time.sleep(0.01)
     count = {name: len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")}
     return {**count, "memfd": Path("/proc/self/maps").read_text().count("memfd:")}
 
@@ -100,7 +112,6 @@ def start_afresh(me, rounds):
         with accl.Communicator.from_env() as comm:
             assert_works(comm, HOST)
     del comm
-    time.sleep(0.2)  # The meeting point's thread ends by itself.
     assert all(count <= before[name] for name, count in held().items()), (before, held())
 
 

@@ -141,6 +141,7 @@ class Meeting {
 void open_meeting(const Token& token, Fd local, Fd tcp) {
   auto meeting = std::make_unique<Meeting>(token, std::move(local), std::move(tcp));
   thread_without_signals([meeting = std::move(meeting)] {
+    pthread_setname_np(pthread_self(), "accl-meeting");
     try {
       meeting->hold();
     } catch (const std::exception& error) {
