@@ -86,8 +86,10 @@ def _srun(environ: Mapping[str, str]) -> Launch:
     if not 0 <= node < len(counts):
         raise InvalidArgumentError(f"SLURM_NODEID={node} is not in SLURM_STEP_TASKS_PER_NODE")
     local_rank = _integer(environ, "SLURM_LOCALID", rank)
+    # A heterogeneous step numbers its nodes in another order than it counts their tasks.
+    local_size = tasks.count(",") + 1 if (tasks := environ.get("SLURM_GTIDS")) else counts[node]
     job = _job(environ, "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
-    return _launch(environ, "srun", rank, size, local_rank, counts[node], job)
+    return _launch(environ, "srun", rank, size, local_rank, local_size, job)
 
 
 def _launch(
@@ -99,8 +101,7 @@ def _launch(
     local_size: int,
     job: str,
 ) -> Launch:
-    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
-    host = "" if local_size == size else environ.get("MASTER_ADDR") or _first_slurm_node(nodes)
+    host = "" if local_size == size else environ.get("MASTER_ADDR") or _first_slurm_node(environ)
     if store_port := _integer(environ, "MASTER_PORT", 0):
         if not 0 < store_port < 65536:
             raise InvalidArgumentError(f"MASTER_PORT={store_port} is not a port")
@@ -137,6 +138,10 @@ def _slurm_task_counts(text: str) -> list[int]:
     return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
 
 
-def _first_slurm_node(nodes: str) -> str:
-    """Finds "gpu03" in "gpu[03-05,09],cpu1"."""
+def _first_slurm_node(environ: Mapping[str, str]) -> str:
+    """Finds "gpu03" in "gpu[03-05,09],cpu1". Empty if rank 0 may be on another node."""
+    is_arbitrary = environ.get("SLURM_DISTRIBUTION", "").startswith("arbitrary")
+    if is_arbitrary or _integer(environ, "SLURM_HET_SIZE", 1) > 1:
+        return ""
+    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
     return re.sub(r"\[(\w+)[^]]*]", r"\1", nodes).split(",")[0]

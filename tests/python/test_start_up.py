@@ -83,6 +83,17 @@ SRUN = {
     "SLURM_STEP_NODELIST": "rack[2-3]-gpu[03,09],cpu1",
     "SLURM_JOB_ID": "77",
 }
+# As Slurm 22.05 sets them for `srun -n2 -w node02 : -n1 -w node01`.
+HETEROGENEOUS = {
+    "SLURM_HET_SIZE": "2",
+    "SLURM_PROCID": "1",
+    "SLURM_STEP_NUM_TASKS": "3",
+    "SLURM_LOCALID": "1",
+    "SLURM_NODEID": "0",
+    "SLURM_GTIDS": "0,1",
+    "SLURM_STEP_TASKS_PER_NODE": "1,2",
+    "SLURM_STEP_NODELIST": "node[01-02]",
+}
 HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 
 
@@ -94,6 +105,9 @@ HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
         ({**TORCHRUN, "LOCAL_WORLD_SIZE": "8"}, ("torchrun", 5, 8, 1, 8, "")),
         ({"RANK": "1", "WORLD_SIZE": "2"}, ("torchrun", 1, 2, 1, 2, "")),
         (SRUN, ("srun", 9, 11, 1, 3, "rack2-gpu03")),
+        ({**SRUN, "SLURM_DISTRIBUTION": "arbitrary"}, ("srun", 9, 11, 1, 3, "")),
+        (HETEROGENEOUS, ("srun", 1, 3, 1, 2, "")),
+        ({**HETEROGENEOUS, "MASTER_ADDR": "node02"}, ("srun", 1, 3, 1, 2, "node02")),
         (HYDRA, ("mpirun", 1, 2, 1, 2, "")),
     ],
 )
