@@ -5,7 +5,9 @@ import os
 import signal
 import threading
 import time
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -125,6 +127,28 @@ def test_ctrl_c_ends_a_wait(wait):
             (peer,) = ranks.attempt(wait_for_a_message, on=[1], timeout=PROMPTLY)
             assert peer.error_type == "AbortedError", peer
             assert "rank 0" in peer.error
+
+
+def interrupt_a_call_that_has_started(me):
+    comm = world(me)
+    comm.all_reduce(np.ones(8)[::2], async_op=True)  # Its copy back is left to a later call.
+    time.sleep(0.1)
+    array = np.zeros(4)
+    alive = weakref.ref(array)
+    interrupt = mock.patch("accl._staging.Staging.deliver", side_effect=KeyboardInterrupt)
+    with interrupt, contextlib.suppress(KeyboardInterrupt):
+        comm.recv(array, 0, async_op=True)
+    del array
+    assert alive() is not None
+    array = alive()
+    comm.send(np.ones(4), 0)
+    comm.synchronize()
+    return array.tolist()
+
+
+def test_ctrl_c_leaves_a_started_call_its_arrays():
+    with Ranks(1) as ranks:
+        assert ranks.run(interrupt_a_call_that_has_started) == [[1] * 4]
 
 
 def wait_for_a_message(me):
