@@ -118,7 +118,6 @@ class Relayed {
   }
   std::size_t cuts() const { return to_a.cuts + to_b.cuts; }
 
-  ScopedSetting interfaces{"NCCL_SOCKET_IFNAME", "lo"};
   ScopedSetting family{"NCCL_SOCKET_FAMILY", "AF_INET"};
   ScopedSetting only_tcp{"ACCL_TRANSPORT", "tcp"};
   Cluster cluster;

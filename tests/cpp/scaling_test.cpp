@@ -148,7 +148,6 @@ TEST_CASE("a root whose links have rested still gathers, and hears from any rank
   getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 4096));
   setrlimit(RLIMIT_NOFILE, &limit);
-  const ScopedSetting loopback("NCCL_SOCKET_IFNAME", "lo");
   const ScopedSetting tcp("ACCL_TRANSPORT", "tcp");
   run_ranks(kRanks, [](Communicator& comm) {
     std::vector<std::int32_t> own{comm.rank()};

@@ -15,7 +15,6 @@ namespace accl::test {
 
 // Runs `body` on a thread for each letter of `hosts`. Ranks with the same letter share a host.
 inline void run_members(std::string_view hosts, const std::function<void(runtime::Member&)>& body) {
-  const ScopedSetting loopback("NCCL_SOCKET_IFNAME", "lo");
   const runtime::Invitation invitation = runtime::Invitation::read(UniqueId::create());
   const auto size = static_cast<int>(hosts.size());
   const auto run = [&](int rank) {

@@ -85,7 +85,6 @@ class MockedRank : public GroupListener {
                   .data = std::span(memory).subspan(kMessageBytes, kMessageBytes)};
 
  private:
-  test::ScopedSetting loopback_{"NCCL_SOCKET_IFNAME", "lo"};
   Poller poller_;
   TcpTransport tcp_{poller_, kOwnId, Token::random(), [](PeerId) { return std::nullopt; }};
   Messenger messenger_{kOwnId};
@@ -190,7 +189,6 @@ TEST_CASE("a compact contact keeps the likeliest addresses that fit") {
 }
 
 TEST_CASE("a rank or a size that is out of range fails start-up") {
-  const test::ScopedSetting loopback("NCCL_SOCKET_IFNAME", "lo");
   std::uint32_t rank = 1;
   std::uint32_t size = 2;
   SUBCASE("rank") { rank = 2; }
