@@ -40,7 +40,21 @@ class Batch : public Operation {
                   only.tag);
   }
 
+  std::vector<int> needed() const override {
+    std::vector<int> ranks;
+    for_each_request([&](const Request& request) { add_needed(request, ranks); });
+    return ranks;
+  }
+
+  std::size_t pulses() const override {
+    std::size_t sum = 0;
+    for_each_request([&](const Request& request) { sum += request.pulses; });
+    return sum;
+  }
+
  protected:
+  virtual void for_each_request(const std::function<void(const Request&)>& visit) const = 0;
+
   Group& group() const { return group_; }
 
   void post(Request& request, const Transfer& transfer, std::span<std::byte> data) {
@@ -119,19 +133,7 @@ class HostBatch final : public Batch {
     return std::exchange(progress_, done + landed) != done + landed || starts || finished;
   }
 
-  std::vector<int> needed() const override {
-    std::vector<int> ranks;
-    for (const Request& request : requests_) add_needed(request, ranks);
-    return ranks;
-  }
-
   Awaited awaited() const override { return first_pending(requests_); }
-
-  std::size_t pulses() const override {
-    std::size_t sum = 0;
-    for (const Request& request : requests_) sum += request.pulses;
-    return sum;
-  }
 
   bool has_done(const Transfer& transfer) const override {
     return requests_[&transfer - transfers_.data()].state == Request::State::kDone;
@@ -147,6 +149,10 @@ class HostBatch final : public Batch {
 
  private:
   std::span<const Transfer> transfers() const override { return transfers_; }
+
+  void for_each_request(const std::function<void(const Request&)>& visit) const override {
+    std::ranges::for_each(requests_, visit);
+  }
 
   std::vector<Transfer> transfers_;
   std::vector<Request> requests_;
@@ -168,18 +174,6 @@ class DeviceBatch final : public Batch {
     advance_receives();
     finished = in_.retired == batch_->slices();
     return out_.count() + in_.count() != before || overflowed;
-  }
-
-  std::vector<int> needed() const override {
-    std::vector<int> ranks;
-    for_each_request([&](const Request& request) { add_needed(request, ranks); });
-    return ranks;
-  }
-
-  std::size_t pulses() const override {
-    std::size_t sum = 0;
-    for_each_request([&](const Request& request) { sum += request.pulses; });
-    return sum;
   }
 
   Awaited awaited() const override {
@@ -216,7 +210,7 @@ class DeviceBatch final : public Batch {
 
   std::span<const Transfer> transfers() const override { return batch_->transfers(); }
 
-  void for_each_request(const std::function<void(const Request&)>& visit) const {
+  void for_each_request(const std::function<void(const Request&)>& visit) const override {
     for (const Way* way : {&in_, &out_}) {
       for (const Flight& flight : way->flights) {
         for (const auto& parcel : flight.parcels) {
