@@ -67,12 +67,12 @@ def has_hook(model: Any) -> bool:
 def apply(model: Any, method: str, rank: int, start: int) -> bool:
     """Local. Returns whether gradients will be compressed, and warns if that was wanted in vain."""
     setattr(model, CHOICE, (method, rank, start))
-    if model in _hooks:
-        _hooks[model].powersgd = None  # It may be of a group that the model has left.
     reason = models.obstacle(model)
     if reason is None:
         reason = _obstacle(model, method)
         _install(model, "none" if reason else method, rank, start)
+    elif model in _hooks:
+        _hooks[model].powersgd = None  # It is of a group that the model has left.
     if reason and method != "none":
         _warn(model, method, reason)
     return reason is None and method != "none"
