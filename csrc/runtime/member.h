@@ -94,6 +94,9 @@ class Member {
   Work run_on_host(std::unique_ptr<Operation> operation, bool async);
   void drain(bool closing);
 
+  struct DeviceCall;
+  void prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
+               cuda::Feeder& feeder);
   Work run_on_gpu(Call call, const collectives::Demand& demand, void* stream);
   Work run_on_gpu(std::vector<Transfer> transfers, std::chrono::milliseconds timeout, void* stream);
   Work enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program, DeviceJob job,

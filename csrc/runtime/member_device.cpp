@@ -62,56 +62,71 @@ void Member::fail_group(std::string_view what, const Error& error, bool spoils) 
 // Each has placed its slots by now, and pinning them first would have placed them here.
 void Member::pin_neighbours(cuda::Feeder& feeder) {
   if (pinned_) return;
-  for (const int rank : group_->local_ranks()) {
-    feeder.pin(group_->arena(rank).pinned(), group_->neighbour(rank));
+  try {
+    for (const int rank : group_->local_ranks()) {
+      feeder.pin(group_->arena(rank).pinned(), group_->neighbour(rank));
+    }
+  } catch (const Error& error) {
+    fail_group("set-up for CUDA calls", error, false);
+    throw;
   }
   pinned_ = true;
 }
 
+// A collective that is ready for the stream and the driver. Its program refers to its layout.
+struct Member::DeviceCall {
+  bool captured = false;
+  std::optional<Layout> layout;
+  cuda::Program program;
+  DeviceJob job;
+};
+
+void Member::prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
+                     cuda::Feeder& feeder) {
+  std::tie(call.plan, call.knobs) =
+      device_selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
+  cuda::Program& program = ready.program;
+  DeviceJob& job = ready.job;
+  program.timeout = call.timeout;
+  // The selector owns the plan, and a graph may outlive this member.
+  job.keeps = {device_selector_, kernels_};
+  if (kernels_) job.abort = &endpoint_->gates().aborted[*kernels_->access().page];
+
+  if (call.plan->in_kernel) {
+    const bool may_register = KernelCalls::may_be_registered(call, group_->size());
+    kernels_->write_whole(call,
+                          may_register ? device_selector_->select_registered(demand) : nullptr,
+                          ready.captured, program);
+    job.start = [&group = *group_, call, rounds = program.alone ? 0 : program.slices] {
+      return std::make_unique<Escort>(group, call, rounds);
+    };
+    return;
+  }
+  pin_neighbours(feeder);
+  const Layout& layout = ready.layout.emplace(*group_, call, Staging::kDeviceRing);
+  program.slices = layout.slicing().slices;
+  program.depth = layout.slicing().depth;
+  program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
+    layout.list_copies(slice, list);
+  };
+  if (kernels_) kernels_->add_to(call, layout, feeder, ready.captured, program);
+  job.start = [&group = *group_, call] { return std::make_unique<Executor>(group, Call(call)); };
+}
+
 Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stream) {
   if (!attached_) attach(call.device);
-  bool is_prepared = false;
-  const auto prepare_and_enqueue = [&](cuda::Feeder& feeder) {
-    std::tie(call.plan, call.knobs) =
-        device_selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
-    const bool captured = feeder.is_capturing(stream);
-    cuda::Program program{.timeout = call.timeout};
-    // The selector owns the plan, and a graph may outlive this member.
-    DeviceJob job{.keeps = {device_selector_, kernels_}};
-    if (kernels_) job.abort = &endpoint_->gates().aborted[*kernels_->access().page];
-
-    if (call.plan->in_kernel) {
-      const bool may_register = KernelCalls::may_be_registered(call, group_->size());
-      kernels_->write_whole(call,
-                            may_register ? device_selector_->select_registered(demand) : nullptr,
-                            captured, program);
-      job.start = [&group = *group_, call, rounds = program.alone ? 0 : program.slices] {
-        return std::make_unique<Escort>(group, call, rounds);
-      };
-      is_prepared = true;
-      return enqueue(feeder, stream, program, std::move(job), captured, true);
-    }
-    try {
-      pin_neighbours(feeder);
-    } catch (const Error& error) {
-      fail_group("set-up for CUDA calls", error, false);
-      throw;
-    }
-    const Layout layout(*group_, call, Staging::kDeviceRing);
-    program.slices = layout.slicing().slices;
-    program.depth = layout.slicing().depth;
-    program.fill = [&](std::uint32_t slice, cuda::SliceCopies& list) {
-      layout.list_copies(slice, list);
-    };
-    if (kernels_) kernels_->add_to(call, layout, feeder, captured, program);
-    job.start = [&group = *group_, call] { return std::make_unique<Executor>(group, Call(call)); };
-    is_prepared = true;
-    return enqueue(feeder, stream, program, std::move(job), captured, true);
-  };
+  bool is_handed_over = false;
   try {
-    return with_gpu(call.device, prepare_and_enqueue);
+    return with_gpu(call.device, [&](cuda::Feeder& feeder) {
+      DeviceCall ready{.captured = feeder.is_capturing(stream)};
+      prepare(ready, call, demand, feeder);
+      is_handed_over = true;
+      return enqueue(feeder, stream, ready.program, std::move(ready.job), ready.captured, true);
+    });
   } catch (const Error& error) {
-    if (!is_prepared && !group_->failed()) take_place_of(call.signature.collective, error.what());
+    // The other ranks must hear of a call that this one will never run.
+    if (!is_handed_over && !group_->failed())
+      take_place_of(call.signature.collective, error.what());
     throw;
   }
 }
