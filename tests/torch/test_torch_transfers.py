@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 from torch_ranks import cpu_only, cuda_only, fails, on_ranks, same, sample
 
@@ -51,6 +52,27 @@ def test_batch_covers_collectives_too(me):
     (work,) = manager.works
     work.get_future().wait()
     same([received, shared], [sample(me.previous), sample(1)])
+
+
+@on_ranks
+def test_batch_while_torch_registers_a_work_for_each_tensor(me):
+    registered = torch._C._distributed_c10d._get_work_registry_size
+    for waits_on_tensor in (True, False):
+        sent, received = me.put(sample(me.rank, LARGE)), me.blank(LARGE)
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            (work,) = dist.batch_isend_irecv(
+                [
+                    dist.P2POp(dist.isend, sent, me.next),
+                    dist.P2POp(dist.irecv, received, me.previous),
+                ]
+            )
+            assert registered() == 2
+            if waits_on_tensor:
+                functional.wait_tensor(received)
+            else:
+                work.wait()
+        same(received, sample(me.previous, LARGE))
+        assert registered() == 0
 
 
 @cuda_only

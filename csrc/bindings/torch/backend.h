@@ -115,6 +115,7 @@ class Backend final : public c10d::Backend {
   struct Batch {
     std::vector<TensorTransfer> transfers;
     BatchWork::Parts collectives;
+    c10::intrusive_ptr<StandInWork> stand_in;
   };
 
   // Runs `body(call)`, which checks all its arguments and then starts the core's calls. What it

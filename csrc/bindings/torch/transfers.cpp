@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
 #include "arguments.h"
@@ -22,7 +23,10 @@ WorkPtr Backend::post(TensorTransfer transfer) {
   if (coalescing()) {
     // Checked only in endCoalescing, so that a batch with a bad transfer starts none.
     batch_.transfers.push_back(std::move(transfer));
-    return {};
+    if (!batch_.stand_in && c10d::allow_inflight_collective_as_graph_input()) {
+      batch_.stand_in = c10::make_intrusive<StandInWork>(rank_, c10d::OpType::COALESCED);
+    }
+    return batch_.stand_in;
   }
   auto type = transfer.peer ? c10d::OpType::RECV : c10d::OpType::RECVANYSOURCE;
   if (transfer.direction == Transfer::Direction::kSend) type = c10d::OpType::SEND;
@@ -64,7 +68,7 @@ void Backend::startCoalescing() {
 
 WorkPtr Backend::endCoalescing() {
   if (!coalescing()) throw_backend_error("this thread has not started coalescing");
-  auto [transfers, parts] = std::exchange(batch_, {});
+  auto [transfers, parts, stand_in] = std::exchange(batch_, {});
   batch_owner_ = std::thread::id();
 
   // The core takes one device at a time. Host transfers go first, since they never block.
@@ -76,8 +80,9 @@ WorkPtr Backend::endCoalescing() {
        {std::vector(transfers.begin(), cuda), std::vector(cuda, transfers.end())}) {
     if (!some.empty()) parts.push_back(start(some, c10d::OpType::COALESCED));
   }
-  if (parts.size() == 1) return parts.front();
-  return c10::make_intrusive<BatchWork>(rank_, std::move(parts));
+  if (parts.size() != 1) parts = {c10::make_intrusive<BatchWork>(rank_, std::move(parts))};
+  if (stand_in) stand_in->stand_for(parts.front());
+  return parts.front();
 }
 
 }  // namespace accl::torch_adapter

@@ -86,6 +86,7 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
     hand_over();
     if (c10d::allow_inflight_collective_as_graph_input()) {
       c10d::unregister_work(WorkPtr::unsafe_reclaim_from_nonowning(this));
+      if (const WorkPtr stand_in = stand_in_.lock()) c10d::unregister_work(stand_in);
     }
     if (const std::exception_ptr error = first_error(works_)) std::rethrow_exception(error);
   });
@@ -144,6 +145,16 @@ FuturePtr BatchWork::getFuture() {
   for (const FuturePtr& future : futures) future->addCallback(count);
   count(*whole);
   return whole;
+}
+
+void StandInWork::stand_for(c10::intrusive_ptr<TorchWork> batch) {
+  batch_ = std::move(batch);
+  batch_->registered_as(WorkPtr::unsafe_reclaim_from_nonowning(this));
+}
+
+bool StandInWork::wait(std::chrono::milliseconds timeout) {
+  if (!batch_) throw_backend_error("the transfer's batch is still open, or could not start");
+  return batch_->wait(timeout);
 }
 
 }  // namespace accl::torch_adapter

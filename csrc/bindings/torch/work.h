@@ -43,6 +43,9 @@ class TorchWork : public c10d::Work {
   // Makes the results safe for the caller to use. If blocks(), the works are done.
   virtual void hand_over() = 0;
 
+  // What torch has registered in place of this, and should forget once this has been waited for.
+  void registered_as(const WorkPtr& stand_in) { stand_in_ = stand_in; }
+
  protected:
   // Returns when every work has succeeded or failed, since until then its buffers are in use.
   void block(std::chrono::milliseconds timeout) const;
@@ -50,6 +53,7 @@ class TorchWork : public c10d::Work {
  private:
   const std::vector<accl::Work> works_;
   const Tensors results_;
+  c10::weak_intrusive_ptr<c10d::Work> stand_in_{WorkPtr()};
 };
 
 // Covers the calls between startCoalescing and endCoalescing.
@@ -66,6 +70,19 @@ class BatchWork final : public TorchWork {
 
  private:
   const Parts parts_;
+};
+
+// For the transfers of a batch that has yet to start, when torch registers a Work for each tensor.
+class StandInWork final : public c10d::Work {
+ public:
+  using c10d::Work::Work;
+
+  void stand_for(c10::intrusive_ptr<TorchWork> batch);
+  bool isCompleted() override { return batch_ && batch_->isCompleted(); }
+  bool wait(std::chrono::milliseconds timeout) override;
+
+ private:
+  c10::intrusive_ptr<TorchWork> batch_;
 };
 
 }  // namespace accl::torch_adapter
