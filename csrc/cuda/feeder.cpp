@@ -117,6 +117,7 @@ class StreamFeeder final : public Feeder {
     Event handover;
     Event serial;    // The last call or replay.
     Event captured;  // The last call of the current capture.
+    std::vector<Event> slots;
     std::optional<cuuint64_t> last_capture;
   };
   using MemOp = CUstreamBatchMemOpParams;
@@ -199,7 +200,7 @@ class StreamFeeder final : public Feeder {
     if (try_relay(program, stream)) return;
     apply(stream,
           {wait(gates_.holder, 0, CU_STREAM_WAIT_VALUE_EQ), write(gates_.holder, program.call)});
-    if (program.slices == 1) {
+    if (program.slices == 1 || program.overlap == Program::Overlap::kNone) {
       pipeline(program, stream, stream);
       return;
     }
@@ -225,21 +226,37 @@ class StreamFeeder final : public Feeder {
       launch_plan(*kernel, stream);
       pace(point);
     };
+    // A slot's event passes between the two streams, as the slot does.
+    const bool linked = program.overlap == Program::Overlap::kLinked && in != out;
     for (std::uint32_t step = 0; step < program.slices + lead; ++step) {
       if (step < program.slices) {
-        if (step >= program.depth) apply(out, {wait(gates_.may_copy_out, step + 1)});
+        if (step >= program.depth) {
+          if (linked) await(out, slot_event(step % program.depth));
+          apply(out, {wait(gates_.may_copy_out, step + 1)});
+        }
         SliceCopies& copies = copies_of(program, step);
         run(copies.out, copies.out_kernel, out, 3 * step);
         apply(out, {write(gates_.copied_out, step + 1)});
+        if (linked) record(slot_event(step % program.depth), out);
       }
       if (step < lead) continue;
       const std::uint32_t slice = step - lead;
       pace((3 * step) + 1);
+      if (linked) await(in, slot_event(slice % program.depth));
       apply(in, {wait(gates_.may_copy_in, slice + 1)});
       SliceCopies& copies = copies_of(program, slice);
       run(copies.in, copies.in_kernel, in, (3 * step) + 2);
       apply(in, {write(gates_.copied_in, slice + 1)});
+      if (linked) record(slot_event(slice % program.depth), in);
     }
+  }
+
+  const Event& slot_event(std::uint32_t slot) {
+    while (lane_->slots.size() <= slot) {
+      const RelaxedCapture relaxed;
+      lane_->slots.push_back(make_event());
+    }
+    return lane_->slots[slot];
   }
 
   std::uint64_t patience_ns() const {

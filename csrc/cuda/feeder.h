@@ -46,6 +46,13 @@ struct SliceCopies {
 
 // The stream's side of one call.
 struct Program {
+  // How far the copies out may run beside the copies in, which have a stream of their own.
+  enum class Overlap : std::uint8_t {
+    kFree,
+    kLinked,  // Events repeat what the gates order, so that a graph has it as edges.
+    kNone,
+  };
+
   std::uint32_t call = 0;  // Not zero.
   std::uint32_t slices = 1;
   std::uint32_t depth = 2;
@@ -58,6 +65,7 @@ struct Program {
   std::function<void(std::uint32_t point)> before_wait;
   // False where a spinning kernel would keep a peer's process off the GPU.
   bool may_spin = false;
+  Overlap overlap = Overlap::kFree;
   std::chrono::milliseconds timeout{};
 };
 

@@ -103,6 +103,7 @@ class Member {
                bool captured, bool paced);
   void pin_neighbours(cuda::Feeder& feeder);
   bool shares_gpu_with_process(std::uint64_t gpu) const;
+  bool shares_gpu_with_thread(std::uint64_t gpu) const;
   void fail_group(std::string_view what, const Error& error, bool spoils);
 
   std::shared_ptr<Endpoint> endpoint_;

@@ -88,6 +88,12 @@ void Member::prepare(DeviceCall& ready, Call& call, const collectives::Demand& d
   cuda::Program& program = ready.program;
   DeviceJob& job = ready.job;
   program.timeout = call.timeout;
+  // CUDA may run a graph's branches in any order that its edges allow, on hardware queues that it
+  // chooses. No pacer keeps a sibling's waits out of those.
+  if (ready.captured) {
+    using enum cuda::Program::Overlap;
+    program.overlap = shares_gpu_with_thread(feeder.gpu().id) ? kNone : kLinked;
+  }
   // The selector owns the plan, and a graph may outlive this member.
   job.keeps = {device_selector_, kernels_};
   if (kernels_) job.abort = &endpoint_->gates().aborted[*kernels_->access().page];
@@ -157,6 +163,13 @@ bool Member::shares_gpu_with_process(std::uint64_t gpu) const {
            return group_->card(rank).process != endpoint_->card().process &&
                   (theirs == 0 || theirs == gpu);
          });
+}
+
+bool Member::shares_gpu_with_thread(std::uint64_t gpu) const {
+  return std::ranges::any_of(group_->local_ranks(), [&](int rank) {
+    return rank != group_->rank() && group_->card(rank).process == endpoint_->card().process &&
+           group_->arena(rank).gpu() == gpu;
+  });
 }
 
 Work Member::enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program, DeviceJob job,

@@ -2,6 +2,9 @@ import pytest
 
 import layouts
 
+# Each process takes 32 of a GPU's few hundred hardware queues, and without any CUDA cannot start.
+MOST_KEPT = 4
+
 
 @pytest.fixture(scope="module")
 def seated(tmp_path_factory):
@@ -15,6 +18,8 @@ def seated(tmp_path_factory):
         if key in running and not running[key].sound:
             running.pop(key).close()
         if key not in running:
+            if len(running) == MOST_KEPT:
+                running.pop(next(iter(running))).close()
             running[key] = layouts.start(layout, tmp_path_factory.mktemp("layout"))
 
         def run(function, *args):

@@ -110,6 +110,12 @@ def test_graph_replays_mix_with_eager_calls(seated, name):
     seated(name)(replay_graphs, 3)
 
 
+def test_the_graphs_of_siblings_never_block_each_other(seated):
+    """Each new graph may get other hardware queues."""
+    for _ in range(12):
+        seated("threads on bridged pairs")(replay_graphs, 1)
+
+
 def outrun_the_log(comm, place):
     array = place.full(64, comm.rank)
     for _ in range(3000):

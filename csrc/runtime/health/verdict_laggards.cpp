@@ -140,7 +140,8 @@ Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
                " (last operation: ",
                last.number == 0 ? "none" : describe_call(last.signature, lane, last.number), ")"));
   }
-  return suspects.finding("every rank has made the call, but no data moves; check the network");
+  return suspects.finding(concat("every rank has made the call, but no data moves",
+                                 group.topology().host_count() > 1 ? "; check the network" : ""));
 }
 
 Finding find_unmatched(const Group& group, const Statuses& statuses,
