@@ -351,6 +351,11 @@ void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) 
   }
 }
 
+bool Group::may_have_closed(int rank) const {
+  return has_departed(rank) && !departures_.at(rank).loss.empty() && !is_local(rank) &&
+         !messenger().has_heard(id_, cards_[rank].endpoint);
+}
+
 void Group::on_departure(transport::PeerId peer, const std::string& loss) {
   if (!topology_) {
     early_news_.emplace_back([this, peer, loss] { on_departure(peer, loss); });

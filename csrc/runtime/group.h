@@ -100,6 +100,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   const LaneHistory& history(Lane lane) const { return history_[static_cast<std::size_t>(lane)]; }
   const std::map<int, Departure>& departures() const { return departures_; }
   bool has_departed(int rank) const { return departures_.contains(rank); }
+  // Whether a rank that seems lost may have left in good order, with no link to say so on.
+  bool may_have_closed(int rank) const;
 
   // Host collectives run one after another, and transfers all at once.
   void submit(std::unique_ptr<Operation> operation);

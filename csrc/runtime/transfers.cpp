@@ -98,7 +98,7 @@ class Batch : public Operation {
     if (request.peer != transport::kAnyPeer) return;
     // Any rank could have been the sender, unless it left in good order.
     for (const auto& [rank, departure] : group_.departures()) {
-      if (!departure.loss.empty()) ranks.push_back(rank);
+      if (!departure.loss.empty() && !group_.may_have_closed(rank)) ranks.push_back(rank);
     }
   }
 

@@ -240,7 +240,7 @@ Messenger::Peer* Messenger::reach(PeerId id) {
 }
 
 void Messenger::open(std::uint64_t group, GroupListener& listener) {
-  if (!groups_.emplace(group, &listener).second) {
+  if (!groups_.emplace(group, OpenGroup{.listener = &listener}).second) {
     fail(ErrorCode::kInvalidArgument, "this thread already has a rank in the group with this id");
   }
 }
@@ -255,6 +255,11 @@ void Messenger::drop(std::uint64_t group) {
     if (peer != nullptr && arrival.frame.kind == FrameKind::kEager) peer->repay(arrival.frame);
   }
   unmatched_.erase(unmatched.begin(), unmatched.end());
+}
+
+bool Messenger::has_heard(std::uint64_t group, PeerId peer) const {
+  const auto open = groups_.find(group);
+  return open != groups_.end() && open->second.heard.contains(peer);
 }
 
 void Messenger::close(std::uint64_t group, std::span<const PeerId> members) {
@@ -316,11 +321,12 @@ void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte
     return;
   }
   if (frame.kind == FrameKind::kClosed) {
-    group->second->on_departure(peer.id(), {});
+    group->second.listener->on_departure(peer.id(), {});
     return;
   }
+  group->second.heard.insert(peer.id());
   if (frame.kind == FrameKind::kControl) {
-    group->second->on_control(peer.id(), payload);
+    group->second.listener->on_control(peer.id(), payload);
     return;
   }
   const Key key{frame.group, frame.channel, frame.tag, peer.id()};
@@ -365,7 +371,7 @@ void Messenger::lose(PeerId id, const std::string& loss) {
   past_traffic_[id].connections = 0;
   awake_.erase(id);
   peers_.erase(id);
-  for (const auto& [group, listener] : groups_) listener->on_departure(id, loss);
+  for (const auto& [group, open] : groups_) open.listener->on_departure(id, loss);
 }
 
 bool Messenger::advance(Peer& peer) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <tuple>
 #include <unordered_map>
@@ -77,6 +78,8 @@ class Messenger {
   // Frames of a group that is not open are answered with kClosed, so open it before any can come.
   void open(std::uint64_t group, GroupListener& listener);
   bool is_open(std::uint64_t group) const { return groups_.contains(group); }
+  // Whether the peer has sent anything in this group, and so would say if it closed it.
+  bool has_heard(std::uint64_t group, PeerId peer) const;
   // Forgets the group's requests and unmatched messages. Their buffers are not touched again.
   void drop(std::uint64_t group);
   // Drops the group, and tells those of `members` that are connected.
@@ -106,6 +109,10 @@ class Messenger {
   class Peer;
   // The group, the channel, the tag and the peer. Equal keys keep the order in which they came.
   using Key = std::tuple<std::uint64_t, Channel, std::uint64_t, PeerId>;
+  struct OpenGroup {
+    GroupListener* listener = nullptr;
+    std::set<PeerId> heard;
+  };
   struct Posted {
     std::uint64_t order = 0;
     Request* request = nullptr;
@@ -127,7 +134,7 @@ class Messenger {
 
   std::map<PeerId, std::unique_ptr<Peer>> peers_;
   std::map<PeerId, Peer*> awake_;
-  std::unordered_map<std::uint64_t, GroupListener*> groups_;
+  std::unordered_map<std::uint64_t, OpenGroup> groups_;
   std::multimap<Key, Posted> posted_;
   std::multimap<Key, Arrival> unmatched_;
   std::uint64_t last_order_ = 0;

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
@@ -153,6 +154,37 @@ def test_ctrl_c_leaves_a_started_call_its_arrays():
 
 def wait_for_a_message(me):
     world(me).recv(np.zeros(1), 1 - me.rank)
+
+
+def make_a_group_and_a_brief_one(me):
+    me.state["brief"] = accl.Communicator.from_env(timeout=2)
+    world(me)
+
+
+def receive_from_any(me, name):
+    return me.state[name].recv(np.zeros(1))
+
+
+def send_to_first(me):
+    world(me).send(np.ones(1), 0)
+
+
+def test_a_receive_from_any_rank_outlasts_ranks_that_leave_unheard_but_not_a_death():
+    with Ranks(4, {"ACCL_TRANSPORT": "tcp"}) as ranks:
+        ranks.run(make_a_group_and_a_brief_one)
+        ranks.exit([3])
+        ranks.start(receive_from_any, "world", on=[0])
+        time.sleep(2.5)  # It asks after all ranks within two seconds.
+        ranks.run(send_to_first, on=[1])
+        assert ranks.collect([0])[0].value == 1
+
+        (late,) = ranks.attempt(receive_from_any, "brief", on=[0])
+        assert late.error_type == "TimedOutError", late
+        assert re.search("rank 3 .*cannot be reached", late.error), late
+
+        ranks.signal(2, signal.SIGKILL)
+        killed_at = time.monotonic()
+        assert_lost(ranks.attempt(receive_from_any, "world", on=[0]), 2, killed_at)
 
 
 def fork_workers(me):

@@ -39,14 +39,18 @@ bool are_level(const Statuses& statuses) {
 // Any rank could be the sender, so the suspects are those with something amiss.
 Finding find_any_sender(const Group& group, const Statuses& statuses, const std::set<int>& asked) {
   std::vector<int> suspects;
+  std::vector<int> gone;
   for (const int rank : asked) {
+    if (group.may_have_closed(rank)) gone.push_back(rank);
     if (rank == group.rank() || group.has_departed(rank)) continue;
     const auto answer = statuses.find(rank);
     if (answer == statuses.end() || !answer->second.hindrance.cause.empty())
       suspects.push_back(rank);
   }
-  if (suspects.empty()) return {"no rank has made a matching call"};
-  return find_unmatched(group, statuses, suspects);
+  if (!suspects.empty()) return find_unmatched(group, statuses, suspects);
+  std::string text = "no rank has made a matching call";
+  if (!gone.empty()) text += concat(", and ", name_ranks(group, gone), " cannot be reached");
+  return {std::move(text)};
 }
 
 }  // namespace
