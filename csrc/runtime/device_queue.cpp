@@ -106,10 +106,7 @@ void DeviceQueue::for_each_queued(const Group& group,
 
 bool DeviceQueue::begin(DeviceJob& job) {
   Group& group = *job.group;
-  if (spoiled_) {
-    group.fail(Error(ErrorCode::kAborted, concat(group.place("a CUDA call"), " failed on ",
-                                                 group.describe(group.rank()), ": ", kSpoiled)));
-  }
+  if (spoiled_) group.fail(group.own_failure("a CUDA call", Error(ErrorCode::kAborted, kSpoiled)));
   if (!group.failed() && must_wait(job)) return false;
   started_ = !group.failed();
   if (started_) {

@@ -351,6 +351,12 @@ void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) 
   }
 }
 
+Error Group::own_failure(std::string_view what, const Error& cause) const {
+  return {cause.code(),
+          concat(place(what), " failed on ", describe(rank_), ": ", cause.what()),
+          {rank_}};
+}
+
 bool Group::may_have_closed(int rank) const {
   return has_departed(rank) && !departures_.at(rank).loss.empty() && !is_local(rank) &&
          !messenger().has_heard(id_, cards_[rank].endpoint);

@@ -54,6 +54,8 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   void abort(const std::string& reason);
   // As 'all_reduce #4 in group "dp"'.
   std::string place(std::string_view what) const;
+  // The error for all ranks, when `what` could not be done on this one.
+  Error own_failure(std::string_view what, const Error& cause) const;
 
   // Starts to connect to the ranks on this host. `formed` finishes when that is done.
   void form(int rank, std::vector<Card> cards, std::shared_ptr<Completion> formed);

@@ -51,11 +51,7 @@ void Member::attach(int device) {
 void Member::fail_group(std::string_view what, const Error& error, bool spoils) {
   endpoint_->run([&] {
     if (spoils) endpoint_->device_queue().spoil();
-    group_->fail(Error(error.code(),
-                       concat(group_->place(what), " failed on ", group_->describe(group_->rank()),
-                              ": ", error.what()),
-                       {group_->rank()}),
-                 true);
+    group_->fail(group_->own_failure(what, error), true);
   });
 }
 
