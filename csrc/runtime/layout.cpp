@@ -32,15 +32,34 @@ bool crosses_hosts(const plan::Topology& topology) { return topology.host_count(
 // A pipeline of n slices wastes about one slice's time filling and draining, and pays a fixed cost
 // for each. Their sum is least where the slice is the geometric mean of the message and the bytes
 // that move in that fixed time.
+std::size_t balanced_slices(const plan::Plan& plan, std::size_t block_bytes,
+                            std::size_t bytes_per_fixed_cost) {
+  const double in_slot = static_cast<double>(block_bytes) / plan.chunks * plan.cells;
+  return static_cast<std::size_t>(
+      std::max(1.0, std::round(std::sqrt(in_slot / static_cast<double>(bytes_per_fixed_cost)))));
+}
+
 std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
-  const plan::Plan& plan = *call.plan;
   if (call.uneven()) return Arena::kBytes;
-  const double in_slot = static_cast<double>(call.block_bytes) / plan.chunks * plan.cells;
-  const double slices =
-      std::max(1.0, std::round(std::sqrt(in_slot / static_cast<double>(bytes_per_fixed_cost))));
-  const std::size_t whole = divide_up(call.block_bytes, plan.chunks);
-  return std::max({std::size_t{1}, std::min(whole, kLeastBalancedChunk),
-                   divide_up(whole, static_cast<std::size_t>(slices))});
+  const std::size_t whole = divide_up(call.block_bytes, call.plan->chunks);
+  return std::max(
+      {std::size_t{1}, std::min(whole, kLeastBalancedChunk),
+       divide_up(whole, balanced_slices(*call.plan, call.block_bytes, bytes_per_fixed_cost))});
+}
+
+// The ranks of an all_to_all know only their own pairs' sizes, so its cells are as large as can be.
+// For copies to and from the GPU to overlap all the same, each pair cuts its block by itself.
+bool cuts_by_pair(const plan::Topology& topology, const Call& call, Staging staging) {
+  return call.uneven() && staging == Staging::kDeviceRing && !crosses_hosts(topology) &&
+         call.knobs.slice_bytes == 0;
+}
+
+// A longer block never has fewer, so a rank's longest gives it enough for all.
+std::size_t slices_of_pair(const plan::Plan& plan, std::size_t bytes, std::size_t cell_bytes) {
+  const std::size_t for_relay =
+      std::min<std::size_t>(balanced_slices(plan, bytes, kRelaySliceCost), kLargeSlots);
+  return std::max(
+      {for_relay, balanced_slices(plan, bytes, kDeviceSliceCost), divide_up(bytes, cell_bytes)});
 }
 
 // A slice costs less where one kernel copies them all, which it can while each has a slot.
@@ -90,8 +109,12 @@ plan::SlotBudget budget_for(const plan::Topology& topology, const Call& call, St
 }  // namespace
 
 plan::Slicing slicing_of(const plan::Topology& topology, const Call& call, Staging staging) {
-  return plan::cut(*call.plan, call.block_bytes, call.uneven(),
-                   budget_for(topology, call, staging));
+  plan::Slicing slicing =
+      plan::cut(*call.plan, call.block_bytes, call.uneven(), budget_for(topology, call, staging));
+  if (cuts_by_pair(topology, call, staging)) {
+    slicing.slices = slices_of_pair(*call.plan, call.block_bytes, slicing.chunk_bytes);
+  }
+  return slicing;
 }
 
 Staging preferred_staging(const plan::Topology& topology, const Call& call) {
@@ -119,14 +142,24 @@ Layout::Layout(const Group& group, const Call& call, Staging staging, std::uint3
       staging_(staging),
       first_slot_(first_slot),
       slicing_(slicing_of(group.topology(), call, staging)),
-      slots_(slots_for(call, staging)) {}
+      slots_(slots_for(call, staging)),
+      cuts_by_pair_(cuts_by_pair(group.topology(), call, staging)) {}
 
 std::span<std::byte> Layout::block(const plan::Ref& ref) const {
   return (ref.space == plan::Space::kInput ? call_.input : call_.output)[ref.index];
 }
 
+plan::Slice Layout::range_in(const plan::Ref& ref, std::uint32_t slice) const {
+  if (!cuts_by_pair_ || ref.space == plan::Space::kSlot) return slicing_.slice(slice);
+  const std::size_t bytes = block(ref).size();
+  const std::size_t slices = slices_of_pair(*call_.plan, bytes, slicing_.chunk_bytes);
+  const std::size_t piece =
+      std::min(round_up(divide_up(bytes, slices), kCacheBlock), slicing_.chunk_bytes);
+  return {slice * piece, piece};
+}
+
 std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
-  const plan::Slice range = slicing_.slice(slice);
+  const plan::Slice range = range_in(ref, slice);
   std::size_t within = ref.chunk * range.chunk_bytes;
   if (const plan::NarrowCells& narrow = call_.plan->narrow; narrow.hold(ref)) {
     within = (narrow.first * range.chunk_bytes) +
@@ -141,8 +174,8 @@ std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
 
 std::size_t Layout::length(const plan::Extent& extent, std::uint32_t slice) const {
   if (extent.chunks == 0) return 0;
-  return slicing_.slice(slice).length(
-      extent, call_.uneven() ? block(extent.first).size() : call_.block_bytes);
+  return range_in(extent.first, slice)
+      .length(extent, call_.uneven() ? block(extent.first).size() : call_.block_bytes);
 }
 
 std::span<std::byte> Layout::stored(const plan::Ref& ref, std::size_t bytes,

@@ -46,6 +46,7 @@ class Layout {
 
  private:
   std::span<std::byte> block(const plan::Ref& ref) const;
+  plan::Slice range_in(const plan::Ref& ref, std::uint32_t slice) const;
 
   const Group& group_;
   const Call& call_;
@@ -53,6 +54,7 @@ class Layout {
   std::uint32_t first_slot_;
   plan::Slicing slicing_;
   std::uint32_t slots_;  // At least as many as slices are in flight.
+  bool cuts_by_pair_;
 };
 
 }  // namespace accl::runtime
