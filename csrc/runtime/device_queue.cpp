@@ -104,9 +104,24 @@ void DeviceQueue::for_each_queued(const Group& group,
   }
 }
 
+void DeviceQueue::spoil(Group& failed) {
+  if (spoiled_) return;
+  try {
+    std::rethrow_exception(failed.error());
+  } catch (const Error& error) {
+    spoiled_by_ = failed.health().blame().as_cause(error);
+  }
+  spoiled_ = true;
+}
+
+Error DeviceQueue::refusal_for(Group& group) const {
+  const Error loss(ErrorCode::kAborted, "it has lost its staging memory, and needs new groups");
+  return group.health().blame().follow(spoiled_by_, group.own_failure("a CUDA call", loss));
+}
+
 bool DeviceQueue::begin(DeviceJob& job) {
   Group& group = *job.group;
-  if (spoiled_) group.fail(group.own_failure("a CUDA call", Error(ErrorCode::kAborted, kSpoiled)));
+  if (spoiled_ && !group.failed()) group.fail(refusal_for(group));
   if (!group.failed() && must_wait(job)) return false;
   started_ = !group.failed();
   if (started_) {
@@ -143,7 +158,7 @@ bool DeviceQueue::release(const DeviceJob& job) {
   }
   const bool quiet = !started_ || job.group->neighbours_have_stopped();
   if (!quiet && Clock::now() - *failed_at_ < kQuarantine) return false;
-  if (!quiet) spoiled_ = true;
+  if (!quiet) spoil(*job.group);
   return true;
 }
 

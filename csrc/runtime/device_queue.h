@@ -31,9 +31,6 @@ struct DeviceJob {
 // It never calls CUDA. Only the driver uses it, but for empty() and spoiled().
 class DeviceQueue {
  public:
-  static constexpr const char* kSpoiled =
-      "it lost its staging memory when another group failed; make a new group";
-
   explicit DeviceQueue(cuda::Gates& gates) : gates_(gates) {}
 
   void add(std::uint32_t call, DeviceJob job);
@@ -54,7 +51,9 @@ class DeviceQueue {
   bool empty() const { return count_ == 0; }
   // Whether a rank that did not learn of a failure may yet write into the ring.
   bool spoiled() const { return spoiled_; }
-  void spoil() { spoiled_ = true; }
+  void spoil(Group& failed);
+  // The error for any group's call once it is spoiled. It blames those whom the first error did.
+  Error refusal_for(Group& group) const;
 
  private:
   static bool must_wait(const DeviceJob& job);
@@ -73,6 +72,7 @@ class DeviceQueue {
   std::optional<Clock::time_point> failed_at_;
   std::optional<Clock::time_point> held_until_;
   std::uint32_t ended_ = 0;
+  Finding spoiled_by_;
   std::atomic<std::size_t> count_{0};
   std::atomic<bool> spoiled_{false};
 };

@@ -50,8 +50,8 @@ void Member::attach(int device) {
 
 void Member::fail_group(std::string_view what, const Error& error, bool spoils) {
   endpoint_->run([&] {
-    if (spoils) endpoint_->device_queue().spoil();
     group_->fail(group_->own_failure(what, error), true);
+    if (spoils) endpoint_->device_queue().spoil(*group_);
   });
 }
 
@@ -172,7 +172,9 @@ Work Member::enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program,
                      bool captured, bool paced) {
   // Half of an earlier call may hold the gates for ever, and a stream behind it could not be freed.
   if (endpoint_->device_queue().spoiled()) {
-    fail_group("a CUDA call", Error(ErrorCode::kAborted, DeviceQueue::kSpoiled), false);
+    endpoint_->run([&] {
+      if (!group_->failed()) group_->fail(endpoint_->device_queue().refusal_for(*group_), true);
+    });
     std::rethrow_exception(group_->error());
   }
   Endpoint::Feeding& feeding = endpoint_->feeding();

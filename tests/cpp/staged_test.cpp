@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <barrier>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <string_view>
 #include <utility>
@@ -49,28 +50,13 @@ void play_stream(runtime::Group& group, const runtime::Layout& layout) {
   }
 }
 
-void run(Member& member, const plan::Shape& shape, const Choice& choice, Values& input,
-         Values& output) {
+// Returns the number of slices.
+std::uint32_t run(Member& member, const plan::Shape& shape, const Choice& choice,
+                  runtime::Call& call) {
   runtime::Group& group = member.group();
   const plan::Plan plan = collectives::write_plan(shape, group.topology(), group.rank(), choice);
-  const std::array buffers{Buffer{input.data(), input.size(), DataType::kFloat32, 0},
-                           Buffer{output.data(), output.size(), DataType::kFloat32, 0}};
-  runtime::CallBuilder builder(shape.collective, group.rank(), group.size());
-  if (shape.collective == Collective::kReduceScatter) {
-    builder.set_output(buffers[1]);
-    builder.set_input(Blocks(buffers).first(1));
-  } else if (shape.collective == Collective::kAllGather) {
-    builder.set_input(buffers[0]);
-    builder.set_output(Blocks(buffers).last(1));
-  } else {
-    builder.set_input(buffers[0]);
-    builder.set_output(buffers[1]);
-  }
-  runtime::Call& call = builder.finish();
   call.plan = &plan;
-  call.knobs.slice_bytes = 4 * kKiB;
   call.timeout = group.config().timeout;
-
   const runtime::Layout layout(group, call, runtime::Staging::kDeviceRing);
   const auto done = std::make_shared<runtime::Completion>(group.shared_from_this());
   member.endpoint()->run([&] {
@@ -85,6 +71,28 @@ void run(Member& member, const plan::Shape& shape, const Choice& choice, Values&
   runtime::write_gate(group.endpoint().gates().holder, 1);
   play_stream(group, layout);
   Work(done).wait();
+  return layout.slicing().slices;
+}
+
+void run(Member& member, const plan::Shape& shape, const Choice& choice, Values& input,
+         Values& output) {
+  const runtime::Group& group = member.group();
+  const std::array buffers{Buffer{input.data(), input.size(), DataType::kFloat32, 0},
+                           Buffer{output.data(), output.size(), DataType::kFloat32, 0}};
+  runtime::CallBuilder builder(shape.collective, group.rank(), group.size());
+  if (shape.collective == Collective::kReduceScatter) {
+    builder.set_output(buffers[1]);
+    builder.set_input(Blocks(buffers).first(1));
+  } else if (shape.collective == Collective::kAllGather) {
+    builder.set_input(buffers[0]);
+    builder.set_output(Blocks(buffers).last(1));
+  } else {
+    builder.set_input(buffers[0]);
+    builder.set_output(buffers[1]);
+  }
+  runtime::Call& call = builder.finish();
+  call.knobs.slice_bytes = 4 * kKiB;
+  run(member, shape, choice, call);
 }
 
 // Small enough that bf16 holds every sum.
@@ -136,6 +144,64 @@ TEST_CASE("staged calls are right between uneven hosts, in one slice and round t
       }
     });
   }
+}
+
+// What `from` sends to `to`: from nothing to a few slots, and the same on every rank.
+Values block_between(int from, int to, int seed) {
+  const std::uint64_t draw = hash_of(from, to, seed);
+  Values block(draw % 5 == 0 ? 0 : (draw >> 8U) % (std::size_t{1} << (6 + (2 * seed))));
+  std::iota(block.begin(), block.end(), static_cast<float>(draw % 1000));
+  return block;
+}
+
+std::uint32_t check_all_to_all(Member& member, const std::function<Values(int, int)>& block) {
+  const int rank = member.group().rank();
+  const int ranks = member.group().size();
+  std::vector<Values> sent(ranks);
+  std::vector<Values> received(ranks);
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  for (int peer = 0; peer < ranks; ++peer) {
+    sent[peer] = block(rank, peer);
+    received[peer].assign(block(peer, rank).size(), -1);
+    inputs.push_back({sent[peer].data(), sent[peer].size(), DataType::kFloat32, 0});
+    outputs.push_back({received[peer].data(), received[peer].size(), DataType::kFloat32, 0});
+  }
+  runtime::CallBuilder builder(Collective::kAllToAll, rank, ranks);
+  builder.set_input(inputs);
+  builder.set_output(outputs);
+  const std::uint32_t slices =
+      run(member, {.collective = Collective::kAllToAll, .on_device = true}, {}, builder.finish());
+  for (int peer = 0; peer < ranks; ++peer) CHECK((received[peer] == block(peer, rank)));
+  return slices;
+}
+
+TEST_CASE("each pair of a staged all_to_all cuts its block alike, whatever its other pairs send") {
+  run_members("aaaa", [](Member& member) {
+    for (int seed = 0; seed < 9; ++seed) {
+      check_all_to_all(member, [&](int from, int to) { return block_between(from, to, seed); });
+    }
+    // This fits one cell, and must be pipelined even so.
+    const auto even = [](int from, int to) { return values_of(100'000, from, to); };
+    CHECK(check_all_to_all(member, even) > 1);
+  });
+}
+
+TEST_CASE("a call that is refused for lost staging blames whom the first failure did") {
+  std::barrier formed(3);
+  run_members("aaa", [&](Member& member) {
+    formed.arrive_and_wait();
+    if (member.group().rank() != 0) return;
+    member.endpoint()->run([&] {
+      runtime::Group& group = member.group();
+      runtime::DeviceQueue& queue = member.endpoint()->device_queue();
+      group.fail(Error(ErrorCode::kTimeout, "rank 2 is silent", {2}));
+      queue.spoil(group);
+      const Error refusal = queue.refusal_for(group);
+      CHECK(std::ranges::equal(refusal.ranks(), std::array{2}));
+      CHECK(std::string_view(refusal.what()).ends_with("after this error: rank 2 is silent"));
+    });
+  });
 }
 
 TEST_CASE("a broadcast leaves a rank's pinned slots alone until that rank has begun it") {

@@ -1,5 +1,7 @@
 """CUDA calls are ordered by a stream, and replay from graphs."""
 
+import re
+import signal
 import time
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 import accl
 from places import Place, assert_works, failure_of, world
+from ranks import Ranks
 
 pytestmark = pytest.mark.gpu
 
@@ -140,6 +143,30 @@ def abort_while_the_stream_waits(me):
 
 def test_abort_releases_the_stream(ranks):
     ranks.run(abort_while_the_stream_waits, timeout=20)
+
+
+def warm_up_two_groups(me):
+    me.state["groups"] = [accl.Communicator.from_env(timeout=2) for _ in range(2)]
+    for group in me.state["groups"]:
+        assert_works(group, Place("cuda"))
+
+
+def fail_in_one_group_and_call_the_other(me):
+    first, second = me.state["groups"]
+    array = Place("cuda").full(LARGE, 1)
+    failure_of(first.all_reduce(array, async_op=True).wait)
+    with pytest.raises(accl.AbortedError) as caught:
+        second.all_reduce(array, async_op=True).wait()
+    return str(caught.value), caught.value.ranks
+
+
+def test_a_frozen_rank_is_blamed_in_the_groups_that_it_costs_their_staging():
+    with Ranks(2) as ranks:
+        ranks.run(warm_up_two_groups)
+        ranks.signal(1, signal.SIGSTOP)
+        ((message, blamed),) = ranks.run(fail_in_one_group_and_call_the_other, on=[0])
+        assert re.search(f"lost its staging memory.*pid {ranks.pid(1)}", message), message
+        assert blamed == (1,)
 
 
 def pass_a_bad_stream(me):

@@ -62,6 +62,21 @@ void Blame::share_trouble(Group& failed, const Error& error) {
   tell(trouble, group_.size() <= kMostRanksToCall);
 }
 
+Finding Blame::as_cause(const Error& error) const {
+  Finding cause{error.what()};
+  carry_over(cause, group_, error.ranks(), origins_);
+  return cause;
+}
+
+Error Blame::follow(const Finding& cause, const Error& consequence) {
+  Finding here;
+  carry_over(here, group_, {}, cause.origins);
+  if (here.ranks.empty()) here.ranks.assign(consequence.ranks().begin(), consequence.ranks().end());
+  trace_to(cause.origins);
+  return {consequence.code(), concat(consequence.what(), ", after this error: ", cause.text),
+          std::move(here.ranks)};
+}
+
 void Blame::share_loss(int rank) {
   if (std::exchange(has_shared_loss_, true)) return;
   Finding fall = describe_fall(rank);

@@ -28,6 +28,9 @@ class Blame {
 
   // Another of this rank's groups has failed, so it may soon leave this one, or stop calling.
   void share_trouble(Group& failed, const Error& error);
+  // This group's error, in a form that outlasts the group, and then another's that follows from it.
+  Finding as_cause(const Error& error) const;
+  Error follow(const Finding& cause, const Error& consequence);
   // `rank` has died. A launcher may now end this rank too, whose peers may not know of that one.
   void share_loss(int rank);
   void on_trouble(int rank, Finding error);
