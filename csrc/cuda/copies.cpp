@@ -1,6 +1,8 @@
 #include "cuda/copies.h"
 
+#include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "base/numbers.h"
 
@@ -68,17 +70,51 @@ CUresult enqueue_one(const Copy& copy, CUstream stream) {
   return cu.cuMemcpyDtoDAsync(address_of(copy.target), address_of(copy.source), copy.bytes, stream);
 }
 
+bool takes_batches(CUstream stream, bool captured) {
+  const bool is_default =
+      stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+  return driver().copy_batch != nullptr && !is_default && !captured;
+}
+
+CUresult enqueue_batch(std::span<const Copy> copies, CUstream stream) {
+  std::vector<CUdeviceptr> targets;
+  std::vector<CUdeviceptr> sources;
+  std::vector<std::size_t> sizes;
+  for (const Copy& copy : copies) {
+    targets.push_back(address_of(copy.target));
+    sources.push_back(address_of(copy.source));
+    sizes.push_back(copy.bytes);
+  }
+  BatchAttributes attributes;
+  std::size_t first = 0;
+  return driver().copy_batch(targets.data(), sources.data(), sizes.data(), copies.size(),
+                             &attributes, &first, 1, stream);
+}
+
+// How many of the first copies cross the bus in one direction.
+std::size_t count_alike(std::span<const Copy> copies) {
+  const Way way = copies.front().way;
+  const auto differs = [&](const Copy& copy) { return copy.way != way; };
+  return way == Way::kOnDevice ? 1 : std::ranges::find_if(copies, differs) - copies.begin();
+}
+
 }  // namespace
 
-void enqueue_copies(std::span<const Copy> copies, CUstream stream) {
+void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured) {
   constexpr std::array kActions{"copy from a GPU buffer", "copy to a GPU buffer",
                                 "copy a GPU buffer"};
   while (!copies.empty()) {
+    const char* action = kActions[static_cast<std::size_t>(copies.front().way)];
     const std::size_t rows = count_rows(copies);
-    check(
-        rows == 1 ? enqueue_one(copies.front(), stream) : enqueue_rows(copies.first(rows), stream),
-        kActions[static_cast<std::size_t>(copies.front().way)]);
-    copies = copies.subspan(rows);
+    const std::size_t alike = takes_batches(stream, captured) ? count_alike(copies) : 0;
+    if (alike > rows) {
+      check(enqueue_batch(copies.first(alike), stream), action);
+    } else if (rows > 1) {
+      check(enqueue_rows(copies.first(rows), stream), action);
+    } else {
+      check(enqueue_one(copies.front(), stream), action);
+    }
+    copies = copies.subspan(std::max(alike, rows));
   }
 }
 

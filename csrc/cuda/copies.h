@@ -13,8 +13,9 @@
 // The two ways in which a call's copies reach a stream.
 namespace accl::cuda {
 
-// For the copy engines. Evenly spaced copies become one.
-void enqueue_copies(std::span<const Copy> copies, CUstream stream);
+// For the copy engines, which idle for microseconds between two copies. So evenly spaced ones
+// become one, and others a batch where CUDA allows it. No copy may depend on another.
+void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured);
 
 // All of a call's copies, for one kernel.
 class Relay {

@@ -2,11 +2,20 @@
 
 #include <dlfcn.h>
 
+#include <cstddef>
+
 #include "base/error.h"
 #include "cuda/feeder.h"
 
 namespace accl::cuda {
 namespace {
+
+#if CUDA_VERSION >= 13000
+static_assert(sizeof(BatchAttributes) == sizeof(CUmemcpyAttributes) &&
+              offsetof(BatchAttributes, flags) == offsetof(CUmemcpyAttributes, flags) &&
+              BatchAttributes().source_order == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM &&
+              BatchAttributes().flags == CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE);
+#endif
 
 const char* text_of(const Driver& loaded, CUresult result) {
   const char* text = nullptr;
@@ -40,6 +49,9 @@ Driver load() {
 #undef ACCL_FIND
   find("cuStreamGetCaptureInfo", loaded.get_capture_info);
   find("cuMemGetHandleForAddressRange", loaded.get_range_handle, false);
+  // By its symbol, since a lookup by version would settle for the form of 12.8.
+  loaded.copy_batch =
+      reinterpret_cast<decltype(loaded.copy_batch)>(dlsym(library, "cuMemcpyBatchAsync_v2"));
   if (const CUresult result = loaded.cuInit(0); result != CUDA_SUCCESS) {
     fail(ErrorCode::kUnsupported, "cannot start CUDA: ", text_of(loaded, result));
   }

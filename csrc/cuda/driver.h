@@ -2,6 +2,8 @@
 
 #include <cuda.h>
 
+#include <array>
+
 // The CUDA driver, loaded at run time so that one build also runs where there is none.
 namespace accl::cuda {
 
@@ -25,6 +27,13 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuMemcpy2DAsync)
 // clang-format on
 
+// CUmemcpyAttributes, which toolkits before 12.8 lack: in stream order, by the copy engines.
+struct BatchAttributes {
+  int source_order = 1;
+  std::array<int, 4> location_hints{};
+  unsigned flags = 1;
+};
+
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name.
 #define ACCL_DECLARE(name) decltype(&::name) name = nullptr;
@@ -32,6 +41,9 @@ struct Driver {
 #undef ACCL_DECLARE
   // Null if the driver lacks it: only GPUDirect asks.
   decltype(&::cuMemGetHandleForAddressRange) get_range_handle = nullptr;
+  // cuMemcpyBatchAsync as of CUDA 13, or null before that.
+  CUresult (*copy_batch)(CUdeviceptr*, CUdeviceptr*, size_t*, size_t, BatchAttributes*, size_t*,
+                         size_t, CUstream) = nullptr;
   // Newer toolkits declare a form with another argument.
   CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                const CUgraphNode**, size_t*) = nullptr;

@@ -221,7 +221,7 @@ class StreamFeeder final : public Feeder {
     // What follows a kernel waits for it, and so for the other ranks' kernels.
     const auto run = [&](const std::vector<Copy>& copies, std::optional<Launch>& kernel,
                          CUstream stream, std::uint32_t point) {
-      enqueue_copies(copies, stream);
+      enqueue_copies(copies, stream, program.captured);
       if (!kernel) return;
       launch_plan(*kernel, stream);
       pace(point);

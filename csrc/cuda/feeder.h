@@ -65,6 +65,7 @@ struct Program {
   std::function<void(std::uint32_t point)> before_wait;
   // False where a spinning kernel would keep a peer's process off the GPU.
   bool may_spin = false;
+  bool captured = false;
   Overlap overlap = Overlap::kFree;
   std::chrono::milliseconds timeout{};
 };

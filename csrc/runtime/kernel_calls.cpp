@@ -75,7 +75,7 @@ std::uint64_t KernelCalls::pass_along(std::span<const std::uint64_t> words,
   return target;
 }
 
-cuda::Pass KernelCalls::load(const Lowered& lowered, const plan::Plan& plan, bool captured,
+cuda::Pass KernelCalls::load(const Lowered& lowered, const plan::Plan& plan,
                              cuda::Program& program) {
   const cuda::Script& script = lowered.script;
   PeerMemory::Shelf* shelf = lowered.shelf;
@@ -83,7 +83,7 @@ cuda::Pass KernelCalls::load(const Lowered& lowered, const plan::Plan& plan, boo
       shelf != nullptr ? shelf->address : pass_along(script.words, program);
   if (shelf != nullptr && !shelf->loaded) {
     program.uploads.push_back({address, script.words});
-    shelf->loaded = !captured;  // A graph may never run.
+    shelf->loaded = !program.captured;  // A graph may never run.
   }
   return {.script = address,
           .words = static_cast<std::uint32_t>(script.words.size()),
@@ -165,7 +165,7 @@ plan::Slicing KernelCalls::slicing_for(const Call& call) const {
   return cut_into(plan, call, width * blocks);
 }
 
-void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bool captured,
+void KernelCalls::write_whole(const Call& call, const plan::Plan* registered,
                               cuda::Program& program) {
   const plan::Plan& plan = *call.plan;
   cuda::Launch launch = begin(call, program);
@@ -173,7 +173,7 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
   launch.blocks = blocks_for(call);
   const plan::Slicing slicing = slicing_for(call);
   const Lowered& steps = lowered(plan, plan::Engine::kKernel);
-  arguments.pass = load(steps, plan, captured, program);
+  arguments.pass = load(steps, plan, program);
   cover(arguments.pass, slicing);
 
   if (access_->time_sliced) {
@@ -197,8 +197,7 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
   if (registered != nullptr) {
     // With no slot to fit, slices only keep a column's length within 32 bits.
     constexpr std::size_t kMostChunkBytes = 1024 * kMiB;
-    arguments.registered =
-        load(lowered(*registered, plan::Engine::kKernel), *registered, captured, program);
+    arguments.registered = load(lowered(*registered, plan::Engine::kKernel), *registered, program);
     cover(arguments.registered, cut_into(*registered, call, kMostChunkBytes));
     offer_buffers(call, arguments);
   }
@@ -206,13 +205,12 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered, bo
 }
 
 void KernelCalls::add_to(const Call& call, const Layout& layout, const cuda::Feeder& feeder,
-                         bool captured, cuda::Program& program) {
+                         cuda::Program& program) {
   const Lowered& first = lowered(*call.plan, plan::Engine::kKernel);
   const Lowered& last = lowered(*call.plan, plan::Engine::kLateKernel);
   if (first.script.instructions == 0 && last.script.instructions == 0) return;
   cuda::Launch launch = begin(call, program);
-  const std::array passes{load(first, *call.plan, captured, program),
-                          load(last, *call.plan, captured, program)};
+  const std::array passes{load(first, *call.plan, program), load(last, *call.plan, program)};
   const std::size_t most = std::clamp(access_->most_blocks / cuda::kBanks, 1U, kMostStagingBlocks);
 
   program.fill = [=, this, &layout, &feeder](std::uint32_t slice, cuda::SliceCopies& work) mutable {

@@ -28,10 +28,9 @@ class KernelCalls {
   // These three are for a plan that is all in a kernel. `registered` may be null.
   unsigned blocks_for(const Call& call) const;
   plan::Slicing slicing_for(const Call& call) const;
-  void write_whole(const Call& call, const plan::Plan* registered, bool captured,
-                   cuda::Program& program);
+  void write_whole(const Call& call, const plan::Plan* registered, cuda::Program& program);
   // For any other plan: adds its kernels, if it has any, to the program's copies.
-  void add_to(const Call& call, const Layout& layout, const cuda::Feeder& feeder, bool captured,
+  void add_to(const Call& call, const Layout& layout, const cuda::Feeder& feeder,
               cuda::Program& program);
 
  private:
@@ -45,8 +44,7 @@ class KernelCalls {
   cuda::Side side_of(const BlockList& blocks, std::vector<std::uint64_t>& list,
                      cuda::Program& program);
   std::uint64_t pass_along(std::span<const std::uint64_t> words, cuda::Program& program);
-  cuda::Pass load(const Lowered& lowered, const plan::Plan& plan, bool captured,
-                  cuda::Program& program);
+  cuda::Pass load(const Lowered& lowered, const plan::Plan& plan, cuda::Program& program);
   void offer_buffers(const Call& call, cuda::PlanArguments& arguments);
 
   const Group& group_;

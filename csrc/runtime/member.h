@@ -100,7 +100,7 @@ class Member {
   Work run_on_gpu(Call call, const collectives::Demand& demand, void* stream);
   Work run_on_gpu(std::vector<Transfer> transfers, std::chrono::milliseconds timeout, void* stream);
   Work enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program, DeviceJob job,
-               bool captured, bool paced);
+               bool paced);
   void pin_neighbours(cuda::Feeder& feeder);
   bool shares_gpu_with_process(std::uint64_t gpu) const;
   bool shares_gpu_with_thread(std::uint64_t gpu) const;

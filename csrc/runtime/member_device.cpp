@@ -71,7 +71,6 @@ void Member::pin_neighbours(cuda::Feeder& feeder) {
 
 // A collective that is ready for the stream and the driver. Its program refers to its layout.
 struct Member::DeviceCall {
-  bool captured = false;
   std::optional<Layout> layout;
   cuda::Program program;
   DeviceJob job;
@@ -86,7 +85,7 @@ void Member::prepare(DeviceCall& ready, Call& call, const collectives::Demand& d
   program.timeout = call.timeout;
   // CUDA may run a graph's branches in any order that its edges allow, on hardware queues that it
   // chooses. No pacer keeps a sibling's waits out of those.
-  if (ready.captured) {
+  if (program.captured) {
     using enum cuda::Program::Overlap;
     program.overlap = shares_gpu_with_thread(feeder.gpu().id) ? kNone : kLinked;
   }
@@ -96,9 +95,8 @@ void Member::prepare(DeviceCall& ready, Call& call, const collectives::Demand& d
 
   if (call.plan->in_kernel) {
     const bool may_register = KernelCalls::may_be_registered(call, group_->size());
-    kernels_->write_whole(call,
-                          may_register ? device_selector_->select_registered(demand) : nullptr,
-                          ready.captured, program);
+    kernels_->write_whole(
+        call, may_register ? device_selector_->select_registered(demand) : nullptr, program);
     job.start = [&group = *group_, call, rounds = program.alone ? 0 : program.slices] {
       return std::make_unique<Escort>(group, call, rounds);
     };
@@ -111,7 +109,7 @@ void Member::prepare(DeviceCall& ready, Call& call, const collectives::Demand& d
   program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
     layout.list_copies(slice, list);
   };
-  if (kernels_) kernels_->add_to(call, layout, feeder, ready.captured, program);
+  if (kernels_) kernels_->add_to(call, layout, feeder, program);
   job.start = [&group = *group_, call] { return std::make_unique<Executor>(group, Call(call)); };
 }
 
@@ -120,10 +118,10 @@ Work Member::run_on_gpu(Call call, const collectives::Demand& demand, void* stre
   bool is_handed_over = false;
   try {
     return with_gpu(call.device, [&](cuda::Feeder& feeder) {
-      DeviceCall ready{.captured = feeder.is_capturing(stream)};
+      DeviceCall ready{.program = {.captured = feeder.is_capturing(stream)}};
       prepare(ready, call, demand, feeder);
       is_handed_over = true;
-      return enqueue(feeder, stream, ready.program, std::move(ready.job), ready.captured, true);
+      return enqueue(feeder, stream, ready.program, std::move(ready.job), true);
     });
   } catch (const Error& error) {
     // The other ranks must hear of a call that this one will never run.
@@ -143,11 +141,12 @@ Work Member::run_on_gpu(std::vector<Transfer> transfers, std::chrono::millisecon
                           .depth = DeviceTransfers::kDepth,
                           .fill = [&](std::uint32_t slice,
                                       cuda::SliceCopies& list) { batch->list_copies(slice, list); },
+                          .captured = feeder.is_capturing(stream),
                           .timeout = timeout};
     DeviceJob job{.start = [&group = *group_, batch,
                             timeout] { return start_device_transfers(group, batch, timeout); },
                   .keeps = {kernels_}};
-    return enqueue(feeder, stream, program, std::move(job), feeder.is_capturing(stream), false);
+    return enqueue(feeder, stream, program, std::move(job), false);
   });
 }
 
@@ -169,7 +168,8 @@ bool Member::shares_gpu_with_thread(std::uint64_t gpu) const {
 }
 
 Work Member::enqueue(cuda::Feeder& feeder, void* stream, cuda::Program& program, DeviceJob job,
-                     bool captured, bool paced) {
+                     bool paced) {
+  const bool captured = program.captured;
   // Half of an earlier call may hold the gates for ever, and a stream behind it could not be freed.
   if (endpoint_->device_queue().spoiled()) {
     endpoint_->run([&] {
