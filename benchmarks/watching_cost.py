@@ -91,7 +91,7 @@ def main() -> None:
             compare(ranks, size, "blocking", rounds)
     if CORES > 1:
         compare(2, 1024, "async", rounds)
-        compare(2, 1024, "tcp", rounds)
+        compare(2, 1024, "tcp", 8 * rounds)  # Its pairs scatter by far more than the limit.
     if not shutil.which("valgrind"):
         print("valgrind is not installed, so instructions are not counted")
         return
