@@ -2,7 +2,7 @@ import pytest
 
 import layouts
 
-# Each process takes 32 of a GPU's few hundred hardware queues, and without any CUDA cannot start.
+# Each process asks for 32 hardware queues. Beside many such, CUDA refuses new streams and contexts.
 MOST_KEPT = 4
 
 
