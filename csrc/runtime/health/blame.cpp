@@ -22,6 +22,14 @@ constexpr auto kHindersAfter = std::chrono::milliseconds(200);
 // In a circle of waits, a cause that has passed would otherwise go round for ever.
 constexpr std::uint32_t kMostHops = 8;
 
+std::vector<int> members_among(const Group& group, std::span<const transport::PeerId> endpoints) {
+  std::vector<int> ranks;
+  for (const transport::PeerId endpoint : endpoints) {
+    if (const auto found = group.rank_of(endpoint)) ranks.push_back(*found);
+  }
+  return ranks;
+}
+
 }  // namespace
 
 std::uint64_t Blame::calls_begun() const {
@@ -44,13 +52,8 @@ void Blame::carry_over(Finding& finding, const Group& other, std::span<const int
   if (origins.front() == 0 && blamed.size() <= origins.size()) {
     std::ranges::copy(blamed, finding.origins.begin());
   }
-  const auto add_members = [&](std::span<const transport::PeerId> endpoints) {
-    for (const transport::PeerId endpoint : endpoints) {
-      if (const auto found = group_.rank_of(endpoint)) finding.ranks.push_back(*found);
-    }
-  };
-  add_members(origins);
-  if (finding.ranks.empty()) add_members(blamed);
+  finding.ranks = members_among(group_, origins);
+  if (finding.ranks.empty()) finding.ranks = members_among(group_, blamed);
 }
 
 void Blame::share_trouble(Group& failed, const Error& error) {
@@ -69,12 +72,11 @@ Finding Blame::as_cause(const Error& error) const {
 }
 
 Error Blame::follow(const Finding& cause, const Error& consequence) {
-  Finding here;
-  carry_over(here, group_, {}, cause.origins);
-  if (here.ranks.empty()) here.ranks.assign(consequence.ranks().begin(), consequence.ranks().end());
+  std::vector<int> ranks = members_among(group_, cause.origins);
+  if (ranks.empty()) ranks.assign(consequence.ranks().begin(), consequence.ranks().end());
   trace_to(cause.origins);
   return {consequence.code(), concat(consequence.what(), ", after this error: ", cause.text),
-          std::move(here.ranks)};
+          std::move(ranks)};
 }
 
 void Blame::share_loss(int rank) {
