@@ -6,13 +6,13 @@ import subprocess
 import sys
 import tarfile
 from importlib.metadata import distributions
-from pathlib import Path
 
 import pytest
 
+from sources import ROOT, build, url_of_last_commit
+
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 USE = """
 import sys, numpy, accl, accl.bench
 from accl import _paths
@@ -47,11 +47,8 @@ def install_and_use(source, folder, option):
 
 
 def test_the_last_commit_installs_from_git(tmp_path):
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     result = install_and_use(
-        f"git+{ROOT.as_uri()}@{commit}",
+        url_of_last_commit(),
         tmp_path,
         "-DACCL_CUDA_ARCHITECTURES=90 -DACCL_OPTIMIZE_KERNELS=OFF",
     )
@@ -59,9 +56,7 @@ def test_the_last_commit_installs_from_git(tmp_path):
 
 
 def test_the_source_archive_installs_without_nvcc(tmp_path):
-    build = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path]
-    subprocess.run([*build, ROOT], check=True)
-    (archive,) = tmp_path.glob("*.tar.gz")
+    archive = build("sdist", ROOT, tmp_path)
     with tarfile.open(archive) as contents:
         assert not [name for name in contents.getnames() if name.endswith(".so")]
     result = install_and_use(archive, tmp_path, "-DACCL_WITH_CUDA=OFF")

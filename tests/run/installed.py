@@ -5,8 +5,6 @@ It builds the package three times, which is too slow for CI, so name this file t
 
 import os
 import site
-import subprocess
-import sys
 import tarfile
 import venv
 from pathlib import Path
@@ -14,13 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from ranks import free_port
+from launching import launch
+from places import DEVICES
+from sources import BUILD_SECONDS, ROOT, build, url_of_last_commit
 
-ROOT = Path(__file__).parents[2]
 TORCHRUN = ["python", "-m", "torch.distributed.run"]
-BUILD = [sys.executable, "-m", "build", "--no-isolation", "--outdir"]
-BUILD_SECONDS = 3600
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Environment:
@@ -36,32 +32,19 @@ class Environment:
         (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
 
     def run(self, *command, seconds=300):
-        env = {
-            **os.environ,
-            **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
-            "ACCL_CACHE_DIR": str(self.folder / "cache"),
-            "PATH": os.pathsep.join([str(self.folder / "venv/bin"), os.environ["PATH"]]),
-            "PET_MASTER_ADDR": "127.0.0.1",
-            "PET_MASTER_PORT": str(free_port()),
-        }
-        env.pop("PYTHONPATH", None)
-        result = subprocess.run(
-            ["timeout", "--kill-after=20", str(seconds), *command],
+        return launch(
+            *command,
+            seconds=seconds,
             cwd=self.folder,
-            env=env,
-            capture_output=True,
-            text=True,
+            ACCL_CACHE_DIR=str(self.folder / "cache"),
+            PATH=os.pathsep.join([str(self.folder / "venv/bin"), os.environ["PATH"]]),
+            PYTHONPATH=None,
         )
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
 
 
 @pytest.fixture(scope="module")
 def sdist(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    subprocess.run([*BUILD, folder, "--sdist", ROOT], check=True, timeout=BUILD_SECONDS)
-    (archive,) = folder.glob("*.tar.gz")
-    return archive
+    return build("sdist", ROOT, tmp_path_factory.mktemp("sdist"))
 
 
 @pytest.fixture(scope="module")
@@ -70,17 +53,12 @@ def wheel(sdist, tmp_path_factory):
     with tarfile.open(sdist) as archive:
         archive.extractall(folder, filter="data")
     (source,) = folder.iterdir()
-    subprocess.run([*BUILD, folder, "--wheel", source], check=True, timeout=BUILD_SECONDS)
-    (built,) = folder.glob("*.whl")
-    return built
+    return build("wheel", source, folder)
 
 
 @pytest.fixture(scope="module")
 def git():
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
-    return f"git+{ROOT.as_uri()}@{commit}"
+    return url_of_last_commit()
 
 
 @pytest.fixture(scope="module", params=["sdist", "wheel", "git"])
@@ -93,11 +71,12 @@ def installed(request, tmp_path_factory):
 
 
 def test_the_installed_copy_is_the_one_that_runs(installed):
-    assert Path(installed.run("accl", "info", "--libdir").strip()).is_relative_to(installed.folder)
+    (libdir,) = installed.run("accl", "info", "--libdir")
+    assert Path(libdir).is_relative_to(installed.folder)
 
 
 def test_the_doctor_finds_no_problem(installed):
-    assert "2 of 2 ranks" in installed.run("accl", "doctor", "--np=2")
+    assert "2 of 2 ranks" in "\n".join(installed.run("accl", "doctor", "--np=2"))
 
 
 @pytest.mark.parametrize("ranks", ["--np=2", pytest.param("-g2", marks=pytest.mark.gpu)])
@@ -108,7 +87,7 @@ def test_the_benchmark_sums_rightly(installed, ranks):
 
 def test_an_unedited_job_runs_on_accl(installed):
     job = [*TORCHRUN, "--nproc-per-node=2", Path(__file__).with_name("job.py"), "nccl"]
-    assert installed.run("accl", "run", *job).splitlines() == ["nccl on accl: 2.0"] * 2
+    assert installed.run("accl", "run", *job) == ["nccl on accl: 2.0"] * 2
 
 
 @pytest.mark.parametrize("device", DEVICES)

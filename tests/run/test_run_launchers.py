@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from ranks import free_port
+from launching import launch
 
 JOB = Path(__file__).with_name("job.py")
 RUN = [sys.executable, "-m", "accl", "run"]
@@ -16,23 +15,6 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 
 # Every process imports torch anew.
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("adapter")]
-
-
-def launch(*command, **env):
-    port = str(free_port())
-    env = {
-        **os.environ,
-        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
-        **dict.fromkeys(["MASTER_ADDR", "PET_MASTER_ADDR"], "127.0.0.1"),
-        **dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], port),
-        **env,
-    }
-    # `timeout` asks the launcher to end its ranks, and then signals the whole process group.
-    result = subprocess.run(
-        ["timeout", "--kill-after=20", "100", *command], env=env, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
 
 
 def test_before_torchrun():
