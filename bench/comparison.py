@@ -39,6 +39,8 @@ class Comparison:
                 f"#   pcie: {pcie.to_host / 1e9:.1f} GB/s to the host, {pcie.to_gpu / 1e9:.1f} to "
                 f"the GPU, {pcie.both_ways / 1e9:.1f} each way at once; % is the limit over ACCL"
             )
+            if not self.options.no_peer_access:
+                yield "#         it holds for data that crosses the host; peer access can beat it"
         if self.copy_rate:
             yield f"#   memory: copies at {self.copy_rate / 1e9:.1f} GB/s; % is the limit over ACCL"
         if rate := self.options.wire_rate:

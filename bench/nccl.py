@@ -89,6 +89,8 @@ def resolve(setting: dict[str, str]) -> dict[str, str]:
 
 def read_log(options: Options, run: Run, log: str) -> None:
     """Notes the transports that NCCL used, and drops its results if they were not those meant."""
+    if run.failure and "Duplicate GPU detected" in log:
+        run.failure = "ranks share a GPU, which needs NCCL 2.30 or later: name one with --nccl-lib"
     used = sorted(set(re.findall(r"\d\] (?:\[\w+\] )?via (\w+)", log)))
     if used:
         run.notes.append("via " + " and ".join(used))

@@ -1,4 +1,4 @@
-"""The benchmark counts a run on the plugin only if NCCL's log shows that it was used."""
+"""What the benchmark reads in NCCL's log: whether the plugin was used, and why a run failed."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,3 +32,10 @@ def test_a_run_that_did_not_use_the_plugin_does_not_count(ways, counts):
     nccl.read_log(OPTIONS, run, "".join(map(LINE.format, ways)))
     assert (bool(run.results), run.failure is None) == (counts, counts)
     assert ("on ACCL's plugin" in run.notes) == counts
+
+
+def test_an_nccl_too_old_to_share_a_gpu_is_explained():
+    log = "init.cc:904 NCCL WARN Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 60"
+    run = Run("nccl", failure="process 0 exited with status 1")
+    nccl.read_log(OPTIONS, run, log)
+    assert "2.30 or later" in run.failure and "--nccl-lib" in run.failure
