@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "base/numbers.h"
@@ -180,11 +181,15 @@ class Hybrid {
     if (carrier(lane) != rank_ || builder_.stages_input()) islands_.offer(input, cell, lane);
   }
 
+  // A carrier waits only for the ranks whose slots it reads.
   void meet_after_staging() {
     if (alone()) return;
     builder_.signal(kStaged);
-    if (my_lanes().empty()) return;
-    for (const int peer : local_) builder_.wait(peer, kStaged);
+    std::set<int> porters;
+    for (const int lane : my_lanes()) {
+      for (const int porter : islands_.porters(lane)) porters.insert(porter);
+    }
+    for (const int porter : porters) builder_.wait(porter, kStaged);
   }
 
   // Sums what this host's ranks offered in `cell`. Returns where the sum is: in `target`, unless

@@ -19,6 +19,11 @@ using State = transport::Request::State;
 constexpr std::uint32_t kBulkSlices = 4;
 constexpr std::size_t kBulkBytes = 8 * kKiB;
 
+bool computes(const plan::Step& step) {
+  return step.engine == plan::Engine::kCpu && step.action != Action::kSignal &&
+         step.action != Action::kWait;
+}
+
 // A socket buffer outlasts its call, because changing it takes new connections.
 void tune_links(const Group& group, const Knobs& knobs) {
   transport::Network& network = group.endpoint().network();
@@ -177,13 +182,14 @@ bool Executor::run_traced(const plan::Step& step, std::uint32_t slice, Flight& f
   return true;
 }
 
-bool Executor::run_steps(std::uint32_t slice) {
+bool Executor::run_steps(std::uint32_t slice, bool may_compute) {
   const std::vector<plan::Step>& steps = call_.plan->steps;
   const std::size_t limit = slice == retired_ ? steps.size() : flight_of(slice - 1).step;
   Flight& flight = flight_of(slice);
   const std::size_t first = flight.step;
   for (; flight.step < limit; ++flight.step) {
     const plan::Step& step = steps[flight.step];
+    if (!may_compute && computes(step)) break;
     if (!(stages_ == nullptr ? run(step, slice, flight) : run_traced(step, slice, flight))) break;
   }
   return flight.step != first;
@@ -242,13 +248,17 @@ bool Executor::advance() {
 // `progressed` is whether the agreement has moved.
 bool Executor::advance_slices(bool progressed) {
   if (layout_ || choose_layout()) {
-    // Only the oldest slice that can move does, so that its results go on before more are made.
+    // Only the oldest slice that can move computes, so that its results go on before more are made.
+    // Later ones still signal and send: a pass over sockets is long, and the wire would run dry.
+    const bool uses_wire = group_.topology().host_count() > 1;
     bool ran = false;
-    for (std::uint32_t slice = retired_; slice < admitted_ && !ran; ++slice) ran = run_steps(slice);
+    for (std::uint32_t slice = retired_; slice < admitted_ && (!ran || uses_wire); ++slice) {
+      ran |= run_steps(slice, !ran);
+    }
     progressed |= ran;
     if (can_admit()) {
       admit();
-      run_steps(admitted_ - 1);
+      run_steps(admitted_ - 1, true);
       progressed = true;
     }
     while (on_device_ && open_to_device(opened_)) progressed = true;

@@ -41,7 +41,7 @@ class Executor final : public Operation {
   bool choose_layout();
   bool can_admit() const;
   void admit();
-  bool run_steps(std::uint32_t slice);
+  bool run_steps(std::uint32_t slice, bool may_compute);
   bool run(const plan::Step& step, std::uint32_t slice, Flight& flight);
   bool run_traced(const plan::Step& step, std::uint32_t slice, Flight& flight);
   bool open_to_device(std::uint32_t slice);

@@ -103,6 +103,18 @@ TEST_CASE("compression composes with kernels inside islands") {
   }
 }
 
+TEST_CASE("a rank sends its island's sum without waiting for its neighbours' threads") {
+  const Shape shape{.collective = Collective::kReduceScatter, .on_device = true};
+  const auto waits = [&](Inner inner) {
+    const Plans plans(alike(2, 4, kSwitch), shape, {.inner = inner});
+    return std::ranges::count_if(plans.of[0].steps, [](const plan::Step& step) {
+      return step.action == plan::Action::kWait && step.engine == plan::Engine::kCpu;
+    });
+  };
+  CHECK(waits(Inner::kDirect) == 0);
+  CHECK(waits(Inner::kHost) == 3);
+}
+
 TEST_CASE("plans on registered buffers pass the checker") {
   for (const int ranks : {2, 3, 8}) {
     for (const Collective collective :
