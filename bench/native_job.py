@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from accl.bench import netns
+from accl._spawn import netns
 from accl.bench.collectives import Trial
 from accl.bench.elements import Element, accl_op, factor_of
 from accl.bench.options import Options

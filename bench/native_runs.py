@@ -8,12 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from accl.bench import nccl, netns
+from accl._spawn import netns
+from accl._spawn.processes import Command, Record, supervise
+from accl.bench import nccl
 from accl.bench.limits import Pcie
 from accl.bench.native_job import Job
 from accl.bench.options import Options
-from accl.bench.processes import Command, supervise
-from accl.bench.results import Record, Run
+from accl.bench.results import Run
 from accl.errors import UnsupportedError
 from accl.topo import core_setting
 

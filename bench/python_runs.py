@@ -8,10 +8,10 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from accl.bench import netns
+from accl._spawn import netns
+from accl._spawn.processes import ONE_THREAD, Command, Record, supervise
 from accl.bench.options import Options
-from accl.bench.processes import ONE_THREAD, Command, supervise
-from accl.bench.results import Record, Run
+from accl.bench.results import Run
 from accl.bench.worker import run_rank
 
 # Open MPI's quickest way between the ranks of one host, with no network but loopback. As

@@ -5,11 +5,11 @@ import math
 import time
 from collections.abc import Callable
 
-from accl.bench import netns
+from accl._spawn import netns
+from accl._spawn.processes import Record
 from accl.bench.collectives import Trial
 from accl.bench.libraries import Call, Library
 from accl.bench.options import Options
-from accl.bench.results import Record
 from accl.bench.workspace import Workspace
 
 

@@ -2,9 +2,8 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Any
 
-Record = dict[str, Any]  # A line of JSON from rank 0. An empty one only says that it is alive.
+from accl._spawn.processes import Record
 
 
 @dataclass(frozen=True)

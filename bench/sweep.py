@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from accl import _files
+from accl._spawn.processes import Record, scratch_folder
 from accl.bench import table
 from accl.bench.comparison import Comparison
 from accl.bench.limits import BEYOND_CACHES, measure_copy_rate
 from accl.bench.native_runs import NativeRuns
 from accl.bench.options import Options
-from accl.bench.processes import scratch_folder
 from accl.bench.python_runs import PythonRuns
-from accl.bench.results import Record, Run
+from accl.bench.results import Run
 
 
 def sweep(options: Options) -> int:

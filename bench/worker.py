@@ -8,13 +8,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from accl.bench import netns
+from accl._exit_status import exit_status
+from accl._spawn import netns
+from accl._spawn.processes import Record, end_with_parent
 from accl.bench.libraries import Library
 from accl.bench.options import Options
-from accl.bench.processes import end_with_parent
 from accl.bench.rank import Rank
-from accl.bench.results import Record
-from accl.cli import exit_status
 from accl.launcher import Launch, detect
 
 

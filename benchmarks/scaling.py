@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accl import _core
+from accl.cli.topo import svg_path
 from accl.topo import svg
-from accl.topo.command import svg_path
 
 GPUS = 8
 MACHINE = "v1;assumed" + ";gpu=,-1,18," * GPUS  # On an NVSwitch.

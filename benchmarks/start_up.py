@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import accl
-from accl.bench import netns
+from accl._spawn import netns
 
 TEST_HOSTS = Path(__file__).parents[1] / "tools" / "test-hosts"
 TIMEOUT = 60

@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import median
 
 import accl
-from accl.bench.local_ranks import start_ranks
+from accl._spawn.ranks import start_ranks
 from accl.sizes import format_bytes, parse_size
 from accl.tune.display import describe_rule
 from accl.tune.probe import HOST, WHOLE_MESSAGE, Case, Probe, find_gpu

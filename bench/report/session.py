@@ -11,14 +11,12 @@ from pathlib import Path
 
 import accl
 from accl import _files
-from accl._arguments import refuse
-from accl.bench.processes import end_all, end_with_parent, scratch_folder
+from accl._spawn.processes import end_all, end_with_parent, scratch_folder
 from accl.bench.python_runs import LOCAL_MPI
 from accl.bench.report import pages, stored
 from accl.bench.report.jobs import HOSTS, Agenda, Job, make_agenda
 from accl.bench.report.machine import CHECKOUT, Machine
 from accl.errors import InvalidArgumentError
-from accl.launcher import detect
 
 LONGEST_SCRIPT = 900  # Seconds. The other jobs watch their own progress.
 PATIENCE = 40  # Seconds for a job to end its own ranks, which takes torchrun up to 30.
@@ -26,10 +24,7 @@ PATIENCE = 40  # Seconds for a job to end its own ranks, which takes torchrun up
 
 def report(flags: argparse.Namespace) -> int:
     """Returns the exit status: 1 if a job failed. A missed aim is a result, not a failure."""
-    refuse(detect(), "a report starts its own ranks: run it once, without a launcher")
-    refuse(flags.nccl_lib and not flags.nccl_lib.is_file(), f"there is no file {flags.nccl_lib}")
     folder, machine = flags.output, Machine(flags.nccl_lib)
-    refuse(flags.redraw and not (folder / "jobs").is_dir(), f"{folder} holds no report to redraw")
     with scratch_folder() as scratch:
         agenda = Agenda() if flags.redraw else make_agenda(flags, machine)
         for what, why in agenda.skipped.items():

@@ -20,10 +20,9 @@ from pathlib import Path
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from accl.bench import netns
+from accl._spawn import netns
+from accl._spawn.processes import TIMEOUT_HINT, Record, end_with_parent, fate
 from accl.bench.libraries.torch_distributed import launcher_store
-from accl.bench.processes import TIMEOUT_HINT, end_with_parent, fate
-from accl.bench.results import Record
 from accl.bench.train.options import Options
 from accl.bench.train.rank import Rank
 from accl.bench.train.runs import Run

@@ -19,8 +19,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import accl
-from accl.bench import netns
-from accl.bench.results import Record
+from accl._spawn import netns
+from accl._spawn.processes import Record
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import SILENT, Outcome, Run
 from accl.bench.train.steps import PHASES, Steps

@@ -5,8 +5,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from accl._spawn.processes import Record
 from accl.bench import nccl
-from accl.bench.results import Record
 from accl.bench.train.options import Case, Options
 
 # Torch's backend that sends nothing. With it, a step is all compute.

@@ -7,9 +7,8 @@ import time
 from pathlib import Path
 
 from accl import _files
-from accl.bench import netns
-from accl.bench.processes import scratch_folder
-from accl.bench.results import Record
+from accl._spawn import netns
+from accl._spawn.processes import Record, scratch_folder
 from accl.bench.train import table
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import Run, plan

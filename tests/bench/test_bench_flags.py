@@ -2,8 +2,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from accl.bench.options import make_options
 from accl.cli import build_parser
+from accl.cli.bench.sweep import make_options
 from accl.sizes import parse_size
 
 

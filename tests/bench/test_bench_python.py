@@ -35,9 +35,9 @@ def assert_compared(report, *peers):
 
 def sweep_every_collective(me, library, api, store):
     from accl.bench.libraries.communicator import Accl
-    from accl.bench.options import make_options
     from accl.bench.rank import Rank
     from accl.cli import build_parser
+    from accl.cli.bench.sweep import make_options
     from accl.launcher import detect
 
     if api == "torch":

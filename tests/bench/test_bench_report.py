@@ -172,9 +172,9 @@ def test_the_cost_model_is_held_against_a_report(folder, capsys, monkeypatch):
 
 
 def test_every_job_is_a_valid_command(monkeypatch):
-    from accl.bench.options import make_options
     from accl.bench.report.jobs import make_agenda
-    from accl.bench.train.options import make_options as make_training
+    from accl.cli.bench.sweep import make_options
+    from accl.cli.bench.train import make_options as make_training
 
     monkeypatch.setattr(Machine, "_lacks", lambda self, need: None)
     machine, parser = Machine(None), build_parser()

@@ -13,10 +13,11 @@ import pytest
 
 from accl.bench.python_runs import LOCAL_MPI
 from accl.bench.train import table
-from accl.bench.train.options import Case, make_options
+from accl.bench.train.options import Case
 from accl.bench.train.runs import Outcome, plan
 from accl.bench.train.summary import summarize
 from accl.cli import build_parser, main
+from accl.cli.bench.train import make_options
 
 
 def parse(words):

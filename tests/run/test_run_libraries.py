@@ -14,8 +14,8 @@ from accl.topo import load
 
 # `accl run`, as installed with its libraries in the folder that comes first.
 RUN = """
-import pathlib, sys, accl.cli, accl.run
-accl.run.lib_dir = lambda: pathlib.Path(sys.argv[1])
+import pathlib, sys, accl.cli, accl.cli.run
+accl.cli.run.lib_dir = lambda: pathlib.Path(sys.argv[1])
 sys.exit(accl.cli.main(["run", *sys.argv[2:]]))
 """
 PROBE = """

@@ -1,4 +1,4 @@
-"""The `accl tune` command. The tuner is accl.tune; this starts its ranks as `accl bench` does."""
+"""The `accl tune` command. The tuner is accl.tune."""
 
 import argparse
 import functools
@@ -7,9 +7,8 @@ import time
 from pathlib import Path
 
 from accl import setting
-from accl._arguments import rank_count, refuse, seconds, some_of
-from accl.bench import flags
-from accl.bench.options import check_hosts
+from accl.cli.arguments import rank_count, refuse, seconds, some_of
+from accl.cli.bench import flags
 from accl.errors import InvalidArgumentError
 from accl.launcher import Launch, detect
 from accl.sizes import parse_size
@@ -49,7 +48,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _tune(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     began, launch = time.monotonic(), detect()
-    from accl.bench.local_ranks import start_ranks
+    from accl._spawn.ranks import start_ranks
     from accl.tune import profile, session  # With NumPy, which other commands need not wait for.
     from accl.tune.display import Display
 
@@ -96,6 +95,6 @@ def _check(given: argparse.Namespace, launch: Launch | None, path: Path | None) 
     refuse(launch and given.np, "--np starts ranks, but a launcher has done so already")
     refuse(not launch and not given.np, "run this under torchrun, mpirun or srun, or give --np")
     refuse(launch and launch.size < 2, "one rank has nothing to tune")
-    check_hosts(given.netns, None, launch.size if launch else given.np, launch)
+    flags.check_hosts(given.netns, None, launch.size if launch else given.np, launch)
     refuse(given.minbytes > given.maxbytes, "the first size (-b) is above the last (-e)")
     refuse(given.maxbytes > LARGEST, "the last size (-e) may be 1G at most")

@@ -4,9 +4,10 @@ import argparse
 import fnmatch
 from pathlib import Path
 
-from accl._arguments import seconds, some_of, whole
-from accl.bench import flags as kinds
 from accl.bench.report.beds import BY_NAME, COLLECTIVES
+from accl.cli.arguments import refuse, seconds, some_of, whole
+from accl.cli.bench import flags as kinds
+from accl.launcher import detect
 from accl.sizes import parse_size
 
 
@@ -42,6 +43,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="do not repeat jobs that the folder has whole")
     add("--list", action="store_true", help="only print the jobs, and what would be skipped")
     add("--redraw", action="store_true", help="only write the report anew from the folder's jobs")
+
+
+def run(flags: argparse.Namespace) -> int:
+    from accl.bench.report.session import report
+
+    folder = flags.output
+    refuse(detect(), "a report starts its own ranks: run it once, without a launcher")
+    refuse(flags.nccl_lib and not flags.nccl_lib.is_file(), f"there is no file {flags.nccl_lib}")
+    refuse(flags.redraw and not (folder / "jobs").is_dir(), f"{folder} holds no report to redraw")
+    return report(flags)
 
 
 def beds(text: str) -> tuple[str, ...]:

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from accl import dump_files, records
 from accl._ranks import name_ranks
 from accl._text import count, printable
-from accl.records import MEMORIES, Member
+from accl.cli import dump_files, records
+from accl.cli.records import MEMORIES, Member
 
 MOST_LINES = 12  # For each group.
 # A rank's record may be left from an earlier dump. This is longer than a dump takes.

@@ -7,11 +7,11 @@ import re
 from typing import Any
 
 from accl import _core
-from accl._arguments import whole
+from accl.cli.arguments import whole
+from accl.cli.topo import FILE_HELP, open_machine, svg_path
 from accl.errors import InvalidArgumentError
 from accl.sizes import parse_size
 from accl.topo import Machine
-from accl.topo.command import FILE_HELP, open_machine, svg_path
 
 VERSION = 1  # Of the JSON.
 

@@ -4,10 +4,7 @@ import argparse
 import functools
 
 from accl.bench.collectives import COLLECTIVES
-from accl.bench.flags import add_flags
-from accl.bench.options import make_options
-from accl.bench.report import options as reporting
-from accl.bench.train import options as training
+from accl.cli.bench import report, sweep, train
 from accl.errors import InvalidArgumentError
 from accl.launcher import detect
 
@@ -30,45 +27,40 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
             help=HELP.get(collective, ""),
             usage=f"accl bench {collective} [options]",
         )
-        add_flags(parser)
+        sweep.add_flags(parser)
         parser.set_defaults(collective=collective, run=functools.partial(_sweep, parser))
 
     about = "train ResNet, BERT and Llama under DDP, FSDP2 and HSDP"
     parser = benchmarks.add_parser(
         "train", help=about, description=about, usage="accl bench train [options]"
     )
-    training.add_flags(parser)
+    train.add_flags(parser)
     parser.set_defaults(run=functools.partial(_train, parser))
 
     about = "run every comparison that this machine allows, and write tables and plots"
     parser = benchmarks.add_parser(
         "report", help=about, description=about, usage="accl bench report [options]"
     )
-    reporting.add_flags(parser)
-    parser.set_defaults(run=_report)
+    report.add_flags(parser)
+    parser.set_defaults(run=report.run)
 
 
 def _sweep(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
-    from accl.bench.sweep import sweep  # It imports NumPy, which other commands need not wait for.
+    # It imports NumPy, which other commands need not wait for.
+    from accl.bench.sweep import sweep as measure
 
     try:
-        options = make_options(flags, detect())
+        options = sweep.make_options(flags, detect())
     except InvalidArgumentError as error:
         parser.error(str(error))
-    return sweep(options)
+    return measure(options)
 
 
 def _train(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> int:
-    from accl.bench.train.session import train
+    from accl.bench.train.session import train as measure
 
     try:
-        options = training.make_options(flags, detect())
+        options = train.make_options(flags, detect())
     except InvalidArgumentError as error:
         parser.error(str(error))
-    return train(options)
-
-
-def _report(flags: argparse.Namespace) -> int:
-    from accl.bench.report.session import report
-
-    return report(flags)
+    return measure(options)

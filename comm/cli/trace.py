@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accl import _files, dump_files
-from accl._arguments import new_file
+from accl import _files
 from accl._text import count
+from accl.cli import dump_files
+from accl.cli.arguments import new_file
 from accl.errors import InvalidArgumentError
 
 VERSION = 1

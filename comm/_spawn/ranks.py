@@ -8,10 +8,16 @@ import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from accl.bench import netns
-from accl.bench.processes import ONE_THREAD, Command, end_with_parent, scratch_folder, supervise
-from accl.bench.results import Record
-from accl.cli import exit_status
+from accl._exit_status import exit_status
+from accl._spawn import netns
+from accl._spawn.processes import (
+    ONE_THREAD,
+    Command,
+    Record,
+    end_with_parent,
+    scratch_folder,
+    supervise,
+)
 from accl.errors import Error
 from accl.launcher import Launch, detect
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from accl._arguments import seconds, whole
+from accl.cli.arguments import seconds, whole
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

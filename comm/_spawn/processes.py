@@ -12,9 +12,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from accl.bench.results import Record
+Record = dict[str, Any]  # A line of JSON from rank 0. An empty one only says that it is alive.
 
 PR_SET_PDEATHSIG = 1
 TIMEOUT_HINT = " (-T sets the limit)"
