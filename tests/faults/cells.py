@@ -76,7 +76,7 @@ class Cell(Ranks):
         return outcomes
 
     def place(self, layout=None, network=None, fresh=None, **env):
-        """Seats the ranks. `fresh` maps a rank to the variables of a new process for it."""
+        """Places the ranks. `fresh` maps a rank to the variables of a new process for it."""
         layout, self.network = layout or self.layout, network or self.network
         self.size = len(layout)
         for rank, host in enumerate(layout):
@@ -94,8 +94,8 @@ class Cell(Ranks):
             if self.transport == "peer":
                 variables["ACCL_ALGO"] = "direct"
             namespace = self.network and self.network.namespace(host)
-            seat = (self.front, self.on_gpu, rank, self.size, namespace, variables | env)
-            Ranks.start(self, _enter, *seat, on=[rank])
+            arguments = (self.front, self.on_gpu, rank, self.size, namespace, variables | env)
+            Ranks.start(self, _enter, *arguments, on=[rank])
         self.succeed(timeout=120)
         return self
 

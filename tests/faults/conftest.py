@@ -14,14 +14,14 @@ from pool import Pool
 collect_ignore = [] if os.environ.get("FAULT_MATRIX") else ["test_faults_huge.py"]
 
 
-class Bed(NamedTuple):
+class Testbed(NamedTuple):
     pool: Pool
     network: Network | None  # Without root, NCCL_HOSTID makes the hosts, on loopback.
     folder: Path
 
 
 @pytest.fixture(scope="session")
-def bed():
+def testbed():
     with contextlib.ExitStack() as stack:
         try:
             network = stack.enter_context(Network(3))
@@ -30,12 +30,12 @@ def bed():
         # Not under pytest's folder, which a rank that has given up root cannot enter.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o777)
-        yield Bed(stack.enter_context(contextlib.closing(Pool())), network, folder)
+        yield Testbed(stack.enter_context(contextlib.closing(Pool())), network, folder)
 
 
 @pytest.fixture
-def with_root(bed):
-    if not bed.network:
+def with_root(testbed):
+    if not testbed.network:
         pytest.skip("needs root and iproute2, to make network namespaces")
 
 

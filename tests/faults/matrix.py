@@ -51,12 +51,12 @@ def scenario(fronts=FRONTS, memories=MEMORIES, transports=tuple(LAYOUTS), at_onc
     """The arguments leave out the cells in which the scenario has no meaning."""
 
     def decorate(body):
-        def test(request, bed, memory, **arguments):
+        def test(request, testbed, memory, **arguments):
             usable = [one for one in transports if memory == "cuda" or one != "peer"]
             pairs = choose(request.node.name, fronts, usable)
             if not pairs:
                 pytest.skip(f"no cell matches FAULT_MATRIX={PATTERN}")
-            cells = [Cell(front, memory, transport, *bed) for front, transport in pairs]
+            cells = [Cell(front, memory, transport, *testbed) for front, transport in pairs]
             with ThreadPoolExecutor(at_once) as threads:
                 failures = list(threads.map(lambda cell: _run(body, cell, arguments), cells))
             if any(failures):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-import test_hosts_addresses as addresses
-import test_hosts_ports as ports
+import interfaces
+import strangers
 from matrix import PATTERN, scenario
 from network import Network
-from test_hosts_resources import NOBODY, held, resident_bytes
+from resources import NOBODY, held, resident_bytes
 
 LISTENING = "0A"
 CLONE_NEWNS = 0x20000
@@ -34,7 +34,7 @@ def exercise(cell):
 @across_hosts
 def test_docker_a_vpn_and_an_interface_that_is_down(cell):
     network = two_hosts(cell)
-    for change in (addresses.add_docker, addresses.add_vpn, addresses.add_down_interface):
+    for change in (interfaces.add_docker, interfaces.add_vpn, interfaces.add_down_interface):
         change(network)
     exercise(cell.place(network=network))
 
@@ -45,7 +45,7 @@ def test_ipv6_only(cell):
     network = two_hosts(cell)
     for host in (0, 1):
         network.ip(host, "address flush dev eth0", "address del 127.0.0.1/8 dev lo")
-    addresses.add_ipv6(network)
+    interfaces.add_ipv6(network)
     exercise(cell.place(network=network))
 
 
@@ -84,11 +84,11 @@ def test_strangers_are_dropped_and_keep_no_rank_out(cell):
     ticket = cell.place([0, 1], two_hosts(cell)).ticket()
     cell.start("join", ticket, 0, 2, on=[0])
     cell.wait_until(lambda: len(open_ports(cell.pid(0))) == 2)  # Its own, and the meeting point's.
-    cell.run(ports.pester, open_ports(cell.pid(0)), on=[1])
+    cell.run(strangers.pester, open_ports(cell.pid(0)), on=[1])
     cell.run("join", ticket, 1, 2, on=[1], timeout=15)  # Less than a silent caller is given.
     cell.succeed([0])
     cell.run("check_sum", "world", 1 << 20)
-    cell.run(ports.hang_up, on=[1])
+    cell.run(strangers.hang_up, on=[1])
 
 
 def enter_a_container(me):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import accl
+from interfaces import add_docker, add_down_interface, add_ipv6, add_vpn
 from places import Place, assert_works, failure_of, world
 from placing import PROMPTLY, place
 from ranks import Ranks
@@ -28,21 +29,6 @@ def make_id(me):
     return accl.unique_id()
 
 
-def add_docker(network):
-    for host in (0, 1):
-        network.add_dead_end(host, "docker0", "198.19.0.1/24")
-
-
-def add_vpn(network):
-    for host in (0, 1):
-        network.add_dead_end(host, "tun0", f"198.19.1.{host + 1}/24")
-
-
-def add_down_interface(network):
-    for host in (0, 1):
-        network.add_dead_end(host, "eth1", f"198.19.2.{host + 1}/24", "down")
-
-
 def put_dead_ends_first(network, count=1):
     """Nothing in their names or addresses shows that they are useless."""
     for host in (0, 1):
@@ -60,11 +46,6 @@ def share_an_address(network):
     for host in (0, 1):
         network.ip(host, "address flush dev eth0", "address add 198.19.3.1/24 dev eth0")
     network.add_cable("eth1", 0)
-
-
-def add_ipv6(network):
-    for host in (0, 1):
-        network.ip(host, f"address add 2001:db8::{host + 1}/64 dev eth0 nodad")
 
 
 @pytest.mark.parametrize(

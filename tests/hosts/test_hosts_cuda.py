@@ -3,7 +3,7 @@
 import pytest
 
 import accl
-import test_results as cases
+import result_cases as cases
 from places import Place, failure_of, world
 from ranks import Ranks
 

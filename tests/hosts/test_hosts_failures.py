@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import accl
-import test_lifetime as cases
-from places import Place, failure_of, world
+import lifetime_cases as cases
+from failure_cases import HOST, assert_all_ok, assert_lost, kill, sum_large, time_out
+from places import failure_of, world
 from placing import PROMPTLY, leave_world
-
-HOST = Place("cpu")
 
 
 def join(me):
@@ -25,15 +24,6 @@ def then_leave(me, action):
         action(me)
     finally:
         leave_world(me)
-
-
-def kill(ranks, victim):
-    ranks.signal(victim, signal.SIGKILL)
-    return [rank for rank in range(ranks.size) if rank != victim], time.monotonic()
-
-
-def assert_lost(outcomes, victim, killed_at):
-    cases.assert_lost(outcomes, f"{victim} (", killed_at)
 
 
 @pytest.mark.parametrize(
@@ -68,22 +58,6 @@ def test_a_dead_end_does_not_hide_a_death(ranks_on, new_network):
     ranks.run(join)
     others, killed_at = kill(ranks, 1)
     assert_lost(ranks.attempt(cases.meet, on=others, timeout=PROMPTLY), 1, killed_at)
-
-
-def sum_large(me, timeout=None):
-    array = HOST.full(2 << 20, me.rank)
-    world(me).all_reduce(array, timeout=timeout)
-    HOST.check(array, HOST.full(2 << 20, sum(range(me.size))))
-
-
-def time_out(me):
-    failure = failure_of(lambda: sum_large(me, timeout=1))
-    assert failure.kind is accl.TimedOutError, failure
-    return failure.message
-
-
-def assert_all_ok(outcomes):
-    assert all(outcome.ok for outcome in outcomes), "\n".join(map(str, outcomes))
 
 
 def test_a_frozen_rank_is_harmless_until_the_timeout_and_then_named(ranks_on, plain):

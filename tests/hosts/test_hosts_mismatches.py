@@ -5,7 +5,7 @@ import re
 import pytest
 
 import accl
-import test_bad_calls as cases
+import bad_call_cases as cases
 
 
 @pytest.mark.parametrize("name", cases.DISAGREEMENTS)

@@ -1,7 +1,6 @@
 """Firewalls, and strangers who call our ports."""
 
 import contextlib
-import os
 import socket
 import time
 
@@ -10,6 +9,7 @@ import pytest
 import accl
 from places import Place, assert_works, failure_of, world
 from placing import PROMPTLY
+from strangers import hang_up, pester
 
 HOST = Place("cpu")
 
@@ -64,26 +64,6 @@ def test_ports_that_are_in_use_are_named(ranks_on, plain, taken):
     assert failure.kind is accl.SystemCallError
     assert "50000" in failure.message
     assert "ACCL_PORT_RANGE" in failure.message
-
-
-def pester(me, ports):
-    """Calls the ports of host 0 as scanners and health checks do, and stays on the line."""
-    me.state["junk"], me.state["silent"] = [], []
-    for address in (("198.18.0.1", port) for port in ports):
-        socket.create_connection(address).close()
-        for words in (b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n", os.urandom(5000)):
-            me.state["junk"].append(socket.create_connection(address, PROMPTLY))
-            me.state["junk"][-1].sendall(words)
-        me.state["silent"] += [socket.create_connection(address) for _ in range(300)]
-        me.state["silent"][-1].sendall(b"\r\n")
-
-
-def hang_up(me):
-    for caller in me.state.pop("junk"):
-        with caller, contextlib.suppress(ConnectionResetError):
-            assert caller.recv(1) == b""
-    for caller in me.state.pop("silent"):
-        caller.close()
 
 
 def use_world(me):

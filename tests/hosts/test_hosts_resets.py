@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import accl
-import test_hosts_failures as failures
-import test_lifetime as cases
+import failure_cases as failures
+import lifetime_cases as cases
+from failure_cases import assert_all_ok, sum_large
 from places import DEVICES, Place, world
 from placing import PROMPTLY
 from ranks import Ranks
 from resets import reset_connections, resetting
-from test_hosts_failures import assert_all_ok, sum_large
 
 HOST = Place("cpu")
 

@@ -1,23 +1,21 @@
 """Small limits, many groups, and ranks with nothing to do."""
 
-import contextlib
 import os
 import resource
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import accl
-import test_results as cases
+import result_cases as cases
 from accl import topo
 from places import Place, assert_works, world
 from placing import place
 from ranks import Ranks
+from resources import NOBODY, held, resident_bytes
 
 HOST = Place("cpu")
-NOBODY = 65534
 
 
 def run_unprivileged(me):
@@ -53,26 +51,6 @@ def gather_with_few_descriptors(me):
 def test_data_connections_leave_a_root_its_last_descriptors():
     with Ranks(8, {"ACCL_TRANSPORT": "tcp", "NCCL_SOCKET_IFNAME": "lo"}) as ranks:
         ranks.run(gather_with_few_descriptors)
-
-
-def has_meeting_point():
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            if (thread / "comm").read_text() == "accl-meeting\n":
-                return True
-    return False
-
-
-def held():
-    deadline = time.monotonic() + 5
-    while has_meeting_point() and time.monotonic() < deadline:  # It ends just after it answers.
-        time.sleep(0.01)
-    count = {name: len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")}
-    return {**count, "memfd": Path("/proc/self/maps").read_text().count("memfd:")}
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def churn(me, rounds, at_once):

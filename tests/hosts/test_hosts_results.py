@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import reference
-import test_results as cases
+import result_cases as cases
 from places import Place, world
 
 HOST = Place("cpu")

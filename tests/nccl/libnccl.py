@@ -150,3 +150,7 @@ def totals(comms, values):
         for comm, array in zip(comms, arrays, strict=True):
             call("AllReduce", array, array, 1, INT32, SUM, comm, None)
     return [int(array[0]) for array in arrays]
+
+
+def sum_of_ranks(me):
+    return total(me.state["comm"], me.rank)

@@ -28,6 +28,7 @@ from libnccl import (
     join,
     last_error,
     settle,
+    sum_of_ranks,
     total,
     totals,
     unique_id,
@@ -195,10 +196,6 @@ def abort_waits(me):
 
 def test_abort_from_another_thread_ends_every_wait(alone):
     alone(abort_waits)
-
-
-def sum_of_ranks(me):
-    return total(me.state["comm"], me.rank)
 
 
 def use_in_a_child(me):

@@ -18,12 +18,12 @@ from libnccl import (
     call,
     join,
     library,
+    sum_of_ranks,
     total,
 )
 
 from places import DEVICES, Place
 from ranks import Ranks
-from test_libnccl_lifetime import sum_of_ranks
 
 SHRINK_LOST = 0x10000
 

@@ -7,8 +7,8 @@ MOST_KEPT = 4
 
 
 @pytest.fixture(scope="module")
-def seated(tmp_path_factory):
-    """`seated(name)(function, *args)` returns every rank's result, and the log."""
+def in_layout(tmp_path_factory):
+    """`in_layout(name)(function, *args)` returns every rank's result, and the log."""
     running = {}
 
     def get(name, device="cuda", **env):

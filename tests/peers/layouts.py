@@ -1,4 +1,4 @@
-"""Ways to seat ranks on one GPU that between them take every path of the device executor."""
+"""Ways to place ranks on one GPU that between them take every path of the device executor."""
 
 import contextlib
 import threading

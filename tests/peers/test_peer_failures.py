@@ -10,8 +10,8 @@ import pytest
 
 import accl
 import layouts
+from bad_call_cases import DISAGREEMENTS
 from places import Place, assert_works, failure_of, world
-from test_bad_calls import DISAGREEMENTS
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +30,8 @@ def disagree(comm, place, name):
 
 
 @pytest.mark.parametrize("name", DISAGREEMENTS)
-def test_ranks_that_disagree_get_an_error_and_their_streams_back(seated, name):
-    run = seated("one hardware queue", CUDA_DEVICE_MAX_CONNECTIONS="32")
+def test_ranks_that_disagree_get_an_error_and_their_streams_back(in_layout, name):
+    run = in_layout("one hardware queue", CUDA_DEVICE_MAX_CONNECTIONS="32")
     for failure in run(disagree, name)[0]:
         assert failure.kind is accl.MismatchError, failure
         for word in DISAGREEMENTS[name][0]:
@@ -51,8 +51,8 @@ def reject_on_one_rank(comm, place):
     return failure_of(call), place.get(array).tolist()
 
 
-def test_the_call_after_a_rejected_one_is_not_paired_with_it(seated):
-    for failure, values in seated("2 threads")(reject_on_one_rank)[0]:
+def test_the_call_after_a_rejected_one_is_not_paired_with_it(in_layout):
+    for failure, values in in_layout("2 threads")(reject_on_one_rank)[0]:
         assert failure.kind is accl.MismatchError, failure
         assert "band" in failure.message
         assert values == [1] * 8
@@ -75,9 +75,9 @@ def abort_while_kernels_wait(comm, place):
 
 
 @pytest.mark.parametrize("name", [*WAITING, "time-sliced processes"])
-def test_an_abort_ends_the_kernels_and_a_new_group_works(seated, name):
-    seated(name)(abort_while_kernels_wait)
-    seated(name)(assert_works)
+def test_an_abort_ends_the_kernels_and_a_new_group_works(in_layout, name):
+    in_layout(name)(abort_while_kernels_wait)
+    in_layout(name)(assert_works)
 
 
 def replay_graphs(comm, place, turns):
@@ -106,14 +106,14 @@ def replay_graphs(comm, place, turns):
 
 
 @pytest.mark.parametrize("name", ["2 threads", *WAITING[1:], "time-sliced processes"])
-def test_graph_replays_mix_with_eager_calls(seated, name):
-    seated(name)(replay_graphs, 3)
+def test_graph_replays_mix_with_eager_calls(in_layout, name):
+    in_layout(name)(replay_graphs, 3)
 
 
-def test_the_graphs_of_siblings_never_block_each_other(seated):
+def test_the_graphs_of_siblings_never_block_each_other(in_layout):
     """Each new graph may get other hardware queues."""
     for _ in range(12):
-        seated("threads on bridged pairs")(replay_graphs, 1)
+        in_layout("threads on bridged pairs")(replay_graphs, 1)
 
 
 def outrun_the_log(comm, place):
@@ -124,8 +124,8 @@ def outrun_the_log(comm, place):
     place.check(array, np.full(64, comm.size - 1, "float32"))
 
 
-def test_more_calls_than_the_log_holds(seated):
-    seated("2 threads")(outrun_the_log)
+def test_more_calls_than_the_log_holds(in_layout):
+    in_layout("2 threads")(outrun_the_log)
 
 
 def warm_up(me):

@@ -7,7 +7,7 @@ import pytest
 
 import accl
 import reference
-import test_results as cases
+import result_cases as cases
 from layouts import LAYOUTS
 from places import DEVICES
 
@@ -33,16 +33,16 @@ def make_every_call(comm, place, counts):
 
 @gpu
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_every_call_matches_numpy(seated, name):
+def test_every_call_matches_numpy(in_layout, name):
     layout = LAYOUTS[name]
     counts = (0, 1, None, None, None) if layout.threads > 1 else (0, None)
-    _, log = seated(name)(make_every_call, counts)
+    _, log = in_layout(name)(make_every_call, counts)
     assert re.search(rf"all_reduce from 33554432 bytes uses .*{layout.chosen}", log), log
 
 
 @pytest.mark.parametrize("name", WITH_TREES)
-def test_the_same_plans_run_on_host_memory(seated, name):
-    _, log = seated(name, "cpu", ACCL_ALGO="ntrees")(make_every_call, (0, 1, None, None))
+def test_the_same_plans_run_on_host_memory(in_layout, name):
+    _, log = in_layout(name, "cpu", ACCL_ALGO="ntrees")(make_every_call, (0, 1, None, None))
     assert re.search(r"all_reduce from \d+ bytes uses (ntrees|.* trees inside islands)", log), log
 
 
@@ -56,8 +56,8 @@ def cross_the_limits_of_the_relay(comm, place):
 
 @gpu
 @pytest.mark.parametrize("queues", ["32", "1"])
-def test_cpu_reduce_by_one_kernel_and_by_copy_engines(seated, queues):
-    run = seated("threads without peer access", CUDA_DEVICE_MAX_CONNECTIONS=queues)
+def test_cpu_reduce_by_one_kernel_and_by_copy_engines(in_layout, queues):
+    run = in_layout("threads without peer access", CUDA_DEVICE_MAX_CONNECTIONS=queues)
     run(cross_the_limits_of_the_relay)
 
 
@@ -72,9 +72,9 @@ def compress(comm, place):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_compression_follows_an_island_stage(seated, device):
+def test_compression_follows_an_island_stage(in_layout, device):
     settings = {} if device == "cuda" else {"ACCL_ALGO": "ntrees"}
-    seated("processes on two hosts", device, **settings)(compress)
+    in_layout("processes on two hosts", device, **settings)(compress)
 
 
 def pass_round(comm, place):
@@ -97,8 +97,8 @@ def pass_round(comm, place):
 
 @gpu
 @pytest.mark.parametrize("name", ["5 threads", "threads on a mesh", "processes"])
-def test_transfers_between_linked_gpus(seated, name):
-    seated(name)(pass_round)
+def test_transfers_between_linked_gpus(in_layout, name):
+    in_layout(name)(pass_round)
 
 
 def relay_round_a_ring(comm, place):
@@ -119,8 +119,8 @@ def relay_round_a_ring(comm, place):
 
 @gpu
 @pytest.mark.parametrize("name", ["2 threads", "threads without peer access"])
-def test_a_receive_may_depend_on_a_send_of_its_batch(seated, name):
-    seated(name)(relay_round_a_ring)
+def test_a_receive_may_depend_on_a_send_of_its_batch(in_layout, name):
+    in_layout(name)(relay_round_a_ring)
 
 
 def compare_bits_with_the_cpu(comm, place):
@@ -142,8 +142,8 @@ def compare_bits_with_the_cpu(comm, place):
 
 
 @gpu
-def test_kernels_and_the_cpu_agree_bit_for_bit(seated):
-    seated("5 threads")(compare_bits_with_the_cpu)
+def test_kernels_and_the_cpu_agree_bit_for_bit(in_layout):
+    in_layout("5 threads")(compare_bits_with_the_cpu)
 
 
 def use_odd_addresses(comm, place):
@@ -159,8 +159,8 @@ def use_odd_addresses(comm, place):
 
 @gpu
 @pytest.mark.parametrize("name", ["5 threads", "threads on a mesh", "threads on bridged pairs"])
-def test_ranks_may_be_aligned_differently(seated, name):
-    seated(name)(use_odd_addresses)
+def test_ranks_may_be_aligned_differently(in_layout, name):
+    in_layout(name)(use_odd_addresses)
 
 
 def use_registered_arrays(comm, place):
@@ -188,8 +188,8 @@ def use_registered_arrays(comm, place):
 
 @gpu
 @pytest.mark.parametrize("name", ["2 threads", "5 threads", "processes"])
-def test_registered_arrays_give_the_same_results(seated, name):
-    seated(name)(use_registered_arrays)
+def test_registered_arrays_give_the_same_results(in_layout, name):
+    in_layout(name)(use_registered_arrays)
 
 
 def register_badly(comm, place):
@@ -204,8 +204,8 @@ def register_badly(comm, place):
         comm.deregister(array)
 
 
-def test_a_bad_registration_names_its_cause(seated):
-    seated("2 threads", "cpu")(register_badly)
+def test_a_bad_registration_names_its_cause(in_layout):
+    in_layout("2 threads", "cpu")(register_badly)
 
 
 def leave_out_a_gpu(comm, place, left_out):
@@ -217,6 +217,6 @@ def leave_out_a_gpu(comm, place, left_out):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize(("left_out", "chosen"), [(1, "ntrees"), (2, "trees inside islands")])
-def test_a_sub_group_keeps_its_gpus_of_the_file(seated, device, left_out, chosen):
-    _, log = seated("threads on a mesh", device, ACCL_ALGO="ntrees")(leave_out_a_gpu, left_out)
+def test_a_sub_group_keeps_its_gpus_of_the_file(in_layout, device, left_out, chosen):
+    _, log = in_layout("threads on a mesh", device, ACCL_ALGO="ntrees")(leave_out_a_gpu, left_out)
     assert re.search(rf"all_reduce from \d+ bytes uses .*{chosen}", log), log

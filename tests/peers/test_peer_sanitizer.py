@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import layouts
-import test_results as cases
+import result_cases as cases
 from places import assert_works
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

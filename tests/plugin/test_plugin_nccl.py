@@ -1,5 +1,6 @@
 """NVIDIA's NCCL, as torch ships it, on the plugin. The C++ tests beside this one need no GPU."""
 
+import contextlib
 import datetime
 import re
 import signal
@@ -14,8 +15,8 @@ pytestmark = pytest.mark.gpu
 COUNTS = (1, 1000, 70_001, 3_000_017)
 
 
-@pytest.fixture(scope="module")
-def ranks():
+@contextlib.contextmanager
+def on_the_plugin():
     def environment(rank):
         return {
             "NCCL_NET_PLUGIN": str(lib_dir() / "libnccl-net-accl.so"),
@@ -31,6 +32,12 @@ def ranks():
         for outcome in started.attempt(start, timeout=60):
             assert outcome.ok, outcome
             assert set(re.findall(r"via NET/(\w+)", outcome.stderr)) == {"ACCL"}, outcome
+        yield started
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with on_the_plugin() as started:
         yield started
 
 
@@ -95,11 +102,11 @@ def test_a_second_group_comes_and_goes(ranks):
     ranks.run(reduce_much, timeout=20)
 
 
-# Last, since it spoils the ranks.
-def test_a_killed_rank_is_a_remote_error_that_names_it(ranks):
-    ranks.run(reduce_much, timeout=20)
-    ranks.signal(2, signal.SIGKILL)
-    outcomes = ranks.attempt(reduce_much, on=[0, 1], timeout=15)
-    report = "\n".join(map(str, outcomes))
-    assert all("ncclRemoteError" in outcome.error for outcome in outcomes), report
-    assert f"(host host2, pid {ranks.pid(2)})" in report
+def test_a_killed_rank_is_a_remote_error_that_names_it():
+    with on_the_plugin() as ranks:
+        ranks.run(reduce_much, timeout=20)
+        ranks.signal(2, signal.SIGKILL)
+        outcomes = ranks.attempt(reduce_much, on=[0, 1], timeout=15)
+        report = "\n".join(map(str, outcomes))
+        assert all("ncclRemoteError" in outcome.error for outcome in outcomes), report
+        assert f"(host host2, pid {ranks.pid(2)})" in report

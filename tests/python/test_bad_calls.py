@@ -2,135 +2,23 @@
 
 import re
 
-import numpy as np
 import pytest
 
 import accl
-from places import DEVICES, Exported, Place, assert_works, failure_of, world
-
-
-def read_only(count):
-    array = np.ones(count, "float32")
-    array.flags.writeable = False
-    return array
-
-
-# A pattern for the message, and a call of (communicator, array maker) that is bad on 3 ranks.
-BAD_CALLS = [
-    (r"\b5\b", lambda c, ones: c.all_reduce(ones(4), out=ones(5))),
-    ("int32", lambda c, ones: c.all_reduce(ones(4), out=ones(4, "int32"))),
-    ("band", lambda c, ones: c.all_reduce(ones(4), "band")),
-    ("complex64", lambda c, ones: c.all_reduce(ones(4, "complex64"), "max")),
-    ("op must be one of", lambda c, ones: c.all_reduce(ones(4), "total")),
-    ("op must be one of", lambda c, ones: c.all_reduce(ones(4), sum)),
-    ("factor", lambda c, ones: c.all_reduce(ones(4), factor=2)),
-    ("factor", lambda c, ones: c.all_reduce(ones(4), "premul_sum")),
-    (r"0\.5", lambda c, ones: c.all_reduce(ones(4, "int32"), "premul_sum", factor=0.5)),
-    ("no argument 'opp'", lambda c, ones: c.all_reduce(ones(4), opp="sum")),
-    ("op is given twice", lambda c, ones: c.all_reduce(ones(4), "sum", op="sum")),
-    ("out is missing", lambda c, ones: c.all_gather(ones(4))),
-    ("at most 0", lambda c, ones: c.barrier(True)),
-    ("timeout", lambda c, ones: c.all_reduce(ones(4), timeout=-1)),
-    ("overlap", lambda c, ones: c.all_reduce((a := ones(5))[1:], out=a[:4])),
-    (r"\b11\b", lambda c, ones: c.all_gather(ones(4), ones(11))),
-    ("1 blocks for 3 ranks", lambda c, ones: c.all_gather(ones(4), [ones(12)])),
-    (r"\b13\b", lambda c, ones: c.reduce_scatter(ones(13), ones(4))),
-    ("root 3", lambda c, ones: c.broadcast(ones(4), 3)),
-    ("root -1", lambda c, ones: c.reduce(ones(4), -1)),
-    ("root must be", lambda c, ones: c.gather(ones(4), ones(12), "0")),
-    ("root must be", lambda c, ones: c.scatter(ones(12), ones(4), 2**32)),
-    (r"\b4\b", lambda c, ones: c.all_to_all(ones(4), ones(4))),
-    ("add up", lambda c, ones: c.all_to_all(ones(6), ones(6), [1, 2, 2], [2, 2, 2])),
-    ("add up", lambda c, ones: c.all_to_all(ones(6), ones(6), [6, 2**62, 2**62], [2, 2, 2])),
-    ("0 or more", lambda c, ones: c.all_to_all(ones(6), ones(6), [-1, 5, 2], [2, 2, 2])),
-    (r"\b3\b", lambda c, ones: c.send(ones(4), 3)),
-    ("peer -1", lambda c, ones: c.recv(ones(4), -1)),
-    (
-        "overlap|sends itself",
-        lambda c, ones: c.all_to_all([a := ones(4), ones(4), ones(4)], [a[:2], ones(4), ones(4)]),
-    ),
-    ("accl.Send", lambda c, ones: c.batch([(ones(4), 0)])),
-    ("color", lambda c, ones: c.split("red")),
-    ("array is read-only", lambda c, ones: c.all_reduce(read_only(4))),
-    ("out is read-only", lambda c, ones: c.all_reduce(np.ones(4, "float32"), out=read_only(4))),
-    ("read-only", lambda c, ones: c.all_reduce(Exported(read_only(4)))),
-    ("read-only", lambda c, ones: c.recv(b"abcd", 0)),
-    ("is a list", lambda c, ones: c.all_reduce([1.0, 2.0])),
-    ("objects", lambda c, ones: c.all_reduce(np.array([None] * 4)[::2])),
-    ("dtype is object", lambda c, ones: c.all_reduce(np.array([None]))),
-    ("dtype is datetime64", lambda c, ones: c.all_reduce(np.zeros(4, "datetime64[s]"))),
-    ("byte order", lambda c, ones: c.all_reduce(np.ones(4, np.dtype("f4").newbyteorder()))),
-]
-
-
-def make_bad_calls(me, device):
-    comm, place = world(me), Place(device)
-    made = []
-
-    def ones(count, dtype="float32"):
-        made.append(place.full(count, 1, dtype))
-        return made[-1]
-
-    for pattern, call in BAD_CALLS:
-        with pytest.raises(accl.InvalidArgumentError, match=pattern):
-            call(comm, ones)
-    assert_works(comm, place)
-    assert all((place.get(array) == 1).all() for array in made)
+from bad_call_cases import (
+    DISAGREEMENTS,
+    disagree,
+    make_bad_calls,
+    mismatch_a_transfer,
+    reject_on_one_rank,
+    skip_a_call,
+)
+from places import DEVICES
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_call_that_all_ranks_reject_moves_nothing_and_the_group_goes_on(shared_ranks, device):
     shared_ranks(3).run(make_bad_calls, device)
-
-
-# Words that every rank's error must hold, and a call of (communicator, array maker, odd) where
-# `odd` is true on rank 2 alone.
-DISAGREEMENTS = {
-    "counts by two": (
-        ["409598", "409600"],
-        lambda c, ones, odd: c.all_reduce(ones(409600 if odd else 409598)),
-    ),
-    "counts a thousandfold": (
-        ["777", "777000"],
-        lambda c, ones, odd: c.all_reduce(ones(777000 if odd else 777)),
-    ),
-    "empty on one rank": (["0", "64"], lambda c, ones, odd: c.all_reduce(ones(0 if odd else 64))),
-    "dtypes of one size": (
-        ["int32", "float32"],
-        lambda c, ones, odd: c.all_reduce(ones(64, "int32" if odd else "float32")),
-    ),
-    "ops": (["max", "sum"], lambda c, ones, odd: c.all_reduce(ones(64), "max" if odd else "sum")),
-    "roots": (["root", "0", "1"], lambda c, ones, odd: c.broadcast(ones(64), int(odd))),
-    "broadcast counts": (["64", "66"], lambda c, ones, odd: c.broadcast(ones(64 + 2 * odd))),
-    "gather counts": (
-        ["64", "66"],
-        lambda c, ones, odd: c.gather(ones(64 + 2 * odd), ones(192)),
-    ),
-    "collectives": (
-        ["broadcast", "all_reduce", r"#\d+"],
-        lambda c, ones, odd: c.broadcast(ones(64)) if odd else c.all_reduce(ones(64)),
-    ),
-    "splits": (
-        ["5", "7"],
-        lambda c, ones, odd: c.all_to_all([ones(5 + 2 * odd), ones(5), ones(5)], ones(15)),
-    ),
-}
-
-
-def disagree(me, device, name):
-    place = Place(device)
-
-    def call():
-        DISAGREEMENTS[name][1](comm, lambda n, dtype="f4": place.full(n, 1, dtype), me.rank == 2)
-        if place.on_gpu:
-            comm.synchronize()
-
-    with accl.Communicator.from_env(timeout=30) as comm:
-        failure = failure_of(call)
-        assert failure_of(comm.barrier).kind is failure.kind
-    with accl.Communicator.from_env() as comm:
-        assert_works(comm, place)
-    return failure
 
 
 @pytest.mark.parametrize("name", DISAGREEMENTS)
@@ -142,21 +30,6 @@ def test_ranks_that_disagree_all_get_an_error_with_both_sides(shared_ranks, devi
             assert re.search(rf"(?<!\w){word}(?!\w)", failure.message), failure
 
 
-def reject_on_one_rank(me, device, fault):
-    place = Place(device)
-
-    def call(**arguments):
-        comm.all_reduce(place.full(8, 1), **arguments)
-        if place.on_gpu:
-            comm.synchronize()
-
-    with accl.Communicator.from_env(timeout=30) as comm:
-        if me.rank == 1:
-            with pytest.raises(accl.InvalidArgumentError):
-                call(op=fault)
-        return failure_of(call)  # On rank 1, this must not be paired with the others' first.
-
-
 @pytest.mark.parametrize("fault", ["total", "band"], ids=["by the adapter", "by the core"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_call_that_one_rank_rejects_fails_on_all(shared_ranks, device, fault):
@@ -164,20 +37,6 @@ def test_a_call_that_one_rank_rejects_fails_on_all(shared_ranks, device, fault):
         assert failure.kind is accl.MismatchError, failure
         assert "rank 1" in failure.message
         assert fault in failure.message
-
-
-def skip_a_call(me, device):
-    place = Place(device)
-
-    def call():
-        comm.broadcast(place.full(8, 1), timeout=0.5)
-        comm.synchronize()
-
-    with accl.Communicator.from_env() as comm, accl.Communicator.from_env() as meeting:
-        assert_works(comm, place)
-        failure = None if me.rank == 1 else failure_of(call)
-        meeting.barrier()
-    return failure
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -188,21 +47,6 @@ def test_a_rank_that_never_calls_is_named_with_its_last_call(shared_ranks, devic
         assert "rank 1" in failure.message
         assert "all_reduce" in failure.message
         assert failure.seconds >= 0.5
-
-
-def mismatch_a_transfer(me, device, count, tag):
-    place = Place(device)
-
-    def call():  # The bystander may hear of the failure while it is still joining.
-        with accl.Communicator.from_env(timeout=30) as comm:
-            if me.rank == 0:
-                comm.send(place.full(100, 1), 1)
-            elif me.rank == 1:
-                comm.recv(place.full(count, 0), 0, tag)
-            comm.synchronize()
-            comm.barrier()
-
-    return failure_of(call)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import accl
+from lifetime_cases import assert_lost, join, join_by_id, make_id, meet, owe_data, reduce_for_ever
 from places import DEVICES, Place, assert_works, world
 from ranks import Ranks
 
@@ -21,35 +22,10 @@ HOST = Place("cpu")
 PROMPTLY = 20  # Seconds. Far below the groups' timeout of 600, and safe on a busy machine.
 
 
-def join(me, device="cpu"):
-    assert_works(world(me), Place(device))
-
-
-def reduce_for_ever(me, device="cpu"):
-    array = Place(device).full(1 << 20, 0)
-    while True:
-        world(me).all_reduce(array, async_op=True).wait()
-
-
-def meet(me):
-    world(me).barrier()
-
-
 def regroup(me, id, device):
     world(me).close()
     with accl.Communicator(id, me.rank // 2, 2) as comm:
         assert_works(comm, Place(device))
-
-
-def make_id(me):
-    return accl.unique_id()
-
-
-def assert_lost(outcomes, rank, killed_at):
-    for outcome in outcomes:
-        assert outcome.error_type == "PeerLostError", outcome
-        assert f"rank {rank}" in outcome.error
-        assert outcome.ended_at - killed_at < 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -82,10 +58,6 @@ def test_a_rank_killed_at_start_up_is_named():
         ranks.signal(2, signal.SIGKILL)
         killed_at = time.monotonic()
         assert_lost(ranks.collect([0, 1], PROMPTLY), 2, killed_at)
-
-
-def join_by_id(me, id):
-    accl.Communicator(id, me.rank, me.size)
 
 
 def test_a_frozen_rank_does_no_harm_until_the_timeout_and_is_then_named():
@@ -205,16 +177,6 @@ def test_forked_children_neither_break_the_group_nor_hide_a_death():
         ranks.signal(1, signal.SIGKILL)
         killed_at = time.monotonic()
         assert_lost(ranks.attempt(meet, on=[0], timeout=PROMPTLY), 1, killed_at)
-
-
-def owe_data(me, device):
-    place = Place(device)
-    me.state["other"] = world(me).split(0)
-    array = place.full(3 << 20, me.rank + 1)
-    work = world(me).all_reduce(array, async_op=True)
-    if me.rank == 1:
-        work.wait()
-        place.check(array, np.full(3 << 20, 3, "float32"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
