@@ -27,6 +27,7 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 find_package(Threads REQUIRED)
 
+include(cmake/json.cmake)
 include(cmake/sanitizers.cmake)
 include(cmake/rooms.cmake)
 add_subdirectory(csrc)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nlohmann_json
 import pybind11
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -56,6 +57,7 @@ class CMakeBuild(build_ext):
             "-DACCL_BUILD_PYTHON=ON",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            f"-DACCL_JSON_INCLUDE_DIR={nlohmann_json.get_include()}",
         ]
         if not (self.editable_mode or self.inplace):
             command.append("-DCMAKE_UNITY_BUILD=ON")  # Quicker from scratch, slower after an edit.

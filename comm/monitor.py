@@ -58,5 +58,5 @@ def dump(*, quiet: bool = False) -> list[dict[str, Any]]:
     for text, record in _core.dump():
         if not quiet:
             sys.stderr.write(text.decode(errors="replace"))
-        records.append(json.loads(record.decode(errors="replace")))
+        records.append(json.loads(record))
     return records

@@ -10,10 +10,8 @@ accl_room(cuda USES plan base)
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 accl_room(runtime PARTS health monitor shrink startup tuning
           USES base plan reduce transport collectives cuda)
+target_link_libraries(accl_runtime PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(accl_runtime PRIVATE ACCL_VERSION="${PROJECT_VERSION}")
-if(ACCL_UNWATCHED)  # For benchmarks/watching_cost.py alone: such a library is not safe to use.
-  target_compile_definitions(accl_runtime PRIVATE ACCL_UNWATCHED)
-endif()
 
 get_property(rooms GLOBAL PROPERTY ACCL_ROOMS)
 add_library(accl SHARED)

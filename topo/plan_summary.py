@@ -25,6 +25,7 @@ def plan_summary(report: dict[str, Any], machine: Machine) -> str:
         aligned(rows),
         _busiest(report),
         _trees(report["trees"]),
+        _checked(report["checked_steps"]),
         [f"{MODELLED} `accl bench {report['collective']}` measures them."],
         [line for note in report["notes"] for line in note_lines(note)],
     ]
@@ -80,6 +81,12 @@ def _busiest(report: dict[str, Any]) -> list[str]:
     }[link["kind"]]
     part = link["bytes"] / report["bytes"]
     return [f"busiest link: {name}, with {format_bytes(link['bytes'])} ({part:.0%} of the size)"]
+
+
+def _checked(steps: int | None) -> list[str]:
+    if steps is None:
+        return []
+    return [f"checked {count(steps, 'step')}: the results are right, with no race or deadlock"]
 
 
 def _trees(trees: list[dict[str, Any]]) -> list[str]:

@@ -42,6 +42,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="instead of GPUs: ranks a host, on host memory",
     )
     add("--hosts", type=_COUNT, default=1, metavar="N", help="how many such hosts (1)")
+    add("--check", action="store_true", help="prove the chosen plan right, for up to 128 ranks")
     add("--json", action="store_true", help="print JSON")
     add("-o", "--output", type=svg_path, metavar="FILE.svg", help="also draw the bids and trees")
     parser.set_defaults(run=run)
@@ -126,6 +127,7 @@ def _report(arguments: argparse.Namespace, machine: Machine) -> dict[str, Any]:
         ranks_per_host,
         arguments.hosts,
         bool(gpus),
+        check=arguments.check,
     )
 
     def gpu(place: int) -> int | None:
@@ -154,5 +156,6 @@ def _report(arguments: argparse.Namespace, machine: Machine) -> dict[str, Any]:
             }
             for tree in answer["trees"]
         ],
+        "checked_steps": answer["checked_steps"] if arguments.check else None,
         "notes": machine.notes,
     }

@@ -8,6 +8,7 @@
 #include "base/settings.h"
 #include "base/types.h"
 #include "collectives/selector.h"
+#include "plan/checker.h"
 #include "plan/machine.h"
 #include "runtime/footprint.h"
 
@@ -18,6 +19,8 @@ using collectives::Inner;
 using plan::Island;
 
 constexpr std::int64_t kMostRanks = 1 << 15;
+// Checking an all_to_all of this many ranks already takes seconds.
+constexpr int kMostCheckedRanks = 128;
 
 plan::Rates rates_of(const Question& question) {
   plan::Rates rates;
@@ -203,6 +206,24 @@ Explanation explain(const Question& question) {
     answer.trees = list_trees(peer_trees(demand.shape, topology.island_of(0), bids.front().choice));
   }
   return answer;
+}
+
+std::size_t check_plan(const Question& question) {
+  const plan::Topology topology = topology_of(question);
+  if (topology.size() > kMostCheckedRanks) {
+    fail(ErrorCode::kInvalidArgument, "the checker takes up to ", kMostCheckedRanks, " ranks, not ",
+         topology.size());
+  }
+  const std::vector<plan::Shape> shapes(topology.size(), demand_of(question).shape);
+  const collectives::Choice choice = bids_for(question, topology).front().choice;
+  std::vector<plan::Plan> plans;
+  std::size_t steps = 0;
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    plans.push_back(write_plan(shapes[rank], topology, rank, choice));
+    steps += plans.back().steps.size();
+  }
+  plan::check_plans(shapes, topology, plans);
+  return steps;
 }
 
 Footprint footprint(const Question& question) {

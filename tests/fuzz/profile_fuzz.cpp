@@ -1,4 +1,4 @@
-// A tuning profile, and the JSON reader under it.
+// A tuning profile.
 
 #include "accl/error.h"
 #include "accl/tuning.h"

@@ -84,11 +84,25 @@ def test_merging_takes_a_file_cut_short_and_names_one_that_is_no_trace(folder, t
     whole = next(folder.glob("rank0*")).read_text()
     (tmp_path / "rank0.trace.json").write_text(whole[:-50])
     (tmp_path / "rank1.trace.json").write_text('[{"ph": "X"}]')
-    (tmp_path / "rank2.trace.json").write_text(whole.replace('"version": 1', '"version": 2'))
+    (tmp_path / "rank2.trace.json").write_text(whole.replace('"version":1', '"version":2'))
     status, out, err = command(capsys, "trace", tmp_path, "-o", tmp_path / "all.json")
     assert status == 0 and f"wrote {len(spans(json.loads(whole))) - 1} spans of 1 rank " in out
     assert "rank1.trace.json: it is not a trace" in err and "it has version 2" in err
     assert "rank0.trace.json is cut short" in err
+
+
+def dump_as_a_latin_1_host(me):
+    os.environb[b"NCCL_HOSTID"] = b"caf\xe9"
+    with accl.Communicator.from_env() as comm:
+        comm.barrier()
+        return accl.dump(quiet=True)[0]["host"]
+
+
+def test_a_name_that_is_not_utf_8_is_repaired_in_traces_and_records(tmp_path):
+    with Ranks(1, {"ACCL_TRACE_DIR": str(tmp_path), "ACCL_DUMP_DIR": str(tmp_path)}) as ranks:
+        assert ranks.run(dump_as_a_latin_1_host) == ["caf\ufffd"]
+    assert files_of(tmp_path, "trace")[0][0]["args"]["host"] == "caf\ufffd"
+    assert files_of(tmp_path, "record")[0]["groups"][0]["members"][0]["host"] == "caf\ufffd"
 
 
 def merge(capsys, folder, text):

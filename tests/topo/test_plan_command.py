@@ -110,6 +110,18 @@ def test_text_and_picture_show_the_bids_and_trees_as_modelled(save, tmp_path, ar
     assert all(f"{a}>{b}" in out for tree in report["trees"] for a, b in tree["edges"])
 
 
+@pytest.mark.parametrize("collective", ["all_reduce", "reduce_scatter", "gather", "all_to_all"])
+@pytest.mark.parametrize("hosts", ["1", "3"])
+def test_the_checker_proves_the_chosen_plan(save, collective, hosts):
+    for place, ranks in ((("--topo", save(MESH)), 6), (("--ranks", "5"), 5)):
+        arguments = (collective, *place, "--hosts", hosts)
+        report = plan(*arguments, "--check")
+        assert report["checked_steps"] >= ranks * int(hosts)
+        assert plan(*arguments) == report | {"checked_steps": None}
+    assert f"checked {report['checked_steps']} steps" in accl("plan", *arguments, "--check").out
+    assert "checked" not in accl("plan", *arguments).out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -120,6 +132,7 @@ def test_text_and_picture_show_the_bids_and_trees_as_modelled(save, tmp_path, ar
         ("all_reduce --topo MESH --ranks 2", "--ranks is for host memory"),
         ("all_reduce --ranks 2 --hosts 0", "not a whole number from 1"),
         ("all_reduce --ranks 2 --hosts 99999", "a plan is for 1 to"),
+        ("all_reduce --ranks 3 --hosts 43 --check", "up to 128 ranks, not 129"),
         ("all_reduce --ranks 2 --bytes 1X", "not a size"),
         ("all_gather --ranks 8 --bytes 64", "the least is 128"),
         ("all_reduce --ranks 2 --dtype float33", "float33"),

@@ -25,12 +25,16 @@ Question read_question(const std::string& collective, std::size_t block_bytes,
 py::dict answer(const std::string& collective, std::size_t block_bytes, const std::string& dtype,
                 const std::string& machine, int ranks_per_host, int hosts, bool on_device,
                 const py::object& compression, double network, double memory, double pcie,
-                double lane, double gpu) {
+                double lane, double gpu, bool check) {
   Question question = read_question(collective, block_bytes, dtype, machine, ranks_per_host, hosts,
                                     on_device, compression);
   question.rates = {network, memory, pcie, lane, gpu};
   Explanation found;
-  without_gil([&] { found = explain(question); });
+  std::size_t checked_steps = 0;
+  without_gil([&] {
+    found = explain(question);
+    if (check) checked_steps = check_plan(question);
+  });
   py::list bids;
   for (const Explanation::Bid& bid : found.bids) {
     bids.append(py::dict("algorithm"_a = bid.algorithm, "description"_a = bid.description,
@@ -45,6 +49,7 @@ py::dict answer(const std::string& collective, std::size_t block_bytes, const st
   }
   const Explanation::Link& link = found.busiest_link;
   return py::dict("bids"_a = bids, "bound_seconds"_a = found.bound_seconds, "trees"_a = trees,
+                  "checked_steps"_a = checked_steps,
                   "busiest_link"_a = py::dict("kind"_a = link.kind, "source"_a = link.source,
                                               "target"_a = link.target, "lanes"_a = link.lanes,
                                               "bytes"_a = link.bytes));
@@ -69,7 +74,7 @@ void bind_explain(py::module_& module) {
   module.def("explain", answer, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
              "ranks_per_host"_a, "hosts"_a, "on_device"_a, py::kw_only(),
              "compression"_a = py::none(), "network"_a = 0.0, "memory"_a = 0.0, "pcie"_a = 0.0,
-             "lane"_a = 0.0, "gpu"_a = 0.0);
+             "lane"_a = 0.0, "gpu"_a = 0.0, "check"_a = false);
   module.def("footprint", count_needs, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
              "ranks_per_host"_a, "hosts"_a, "on_device"_a);
 }

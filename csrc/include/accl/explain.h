@@ -61,6 +61,11 @@ struct Explanation {
 // What the selector would do under the present settings. It needs no GPU and no other rank.
 ACCL_API Explanation explain(const Question& question);
 
+// Writes every rank's part of the chosen plan, and proves on paper that it gives the right result
+// with no race or deadlock. Returns how many steps there are over all ranks. Throws kInternal with
+// the rank and the step of a fault, and kInvalidArgument for more than 128 ranks.
+ACCL_API std::size_t check_plan(const Question& question);
+
 // What the chosen plan needs of a rank. Each figure is the most among the first two hosts' ranks.
 struct Footprint {
   int peers = 0;  // Ranks of other hosts that it exchanges messages with.

@@ -29,12 +29,6 @@ struct Report {
   std::string json(const Stats& stats) const;
 };
 
-// Bytes that are not UTF-8 pass as they are.
-std::string as_json_string(std::string_view text);
-// In units of 10^decimals nanoseconds, exactly.
-std::string as_decimal(std::int64_t nanoseconds, int decimals);
 std::string as_group_id(std::uint64_t key);
-// The fields of a JSON object that say what the call is, without the braces.
-std::string call_as_json_fields(const RecordedCall& call);
 
 }  // namespace accl::runtime

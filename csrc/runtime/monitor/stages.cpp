@@ -40,18 +40,17 @@ const char* name_of_passage(const Operation& operation, Track track) {
 Stages::Stages(TraceFile& file, const Group& group, std::uint64_t key)
     : file_(file),
       group_(group),
-      fields_(std::make_shared<const std::string>(R"("group": )" +
-                                                  as_json_string(group.config().name))),
-      call_fields_(std::make_shared<const std::string>(*fields_ + R"(, "group_id": ")" +
-                                                       as_group_id(key) + "\"")) {}
+      traced_(
+          std::make_shared<const TracedGroup>(TracedGroup{group.config().name, as_group_id(key)})) {
+}
 
 TraceSpan Stages::span(Track track, const char* stage, std::uint32_t slice, Ticks from,
                        Ticks to) const {
-  return {track, stage, slice, {.began = from, .ended = to}, fields_};
+  return {track, stage, slice, {.began = from, .ended = to}, traced_};
 }
 
 void Stages::add_call(const RecordedCall& call) {
-  file_.add({.call = call, .group = call_fields_});
+  file_.add({.call = call, .group = traced_});
   if (call.lone_kernel) {
     add_step(call.lane, span(Track::kFromGpu, "kernel", 0, call.began, call.ended), -1, call.bytes);
   }

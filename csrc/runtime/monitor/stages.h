@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "plan/plan.h"
@@ -66,8 +65,7 @@ class Stages {
 
   TraceFile& file_;
   const Group& group_;
-  std::shared_ptr<const std::string> fields_;
-  std::shared_ptr<const std::string> call_fields_;
+  std::shared_ptr<const TracedGroup> traced_;
   std::array<Run, kLaneCount> runs_;
   Passage out_;
   Passage in_;

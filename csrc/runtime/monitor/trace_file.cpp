@@ -10,17 +10,14 @@
 #include <set>
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/thread.h"
 #include "runtime/monitor/per_process.h"
-#include "runtime/monitor/report.h"
 
 namespace accl::runtime {
 namespace {
 
-using std::to_string;
-
-constexpr int kTraceVersion = 1;
 constexpr std::size_t kMostWaitingSpans = 16384;
 constexpr std::size_t kMostTraceBytes = 256 * kMiB;
 constexpr std::size_t kMostRows = 256;
@@ -40,11 +37,6 @@ void flush_open_traces() {
   auto& traces = per_process<OpenTraces>();
   const std::scoped_lock lock(traces.mutex);
   for (TraceFile* trace : traces.all) trace->flush();
-}
-
-std::string metadata_event(const char* name, int process, int thread, const std::string& fields) {
-  return R"({"ph": "M", "name": ")" + std::string(name) + R"(", "pid": )" + to_string(process) +
-         R"(, "tid": )" + to_string(thread) + R"(, "args": {)" + fields + "}}";
 }
 
 bool write_at(const Fd& file, std::string_view text, std::size_t offset) {
@@ -79,15 +71,8 @@ TraceFile::TraceFile(std::filesystem::path path, Fd file, int rank, const Card& 
     : path_(std::move(path)), file_(std::move(file)), process_id_(rank + 1) {
   const WallClock clock;
   base_ns_ = clock.unix_nanoseconds(clock.now()) / kBaseUnitNs * kBaseUnitNs;
-  append("[\n" +
-         metadata_event("accl_trace", process_id_, 0,
-                        R"("version": )" + to_string(kTraceVersion) + R"(, "rank": )" +
-                            to_string(rank) + R"(, "host": )" + as_json_string(card.host_name) +
-                            R"(, "clock": ")" + as_group_id(card.machine) +
-                            R"(", "base_unix_seconds": )" + to_string(base_ns_ / 1'000'000'000)) +
-         ",\n" +
-         metadata_event("process_name", process_id_, 0,
-                        R"("name": )" + as_json_string(describe_rank(rank, card))));
+  append("[\n" + header_event(process_id_, rank, card, base_ns_ / 1'000'000'000) + ",\n" +
+         name_event({.process = process_id_}, describe_rank(rank, card)));
 
   thread_ = thread_without_signals([this] { serve(); });
 
@@ -162,14 +147,13 @@ void TraceFile::append(std::string text) {
 }
 
 // Viewers want the threads of different processes to have different ids.
-int TraceFile::thread_id(std::size_t track, std::size_t row) const {
-  return static_cast<int>((((process_id_ * kTrackCount) + track) * kMostRows) + row);
+TraceRow TraceFile::row_of(std::size_t track, std::size_t row) const {
+  return {process_id_, static_cast<int>((((process_id_ * kTrackCount) + track) * kMostRows) + row)};
 }
 
 std::string TraceFile::name_row(std::size_t track, std::size_t row) const {
-  const std::string name = kTrackNames[track] + (row == 0 ? "" : " " + to_string(row + 1));
-  return metadata_event("thread_name", process_id_, thread_id(track, row),
-                        R"("name": )" + as_json_string(name));
+  const std::string name = kTrackNames[track] + (row == 0 ? "" : " " + std::to_string(row + 1));
+  return name_event(row_of(track, row), name);
 }
 
 void TraceFile::format(const TraceSpan& span, const WallClock& clock, std::string& text) {
@@ -188,27 +172,7 @@ void TraceFile::format(const TraceSpan& span, const WallClock& clock, std::strin
   start = std::max(start, *row);
   *row = std::max(start, clock.unix_nanoseconds(call.ended) - base_ns_);
 
-  text.append(
-          ",\n"
-          R"({"ph": "X", "cat": ")")
-      .append(span.stage != nullptr ? "stage" : "call")
-      .append(R"(", "name": ")")
-      .append(span.stage != nullptr ? span.stage : name_of_kind(call.kind))
-      .append(R"(", "pid": )" + to_string(process_id_))
-      .append(R"(, "tid": )" + to_string(thread_id(track, row - ends.begin())))
-      .append(R"(, "ts": )" + as_decimal(start, 3))
-      .append(R"(, "dur": )" + as_decimal(*row - start, 3))
-      .append(R"(, "args": {)")
-      .append(*span.group);
-  if (span.stage == nullptr) {
-    text.append(", ").append(call_as_json_fields(call));
-  } else {
-    text.append(R"(, "slice": )" + to_string(span.slice));
-    if (call.number != 0) text.append(R"(, "number": )" + to_string(call.number));
-    if (call.peer >= 0) text.append(R"(, "peer": )" + to_string(call.peer));
-    if (call.bytes != 0) text.append(R"(, "bytes": )" + to_string(call.bytes));
-  }
-  text.append("}}");
+  text.append(",\n").append(span_event(row_of(track, row - ends.begin()), span, start, *row));
 }
 
 }  // namespace accl::runtime

@@ -21,14 +21,31 @@ namespace accl::runtime {
 enum class Track : std::uint8_t { kCalls, kFromGpu, kCpu, kWaits, kSends, kReceives, kToGpu };
 inline constexpr std::size_t kTrackCount = static_cast<std::size_t>(Track::kToGpu) + 1;
 
+struct TracedGroup {
+  std::string name;
+  std::string id;
+};
+
 // A call, or one stage of one of its slices.
 struct TraceSpan {
   Track track = Track::kCalls;
   const char* stage = nullptr;  // Null for a call.
   std::uint32_t slice = 0;
   RecordedCall call;  // Of a stage: its times, peer and bytes, and the number.
-  std::shared_ptr<const std::string> group;  // Fields of a JSON object.
+  std::shared_ptr<const TracedGroup> group;
 };
+
+// Where a viewer draws an event. Thread 0 stands for the whole process.
+struct TraceRow {
+  int process = 0;
+  int thread = 0;
+};
+
+// Each is one line of JSON. A span's times count from the header's base.
+std::string header_event(int process, int rank, const Card& card, std::int64_t base_unix_seconds);
+std::string name_event(TraceRow row, const std::string& name);
+std::string span_event(TraceRow row, const TraceSpan& span, std::int64_t start_ns,
+                       std::int64_t end_ns);
 
 // One rank's trace, in Chrome's JSON format. A thread of its own formats and writes the spans ten
 // times a second. Each write ends with the bracket that the next one overwrites, so the file is
@@ -50,7 +67,7 @@ class TraceFile {
 
  private:
   std::string name_row(std::size_t track, std::size_t row) const;
-  int thread_id(std::size_t track, std::size_t row) const;
+  TraceRow row_of(std::size_t track, std::size_t row) const;
   void format(const TraceSpan& span, const WallClock& clock, std::string& text);
   void append(std::string text);
   void serve();
