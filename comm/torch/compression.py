@@ -39,7 +39,9 @@ class _Hook:
         divisor = divisor if divisor > 0 else size
         if not (self.powersgd and self.powersgd.takes(bucket)):
             bucket.buffer().mul_(1 / divisor)
-            return model.reducer._run_allreduce_hook(bucket).then(lambda done: done.value()[0])
+            watch = self.powersgd.watch_whole() if self.powersgd else lambda mean: mean
+            summed = model.reducer._run_allreduce_hook(bucket)
+            return summed.then(lambda done: watch(done.value()[0]))
         average = self.powersgd.average(bucket)
         if divisor != size:
             average.mul_(size / divisor)
@@ -118,6 +120,6 @@ def _install(model: Any, method: str, rank: int = 1, start: int = 2) -> None:
         if model not in _hooks:
             _hooks[model] = _Hook(model)
         batched = method == "batched_powersgd"
-        _hooks[model].powersgd = PowerSgd(model.process_group, batched, rank, start)
+        _hooks[model].powersgd = PowerSgd(model, batched, rank, start)
     elif model in _hooks:
         _hooks[model].powersgd = None

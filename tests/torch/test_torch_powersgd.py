@@ -120,3 +120,87 @@ def test_buckets_that_it_cannot_take_go_whole(me, method):
             same(tiny, torch.full((3,), (me.size - 1) / 2))
             same(table.to_dense(), torch.full((me.size, 30), 1 / me.size))
     dist.barrier()
+
+
+def train_scaled(me, models, batches, **scaling):
+    """The unscaled gradients of the steps that were taken. A batch is a list of backward passes."""
+    weights = [weight for model in models for weight in model.parameters()]
+    optimizer = torch.optim.SGD(weights, lr=0)
+    scaler = torch.amp.GradScaler(me.device.type, **scaling)
+    taken = []
+    optimizer.register_step_pre_hook(lambda *_: taken.append([w.grad.clone() for w in weights]))
+    for batch in batches:
+        for inputs in batch:
+            losses = (model(given) for model, given in zip(models, inputs, strict=True))
+            scaler.scale(sum(losses)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return taken
+
+
+@pytest.mark.parametrize("method", ["powersgd", "batched_powersgd"])
+@on_ranks
+def test_a_skipped_step_leaves_no_trace_and_a_new_scale_changes_nothing(me, method):
+    def backward_pass(seed, factor=1):
+        return [[factor * g for g in gradients_of(me.rank, seed + k, MATRICES)] for k in (0, 50)]
+
+    def spoilt(model, parameter):
+        """Large everywhere, and infinite in one bucket of one model, in the second pass only."""
+        batch = [backward_pass(98, 1000), backward_pass(99, 1000)]
+        if me.rank == 0:
+            batch[1][model][parameter][0, 0] = torch.inf
+        return batch
+
+    good = [[backward_pass(2 * step), backward_pass(2 * step + 1)] for step in range(7)]
+    mixed = [*good[:3], spoilt(0, 0), good[3], spoilt(1, 3), spoilt(0, 2), *good[4:]]
+    with powersgd(me, method) as group:
+
+        def train(batches, **scaling):
+            models = [wrap(me, group, Probe(MATRICES)) for _ in range(2)]
+            return train_scaled(me, models, batches, **scaling)
+
+        expected = train(good, enabled=False)
+        torch.testing.assert_close(train(good, growth_interval=2), expected, rtol=0, atol=0.05)
+        torch.testing.assert_close(train(mixed), expected, rtol=0, atol=0.05)
+
+
+@on_ranks
+def test_a_rank_that_has_joined_follows_the_others_scale(me):
+    batches = [[[gradients_of(me.rank, step, MATRICES)]] for step in range(4 if me.rank else 8)]
+    with powersgd(me) as group:
+
+        def train(**scaling):
+            model = wrap(me, group, Probe(MATRICES))
+            with model.join():
+                return train_scaled(me, [model], batches, **scaling)
+
+        torch.testing.assert_close(
+            train(growth_interval=1), train(enabled=False), rtol=0, atol=0.05
+        )
+
+
+@on_ranks
+def test_without_a_scaler_an_overflow_drops_the_error_of_every_bucket(me):
+    with powersgd(me) as group:
+        model = wrap(me, group, Probe(MATRICES))
+        for step in range(4):
+            reduce(model, gradients_of(me.rank, step, MATRICES))
+        spoilt = [1000 * gradient for gradient in gradients_of(me.rank, 4, MATRICES)]
+        spoilt[1][0, 0] = torch.inf
+        reduce(model, spoilt)
+        found = reduce(model, of_rank_one(me.rank, 5))
+        torch.testing.assert_close(found, mean_of(me.each(of_rank_one, 5)), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["powersgd", "batched_powersgd"])
+@on_ranks
+def test_an_unused_parameter_keeps_its_error(me, method):
+    with powersgd(me, method, rank=4) as group:
+        model = wrap(me, group, Probe(MATRICES), find_unused_parameters=True, bucket_cap_mb=0.008)
+        sent = [gradients_of(me.rank, step, MATRICES) for step in range(4)]
+        zeros = [0 * gradient for gradient in sent[0]]
+        sent += [[None, *zeros[1:]]] * 4 + [zeros] * 30
+        found = [reduce(model, gradients) for gradients in sent]
+        truths = [mean_of(me.each(gradients_of, step, MATRICES)) for step in range(4)]
+        torch.testing.assert_close(mean_of(found, 1), mean_of(truths, 1), rtol=0, atol=0.5)
