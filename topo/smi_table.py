@@ -14,6 +14,11 @@ _CELL = re.compile(r"X|NV[1-9][0-9]{0,5}|PIX|PXB|PHB|NODE|SYS|SOC")
 _CELLS = "X, NV#, PIX, PXB, PHB, NODE, SYS or SOC"
 _LIST = re.compile(r"[0-9]{1,6}(-[0-9]{1,6})?(,[0-9]{1,6}(-[0-9]{1,6})?)*|N/A")
 _TRAILING = re.compile(r"\b(CPU Affinity|NUMA Affinity|GPU NUMA ID)\b", re.IGNORECASE)
+# A terminal drops the tab at which it wraps a line, and so joins two of these.
+_TOKEN = re.compile(
+    rf"(?:GPU|NIC|mlx[0-9]_(?:bond_)?)[0-9]+|{_CELL.pattern}|CPU|NUMA|GPU|Affinity|ID"
+)
+_PREFIX_END = re.compile(r"[>|]|(?<=[#:\]])(?=GPU[0-9]|NIC[0-9]|mlx[0-9]_)")
 _SHAPE = "the matrix may be cut off, or its lines wrapped"
 
 
@@ -33,6 +38,7 @@ def has_matrix(lines: list[str]) -> bool:
 def read_rows(lines: list[str]) -> list[Row]:
     """A row for each GPU and NIC, in the order of the columns."""
     numbered = [(n, words) for n, words in enumerate(map(_words, lines), 1) if words]
+    _check_one_matrix(numbered)
     first = next((i for i, (_, words) in enumerate(numbered) if _is_row(words)), None)
     if first is None:
         line = next(line for line, words in numbered if _is_header(words))
@@ -59,8 +65,14 @@ def read_rows(lines: list[str]) -> list[Row]:
 
 
 def _words(line: str) -> list[str]:
-    """Without the marks of a quotation or a Markdown table."""
-    return [word for word in line.replace("|", " ").split() if word.strip(">-:`")]
+    """Without the marks of a quotation or a Markdown table, and with joined cells set apart."""
+    words = []
+    for word in _PREFIX_END.sub(" ", line).split():
+        if "".join(tokens := _TOKEN.findall(word)) == word:
+            words += tokens
+        elif word.strip("-:`"):
+            words.append(word)
+    return words
 
 
 def _is_row(words: list[str]) -> bool:
@@ -121,6 +133,24 @@ def _affinities(tail: list[str], titles: list[str]) -> tuple[str, str]:
         return "", tail[0]
     cpus, numa, *_ = *tail, "", ""
     return cpus, numa
+
+
+def _check_one_matrix(numbered: list[tuple[int, list[str]]]) -> None:
+    """Before all else, since the lines of several hosts may be interleaved, as by pdsh or srun."""
+    seen: dict[str, int] = {}
+    for line, words in numbered:
+        if not _is_row(words):
+            continue
+        label = next(filter(GPU.fullmatch, words))
+        # The rows of `nvidia-smi topo -p2p` look alike, but have other cells.
+        after = words[words.index(label) + 1 :]
+        is_ours = all(_CELL.fullmatch(word) or _LIST.fullmatch(word) for word in after)
+        if is_ours and seen.setdefault(label, line) != line:
+            raise fault(
+                line,
+                f"a second matrix starts here: {label} has a row on line {seen[label]} too. "
+                "Keep one host's table in a file",
+            )
 
 
 def _check_nothing_follows(rest: list[tuple[int, list[str]]], columns: int) -> None:

@@ -43,6 +43,10 @@ PASTES = {
     "a title on the header's line": f"GPU Topology:{MESH}",
     "indent": textwrap.indent(MESH, "    "),
     "quoted": textwrap.indent(MESH, "> "),
+    "quoted without a space": textwrap.indent(MESH, ">>"),
+    "a log's prefix without a space": textwrap.indent(MESH, "[rank0]:"),
+    "header cells run together": MESH.replace("0\tNIC1\tCPU Affinity\t", "0NIC1CPU Affinity"),
+    "cells run together": MESH.replace("SYS\tSYS", "SYSSYS").replace("NV1\tNV", "NV1NV"),
     "a log's prefix": textwrap.indent(MESH, "[box:0] 12:00:01 "),
     "Markdown table": MESH.replace("\t", " | ").replace("ID\n", "ID\n|---|:-:|\n"),
     "SOC for SYS": MESH.replace("SYS", "SOC"),
@@ -90,6 +94,20 @@ def test_affinities_may_be_missing(read, titles, tail, cpus, node):
     for count in (1, 2):
         gpu = read(gpu_matrix(count, lambda i, j: "PHB", titles, lambda _: tail)).gpus[-1]
         assert (gpu.cpus, gpu.numa_node) == (cpus, node)
+
+
+@pytest.mark.parametrize(
+    ("lists", "nodes"),
+    [
+        (["0,3-5,7-9", "0,3-5,7-9", "1,11-13", "1,11-13"], [0, 0, 1, 1]),
+        (["0,2-8"], [0]),
+        (["0-1", "2-3"], [0, 2]),
+    ],
+)
+def test_a_gpu_is_on_the_first_of_its_numa_nodes(read, lists, nodes):
+    titles = "CPU Affinity\tNUMA Affinity"
+    text = gpu_matrix(len(lists), lambda i, j: "NV18", titles, lambda i: f"0-3\t{lists[i]}")
+    assert [gpu.numa_node for gpu in read(text).gpus] == nodes
 
 
 def test_an_old_driver_names_nics_and_numbers_no_nodes(read):
@@ -151,6 +169,9 @@ SWITCHED = gpu_matrix(3, lambda i, j: "NV18", "CPU Affinity\tNUMA Affinity", lam
         (MESH.replace("\tGPU1", "\tGPU0", 1), "line 1: the header has 'GPU0' twice"),
         (MESH.replace("8-15,", "8..15,"), "line 5: GPU3 has '8..15,24-31', not an affinity"),
         (MESH + MESH, "line 22: a second matrix"),
+        ("".join(f"a: {line}b: {line}" for line in LINES), "line 4: a second matrix.* line 3"),
+        ("".join(LINES[:3]) + MESH, "line 5: a second matrix"),
+        (2 * gpu_matrix(1, None, "CPU Affinity", lambda _: "0-3"), "line 4: a second matrix"),
         (gpu_matrix(257, lambda i, j: "SYS"), "257 GPUs, over the limit of 256"),
         (MESH + " " * 2**20, "over the limit of 1 MiB"),
         (" \n", "it is empty"),
