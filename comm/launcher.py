@@ -2,9 +2,11 @@
 
 import os
 import re
+import socket
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from accl.errors import InvalidArgumentError
 
@@ -28,17 +30,63 @@ class Launch:
 
 def detect(environ: Mapping[str, str] = os.environ) -> Launch | None:
     """The launch that started this process, or None if no launcher did."""
-    # Innermost first: srun often starts torchrun or mpirun, whose ranks inherit its variables.
-    if environ.get("RANK") and environ.get("WORLD_SIZE"):
-        return _torchrun(environ)
-    if environ.get("OMPI_COMM_WORLD_RANK"):
-        return _open_mpi(environ)
-    if environ.get("PMI_RANK") and environ.get("MPI_LOCALNRANKS"):
-        return _hydra(environ)
-    # A batch script has SLURM_PROCID too, but is no step's task.
-    if environ.get("SLURM_PROCID") and environ.get("SLURM_STEP_NUM_TASKS"):
-        return _srun(environ)
-    return None
+    present = [one for one in _LAUNCHERS if all(map(environ.get, one.required))]
+    if not present:
+        return None
+    return (_innermost(present, environ) if present[1:] else present[0]).read(environ)
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    read: Callable[[Mapping[str, str]], Launch]
+    rank: str  # This and the rest are names of variables.
+    size: str
+    required: tuple[str, ...]
+    job: tuple[str, ...]  # With `size`, they tell one of its jobs from another.
+
+
+def _innermost(present: list[_Launcher], environ: Mapping[str, str]) -> _Launcher:
+    """Launchers nest in any order, and ranks inherit the variables of all the outer ones.
+
+    The innermost is the one whose variables reach least far up among this process's ancestors.
+    """
+    lineage = list(_lineage())
+    # A script that copies one launcher's rank to another's variable changes it on all ranks but
+    # one, and all must choose alike. So a rank counts only where the sizes show that it is no copy.
+    sizes_differ = len({environ[one.size] for one in present}) > 1
+
+    def reach(launcher: _Launcher) -> int:
+        names = [launcher.size, *launcher.job, *([launcher.rank] if sizes_differ else [])]
+        alike = (all(theirs.get(name) == environ.get(name) for name in names) for theirs in lineage)
+        return max((level for level, is_alike in enumerate(alike) if is_alike), default=-1)
+
+    least = min(map(reach, present))
+    rivals = [one for one in present if reach(one) == least]
+    if rivals == [_TORCHRUN] and environ["WORLD_SIZE"] == "1" and not _job(environ, *_TORCHRUN.job):
+        # More likely a default from an image or a shell's profile than a wish to train alone.
+        rivals += [one for one in present if environ[one.size] != "1"][:1]
+    places = {(environ[one.rank], environ[one.size]) for one in rivals}
+    if len(places) > 1:
+        said = " and ".join(
+            f"{one.rank}={environ[one.rank]} with {one.size}={environ[one.size]}" for one in rivals
+        )
+        raise InvalidArgumentError(
+            f"the variables of several launchers disagree: {said}. Unset the rank variable of the "
+            f"one that is not meant, as in `env -u {rivals[0].rank} COMMAND`"
+        )
+    return min(rivals, key=lambda one: one is _TORCHRUN)  # The others say more about the hosts.
+
+
+def _lineage() -> Iterator[dict[str, str]]:
+    """The variables that this process was started with, then its parent's, and so on."""
+    pid = "self"
+    while pid != "0":
+        try:
+            entries = os.fsdecode(Path("/proc", pid, "environ").read_bytes()).split("\0")
+            pid = Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1].decode()
+        except OSError:
+            return  # It is another user's, such as Slurm's daemon.
+        yield dict(entry.partition("=")[::2] for entry in entries)
 
 
 def _torchrun(environ: Mapping[str, str]) -> Launch:
@@ -51,6 +99,10 @@ def _torchrun(environ: Mapping[str, str]) -> Launch:
     if local_size == size:
         # Each host's agent counts only the restarts that its own workers caused.
         job += "/" + _job(environ, "TORCHELASTIC_RESTART_COUNT")
+        # The default run id is a constant. The agent's folder is private, and has a random name.
+        error_file = environ.get("TORCHELASTIC_ERROR_FILE", "")
+        if folder := re.fullmatch(r"(.*)/attempt_\d+/\d+/error\.json", error_file):
+            job += folder[1]
     return _launch(environ, "torchrun", rank, size, local_rank, local_size, job)
 
 
@@ -92,6 +144,32 @@ def _srun(environ: Mapping[str, str]) -> Launch:
     return _launch(environ, "srun", rank, size, local_rank, local_size, job)
 
 
+_TORCHRUN = _Launcher(
+    _torchrun, "RANK", "WORLD_SIZE", required=("RANK", "WORLD_SIZE"), job=("TORCHELASTIC_RUN_ID",)
+)
+_LAUNCHERS = (
+    _TORCHRUN,
+    _Launcher(
+        _open_mpi,
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        required=("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        job=("PMIX_NAMESPACE",),
+    ),
+    _Launcher(
+        _hydra, "PMI_RANK", "PMI_SIZE", required=("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"), job=()
+    ),
+    # A batch script has SLURM_PROCID too, but is no step's task.
+    _Launcher(
+        _srun,
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        required=("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    ),
+)
+
+
 def _launch(
     environ: Mapping[str, str],
     name: str,
@@ -101,7 +179,9 @@ def _launch(
     local_size: int,
     job: str,
 ) -> Launch:
-    host = "" if local_size == size else environ.get("MASTER_ADDR") or _first_slurm_node(environ)
+    host = ""
+    if local_size != size:
+        host = environ.get("MASTER_ADDR") or _slurm_node_of_rank_0(environ, name, rank)
     if store_port := _integer(environ, "MASTER_PORT", 0):
         if not 0 < store_port < 65536:
             raise InvalidArgumentError(f"MASTER_PORT={store_port} is not a port")
@@ -138,10 +218,27 @@ def _slurm_task_counts(text: str) -> list[int]:
     return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
 
 
-def _first_slurm_node(environ: Mapping[str, str]) -> str:
-    """Finds "gpu03" in "gpu[03-05,09],cpu1". Empty if rank 0 may be on another node."""
+def _slurm_node_of_rank_0(environ: Mapping[str, str], launcher: str, rank: int) -> str:
+    """Empty if it may be another node than the first."""
     is_arbitrary = environ.get("SLURM_DISTRIBUTION", "").startswith("arbitrary")
     if is_arbitrary or _integer(environ, "SLURM_HET_SIZE", 1) > 1:
         return ""
-    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST", "")
-    return re.sub(r"\[(\w+)[^]]*]", r"\1", nodes).split(",")[0]
+    # Under mpirun, the step is that of its own daemons, which leaves out the node that it runs on.
+    step = "" if launcher == "mpirun" else environ.get("SLURM_STEP_NODELIST")
+    nodes = _slurm_nodes(step or environ.get("SLURM_JOB_NODELIST", ""))
+    if launcher == "mpirun" and rank == 0 and socket.gethostname().partition(".")[0] in nodes[1:]:
+        return ""  # As after `mpirun --host`. This rank's error makes mpirun end the others.
+    return nodes[0] if nodes else ""
+
+
+def _slurm_nodes(text: str) -> list[str]:
+    """Expands "gpu[03-04,09],cpu1" to gpu03, gpu04, gpu09 and cpu1."""
+    nodes = []
+    for pattern in re.findall(r"(?:[^,[]|\[[^]]*])+", text):
+        if not (ranges := re.search(r"\[([^]]*)]", pattern)):
+            nodes.append(pattern)
+            continue
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges[1]):
+            for number in range(int(first), int(last or first) + 1):
+                nodes += _slurm_nodes(pattern.replace(ranges[0], str(number).zfill(len(first)), 1))
+    return nodes

@@ -11,6 +11,7 @@ import hmac
 import json
 import os
 import socket
+import struct
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,15 @@ class Place:
 
 def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+def _is_another_user(connection: socket.socket) -> bool:
+    """An abstract socket has no permissions of its own."""
+    if connection.family != socket.AF_UNIX:
+        return False
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    _, uid, _ = struct.unpack("iII", credentials)
+    return bool(uid != os.geteuid())
 
 
 def listen_locally(place: Place) -> socket.socket | None:
@@ -80,6 +90,8 @@ def dial(place: Place, greeting: Message, seconds: float) -> socket.socket:
                         connection = unless_answered.enter_context(socket.socket(socket.AF_UNIX))
                         connection.settimeout(seconds)
                         connection.connect(place.local_name)
+                        if _is_another_user(connection):
+                            raise OSError("another user listens there")
                     else:
                         connection = socket.create_connection(route, min(seconds, 3))
                         unless_answered.enter_context(connection)
@@ -174,7 +186,7 @@ class Switchboard:
             is_ours = False
         except (asyncio.TimeoutError, asyncio.CancelledError):
             is_ours = False  # A silent stranger may still be there at the end.
-        if not is_ours:
+        if not is_ours or _is_another_user(writer.get_extra_info("socket")):
             writer.close()
             return
         writer.write(b"\n")

@@ -110,3 +110,31 @@ def test_doctor(run):
 def test_mpich(run, before):
     done = run(f"{before} mpiexec.mpich -n 4", *PYTHON)
     assert done.stdout.split() == ["4"] * 4, done.stderr
+
+
+MPIRUN = "mpirun --allow-run-as-root --bind-to none"
+
+
+@pytest.mark.parametrize("stale", [{}, {"RANK": "0", "WORLD_SIZE": "1"}])
+def test_open_mpi_in_an_allocation(run, stale):
+    done = run(f"salloc -N2 --ntasks-per-node=2 {MPIRUN} -n 4", *PYTHON, **stale)
+    assert done.stdout.split() == ["4"] * 4, done.stderr
+
+
+def test_open_mpi_with_rank_0_on_a_later_node_needs_its_address(run):
+    second = [":", "-n", "1", "--host", "node0", *PYTHON]
+    done = run(f"salloc -N2 {MPIRUN} -n 1 --host node1", *PYTHON, *second)
+    assert "set MASTER_ADDR, or" in done.stderr
+
+
+def test_a_stale_rank_under_srun_is_named(run):
+    done = run("srun -N2", *PYTHON, RANK="0", WORLD_SIZE="1")
+    assert done.stderr.count("RANK=0 with WORLD_SIZE=1 and SLURM_PROCID=") == 2, done.stderr
+
+
+def test_torchrun_inside_srun(run):
+    torchrun = "--nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint node0 --no-python"
+    done = run(
+        "srun -N2", sys.executable, "-m", "torch.distributed.run", *torchrun.split(), *PYTHON
+    )
+    assert done.stdout.split() == ["4"] * 4, done.stderr

@@ -1,7 +1,6 @@
 """Finding the other ranks, and refusing a job whose ranks do not fit together."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,22 +25,66 @@ def launch(command, how, folder):
     assert {file.name: file.read_text() for file in folder.iterdir()} == {"0": "6", "1": "6"}
 
 
+def mpirun(count):
+    if "Open MPI" not in subprocess.getoutput("mpirun --version"):
+        pytest.skip("needs Open MPI's mpirun")
+    options = f"--allow-run-as-root --oversubscribe --bind-to none -np {count}"
+    return f"mpirun {options} --mca btl self,vader --mca oob_tcp_if_include lo".split()
+
+
+def torchrun(count):
+    pytest.importorskip("torch")
+    options = f"--nproc-per-node {count} --master-addr 127.0.0.1 --master-port {free_port()}"
+    return [sys.executable, "-m", "torch.distributed.run", *options.split()]
+
+
 @pytest.mark.parametrize("how", ["env", "mpi"])
 def test_mpirun(how, tmp_path):
     if how == "mpi":
         pytest.importorskip("mpi4py")
-    mpirun = shutil.which("mpirun")
-    if not mpirun or "Open MPI" not in subprocess.getoutput(f"{mpirun} --version"):
-        pytest.skip("needs Open MPI's mpirun")
-    options = "--allow-run-as-root --oversubscribe --bind-to none -np 2"
-    loopback = "--mca btl self,vader --mca oob_tcp_if_include lo"
-    launch([mpirun, *options.split(), *loopback.split(), sys.executable], how, tmp_path)
+    launch([*mpirun(2), sys.executable], how, tmp_path)
+
+
+def test_torchrun_inside_mpirun(tmp_path):
+    launch([*mpirun(1), *torchrun(2)], "env", tmp_path)
 
 
 def test_torchrun(tmp_path):
-    pytest.importorskip("torch")
-    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-    launch([sys.executable, "-m", "torch.distributed.run", *options.split()], "env", tmp_path)
+    launch(torchrun(2), "env", tmp_path)
+
+
+COPY_RANK = ["sh", "-c", 'RANK=$OMPI_COMM_WORLD_RANK "$@"; exit', "-"]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ("RANK=0 WORLD_SIZE=1", []),
+        ("RANK=0 WORLD_SIZE=2", []),
+        ("RANK=0 WORLD_SIZE=2", COPY_RANK),
+        ("RANK=2 WORLD_SIZE=3 TORCHELASTIC_RUN_ID=outer", []),
+    ],
+    ids=["a pod of one", "as many", "a script copies the rank", "inside torchrun"],
+)
+def test_mpirun_wins_over_what_it_inherits(outer, inner, tmp_path):
+    launch(["env", *outer.split(), *mpirun(2), *inner, sys.executable], "env", tmp_path)
+
+
+def test_a_program_that_starts_ranks_wins_over_what_it_inherits():
+    """As one task of srun may start a worker for each GPU."""
+    show = "from accl.launcher import detect; print(detect().rank, detect().size)"
+    start = ["sh", "-c", 'RANK=3 WORLD_SIZE=$0 "$@"; exit', "8", sys.executable, "-c", show]
+    step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "8"}
+    assert subprocess.check_output(start, env=os.environ | step, timeout=60) == b"3 8\n"
+
+
+@pytest.mark.parametrize("inner", [[], ["sh", "-c", 'RANK=0 WORLD_SIZE=1 "$@"; exit', "-"]])
+def test_launchers_that_cannot_be_told_apart_are_both_named(inner):
+    step = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
+    stale = {} if inner else {"RANK": "0", "WORLD_SIZE": "1"}
+    command = [*inner, sys.executable, "-c", "import accl; accl.Communicator.from_env()"]
+    done = subprocess.run(command, env=os.environ | step | stale, capture_output=True, timeout=60)
+    assert b"RANK=0 with WORLD_SIZE=1 and SLURM_PROCID=1 with SLURM_STEP_NUM_TASKS=2" in done.stderr
 
 
 def join_twice(me):
@@ -95,13 +138,23 @@ HETEROGENEOUS = {
     "SLURM_STEP_NODELIST": "node[01-02]",
 }
 HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+# On the second node, where mpirun has started its daemon with srun.
+OPEN_MPI_IN_SLURM = {
+    "OMPI_COMM_WORLD_RANK": "2",
+    "OMPI_COMM_WORLD_SIZE": "4",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "0",
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "2",
+    "SLURM_JOB_NODELIST": "node[09-10]",
+    "SLURM_STEP_NODELIST": "node10",
+}
 
 
 @pytest.mark.parametrize(
     ("environ", "wanted"),
     [
         (TORCHRUN, ("torchrun", 5, 8, 1, 4, "node0.invalid")),
-        ({**SRUN, **TORCHRUN}, ("torchrun", 5, 8, 1, 4, "node0.invalid")),
+        ({**SRUN, "RANK": "9", "WORLD_SIZE": "11"}, ("srun", 9, 11, 1, 3, "rack2-gpu03")),
+        (OPEN_MPI_IN_SLURM, ("mpirun", 2, 4, 0, 2, "node09")),
         ({**TORCHRUN, "LOCAL_WORLD_SIZE": "8"}, ("torchrun", 5, 8, 1, 8, "")),
         ({"RANK": "1", "WORLD_SIZE": "2"}, ("torchrun", 1, 2, 1, 2, "")),
         (SRUN, ("srun", 9, 11, 1, 3, "rack2-gpu03")),
@@ -120,6 +173,14 @@ def test_detect_reads_each_launcher(environ, wanted):
 
 def test_a_batch_script_is_not_a_rank():
     assert detect({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+
+
+def test_torchruns_with_the_default_run_id_have_tokens_of_their_own():
+    def job(folder, rank):
+        file = f"/tmp/torchelastic_a/none_{folder}/attempt_0/{rank}/error.json"
+        return detect({**TORCHRUN, "LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_ERROR_FILE": file}).job
+
+    assert job("x", 0) == job("x", 1) != job("y", 0)
 
 
 def test_a_restart_is_a_new_job():
