@@ -1,5 +1,6 @@
 """Compiles the C++ adapter against the installed torch, which has no stable ABI, and loads it."""
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -17,6 +18,7 @@ from types import ModuleType
 import torch
 
 from accl import SystemCallError, UnsupportedError, setting
+from accl._ownership import FOLDER_MODE, why_untrusted
 from accl._paths import include_dir, lib_dir, torch_source_dir
 from accl.tuning import lend_methods
 
@@ -51,21 +53,38 @@ def adapter_path() -> Path:
 def build(force: bool = False) -> Path:
     """The adapter's path. Of the processes that find it missing, one compiles and the rest wait."""
     target = adapter_path()
-    if target.exists() and not force:
-        return target
-    command = compile_command()
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with (target.parent / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel lets go of it if this process is killed.
-            if force or not target.exists():
-                _compile(command, target)
+        if force or not target.exists():
+            _build(target, force)
+        _check_trusted(cache_dir(), target.parent, target)
     except OSError as error:
         raise SystemCallError(
             f"cannot build the torch adapter in {target.parent}: {error}. "
             "Set ACCL_CACHE_DIR to a folder that can be written to."
         ) from error
     return target
+
+
+def _build(target: Path, force: bool) -> None:
+    command = compile_command()
+    for folder in (cache_dir(), target.parent):
+        folder.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
+        _check_trusted(folder)
+    with (target.parent / "lock").open("a") as lock:
+        # Lustre and NFS may be mounted without locks. Then each process compiles for itself.
+        with contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The kernel lets go of it if this process is killed.
+        if force or not target.exists():
+            _compile(command, target, force)
+
+
+def _check_trusted(*paths: Path) -> None:
+    for path in paths:
+        if reason := why_untrusted(path):
+            raise UnsupportedError(
+                f"ACCL loads no code from {path}, because {reason}. Set ACCL_CACHE_DIR to a folder "
+                "that only you can write to."
+            )
 
 
 @functools.cache
@@ -122,7 +141,7 @@ def compile_command() -> list[str]:
     ]
 
 
-def _compile(command: list[str], target: Path) -> None:
+def _compile(command: list[str], target: Path, force: bool) -> None:
     if setting("ACCL_LOG") != "none":
         print(
             f"ACCL: compiling the adapter for torch {torch.__version__}, which takes up to a "
@@ -143,4 +162,7 @@ def _compile(command: list[str], target: Path) -> None:
                 f"C++20 compiler (CXX names one) and about 2 GB of memory.\n"
                 f"{shlex.join(command)}\n{result.stderr[:4000]}"
             )
-        output.replace(target)  # Those who take no lock must never see half a file.
+        output.chmod(output.stat().st_mode & FOLDER_MODE)
+        # Without a lock, another host may have loaded one by now, and would lose its pages.
+        if force or not target.exists():
+            output.replace(target)  # Those who take no lock must never see half a file.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accl import _core, _files
+from accl._ownership import FOLDER_MODE
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.tuning import COLLECTIVES, Rule
 
@@ -54,7 +55,7 @@ def check_writable(path: Path) -> None:
     """Raises now what `save` would raise once the measuring is done."""
     _earlier(path)
     with _files.writing(path):
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        path.resolve().parent.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
@@ -66,7 +67,7 @@ def save(path: Path, clusters: Iterable[Cluster], keep_buffer: bool = False) -> 
     """
     with _files.writing(path):
         path = path.resolve()  # A link stays one.
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
         with _locked(path.parent):
             earlier = _earlier(path)
             kept = {tuple(one.shape.items()): one for one in earlier or []}

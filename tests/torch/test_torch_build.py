@@ -1,6 +1,9 @@
 """Registration, and compiling the adapter on first use."""
 
+import errno
+import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -82,6 +85,49 @@ def test_only_one_of_many_compiles(compiler, tmp_path):
         paths = set(pool.map(lambda _: build.build(), range(4)))
     assert paths == {build.adapter_path()}
     assert runs.read_text() == "run\n"
+
+
+WRITES_OUTPUT = 'while [ "$1" != -o ]; do shift; done; touch "$2"'
+
+
+def test_a_file_system_without_locks_compiles(compiler, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    compiler(WRITES_OUTPUT)
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert build.build().is_file()
+
+
+def test_a_lax_umask_does_not_open_the_cache(compiler):
+    compiler(WRITES_OUTPUT)
+    before = os.umask(0)
+    try:
+        built = build.build()
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o022 for path in (built, *built.parents[:2])] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("level", range(3), ids=["file", "its folder", "the cache"])
+@pytest.mark.parametrize("how", ["every user can", "group 54321 can", r"\(uid 54321\) owns"])
+def test_a_cache_that_another_user_can_change_is_refused(compiler, level, how):
+    if "54321" in how and os.geteuid() != 0:
+        pytest.skip("needs root, to give a file away")
+    compiler(WRITES_OUTPUT)
+    built = build.build()
+    path = [built, *built.parents][level]
+    if "uid" in how:
+        os.chown(path, 54321, -1)
+    elif "group" in how:
+        os.chown(path, -1, 54321)
+        path.chmod(0o775)
+    else:
+        path.chmod(0o757)
+    with pytest.raises(
+        accl.UnsupportedError, match=f"no code from {re.escape(str(path))}, .*{how}"
+    ):
+        build.build()
 
 
 def test_changed_source_gets_its_own_place(tmp_path, monkeypatch):
