@@ -29,7 +29,7 @@ class NativeRuns:
         self.options = options
         self.scratch = scratch
         self.started = 0
-        self.sites = [netns.survey(name) for name in options.netns]
+        self.endpoints = [netns.probe(name) for name in options.netns]
         self.copies = nccl.make_copies(options, scratch) if "nccl" in options.against else []
         patched = self.copies and options.no_peer_access
         self.p2p_transport = nccl.find_p2p_transport(self.copies[0]) if patched else 0
@@ -90,7 +90,7 @@ class NativeRuns:
 
     def _environment(self, run: Run) -> dict[str, str]:
         environment = CUDA_DEFAULTS | dict(os.environ)
-        if self.sites:
+        if self.endpoints:
             netns.forget_real_host(environment)
         if run.library != "nccl":
             if self.options.no_peer_access:
@@ -98,8 +98,8 @@ class NativeRuns:
             if self.gpus and (machine := core_setting()):
                 environment["ACCL_MACHINE"] = machine  # The driver has no Python to discover it.
             return environment | run.setting
-        if self.sites:
-            interfaces = sorted({site.interface for site in self.sites})
+        if self.endpoints:
+            interfaces = sorted({endpoint.interface for endpoint in self.endpoints})
             environment["NCCL_SOCKET_IFNAME"] = "=" + ",".join(interfaces)
         elif self.local_ranks == self.options.ranks:
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -112,8 +112,8 @@ class NativeRuns:
             return f"{launch.job}/bench{self.started}", launch.host, launch.port
         if not self.options.netns:
             return uuid.uuid4().hex, "", 0
-        site = netns.survey(self.options.netns[0])
-        return uuid.uuid4().hex, site.address, site.port
+        endpoint = netns.probe(self.options.netns[0])
+        return uuid.uuid4().hex, endpoint.address, endpoint.port
 
 
 def ask_driver(question: str, timeout: float, log: IO[bytes] | None = None) -> list[Record]:

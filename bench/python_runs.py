@@ -1,18 +1,18 @@
 """Sweeps on host memory whose ranks are Python processes."""
 
 import faulthandler
+import functools
 import os
-import pickle
-import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from accl._spawn import netns
-from accl._spawn.processes import ONE_THREAD, Command, Record, supervise
+from accl._spawn import netns, ranks
+from accl._spawn.processes import Command, Record, Send, supervise
 from accl.bench.options import Options
 from accl.bench.results import Run
 from accl.bench.worker import run_rank
+from accl.launcher import Launch
 
 # Open MPI's quickest way between the ranks of one host, with no network but loopback. As
 # variables, not flags, because other MPIs then ignore them.
@@ -34,7 +34,7 @@ class PythonRuns:
         self.options = options
         self.scratch = scratch
         for name in options.netns:
-            netns.survey(name)  # Refuses a missing one before anything is printed.
+            netns.probe(name)  # Refuses a missing one before anything is printed.
 
     def plan(self) -> list[Run]:
         options, runs = self.options, [Run("accl")]
@@ -50,20 +50,18 @@ class PythonRuns:
         if self.options.launch:
             self._execute_here(run, on_record)
             return
-        task = self.scratch / uuid.uuid4().hex
-        task.write_bytes(pickle.dumps((self.options, run.library)))
-        words = [sys.executable, "-m", "accl.bench.worker", str(task)]
-        environment = ONE_THREAD | dict(os.environ) | run.setting
+        options, store_file = self.options, self.scratch / uuid.uuid4().hex
+        rank = functools.partial(_run_child, options, run.library, store_file)
+        words = ranks.as_program(rank, options.netns, self.scratch)
+        environment = ranks.ONE_THREAD | os.environ | run.setting
         if run.library == "mpi":
-            crowded = {"OMPI_MCA_mpi_yield_when_idle": "1"} if self.options.ranks > _cores() else {}
-            words = ["mpirun", "-n", str(self.options.ranks), *words]
+            crowded = {"OMPI_MCA_mpi_yield_when_idle": "1"} if options.ranks > _cores() else {}
+            words = ["mpirun", "-n", str(options.ranks), *words]
             commands = [Command(words, LOCAL_MPI | crowded | environment)]
         else:
-            if self.options.netns:
-                netns.forget_real_host(environment)
-            places = netns.as_torchrun(self.options.netns, self.options.hosts, task.name)
-            commands = [Command(words, environment | place) for place in places]
-        run.failure = supervise(commands, on_record, self.options.timeout)
+            environments = ranks.local_environments(environment, options.ranks, options.netns)
+            commands = [Command(words, own) for own in environments]
+        run.failure = supervise(commands, on_record, options.timeout)
 
     def _execute_here(self, run: Run, on_record: Callable[[Record], None]) -> None:
         """This process is a launcher's rank, and MPI can be started only once in it."""
@@ -78,13 +76,20 @@ class PythonRuns:
 
         try:
             alive({})
-            run_rank(options, run.library, options.launch, None, alive)
+            run_rank(options, run.library, None, options.launch, alive)
         except Exception as error:  # Whatever a peer raises, the other results still stand.
             if run.library == "accl":
                 raise
             run.failure = f"{type(error).__name__}: {error}"
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+
+def _run_child(
+    options: Options, library: str, store_file: Path, launch: Launch, send: Send
+) -> None:
+    """mpirun joins all its ranks' output, so only rank 0 may send."""
+    run_rank(options, library, store_file, launch, (lambda _: None) if launch.rank else send)
 
 
 def _cores() -> int:

@@ -19,8 +19,8 @@ from accl.errors import PeerLostError
 def train(options: Options) -> int:
     """Returns the exit status."""
     for name in options.netns:
-        netns.survey(name)  # Refuses a missing one before the slow imports.
-    # Imports ask whether there is a GPU, and must not start CUDA to find out: see crew.py.
+        netns.probe(name)  # Refuses a missing one before the slow imports.
+    # Imports ask whether there is a GPU, and must not start CUDA to find out: see runner.py.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     from torch._C import _DistError
 
@@ -33,10 +33,10 @@ def train(options: Options) -> int:
 
 
 def _train(options: Options, scratch: Path) -> int:
-    from accl.bench.train.crew import Crew
+    from accl.bench.train.runner import Runner
 
     reports = not options.launch or options.launch.rank == 0
-    runs, crew, start = plan(options), Crew(options, scratch), time.monotonic()
+    runs, runner, start = plan(options), Runner(options, scratch), time.monotonic()
 
     def take(run: Run, record: Record) -> None:
         run.take(record)
@@ -51,7 +51,7 @@ def _train(options: Options, scratch: Path) -> int:
                 _files.write_json(options.json_file, summarize(options, runs))
 
     for run in runs:
-        crew.execute(run, functools.partial(take, run))
+        runner.execute(run, functools.partial(take, run))
         if run.failure:
             print(f"accl bench train: {run.name} failed: {run.failure}", file=sys.stderr)
             if run.role == "compute" and not run.facts:
@@ -65,5 +65,6 @@ def _train(options: Options, scratch: Path) -> int:
             from accl.bench.train.plot import draw
 
             draw(summary, options.plot_file)
-    crew.meet()  # A launcher ends every rank when one exits with an error, even one that writes.
+    # A launcher ends every rank when one exits with an error, even one that writes.
+    runner.rendezvous()
     return int(not summary["okay"])

@@ -17,7 +17,7 @@ CLONE_NEWNET = 0x40000000
 SIOCGIFADDR = 0x8915
 
 
-class Site(NamedTuple):
+class Endpoint(NamedTuple):
     """How the other hosts reach one."""
 
     interface: str
@@ -42,12 +42,12 @@ def enter(name: str) -> None:
         ) from None
 
 
-def survey(name: str | None) -> Site:
+def probe(name: str | None) -> Endpoint:
     """Looks at a namespace, or at this host's loopback."""
     if name is None:
-        return Site("lo", "127.0.0.1", _free_port("127.0.0.1"))
-    with ThreadPoolExecutor(1) as visitor:
-        return visitor.submit(_survey_inside, name).result()
+        return Endpoint("lo", "127.0.0.1", _free_port("127.0.0.1"))
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_probe_inside, name).result()
 
 
 def deal(ranks: int, names: Sequence[str]) -> list[int]:
@@ -55,21 +55,27 @@ def deal(ranks: int, names: Sequence[str]) -> list[int]:
     return [rank * max(len(names), 1) // ranks for rank in range(ranks)]
 
 
-def as_torchrun(names: Sequence[str], hosts: Sequence[int], job: str) -> list[dict[str, str]]:
-    """The variables that tell each rank its place. With no names, all are on loopback."""
-    sites = [survey(name) for name in names] or [survey(None)]
+def rank_variables(hosts: Sequence[int], job: str) -> list[dict[str, str]]:
+    """Those by which torchrun tells each rank its number and its job."""
     return [
         {
             "RANK": str(rank),
             "WORLD_SIZE": str(len(hosts)),
             "LOCAL_RANK": str(rank - hosts.index(host)),
             "LOCAL_WORLD_SIZE": str(hosts.count(host)),
-            "MASTER_ADDR": sites[0].address,
-            "MASTER_PORT": str(sites[0].port),
             "TORCHELASTIC_RUN_ID": job,
-            "GLOO_SOCKET_IFNAME": sites[host].interface,
         }
         for rank, host in enumerate(hosts)
+    ]
+
+
+def as_torchrun(names: Sequence[str], hosts: Sequence[int], job: str) -> list[dict[str, str]]:
+    """The same, and where rank 0 is. With no names, all are on loopback."""
+    endpoints = [probe(name) for name in names] or [probe(None)]
+    master = {"MASTER_ADDR": endpoints[0].address, "MASTER_PORT": str(endpoints[0].port)}
+    return [
+        variables | master | {"GLOO_SOCKET_IFNAME": endpoints[host].interface}
+        for host, variables in zip(hosts, rank_variables(hosts, job), strict=True)
     ]
 
 
@@ -86,24 +92,24 @@ def bytes_sent() -> int:
     return sum(int(row[9]) for row in rows if row[0] != "lo")
 
 
-def _survey_inside(name: str) -> Site:
+def _probe_inside(name: str) -> Endpoint:
     enter(name)
-    with socket.socket() as probe:
+    with socket.socket() as sock:
         for _, interface in socket.if_nameindex():
             with contextlib.suppress(OSError):  # It has no IPv4 address.
-                reply = fcntl.ioctl(probe, SIOCGIFADDR, struct.pack("40s", interface.encode()))
+                reply = fcntl.ioctl(sock, SIOCGIFADDR, struct.pack("40s", interface.encode()))
                 if interface != "lo":
                     address = socket.inet_ntoa(reply[20:24])
-                    return Site(interface, address, _free_port(address))
+                    return Endpoint(interface, address, _free_port(address))
     raise InvalidArgumentError(f"the network namespace {name!r} has no IPv4 address but loopback")
 
 
 def _free_port(address: str) -> int:
-    """An even port whose successor is free too: ACCL meets on the one after MASTER_PORT."""
+    """An even port whose successor is free too, since ACCL uses the one after MASTER_PORT."""
     while True:
-        with socket.socket() as probe, socket.socket() as neighbour:
-            probe.bind((address, 0))
-            port: int = probe.getsockname()[1]
+        with socket.socket() as sock, socket.socket() as neighbour:
+            sock.bind((address, 0))
+            port: int = sock.getsockname()[1]
             with contextlib.suppress(OSError):
                 neighbour.bind((address, port ^ 1))
                 return port & ~1

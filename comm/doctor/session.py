@@ -8,7 +8,6 @@ import os
 import re
 import resource
 import socket
-import subprocess
 import sys
 import threading
 import uuid
@@ -17,6 +16,8 @@ from dataclasses import replace
 
 import accl
 from accl import launcher
+from accl._spawn import netns
+from accl._spawn.processes import Command, running
 from accl._text import printable
 from accl.doctor import agent, checks, facts, line
 from accl.doctor.examination import Examination
@@ -39,21 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _local_ranks(size: int, arguments: argparse.Namespace) -> Iterator[launcher.Launch]:
     """Makes this process rank 0, and starts the others."""
-    job = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "TORCHELASTIC_RUN_ID": uuid.uuid4().hex}
-    os.environ.update({name: str(value) for name, value in job.items()}, RANK="0", LOCAL_RANK="0")
-    command = [sys.executable, "-m", "accl", "doctor", f"--wait={arguments.wait}", "--no-torch"]
-    children: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank in map(str, range(1, size)):
-            environment = {**os.environ, "RANK": rank, "LOCAL_RANK": rank}
-            children.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
+    own, *others = netns.rank_variables([0] * size, uuid.uuid4().hex)
+    os.environ.update(own)
+    words = [sys.executable, "-m", "accl", "doctor", f"--wait={arguments.wait}", "--no-torch"]
+    with running([Command(words, os.environ | variables) for variables in others]):
         launch = launcher.detect()
         assert launch
         yield replace(launch, name="none")
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
 
 
 def _find_place(launch: launcher.Launch) -> line.Place:
