@@ -18,8 +18,8 @@ from typing import Any
 
 from accl import _core
 from accl.bench.report import stored
-from accl.bench.report.beds import BEDS, BY_NAME
 from accl.bench.report.figures import points_of
+from accl.bench.report.testbeds import BY_NAME, TESTBEDS
 
 LARGE = 1 << 20
 LANES = 18  # Of an NVSwitch, which is also what ranks on one GPU are planned for.
@@ -93,7 +93,7 @@ def points(sweep: dict[str, Any], ran_on: str) -> Iterator[Point]:
 
 
 def collect(folders: Sequence[Path]) -> dict[tuple[str, str], list[Point]]:
-    """By machine and bed. Of two folders' jobs with one name on one machine, the later counts."""
+    """By machine and testbed. Of two folders' jobs of one name and machine, the later counts."""
     jobs = {}
     for folder in folders:
         if not (folder / "jobs").is_dir():
@@ -101,18 +101,18 @@ def collect(folders: Sequence[Path]) -> dict[tuple[str, str], list[Point]]:
         for name, entry in stored.load(folder).items():
             if BY_NAME[entry["bed"]].kind == "sweep" and entry["result"]:
                 jobs[entry["machine"], entry["bed"], name] = folder / "jobs" / f"{name}.json"
-    beds = defaultdict(list)
-    for (machine, bed, _), file in jobs.items():
+    testbeds = defaultdict(list)
+    for (machine, testbed, _), file in jobs.items():
         try:
             sweep = json.loads(file.read_bytes())["result"]  # A report reads only part of it.
             # Registered buffers replace the chosen plan with one that makes no bid.
             if not sweep["config"]["registered"]:
-                beds[machine, bed] += list(points(sweep, machine))
+                testbeds[machine, testbed] += list(points(sweep, machine))
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             print(f"ignoring {file}: it is damaged ({error!r})", file=sys.stderr)
-    order = [bed.name for bed in BEDS]
-    keys = sorted(beds, key=lambda key: (key[0], order.index(key[1])))
-    return {key: beds[key] for key in keys if beds[key]}
+    order = [testbed.name for testbed in TESTBEDS]
+    keys = sorted(testbeds, key=lambda key: (key[0], order.index(key[1])))
+    return {key: testbeds[key] for key in keys if testbeds[key]}
 
 
 def summary(some: Sequence[Point]) -> list[str]:
@@ -134,28 +134,30 @@ def main() -> None:
     options = parser.parse_args()
     for name in ("ACCL_ALGO", "ACCL_DETERMINISTIC", "NCCL_P2P_DISABLE"):
         os.environ.pop(name, None)
-    beds = collect(options.folders)
-    if not beds:
+    testbeds = collect(options.folders)
+    if not testbeds:
         raise SystemExit("these reports hold no finished sweep that the model prices")
 
     print("An error is the predicted time over the measured one, less 1. Large is from 1 MiB.")
-    for machine in dict.fromkeys(machine for machine, _ in beds):
+    for machine in dict.fromkeys(machine for machine, _ in testbeds):
         print(f"\n{machine}:\n")
         if options.each:
-            row("bed", "call", "type", "predicted, µs", "measured, µs", "error")
+            row("testbed", "call", "type", "predicted, µs", "measured, µs", "error")
             print("|---|---|---|--:|--:|--:|")
         else:
-            row("bed", "figures", "small: median", "worst", "large: median", "worst")
+            row("testbed", "figures", "small: median", "worst", "large: median", "worst")
             print("|---|--:|--:|---|--:|---|")
-        for bed, found in ((bed, found) for (on, bed), found in beds.items() if on == machine):
+        for testbed, found in (
+            (testbed, found) for (on, testbed), found in testbeds.items() if on == machine
+        ):
             if options.each:
                 for one in found:
                     times = (f"{seconds * 1e6:,.1f}" for seconds in (one.predicted, one.measured))
-                    row(f"`{bed}`", one.label, one.element, *times, f"{one.error:+.0%}")
+                    row(f"`{testbed}`", one.label, one.element, *times, f"{one.error:+.0%}")
             else:
                 small = [one for one in found if one.size < LARGE]
                 large = [one for one in found if one.size >= LARGE]
-                row(f"`{bed}`", len(found), *summary(small), *summary(large))
+                row(f"`{testbed}`", len(found), *summary(small), *summary(large))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
-"""Turns the beds that were asked for into commands that this machine can run."""
+"""Turns the testbeds that were asked for into commands that this machine can run."""
 
 import argparse
 import shlex
 from dataclasses import dataclass, field
 
-from accl.bench.report.beds import BY_NAME, Bed
 from accl.bench.report.machine import Machine
+from accl.bench.report.testbeds import BY_NAME, Testbed
 
 HOSTS = "host0,host1"  # As a job is shown. It runs in hosts with names of their own.
 
 
 @dataclass(frozen=True)
 class Job:
-    bed: Bed
+    testbed: Testbed
     name: str
     words: list[str]
 
@@ -29,62 +29,74 @@ class Agenda:
 
 def make_agenda(flags: argparse.Namespace, machine: Machine) -> Agenda:
     agenda = Agenda()
-    for bed in map(BY_NAME.__getitem__, flags.bed):
-        if reason := _obstacle(bed, machine):
-            agenda.skipped[bed.name] = reason
-        elif bed.kind == "script":
-            agenda.jobs.append(Job(bed, bed.name, shlex.split(bed.flags)))
-        elif bed.kind == "train":
-            words = ["accl", "bench", "train", *shlex.split(bed.flags), *_hosts(bed)]
-            agenda.jobs.append(Job(bed, bed.name, [*words, "--against", ",".join(bed.peers)]))
+    for testbed in map(BY_NAME.__getitem__, flags.testbed):
+        if reason := _obstacle(testbed, machine):
+            agenda.skipped[testbed.name] = reason
+        elif testbed.kind == "script":
+            agenda.jobs.append(Job(testbed, testbed.name, shlex.split(testbed.flags)))
+        elif testbed.kind == "train":
+            words = ["accl", "bench", "train", *shlex.split(testbed.flags), *_hosts(testbed)]
+            agenda.jobs.append(
+                Job(testbed, testbed.name, [*words, "--against", ",".join(testbed.peers)])
+            )
         else:
-            _add_sweeps(agenda, bed, flags, machine)
+            _add_sweeps(agenda, testbed, flags, machine)
     return agenda
 
 
-def _obstacle(bed: Bed, machine: Machine) -> str | None:
-    for need in (*bed.needs, *(["namespaces"] if bed.network else [])):
+def _obstacle(testbed: Testbed, machine: Machine) -> str | None:
+    for need in (*testbed.needs, *(["namespaces"] if testbed.network else [])):
         if reason := machine.lacks(need):
             return reason
-    if machine.cores < bed.cores:
-        return f"it needs {bed.cores} cores, and there are {machine.cores}"
+    if machine.cores < testbed.cores:
+        return f"it needs {testbed.cores} cores, and there are {machine.cores}"
     return None
 
 
-def _add_sweeps(agenda: Agenda, bed: Bed, flags: argparse.Namespace, machine: Machine) -> None:
-    types = list(bed.types)
+def _add_sweeps(
+    agenda: Agenda, testbed: Testbed, flags: argparse.Namespace, machine: Machine
+) -> None:
+    types = list(testbed.types)
     if flags.datatype:
         asked = [element.label for element in flags.datatype]
-        types = [name for name in asked if name in types or "--compression" not in bed.flags]
-    is_numpy = "--np" in bed.flags and "--api" not in bed.flags
+        types = [name for name in asked if name in types or "--compression" not in testbed.flags]
+    is_numpy = "--np" in testbed.flags and "--api" not in testbed.flags
     if is_numpy and "bfloat16" in types and (reason := machine.lacks("ml_dtypes")):
         types.remove("bfloat16")
-        agenda.skipped[f"{bed.name} in bfloat16"] = reason
-    sizes, factor = _sizes(bed, flags)
-    collectives = [name for name in flags.collective if name in bed.collectives]
+        agenda.skipped[f"{testbed.name} in bfloat16"] = reason
+    sizes, factor = _sizes(testbed, flags)
+    collectives = [name for name in flags.collective if name in testbed.collectives]
     if not (types and sizes and collectives):
-        agenda.skipped[bed.name] = "the flags leave none of its collectives, types or sizes"
+        agenda.skipped[testbed.name] = "the flags leave none of its collectives, types or sizes"
         return
 
-    words = shlex.split(bed.flags)
-    (peer,) = bed.peers
+    words = shlex.split(testbed.flags)
+    (peer,) = testbed.peers
     if reason := machine.lacks(peer):
-        agenda.skipped[f"{bed.name} against {peer}"] = reason
+        agenda.skipped[f"{testbed.name} against {peer}"] = reason
         words = words[: words.index("--setting")] if "--setting" in words else words
     else:
         words += ["--against", peer]
         words += ["--nccl-lib", str(flags.nccl_lib)] if peer == "nccl" and flags.nccl_lib else []
-    words += [*_hosts(bed), "-d", ",".join(types), "-b", _short(sizes[0]), "-e", _short(sizes[-1])]
+    words += [
+        *_hosts(testbed),
+        "-d",
+        ",".join(types),
+        "-b",
+        _short(sizes[0]),
+        "-e",
+        _short(sizes[-1]),
+    ]
     words += ["-f", str(factor), "--seconds", f"{flags.seconds:g}", "--repeats", str(flags.repeats)]
     for collective in collectives:
         # No peer but MPI has an all-to-all in place.
         half = "out-of-place" if collective == "all_to_all" else "in-place"
         command = ["accl", "bench", collective, *words, "--only", half]
-        agenda.jobs.append(Job(bed, f"{bed.name}.{collective}", command))
+        agenda.jobs.append(Job(testbed, f"{testbed.name}.{collective}", command))
 
 
-def _sizes(bed: Bed, flags: argparse.Namespace) -> tuple[list[int], int]:
-    size, last, factor = bed.sizes
+def _sizes(testbed: Testbed, flags: argparse.Namespace) -> tuple[list[int], int]:
+    size, last, factor = testbed.sizes
     factor = flags.stepfactor or factor
     sizes = []
     while size <= (last if flags.maxbytes is None else min(last, flags.maxbytes)):
@@ -93,8 +105,8 @@ def _sizes(bed: Bed, flags: argparse.Namespace) -> tuple[list[int], int]:
     return sizes, factor
 
 
-def _hosts(bed: Bed) -> list[str]:
-    return ["--netns", HOSTS, "--wire-rate", bed.network[0]] if bed.network else []
+def _hosts(testbed: Testbed) -> list[str]:
+    return ["--netns", HOSTS, "--wire-rate", testbed.network[0]] if testbed.network else []
 
 
 def _short(size: int) -> str:

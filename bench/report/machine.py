@@ -16,7 +16,6 @@ from accl.bench.native_runs import ask_driver
 from accl.errors import Error, UnsupportedError
 
 TEST_HOSTS = Path(__file__).parents[1] / "test-hosts"
-CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 class Machine:
@@ -53,9 +52,6 @@ class Machine:
         match need:
             case "gpu":
                 return None if self.gpus else "no GPU was found"
-            case "checkout":
-                found = (CHECKOUT / "benchmarks" / "planning.py").exists()
-                return None if found else "it is a script, which only an editable install can find"
             case "mpi":
                 return self.lacks("mpi4py") if shutil.which("mpirun") else "mpirun is not on PATH"
             case "gloo":

@@ -1,18 +1,18 @@
-"""Draws one bed of a report: each collective's bandwidth, and its ratio to the quickest peer."""
+"""Draws one testbed: each collective's bandwidth, and its ratio to the quickest peer."""
 
 from pathlib import Path
 from typing import Any
 
 from accl.bench import plots
-from accl.bench.report.beds import Bed
 from accl.bench.report.figures import Figure, figures_of, points_of
 from accl.bench.report.stored import Entry
+from accl.bench.report.testbeds import Testbed
 from accl.bench.train.plot import draw as draw_training
 
 
-def draw(bed: Bed, entries: list[Entry], file: Path) -> None:
+def draw(testbed: Testbed, entries: list[Entry], file: Path) -> None:
     entries = [entry for entry in entries if figures_of(entry)]
-    if bed.kind == "train":
+    if testbed.kind == "train":
         draw_training(entries[0]["result"], file)
         return
     sweeps = [entry["result"] for entry in entries]
@@ -25,12 +25,12 @@ def draw(bed: Bed, entries: list[Entry], file: Path) -> None:
                 points = [(size, ours) for kind, size, ours in points_of(sweep) if kind == wanted]
                 panel.set_title(f"{sweep['config']['collective']}, {wanted}", loc="left")
                 if points:
-                    plots.draw_curves(panel, sweep, points, "bus_bw", [str(bed.limit)])
+                    plots.draw_curves(panel, sweep, points, "bus_bw", [str(testbed.limit)])
                 else:
                     panel.set_axis_off()
             _ratios(ratio, figures_of(entry))
-        emulated = f", emulated at {bed.network[0]}" if bed.network else ""
-        figure.suptitle(f"{bed.title}{emulated}\n{entries[0]['machine']}")
+        emulated = f", emulated at {testbed.network[0]}" if testbed.network else ""
+        figure.suptitle(f"{testbed.title}{emulated}\n{entries[0]['machine']}")
         plots.add_legend(figure, panels[:, :-1].flat)
 
 
@@ -43,8 +43,8 @@ def _ratios(panel: Any, figures: list[Figure]) -> None:
         curve = [(figure.size, figure.ratio) for figure in figures if figure.work == work]
         style = {"color": plots.color_of("accl"), "linestyle": ("-", "--", ":", "-.")[index % 4]}
         panel.plot(*zip(*curve, strict=True), marker=".", label=work.rpartition(" ")[2], **style)
-    if missed := [(figure.size, figure.ratio) for figure in figures if figure.missed]:
-        panel.plot(*zip(*missed, strict=True), "o", color=plots.RED, label="misses its aim")
+    if slower := [(figure.size, figure.ratio) for figure in figures if figure.is_behind]:
+        panel.plot(*zip(*slower, strict=True), "o", color=plots.RED, label="slower than the peer")
     panel.axhline(1, color="black", linewidth=0.8)
     if max(figure.ratio or 0 for figure in figures) > 20:
         plots.count_by_tens(panel)

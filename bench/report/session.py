@@ -15,15 +15,16 @@ from accl._spawn.processes import end_all, end_with_parent, scratch_folder
 from accl.bench.python_runs import LOCAL_MPI
 from accl.bench.report import pages, stored
 from accl.bench.report.jobs import HOSTS, Agenda, Job, make_agenda
-from accl.bench.report.machine import CHECKOUT, Machine
+from accl.bench.report.machine import Machine
+from accl.bench.report.testbeds import CHECKOUT
 from accl.errors import InvalidArgumentError
 
 LONGEST_SCRIPT = 900  # Seconds. The other jobs watch their own progress.
-PATIENCE = 40  # Seconds for a job to end its own ranks, which takes torchrun up to 30.
+GRACE = 40  # Seconds for a job to end its own ranks, which takes torchrun up to 30.
 
 
 def report(flags: argparse.Namespace) -> int:
-    """Returns the exit status: 1 if a job failed. A missed aim is a result, not a failure."""
+    """Returns the exit status: 1 if a job failed. Being slower than a peer is no failure."""
     folder, machine = flags.output, Machine(flags.nccl_lib)
     with scratch_folder() as scratch:
         agenda = Agenda() if flags.redraw else make_agenda(flags, machine)
@@ -32,7 +33,7 @@ def report(flags: argparse.Namespace) -> int:
         if flags.list:
             print(*(f"{job.name}: {job.command}" for job in agenda.jobs), sep="\n")
             return 0
-        skipped = stored.earlier_skipped(folder, () if flags.redraw else flags.bed)
+        skipped = stored.earlier_skipped(folder, () if flags.redraw else flags.testbed)
         try:
             (folder / "jobs").mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -68,7 +69,7 @@ def _run_all(agenda: Agenda, flags: argparse.Namespace, machine: Machine, scratc
 
 
 def _run(job: Job, machine: Machine, log: Path, scratch: Path) -> stored.Entry:
-    is_script, output = job.bed.kind == "script", scratch / f"{job.name}.json"
+    is_script, output = job.testbed.kind == "script", scratch / f"{job.name}.json"
     actual = {HOSTS: f"{machine.prefix}0,{machine.prefix}1", "python": sys.executable}
     words = [actual.get(word, word) for word in job.words]
     environment = dict(os.environ)
@@ -78,7 +79,7 @@ def _run(job: Job, machine: Machine, log: Path, scratch: Path) -> stored.Entry:
     else:
         words = [sys.executable, "-m", *words, "-J", str(output)]
     start = time.monotonic()
-    with machine.hosts(job.bed.network), log.open("wb") as file:
+    with machine.hosts(job.testbed.network), log.open("wb") as file:
         child = subprocess.Popen(
             words,
             env=environment,
@@ -95,12 +96,12 @@ def _run(job: Job, machine: Machine, log: Path, scratch: Path) -> stored.Entry:
         except subprocess.TimeoutExpired:
             failure = f"not done after {LONGEST_SCRIPT} s"
         finally:
-            end_all([child], PATIENCE)
+            end_all([child], GRACE)
     result = log.read_text(errors="replace") if is_script else None
     return {
         "format": stored.FORMAT,
         "version": stored.VERSION,
-        "bed": job.bed.name,
+        "bed": job.testbed.name,
         "date": datetime.date.today().isoformat(),
         "seconds": round(time.monotonic() - start),
         "failure": failure and f"{failure}; see jobs/{log.name}",

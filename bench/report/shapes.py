@@ -7,7 +7,7 @@ from typing import Any
 from accl import _files
 from accl.bench import comparison
 from accl.bench.options import HALVES
-from accl.bench.report.beds import Bed
+from accl.bench.report.testbeds import Testbed
 from accl.bench.train import summary
 from accl.errors import InvalidArgumentError
 
@@ -76,16 +76,16 @@ def checked_job(job: dict[str, Any]) -> dict[str, Any]:
     return dict(_checked(job, _JOB, ""))
 
 
-def checked_result(bed: Bed, result: Any) -> Any:
+def checked_result(testbed: Testbed, result: Any) -> Any:
     """None if the job wrote nothing."""
-    if result is None or bed.kind == "script":
+    if result is None or testbed.kind == "script":
         return _checked(result, _Maybe(str), "result")
-    writer, shape = (comparison, _SWEEP) if bed.kind == "sweep" else (summary, _TRAINING)
+    writer, shape = (comparison, _SWEEP) if testbed.kind == "sweep" else (summary, _TRAINING)
     if not isinstance(result, dict) or result.get("format") != writer.FORMAT:
         raise InvalidArgumentError(f"it is damaged: `{writer.FORMAT}` did not write its result")
     _files.check_version(result.get("version"), writer.VERSION)
     result = _checked(result, shape, "result")
-    if bed.kind == "sweep":
+    if testbed.kind == "sweep":
         timings = (row[half] for row in result["results"] for half in HALVES if row[half])
         named = {label for timing in timings for label in timing["peers"]}
     else:

@@ -9,7 +9,7 @@ from typing import Any
 from accl import _files
 from accl._text import printable
 from accl.bench.report import shapes
-from accl.bench.report.beds import BY_NAME, COLLECTIVES, Bed
+from accl.bench.report.testbeds import BY_NAME, COLLECTIVES, Testbed, find
 from accl.errors import InvalidArgumentError
 
 FORMAT, VERSION = "accl bench report", 1
@@ -17,8 +17,12 @@ FORMAT, VERSION = "accl bench report", 1
 Entry = dict[str, Any]  # A job: its command, where it ran, and the JSON or text that it wrote.
 
 
-def job_names(bed: Bed) -> list[str]:
-    return [f"{bed.name}.{name}" for name in COLLECTIVES] if bed.kind == "sweep" else [bed.name]
+def job_names(testbed: Testbed) -> list[str]:
+    return (
+        [f"{testbed.name}.{name}" for name in COLLECTIVES]
+        if testbed.kind == "sweep"
+        else [testbed.name]
+    )
 
 
 def load(folder: Path) -> dict[str, Entry]:
@@ -32,8 +36,8 @@ def load(folder: Path) -> dict[str, Entry]:
     return entries
 
 
-def earlier_skipped(folder: Path, beds: Sequence[str]) -> dict[str, str]:
-    """What earlier runs skipped on beds other than these. Refuses a newer ACCL's folder."""
+def earlier_skipped(folder: Path, testbeds: Sequence[str]) -> dict[str, str]:
+    """What earlier runs skipped on testbeds other than these. Refuses a newer ACCL's folder."""
     file, report = folder / "report.json", {}
     if not file.exists():
         return {}
@@ -45,7 +49,7 @@ def earlier_skipped(folder: Path, beds: Sequence[str]) -> dict[str, str]:
             raise InvalidArgumentError(f"{file}: {error}. Name another folder with -o") from None
         _ignoring(file, error)
         return {}
-    skipped, others = report.get("skipped"), set(BY_NAME) - set(beds)
+    skipped, others = report.get("skipped"), set(BY_NAME) - set(testbeds)
     pairs = skipped.items() if isinstance(skipped, dict) else ()
     return {what: str(why) for what, why in pairs if re.split("[ .]", what)[0] in others}
 
@@ -54,11 +58,13 @@ def _load_job(file: Path) -> Entry:
     job = _read(file)
     _files.check_version(job.get("version"), VERSION)
     entry = shapes.checked_job(job)
-    if not (bed := BY_NAME.get(entry["bed"])):
-        raise InvalidArgumentError(f"there is no bed {entry['bed']!r:.40}")
-    if file.stem not in job_names(bed):
-        raise InvalidArgumentError(f"a job of {bed.name} is named like {job_names(bed)[0]}.json")
-    return entry | {"result": shapes.checked_result(bed, job.get("result"))}
+    if not (testbed := find(entry["bed"], job.get("result"))):
+        raise InvalidArgumentError(f"there is no testbed {entry['testbed']!r:.40}")
+    if file.stem not in job_names(testbed):
+        raise InvalidArgumentError(
+            f"a job of {testbed.name} is named like {job_names(testbed)[0]}.json"
+        )
+    return entry | {"result": shapes.checked_result(testbed, job.get("result"))}
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -5,15 +5,16 @@ import random
 import runpy
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from accl.bench.report import pages
-from accl.bench.report.beds import BEDS, BY_NAME
 from accl.bench.report.figures import Figure
-from accl.bench.report.machine import CHECKOUT, Machine
+from accl.bench.report.machine import Machine
+from accl.bench.report.testbeds import CHECKOUT, TESTBEDS
 from accl.cli import build_parser, main
 
 VERSION_1 = Path(__file__).with_name("report_v1")
@@ -62,7 +63,7 @@ def test_resuming_keeps_only_what_the_same_command_measured(folder, capfd):
     assert "host-2.all_gather: over the budget" in capfd.readouterr().out
 
 
-def test_a_miss_is_marked_and_a_machines_name_stays_text(folder):
+def test_a_slower_figure_is_marked_and_a_machines_name_stays_text(folder):
     file = folder / "jobs/host-2.all_gather.json"
     job = json.loads(file.read_text()) | {"machine": "<b>a|b*"}
     for row, ratio in zip(job["result"]["results"], (0.5, 1.5), strict=True):
@@ -71,7 +72,7 @@ def test_a_miss_is_marked_and_a_machines_name_stays_text(folder):
     assert report(folder, "--redraw") == 0
     text = (folder / "report.md").read_text()
     assert "| against MPI | **0.50** | 1.50 |" in text
-    assert "| host-2 | all_gather, float | 1 KiB | 0.50 | - | 50% |" in text
+    assert "| host-2 | all_gather, float | 1 KiB | 0.50 | - |" in text
     assert r"\<b\>a\|b\*" in text
     assert "| pcie-8 | no GPU was found |" in text
 
@@ -119,8 +120,8 @@ def test_version_1_stays_readable_and_its_names_stay_text(tmp_path, capfd):
     ]
     text = (folder / "report.md").read_text()
     assert r"\<b\>\$x^\$?? www\.a.b" in text and "| pcie-8 | no GPU was found |" in text
-    for bed, name in (("host-2", "<b>$x^$??"), ("train-cpu", "gl?oo")):
-        assert name in "".join(ElementTree.parse(folder / f"{bed}.svg").getroot().itertext())
+    for testbed, name in (("host-2", "<b>$x^$??"), ("train-cpu", "gl?oo")):
+        assert name in "".join(ElementTree.parse(folder / f"{testbed}.svg").getroot().itertext())
 
 
 def parts_of(value):
@@ -180,29 +181,42 @@ def test_every_job_is_a_valid_command(monkeypatch):
     machine, parser = Machine(None), build_parser()
     machine.cores = 16
     agenda = make_agenda(parser.parse_args(["bench", "report"]), machine)
-    assert ({job.bed for job in agenda.jobs}, agenda.skipped) == (set(BEDS), {})
+    assert ({job.testbed for job in agenda.jobs}, agenda.skipped) == (set(TESTBEDS), {})
     for job in agenda.jobs:
-        if job.bed.kind == "script":
+        if job.testbed.kind == "script":
             assert any((CHECKOUT / word).is_file() for word in job.words), job
         else:
-            make = make_options if job.bed.kind == "sweep" else make_training
-            assert make(parser.parse_args(job.words[1:]), None).against == job.bed.peers
+            make = make_options if job.testbed.kind == "sweep" else make_training
+            assert make(parser.parse_args(job.words[1:]), None).against == job.testbed.peers
 
 
 @pytest.mark.parametrize(
-    ("bed", "size", "ratio", "share", "misses"),
+    ("name", "size", "ratio", "share", "reached"),
     [
-        ("host-8", MIB, 2.1, None, 0),
-        ("host-8", 32 * MIB, 2.1, 0.9, 1),
-        ("host-8", 32 * MIB, None, 0.9, 0),
-        ("pcie-8", MIB, 1.1, 0.2, 0),
-        ("pcie-8", 4 * MIB, 1.5, 0.96, 0),
-        ("pcie-8", 4 * MIB, 2.0, 0.5, 0),
-        ("pcie-8", 4 * MIB, 0.9, 0.9, 2),
-        ("tcp", 32 * MIB, 5.0, 0.94, 1),
+        ("host-2", MIB, 0.5, None, "50%"),
+        ("host-8", MIB, 2.1, None, None),
+        ("host-8", 32 * MIB, 2.1, 0.9, "70%"),
+        ("host-8", 32 * MIB, None, 0.9, None),
+        ("pcie-8", MIB, 1.1, 0.2, None),
+        ("pcie-8", 4 * MIB, 1.5, 0.96, None),
+        ("pcie-8", 4 * MIB, 2.0, 0.5, None),
+        ("pcie-8", 4 * MIB, 0.9, 0.9, "90%"),
+        ("cloud-25", 32 * MIB, 5.0, 0.76, "80%"),
     ],
 )
-def test_the_aims(bed, size, ratio, share, misses):
-    figure = Figure(BY_NAME[bed].name, "", size, 1.0, "peer", ratio, None, share)
-    assert len(figure.missed) == misses
-    assert ((figure.score or 1) < 1) == bool(misses)
+def test_the_aims(tmp_path, capsys, monkeypatch, name, size, ratio, share, reached):
+    figure = Figure(name, "all_reduce, float", size, 1.0, "peer", ratio, None, share)
+    (tmp_path / "report.json").write_text(json.dumps({"figures": [asdict(figure)]}))
+    monkeypatch.setattr(sys, "argv", ["aims.py", str(tmp_path)])
+    runpy.run_path(str(CHECKOUT / "benchmarks" / "aims.py"), run_name="__main__")
+    out = capsys.readouterr().out
+    assert out.endswith(f"| {reached} |\n" if reached else "0 of 1 figures miss their aim\n")
+
+
+def test_a_script_that_is_not_installed_is_still_quoted(folder, capfd):
+    job = json.loads((folder / "jobs/host-2.all_gather.json").read_text())
+    (folder / "jobs/a*b.json").write_text(json.dumps(job | {"bed": "a*b", "result": "62 ns"}))
+    assert report(folder, "--redraw") == 0
+    assert capfd.readouterr().err == ""
+    text = (folder / "report.md").read_text()
+    assert "## a\\*b" in text and "```\n62 ns\n```" in text

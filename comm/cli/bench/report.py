@@ -4,7 +4,7 @@ import argparse
 import fnmatch
 from pathlib import Path
 
-from accl.bench.report.beds import BY_NAME, COLLECTIVES
+from accl.bench.report.testbeds import BY_NAME, COLLECTIVES
 from accl.cli.arguments import refuse, seconds, some_of, whole
 from accl.cli.bench import flags as kinds
 from accl.launcher import detect
@@ -14,8 +14,9 @@ from accl.sizes import parse_size
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure; everything, unless narrowed").add_argument
     add(
+        "--testbed",
         "--bed",
-        type=beds,
+        type=testbeds,
         default=tuple(BY_NAME),
         metavar="LIST",
         help=f"any of {', '.join(BY_NAME)}; * matches any text",
@@ -55,7 +56,7 @@ def run(flags: argparse.Namespace) -> int:
     return report(flags)
 
 
-def beds(text: str) -> tuple[str, ...]:
+def testbeds(text: str) -> tuple[str, ...]:
     chosen: list[str] = []
     for pattern in text.split(","):
         if not (names := fnmatch.filter(BY_NAME, pattern)):
