@@ -65,11 +65,13 @@ class Handshake {
   }
 
   // Publishes what the block has written.
-  __device__ void signal(std::uint32_t progress) const {
+  __device__ bool signal(std::uint32_t progress) const {
     __syncthreads();
+    if (arguments_.forwards && !sources_are_sound()) return false;
     for_each(arguments_.peers, [&](unsigned peer) {
       store_release(outbox(peer).progress, stamp(progress), arguments_.one_gpu);
     });
+    return true;
   }
 
   // Says only that the block has done reading, which needs no fence: each load has fed a store.
@@ -110,7 +112,7 @@ class Handshake {
     sound = sound && wait(arguments_.peers, kEnded);
     // The next kernel may overwrite slots that a slow peer is reading, so that peer must not end.
     if (!sound) {
-      for_each(arguments_.peers, [&](unsigned peer) { store_relaxed(outbox(peer).progress, 0); });
+      for_each(arguments_.peers, [&](unsigned peer) { store_relaxed(outbox(peer).progress, gave_up()); });
     }
     if (threadIdx.x == 0) page(arguments_.place).calls[block_] = sound ? calls_ + 1 : kGivenUp;
   }
@@ -137,6 +139,20 @@ class Handshake {
   __device__ std::uint64_t stamp(std::uint32_t progress) const {
     return (arguments_.first_number + calls_) << 28 | progress;
   }
+  // Comes before every stamp of this group, and differs from that of a group that had the page.
+  __device__ std::uint64_t gave_up() const { return (arguments_.first_number - 1) << 28; }
+
+  // A peer that has given up may have overwritten what this block read. A rank with no link to that
+  // peer would never know, so nothing more is published, and the block waits for the abort.
+  __device__ bool sources_are_sound() const {
+    bool sound = true;
+    for_each(arguments_.peers, [&](unsigned peer) {
+      if (load_acquire(inbox(peer).progress, arguments_.one_gpu) != gave_up()) return;
+      sound = spin_until(arguments_, true, [] { return false; });
+    });
+    return __syncthreads_and(sound) != 0;
+  }
+
   __device__ std::uint64_t greeting_for(const Side& side, unsigned peer) const {
     constexpr std::uint64_t kOdd = 0x9e3779b97f4a7c15;
     const std::uint64_t pair_bytes = arguments_.uneven ? bytes_of(side, peer) : 0;

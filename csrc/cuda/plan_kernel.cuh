@@ -40,7 +40,7 @@ class Interpreter {
         const Instruction instruction = instructions[next];
         const std::uint32_t progress = start + instruction.channel + 1;
         if (instruction.code == Code::kSignal) {
-          handshake.signal(progress);
+          if (!handshake.signal(progress)) return false;
         } else if (instruction.code == Code::kWait) {
           if (!handshake.wait(instruction.peers, progress)) return false;
         } else if (instruction.code == Code::kBarrier) {

@@ -100,7 +100,7 @@ struct Arithmetic {
 // What one peer's block has told this one.
 struct alignas(32) Inbox {
   std::uint64_t greeting;  // A hash of the call, which must be what this rank expects.
-  std::uint64_t progress;  // The call's number, a slice and a channel. Zero once it has given up.
+  std::uint64_t progress;  // The call's number, a slice and a channel. See also Handshake::end.
   std::uint64_t input;     // Its registered buffers, as this rank addresses them, or zero.
   std::uint64_t output;
 };
@@ -143,7 +143,8 @@ struct PlanArguments {
   std::uint8_t place;
   std::uint8_t bank;
   bool uneven;
-  bool one_gpu;  // Whether the peers are all on this GPU, which makes fences cheaper.
+  bool forwards;  // Whether some GPUs are not linked, so that others pass their data on.
+  bool one_gpu;   // Whether the peers are all on this GPU, which makes fences cheaper.
 
   std::uint64_t pages[kMostPeers];
   std::uint64_t gpu_slots[kMostPeers];

@@ -49,10 +49,6 @@ Agreement::Agreement(Group& group, Operation& operation, const Tally& own, bool 
   if (number_ % kCallsPerRenewal == 0) {
     for (Mark& signal : group.marks(group.rank(), call_.lane()).signals) signal.set(number_, 0);
   }
-  if (!kWatchesCalls && !between_hosts) {
-    stage_ = Stage::kReached;
-    return;
-  }
   post(group.marks(group.rank(), call_.lane()).notices);
   if (between_hosts && group.local_index() == 0) open_edges();
 }

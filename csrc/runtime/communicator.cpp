@@ -254,7 +254,9 @@ ClusterShape Communicator::cluster_shape(int device) {
 }
 
 void Communicator::synchronize() { member_->synchronize(); }
-std::exception_ptr Communicator::error() const { return member_->group().error(); }
+std::exception_ptr Communicator::error() const { return member_->error(); }
+
+bool Communicator::failed() const { return member_->group().failed(); }
 
 std::vector<int> Communicator::ranks_at_fault() const {
   try {
@@ -266,6 +268,6 @@ std::vector<int> Communicator::ranks_at_fault() const {
 }
 
 void Communicator::abort(const std::string& reason) { member_->group().abort(reason); }
-void Communicator::close() { member_->close(); }
+void Communicator::close(const CloseOptions& options) { member_->close(options); }
 
 }  // namespace accl

@@ -17,25 +17,36 @@ void Completion::finish(Group& group, const std::exception_ptr& error) {
   const auto callbacks = std::move(callbacks_);
   lock.unlock();
   group.endpoint().engine().notify();
+  if (error && !callbacks.empty()) group.show_error();
   for (const auto& callback : callbacks) callback(error);
+}
+
+std::exception_ptr Completion::show_error() const {
+  if (!failed()) return nullptr;
+  if (const std::shared_ptr<Group> group = group_.lock()) group->show_error();
+  return error_;
 }
 
 bool Completion::wait(std::optional<std::chrono::milliseconds> limit) {
   if (done_) return true;
   // A group finishes all its calls before it goes.
   const std::shared_ptr<Group> group = group_.lock();
-  if (group) group->wait(done_, limit);
+  if (!group) return done_;
+  ++waiters_;
+  group->wait(done_, limit);  // If it throws, the group has failed, and the count is moot.
+  --waiters_;
   return done_;
 }
 
-void Completion::then(std::function<void(std::exception_ptr)> callback) {
+void Completion::then(std::function<void(std::exception_ptr)> callback, bool waits) {
   std::unique_lock lock(mutex_);
   if (!done_) {
+    if (waits) ++waiters_;
     callbacks_.push_back(std::move(callback));
     return;
   }
   lock.unlock();
-  callback(error_);
+  callback(show_error());
 }
 
 }  // namespace runtime
@@ -44,7 +55,8 @@ Work::Work(std::shared_ptr<runtime::Completion> completion) : completion_(std::m
 
 bool Work::done() const { return !completion_ || completion_->done(); }
 
-std::exception_ptr Work::error() const { return completion_ ? completion_->error() : nullptr; }
+bool Work::failed() const { return completion_ && completion_->failed(); }
+std::exception_ptr Work::error() const { return completion_ ? completion_->show_error() : nullptr; }
 
 int Work::source() const { return completion_ ? completion_->source.load() : -1; }
 
@@ -59,9 +71,9 @@ bool Work::wait_for(std::chrono::milliseconds limit) const {
   return true;
 }
 
-void Work::then(std::function<void(std::exception_ptr)> callback) const {
+void Work::then(std::function<void(std::exception_ptr)> callback, bool waits) const {
   if (completion_) {
-    completion_->then(std::move(callback));
+    completion_->then(std::move(callback), waits);
   } else {
     callback(nullptr);
   }

@@ -22,16 +22,20 @@ class Completion {
   void finish(Group& group, const std::exception_ptr& error = nullptr);
 
   bool done() const { return done_; }
-  std::exception_ptr error() const { return done_ ? error_ : nullptr; }
+  bool failed() const { return done_ && error_; }
+  // For the program, which then knows of the group's failure.
+  std::exception_ptr show_error() const;
+  bool is_awaited() const { return waiters_ != 0; }
   // Returns whether it is done. Throws only what Config::interrupt throws.
   bool wait(std::optional<std::chrono::milliseconds> limit = {});
-  void then(std::function<void(std::exception_ptr)> callback);
+  void then(std::function<void(std::exception_ptr)> callback, bool waits);
 
   std::atomic<int> source{-1};
 
  private:
   std::weak_ptr<Group> group_;
   std::atomic<bool> done_{false};
+  std::atomic<int> waiters_{0};
   std::exception_ptr error_;
   std::mutex mutex_;
   std::vector<std::function<void(std::exception_ptr)>> callbacks_;

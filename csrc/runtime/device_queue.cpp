@@ -4,13 +4,19 @@
 #include <ranges>
 #include <utility>
 
+#include "base/log.h"
 #include "runtime/group.h"
+#include "runtime/monitor/journal.h"
 
 namespace accl::runtime {
 namespace {
 
 // How long a failed call holds the ring for neighbours that have not yet noticed.
 constexpr auto kQuarantine = std::chrono::milliseconds(1000);
+// How long a failed call may block its stream before a warning, and before the process ends.
+constexpr auto kQuietHold = std::chrono::milliseconds(1000);
+constexpr auto kUnseenHold = std::chrono::milliseconds(10'000);
+constexpr auto kSeenHold = std::chrono::milliseconds(60'000);
 // By then a stream has done all that it can without the rank that is awaited.
 constexpr auto kSettled = std::chrono::milliseconds(200);
 
@@ -54,7 +60,10 @@ void DeviceQueue::remove(std::uint32_t call) {
 
 void DeviceQueue::end_with_error(const DeviceJob& job) {
   Group& group = *job.group;
-  if (job.completion) job.completion->finish(group, group.error());
+  if (job.completion) {
+    group.note_lost_call(Lane::kDevice);
+    job.completion->finish(group, group.error());
+  }
   if (job.abort != nullptr && !group.holds_streams()) write_gate(*job.abort, 1);
 }
 
@@ -133,21 +142,39 @@ bool DeviceQueue::begin(DeviceJob& job) {
   return true;
 }
 
+// A call may have run to its end in spite of the failure.
+bool DeviceQueue::blocks_stream(const DeviceJob& job) const {
+  return job.slices == 0 ? !logged_call_has_ended(gates_)
+                         : read_gate(gates_.may_copy_in) < job.slices;
+}
+
+// The program may be waiting for the stream, and would then do so for ever.
 void DeviceQueue::watch_held(const Group& group) {
+  if (!hold_) hold_ = Hold{Clock::now()};
   const Config& config = group.config();
-  const Clock::time_point now = Clock::now();
-  if (!held_until_)
-    held_until_ = now + (config.timeout < kNoTimeout ? config.timeout : kLastResort);
-  if (now < *held_until_ || !config.on_held) return;
-  held_until_ = Clock::time_point::max();
-  config.on_held();
+  const Clock::duration held = Clock::now() - hold_->since;
+  if (held > kQuietHold && !std::exchange(hold_->has_warned, true)) {
+    log_warning(concat(group.journal().error(),
+                       "; its stream stays blocked until the group is aborted, shrunk or closed"));
+  }
+  if (config.on_held) {
+    const auto limit = config.timeout < kNoTimeout ? config.timeout : kLastResort;
+    if (held > limit && !std::exchange(hold_->has_run_out, true)) config.on_held();
+  } else if (held > (group.is_error_seen() ? kSeenHold : kUnseenHold)) {
+    group.end_process(
+        "that call still blocks its stream. To go on after such an error, catch it, "
+        "and abort, shrink or close the group.");
+  }
 }
 
 // Lets a failed call's stream run to its end. Returns whether the ring can go to the next call.
 bool DeviceQueue::release(const DeviceJob& job) {
-  if (job.group->holds_streams()) {
-    watch_held(*job.group);
-    return false;
+  if (blocks_stream(job)) {
+    job.group->note_lost_call(Lane::kDevice);
+    if (job.group->holds_streams()) {
+      watch_held(*job.group);
+      return false;
+    }
   }
   if (job.slices == 0) return logged_call_has_ended(gates_);
   if (!failed_at_) failed_at_ = Clock::now();
@@ -181,7 +208,7 @@ void DeviceQueue::reset() {
   count_ = jobs_.size();
   current_ = 0;
   failed_at_.reset();
-  held_until_.reset();
+  hold_.reset();
   if (completion) completion->finish(*group);
 }
 

@@ -61,6 +61,7 @@ class DeviceQueue {
   std::uint32_t next_announced() const;
   bool is_announced(std::uint32_t call) const;
   bool begin(DeviceJob& job);
+  bool blocks_stream(const DeviceJob& job) const;
   void watch_held(const Group& group);
   bool release(const DeviceJob& job);
   void reset();
@@ -70,7 +71,12 @@ class DeviceQueue {
   std::uint32_t current_ = 0;
   bool started_ = false;
   std::optional<Clock::time_point> failed_at_;
-  std::optional<Clock::time_point> held_until_;
+  struct Hold {
+    Clock::time_point since;
+    bool has_warned = false;
+    bool has_run_out = false;
+  };
+  std::optional<Hold> hold_;
   std::uint32_t ended_ = 0;
   Finding spoiled_by_;
   std::atomic<std::size_t> count_{0};

@@ -96,7 +96,7 @@ bool Executor::can_admit() const {
   if (on_device_ && group_.topology().host_count() > 1) return agreement_->host_agrees();
   // Large slots are handed over clean. Small ones may still be read for the call before.
   return layout_->staging() != Staging::kBoard || (admitted_ == 0 && follows_single_slice_) ||
-         (kWatchesCalls ? agreement_->host_agrees() : number_ == 1) || host_has_retired(number_, 0);
+         agreement_->host_agrees() || host_has_retired(number_, 0);
 }
 
 void Executor::admit() {

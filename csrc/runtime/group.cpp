@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/log.h"
 #include "base/spin.h"
 #include "runtime/endpoint.h"
 #include "runtime/monitor/journal.h"
@@ -17,6 +18,8 @@ constexpr auto kRejectionPatience = std::chrono::milliseconds(2500);
 constexpr auto kFlushPatience = std::chrono::milliseconds(3000);
 // How long forming may go on after another rank has reported a failure.
 constexpr auto kFormingPatience = std::chrono::milliseconds(1000);
+
+std::atomic<bool> is_exiting;
 
 bool is_rejected(const Operation& operation) {
   return operation.call() != nullptr && operation.call()->signature.rejected != 0;
@@ -45,7 +48,7 @@ bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milli
     try {
       if (config_.interrupt) config_.interrupt();
     } catch (...) {
-      abort("interrupted");
+      abort("interrupted", false);
       throw;
     }
     turn = std::min<Clock::duration>(Engine::kTick, deadline - Clock::now());
@@ -55,24 +58,47 @@ bool Group::wait(const std::atomic<bool>& done, std::optional<std::chrono::milli
 }
 
 // Returns only once the driver has let go of every buffer.
-void Group::abort(const std::string& reason) {
+void Group::abort(const std::string& reason, bool releases_streams) {
   endpoint_.run([&] {
-    const std::string who = cards_.empty() ? "this rank" : describe(rank_);
-    std::string text = concat("group \"", config_.name, "\" was aborted by ", who,
-                              reason.empty() ? "" : ": ", reason);
-    // A reason often quotes the start of the error that led to it.
-    constexpr std::size_t kQuoted = 32;
-    const Finding trouble = health_.blame().trouble_of(rank_);
-    if (reason.find(trouble.text.substr(0, kQuoted)) == std::string::npos) {
-      text += ", after this error: " + trouble.text;
-    }
-    const Error error(ErrorCode::kAborted, text,
-                      trouble.ranks.empty() ? std::vector{rank_} : trouble.ranks);
-    if (!failed_) health_.blame().trace_to(trouble.origins);
-    fail(error, true);
-    give_up();
-    postbox_->abort(error);
+    abort_now(reason);
+    if (releases_streams) give_up();
   });
+}
+
+void Group::abort_now(const std::string& reason) {
+  const std::string who = cards_.empty() ? "this rank" : describe(rank_);
+  std::string text = concat("group \"", config_.name, "\" was aborted by ", who,
+                            reason.empty() ? "" : ": ", reason);
+  // A reason often quotes the start of the error that led to it.
+  constexpr std::size_t kQuoted = 32;
+  const Finding trouble = health_.blame().trouble_of(rank_);
+  if (reason.find(trouble.text.substr(0, kQuoted)) == std::string::npos) {
+    text += ", after this error: " + trouble.text;
+  }
+  const Error error(ErrorCode::kAborted, text,
+                    trouble.ranks.empty() ? std::vector{rank_} : trouble.ranks);
+  if (!failed_) health_.blame().trace_to(trouble.origins);
+  fail(error, true);
+  error_seen_ = true;
+  postbox_->abort(error);
+}
+
+void Group::fail_if_bereft() {
+  if (failed_ || !collectives_.empty() || endpoint_.device_queue().is_unfinished(*this)) return;
+  guarded([&] {
+    if (const std::optional<Finding>& death = health_.blame().death()) {
+      health_.blame().fail_with(*death, ErrorCode::kPeerLost,
+                                concat("group \"", config_.name, "\": ", death->text));
+    }
+  });
+}
+
+void Group::end_process(std::string_view why) const {
+  const std::string text =
+      concat("ACCL: ", journal_->error(), "\nACCL: ending the process, because ", why, "\n");
+  (void)std::fputs(printable(text).c_str(), stderr);
+  // Not exit(): its handlers would wait for the very stream that is blocked.
+  std::_Exit(EXIT_FAILURE);
 }
 
 void Group::give_up() {
@@ -129,9 +155,10 @@ void Group::send_note(int peer, const WireWriter& note) const {
 
 void Group::submit(std::unique_ptr<Operation> operation) {
   if (failed_) {
+    if (!operation->is_only_listening()) note_lost_call(Lane::kHost);
     operation->completion->finish(*this, error_);
   } else if (operation->call() == nullptr) {
-    transfers_.push_back(std::move(operation));
+    transfers_.add(std::move(operation));
   } else {
     if (is_rejected(*operation)) ++rejections_;
     collectives_.push_back(std::move(operation));
@@ -147,7 +174,7 @@ void Group::for_each_running(const std::function<void(Operation&)>& visit) {
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     if (Operation* operation = running(lane)) visit(*operation);
   }
-  for (const auto& transfer : transfers_) visit(*transfer);
+  transfers_.for_each(visit);
 }
 
 void Group::for_each_queued(const std::function<bool(Operation&)>& visit) {
@@ -201,9 +228,8 @@ bool Group::advance_calls() {
     if (is_rejected(*collectives_.front())) ++settled_rejections_;
     collectives_.pop_front();
   }
-  for (auto transfer = transfers_.begin(); transfer != transfers_.end();) {
-    moved |= step(**transfer);
-    transfer = (*transfer)->finished ? transfers_.erase(transfer) : std::next(transfer);
+  if (transfers_.is_ready()) {
+    moved |= transfers_.advance([this](Operation& transfer) { return step(transfer); });
   }
   if (on_device_) {
     moved |= step(*on_device_);
@@ -236,8 +262,55 @@ bool Group::busy() const {
   return formed_ || !collectives_.empty() || !transfers_.empty() || !drains_.empty();
 }
 
-void Group::drain(std::shared_ptr<Completion> drained, bool closing) {
-  drains_.push_back({std::move(drained), closing, Clock::now()});
+void Group::drain(std::shared_ptr<Completion> drained, std::optional<CloseOptions> closing) {
+  if (closing && closing->occasion == CloseOptions::Occasion::kExit) is_exiting = true;
+  if (closing && !closing->failure.empty()) {
+    error_seen_ = true;  // The program has a worse one to report.
+    if (has_pending_calls(true)) abort_now(closing->failure);
+  }
+  drains_.push_back({std::move(drained), std::move(closing), Clock::now()});
+}
+
+bool Group::is_closing() const {
+  return is_exiting ||
+         std::ranges::any_of(drains_, [](const Drain& drain) { return drain.closing.has_value(); });
+}
+
+// A drain waits for all transfers, but the oldest stands for them.
+bool Group::is_awaited(const Operation& operation) const {
+  return operation.sequence == 0 || operation.completion->is_awaited() ||
+         (!drains_.empty() && &operation == transfers_.oldest(drains_.front().closing.has_value()));
+}
+
+bool Group::has_pending_calls(bool closing) const {
+  return !failed_ && (!collectives_.empty() || transfers_.oldest(closing) != nullptr ||
+                      endpoint_.device_queue().is_unfinished(*this));
+}
+
+std::exception_ptr Group::unseen_error(CloseOptions::Occasion occasion) const {
+  const auto [on_host, on_device] = has_lost_call_;
+  if (error_seen_ || !(on_host || on_device)) return nullptr;
+  if (on_device && occasion != CloseOptions::Occasion::kCall) {
+    end_process(
+        "a failed CUDA call leaves garbage in its output, and the program has not seen "
+        "its error.");
+  }
+  return error_;
+}
+
+// A rank that lets the time run out is not waited for again.
+bool Group::has_said_goodbye(Clock::duration waited) const {
+  transport::Messenger& links = messenger();
+  const bool is_late = waited >= kFlushPatience;
+  // After the last group the sockets close, and the kernel may not resend what was dropped.
+  if (links.open_groups() == 0) {
+    if (is_late) links.abandon_undelivered();
+    return is_late || links.delivered();
+  }
+  return std::ranges::all_of(cards_, [&](const Card& card) {
+    if (is_late && !links.flushed(card.endpoint)) links.abandon(card.endpoint);
+    return links.flushed(card.endpoint);
+  });
 }
 
 bool Group::advance_drains() {
@@ -251,24 +324,15 @@ bool Group::advance_drains() {
                {rank_}),
          true);
   }
-  const auto is_awaited = [&](const auto& one) {
-    return !(drain.closing && one->is_only_listening());
-  };
-  if (!failed_ && (!collectives_.empty() || std::ranges::any_of(transfers_, is_awaited) ||
-                   endpoint_.device_queue().is_unfinished(*this))) {
-    return false;
-  }
+  if (has_pending_calls(drain.closing.has_value())) return false;
   if (drain.closing && !closed_) {
+    drain.error = unseen_error(drain.closing->occasion);
     leave();
     drain.started = Clock::now();
     return true;
   }
-  if (drain.closing && !cards_.empty() && waited < kFlushPatience) {
-    // After the last group the sockets close, and the kernel may not resend what was dropped.
-    const bool is_last = messenger().open_groups() == 0;
-    if (!(is_last ? messenger().delivered() : messenger().flushed())) return false;
-  }
-  drain.completion->finish(*this, drain.closing ? nullptr : error());
+  if (drain.closing && !cards_.empty() && !has_said_goodbye(waited)) return false;
+  drain.completion->finish(*this, drain.closing ? drain.error : error());
   drains_.pop_front();
   return true;
 }
@@ -278,13 +342,13 @@ void Group::end_calls(const std::exception_ptr& error) {
   failed_ = true;
   messenger().drop(id_);
   if (board_) board_->stopped(local_index()) = true;
-  const auto end = [&](auto& operations) {
-    for (const auto& operation : std::exchange(operations, {})) {
-      operation->completion->finish(*this, error);
-    }
+  const auto end = [&](const Operation& operation) {
+    if (!operation.is_only_listening() && !is_rejected(operation)) note_lost_call(Lane::kHost);
+    operation.completion->finish(*this, error);
   };
-  end(collectives_);
-  end(transfers_);
+  for (const auto& collective : std::exchange(collectives_, {})) end(*collective);
+  transfers_.for_each(end);
+  transfers_.clear();
   on_device_.reset();
   endpoint_.device_queue().fail(*this);
   if (formed_) std::exchange(formed_, nullptr)->finish(*this, error);
@@ -307,6 +371,7 @@ void Group::leave() {
 void Group::fail(const Error& error, bool by_own_wish) {
   // Sending the news runs the transports, whose own trouble may lead back here.
   if (failed_ || std::exchange(is_failing_, true)) return;
+  if (by_own_wish) error_seen_ = true;
   if (board_) board_->failed(local_index()) = true;
   health_.announce(error);
   for (const auto& other : endpoint_.groups()) {
@@ -336,6 +401,7 @@ void Group::on_control(transport::PeerId peer, std::span<const std::byte> note) 
   }
   const std::optional<int> from = rank_of(peer);
   if (!from) return;
+  health_.on_heard(*from);
   try {
     if (Postbox::takes(note)) {
       postbox_->on_note(*from, note);

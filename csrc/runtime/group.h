@@ -16,6 +16,7 @@
 #include "runtime/board.h"
 #include "runtime/card.h"
 #include "runtime/health/health.h"
+#include "runtime/p2p_queue.h"
 #include "transport/shm_transport.h"
 
 namespace accl::runtime {
@@ -49,9 +50,18 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   Endpoint& endpoint() const { return endpoint_; }
   bool failed() const { return failed_; }
   std::exception_ptr error() const { return failed_ ? error_ : nullptr; }
+  // The same for the program, which then knows of the failure.
+  std::exception_ptr show_error() {
+    if (failed_) error_seen_ = true;
+    return error();
+  }
+  bool is_error_seen() const { return error_seen_; }
+  // Whether a rank is known to have died, which fails an idle group only when the program asks.
+  bool knows_of_death() const { return knows_of_death_; }
   // Waits for the driver to set `done`, and heeds Config::interrupt. Returns false after `limit`.
   bool wait(const std::atomic<bool>& done, std::optional<std::chrono::milliseconds> limit);
-  void abort(const std::string& reason);
+  // Leaves its streams blocked, unless `releases_streams`.
+  void abort(const std::string& reason, bool releases_streams = true);
   // As 'all_reduce #4 in group "dp"'.
   std::string place(std::string_view what) const;
   // The error for all ranks, when `what` could not be done on this one.
@@ -120,7 +130,19 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::uint32_t rejections() const { return rejections_; }
   std::uint32_t settled_rejections() const { return settled_rejections_; }
   // Finishes `drained` once the calls submitted so far have. If `closing`, then leaves the group.
-  void drain(std::shared_ptr<Completion> drained, bool closing);
+  void drain(std::shared_ptr<Completion> drained, std::optional<CloseOptions> closing);
+  // Whether this rank will make no more calls, though it has yet to leave.
+  bool is_closing() const;
+  // Whether anything waits for the operation. Until then a host transfer cannot be late.
+  bool is_awaited(const Operation& operation) const;
+  P2pQueue::Progress take_transfer_progress() { return transfers_.take_progress(); }
+  void note_death() { knows_of_death_ = true; }
+  // A call that the program counts on has failed, so closing must not pass over the error.
+  void note_lost_call(Lane lane) { has_lost_call_[static_cast<std::size_t>(lane)] = true; }
+  // Fails the group for a rank that has died, unless a collective or CUDA call may yet succeed.
+  void fail_if_bereft();
+  // For a failed CUDA call whose stream cannot be released.
+  [[noreturn]] void end_process(std::string_view why) const;
 
   bool advance();
   void tick(Clock::time_point now);
@@ -142,8 +164,9 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
  private:
   struct Drain {
     std::shared_ptr<Completion> completion;
-    bool closing = false;
+    std::optional<CloseOptions> closing;
     Clock::time_point started;
+    std::exception_ptr error;
   };
 
   // Runs `action`, and fails the group with whatever it throws.
@@ -153,6 +176,10 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool advance_forming();
   bool advance_calls();
   bool advance_drains();
+  void abort_now(const std::string& reason);
+  bool has_pending_calls(bool closing) const;
+  bool has_said_goodbye(Clock::duration waited) const;
+  std::exception_ptr unseen_error(CloseOptions::Occasion occasion) const;
   void end_calls(const std::exception_ptr& error);
   void leave();
 
@@ -178,7 +205,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   std::vector<std::function<void()>> early_news_;  // From ranks that formed sooner.
 
   std::deque<std::unique_ptr<Operation>> collectives_;
-  std::list<std::unique_ptr<Operation>> transfers_;
+  P2pQueue transfers_;
   std::unique_ptr<Operation> on_device_;
   std::list<Drain> drains_;
   std::array<LaneHistory, kLaneCount> history_;
@@ -193,6 +220,9 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool is_failing_ = false;
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
+  std::atomic<bool> error_seen_{false};
+  std::array<bool, kLaneCount> has_lost_call_{};
+  std::atomic<bool> knows_of_death_{false};
   std::optional<Error> unheard_on_stream_;
   bool closed_ = false;
   bool given_up_ = false;  // By abort(), close() or a shrink.

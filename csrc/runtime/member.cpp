@@ -42,7 +42,11 @@ Member::Member(std::shared_ptr<Endpoint> endpoint, std::uint64_t id, Config conf
 
 Member::~Member() {
   try {
-    close();
+    close(
+        {.occasion = CloseOptions::Occasion::kDestructor,
+         .failure = std::uncaught_exceptions() > exceptions_ ? "leaving after an exception" : ""});
+  } catch (const Error& error) {
+    log_warning(concat("the program never saw this error: ", error.what()));
   } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, which has aborted the group.
   }
   if (!endpoint_->inherited()) count_rank(endpoint_.get(), -1);
@@ -76,7 +80,7 @@ void Member::check_usable() const {
   if (closed_) {
     fail(ErrorCode::kInvalidArgument, "group \"", group_->config().name, "\" is closed");
   }
-  if (group_->failed()) std::rethrow_exception(group_->error());
+  if (group_->failed()) std::rethrow_exception(group_->show_error());
 }
 
 std::chrono::milliseconds Member::timeout_of(const CallOptions& options) const {
@@ -174,7 +178,7 @@ Work Member::run_on_host(std::unique_ptr<Operation> operation, bool async) {
   return work;
 }
 
-void Member::drain(bool closing) {
+void Member::drain(std::optional<CloseOptions> closing) {
   const auto drained = std::make_shared<Completion>(group_);
   endpoint_->engine().post([group = group_, drained, closing] { group->drain(drained, closing); },
                            true);
@@ -183,12 +187,19 @@ void Member::drain(bool closing) {
 
 void Member::synchronize() {
   check_usable();
-  drain(false);
+  drain({});
 }
 
-void Member::close() {
+void Member::close(const CloseOptions& options) {
   if (endpoint_->inherited() || closed_.exchange(true)) return;
-  drain(true);
+  drain(options);
+}
+
+std::exception_ptr Member::error() {
+  if (group_->knows_of_death() && !group_->failed() && !endpoint_->inherited()) {
+    endpoint_->run([&] { group_->fail_if_bereft(); });
+  }
+  return group_->show_error();
 }
 
 }  // namespace accl::runtime

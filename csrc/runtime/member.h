@@ -55,7 +55,8 @@ class Member {
   std::uint64_t register_buffer(const Buffer& buffer);
   void deregister_buffer(std::uint64_t id);
   void synchronize();
-  void close();
+  void close(const CloseOptions& options);
+  std::exception_ptr error();
 
   std::vector<Candidate> candidates(const collectives::Demand& demand, std::size_t block_bytes);
   std::vector<Rule> rules();
@@ -92,7 +93,7 @@ class Member {
   void settle_rejections();
   Work run_inline(std::unique_ptr<Operation> operation);
   Work run_on_host(std::unique_ptr<Operation> operation, bool async);
-  void drain(bool closing);
+  void drain(std::optional<CloseOptions> closing);
 
   struct DeviceCall;
   void prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
@@ -114,6 +115,7 @@ class Member {
   std::unique_ptr<Pacer> pacer_;
   std::uint64_t splits_ = 0;
   std::atomic<bool> closed_{false};
+  int exceptions_ = std::uncaught_exceptions();  // More at its end mean that a stack unwinds.
 
   std::mutex mutex_;
   std::vector<Rule> rules_;

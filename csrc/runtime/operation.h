@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,14 +22,6 @@ struct Request;
 }
 
 namespace accl::runtime {
-
-// False only in the build that benchmarks/watching_cost.py compares with, which neither records
-// calls nor checks that ranks agree.
-#ifdef ACCL_UNWATCHED
-inline constexpr bool kWatchesCalls = false;
-#else
-inline constexpr bool kWatchesCalls = true;
-#endif
 
 // What an operation that cannot move is waiting for.
 struct Awaited {
@@ -50,6 +43,8 @@ class Operation {
   virtual bool advance() = 0;
   // The ranks that must do more before it can finish, in any order and perhaps more than once.
   virtual std::vector<int> needed() const = 0;
+  // Those of them that have yet to post their side of one of its transfers.
+  virtual std::vector<int> unmatched() const { return {}; }
   // As "all_reduce #412".
   virtual std::string describe() const = 0;
   // Null for a transfer.
@@ -64,8 +59,17 @@ class Operation {
   // Whether one of those is known to be over.
   virtual bool has_done(const Transfer& /*transfer*/) const { return false; }
 
+  void restart_clock(Clock::time_point time) {
+    still_since = time;
+    stall.reset();
+  }
+
   bool finished = false;
   std::shared_ptr<Completion> completion;
+
+  // What the P2pQueue keeps about a host transfer, which calls `on_ready` when it can advance.
+  std::uint64_t sequence = 0;
+  std::function<void()> on_ready;
 
   // What the Journal keeps about it.
   std::uint64_t began = 0;  // In ticks.
@@ -76,7 +80,9 @@ class Operation {
   // What Health keeps about it.
   std::chrono::milliseconds timeout;
   bool moved = true;
+  bool is_new = true;  // No tick has seen it.
   std::size_t pulses_seen = 0;
+  Clock::time_point next_ping;
   bool disputed = false;  // Ranks are known to disagree about it.
   Clock::time_point still_since;
   std::unique_ptr<Stall> stall;

@@ -215,6 +215,9 @@ class Setup {
       // spare.
       blocks = std::min(blocks, (seat.gpu.multiprocessors - kSpareMultiprocessors) /
                                     std::max(1, seat.ranks_in_process));
+      for (int other = 0; other < place; ++other) {
+        arguments.forwards |= !topology.linked(rank_at(other), rank_at(place));
+      }
       const bool linked = topology.linked(group_.rank(), rank_at(place));
       if (!linked && place != place_) {
         access_->bases[place].reset();

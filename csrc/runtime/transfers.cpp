@@ -30,7 +30,8 @@ std::string describe_label(const transport::Label& label) {
 // What host and CUDA batches have in common.
 class Batch : public Operation {
  public:
-  Batch(Group& group, std::chrono::milliseconds limit) : Operation(limit), group_(group) {}
+  Batch(Group& group, std::chrono::milliseconds limit, transport::RequestListener* listener)
+      : Operation(limit), group_(group), listener_(listener) {}
 
   std::string describe() const override {
     if (transfers().size() != 1) return concat("a batch of ", transfers().size(), " transfers");
@@ -43,6 +44,16 @@ class Batch : public Operation {
   std::vector<int> needed() const override {
     std::vector<int> ranks;
     for_each_request([&](const Request& request) { add_needed(request, ranks); });
+    return ranks;
+  }
+
+  std::vector<int> unmatched() const override {
+    std::vector<int> ranks;
+    for_each_request([&](const Request& request) {
+      if (!request.granted && request.pulses == 0 && request.sent_bytes == 0) {
+        add_needed(request, ranks);
+      }
+    });
     return ranks;
   }
 
@@ -64,6 +75,7 @@ class Batch : public Operation {
                   : group_.request(transfer.peer, transport::Channel::kDeviceTransfer, 0);
     request.label = label_of(transfer);
     request.data = data;
+    request.listener = listener_;
     if (!sends(transfer)) {
       group_.messenger().receive(request);
     } else if (group_.has_departed(transfer.peer)) {
@@ -104,16 +116,18 @@ class Batch : public Operation {
 
  private:
   Group& group_;
+  transport::RequestListener* listener_;
 };
 
-class HostBatch final : public Batch {
+class HostBatch final : private transport::RequestListener, public Batch {
  public:
   HostBatch(Group& group, std::vector<Transfer> list, std::chrono::milliseconds limit)
-      : Batch(group, limit), transfers_(std::move(list)) {}
+      : Batch(group, limit, this),
+        transfers_(std::move(list)),
+        unsent_(std::ranges::count_if(transfers_, sends)) {}
 
   bool advance() override {
-    const bool starts = requests_.size() != transfers_.size();
-    if (starts) {
+    if (requests_.empty()) {
       requests_.resize(transfers_.size());
       for (std::size_t index = 0; index < requests_.size(); ++index) {
         const Buffer& buffer = transfers_[index].buffer;
@@ -121,33 +135,30 @@ class HostBatch final : public Batch {
              {static_cast<std::byte*>(buffer.data), buffer.bytes()});
       }
     }
-    std::size_t done = 0;
-    std::size_t landed = 0;
-    for (const Request& request : requests_) {
-      done += is_done(request) ? 1 : 0;
-      landed += request.landed_bytes;
-    }
-    finished = done == requests_.size();
-    if (finished && done == 1 && !sends(transfers_[0]))
+    has_news_ = false;
+    if (refused_ != nullptr) is_done(*refused_);
+    while (done_ < requests_.size() && is_done(requests_[done_])) ++done_;
+    finished = done_ == requests_.size();
+    if (finished && done_ == 1 && !sends(transfers_[0]))
       completion->source = source_of(requests_[0]);
-    return std::exchange(progress_, done + landed) != done + landed || starts || finished;
+    return true;
   }
 
-  Awaited awaited() const override { return first_pending(requests_); }
+  Awaited awaited() const override { return first_pending(std::span(requests_).subspan(done_)); }
 
   bool has_done(const Transfer& transfer) const override {
     return requests_[&transfer - transfers_.data()].state == Request::State::kDone;
   }
 
-  bool is_only_listening() const override {
-    for (std::size_t index = 0; index < transfers_.size(); ++index) {
-      const bool done = index < requests_.size() && requests_[index].state == Request::State::kDone;
-      if (sends(transfers_[index]) && !done) return false;
-    }
-    return true;
-  }
+  bool is_only_listening() const override { return unsent_ == 0; }
 
  private:
+  void on_end(Request& request) override {
+    if (request.state == Request::State::kRefused) refused_ = &request;
+    if (sends(transfers_[&request - requests_.data()])) --unsent_;
+    if (!std::exchange(has_news_, true)) on_ready();
+  }
+
   std::span<const Transfer> transfers() const override { return transfers_; }
 
   void for_each_request(const std::function<void(const Request&)>& visit) const override {
@@ -156,7 +167,10 @@ class HostBatch final : public Batch {
 
   std::vector<Transfer> transfers_;
   std::vector<Request> requests_;
-  std::size_t progress_ = 0;
+  std::ptrdiff_t unsent_;
+  std::size_t done_ = 0;  // The requests before the first that is not.
+  const Request* refused_ = nullptr;
+  bool has_news_ = true;
 };
 
 // Sends and receives advance apart, as their streams do, so that one of the batch's receives may
@@ -165,7 +179,7 @@ class DeviceBatch final : public Batch {
  public:
   DeviceBatch(Group& group, std::shared_ptr<const DeviceTransfers> batch,
               std::chrono::milliseconds limit)
-      : Batch(group, limit), batch_(std::move(batch)), gates_(group.endpoint().gates()) {}
+      : Batch(group, limit, nullptr), batch_(std::move(batch)), gates_(group.endpoint().gates()) {}
 
   bool advance() override {
     const std::uint32_t before = out_.count() + in_.count();

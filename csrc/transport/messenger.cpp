@@ -35,6 +35,11 @@ auto entries_of_group(Map& entries, std::uint64_t group) {
 
 std::size_t credit_for(std::size_t payload) { return payload + sizeof(Frame); }
 
+void end_request(Request& request, Request::State state) {
+  request.state = state;
+  if (request.listener != nullptr) request.listener->on_end(request);
+}
+
 [[noreturn]] void fail_protocol(const char* what) { fail(ErrorCode::kPeerLost, "sent ", what); }
 
 }  // namespace
@@ -57,6 +62,7 @@ class Messenger::Peer final : public LinkListener {
   }
 
   void send(Request& request) {
+    abandoned = false;
     Frame frame{.channel = request.channel,
                 .group = request.group,
                 .tag = request.tag,
@@ -67,7 +73,7 @@ class Messenger::Peer final : public LinkListener {
       spent += cost;
       traffic_.sent_bytes += request.data.size();
       link_->post(frame, request.data);
-      request.state = Request::State::kDone;
+      end_request(request, Request::State::kDone);
       return;
     }
     frame.kind = FrameKind::kOffer;
@@ -136,7 +142,7 @@ class Messenger::Peer final : public LinkListener {
         if (const auto offer = offered_.extract(frame.message)) {
           link_->retire(frame.message);
           traffic_.sent_bytes += offer.mapped()->data.size();
-          offer.mapped()->state = Request::State::kDone;
+          end_request(*offer.mapped(), Request::State::kDone);
         }
         return;
       case FrameKind::kPulse:
@@ -180,11 +186,12 @@ class Messenger::Peer final : public LinkListener {
     traffic_.received_bytes += bytes;
     landing.request->landed_bytes += bytes;
     if (landing.missing != 0) return;
-    landing.request->state = Request::State::kDone;
+    end_request(*landing.request, Request::State::kDone);
     granted_.erase(message);
     link_->post({.kind = FrameKind::kAck, .message = message}, {});
   }
 
+  bool abandoned = false;
   int idle_ticks = kIdleTicksToRest;  // At that count it rests.
 
  private:
@@ -312,6 +319,7 @@ void Messenger::receive(Request& request) {
 }
 
 void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte> payload) {
+  peer.abandoned = false;
   const auto group = groups_.find(frame.group);
   if (group == groups_.end()) {
     if (frame.kind == FrameKind::kEager) peer.repay(frame);
@@ -357,10 +365,10 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
   request.sent_label = frame.label;
   if (request.sent_bytes != request.data.size() ||
       (frame.label != request.label && !request.takes_any_label)) {
-    request.state = Request::State::kRefused;
+    end_request(request, Request::State::kRefused);
   } else if (eager) {
     copy_bytes(request.data.data(), payload.data(), payload.size());
-    request.state = Request::State::kDone;
+    end_request(request, Request::State::kDone);
   } else if (peer != nullptr) {
     peer->grant(request, frame.message);
   }
@@ -416,15 +424,27 @@ Attention Messenger::attention() const {
   return most;
 }
 
+void Messenger::abandon(PeerId peer) {
+  if (Peer* found = find(peer)) found->abandoned = true;
+}
+
+void Messenger::abandon_undelivered() {
+  for (const auto& [id, peer] : peers_) peer->abandoned |= !peer->link().delivered();
+}
+
+bool Messenger::flushed(PeerId peer) const {
+  const Peer* found = find(peer);
+  return found == nullptr || found->abandoned || found->link().flushed();
+}
+
 bool Messenger::flushed() const {
-  return std::ranges::all_of(peers_,
-                             [](const auto& entry) { return entry.second->link().flushed(); });
+  return std::ranges::all_of(peers_, [&](const auto& entry) { return flushed(entry.first); });
 }
 
 // Asking a link may have it ask its peer, so all are asked at once.
 bool Messenger::delivered() const {
   bool all = true;
-  for (const auto& [id, peer] : peers_) all &= peer->link().delivered();
+  for (const auto& [id, peer] : peers_) all &= peer->abandoned || peer->link().delivered();
   return all;
 }
 

@@ -16,6 +16,15 @@
 
 namespace accl::transport {
 
+struct Request;
+
+class RequestListener {
+ public:
+  virtual ~RequestListener() = default;
+  // The request is done or refused. It must not call the Messenger.
+  virtual void on_end(Request& request) = 0;
+};
+
 // One message, from the side of its sender or its receiver. The Messenger refers to it until it is
 // done or its group is dropped.
 struct Request {
@@ -36,6 +45,7 @@ struct Request {
   // connections.
   bool in_bulk = false;
   std::span<std::byte> data;
+  RequestListener* listener = nullptr;  // Spares the owner of many requests a look at each.
 
   State state = State::kIdle;
   bool granted = false;  // A send whose link has been shown `data`. Until then, that may move.
@@ -96,13 +106,19 @@ class Messenger {
   // until they are next used. So one survey or gather does not slow all of a rank's later calls.
   void tick();
   Attention attention() const;
+  // The peer has stopped reading, so flushed() and delivered() overlook it until it is next heard
+  // from or sent a message.
+  void abandon(PeerId peer);
   // As the links' methods of these names.
+  bool flushed(PeerId peer) const;
   bool flushed() const;
   bool delivered() const;
   std::string obstacle(PeerId peer) const;
   bool reaches_gpu(PeerId peer) const;
   // Outlasts the peer's link, for as long as any group is open.
   Traffic traffic(PeerId peer) const;
+  // Abandons every peer for which delivered() is false.
+  void abandon_undelivered();
   std::size_t open_groups() const { return groups_.size(); }
 
  private:

@@ -55,8 +55,6 @@ Config Comm::config() const {
                 // No call is there to return the error, and the program may never poll for it.
                 if (on_stream) warn(error.what());
               },
-          // Programs take a stream that has finished for success.
-          .holds_streams = true,
           .on_held = [outcome = outcome_] { end_process_unless_told(*outcome); }};
 }
 
@@ -160,8 +158,8 @@ void Comm::close() {
   if (stage_ != Stage::kFormed) return;
   try {
     core_->close();
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kAborted) throw;  // Otherwise patience has run out.
+  } catch (const Error&) {
+    if (!aborted_ && Clock::now() < deadline_->load()) throw;
   }
 }
 

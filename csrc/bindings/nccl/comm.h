@@ -67,7 +67,7 @@ class Comm {
   // Calls run in order, so the latest CUDA call tells whether any is pending.
   void note_cuda_call(Work work);
   bool has_pending_cuda_call();
-  bool has_failed() const { return stage_ == Stage::kFormed && core_->error() != nullptr; }
+  bool has_failed() const { return stage_ == Stage::kFormed && core_->failed(); }
 
   // Takes the place of a collective that this rank will not make, so that the others get an error.
   void reject(Collective collective, const std::exception_ptr& cause) noexcept;

@@ -61,9 +61,16 @@ Result ncclCommDestroy(Handle comm) {
     const std::shared_ptr<Comm> found = handles::find(comm);
     found->check_idle();
     return group::submit({Chore{.comm = found, .run = [comm, found] {
-                                  found->close();
+                                  // It is gone even if it reports a call that failed unseen.
+                                  std::exception_ptr unseen;
+                                  try {
+                                    found->close();
+                                  } catch (const Error&) {
+                                    unseen = std::current_exception();
+                                  }
                                   handles::remove(comm);
                                   handles::dispose(found, true);
+                                  if (unseen) std::rethrow_exception(unseen);
                                 }}});
   });
 }

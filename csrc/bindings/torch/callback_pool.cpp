@@ -24,7 +24,7 @@ CallbackPool& CallbackPool::instance() {
   return *pool;
 }
 
-void CallbackPool::run_after(const std::vector<Work>& works, Task task) {
+void CallbackPool::run_after(const std::vector<Work>& works, Task task, bool waits) {
   {
     const std::lock_guard lock(mutex_);
     if (idle_ == 0 && !stopped_) add_thread();
@@ -38,7 +38,7 @@ void CallbackPool::run_after(const std::vector<Work>& works, Task task) {
     // The task is moved out, so the thread that drops the countdown destroys nothing of torch's.
     if (--countdown->left == 0) push(std::exchange(countdown->task, nullptr), nested);
   };
-  for (const Work& work : works) work.then(count);
+  for (const Work& work : works) work.then(count, waits);
   count(nullptr);
 }
 

@@ -26,7 +26,8 @@ class CallbackPool {
   static CallbackPool& instance();
 
   // Runs `task`, and destroys it, on one of the pool's threads once all of `works` are done.
-  void run_after(const std::vector<Work>& works, Task task);
+  // `waits` is as in Work::then.
+  void run_after(const std::vector<Work>& works, Task task, bool waits = true);
 
   // Lets queued tasks finish, for up to `limit`, and starts none after that. A thread that asks
   // for the GIL while the interpreter shuts down is killed, and takes the process with it.

@@ -50,7 +50,8 @@ CudaFailure cuda_failure_from_environment() {
   }
   // Of torch's four modes, 1 and 3 end the process.
   const std::string mode = torch_variable("ASYNC_ERROR_HANDLING");
-  return mode == "0" || mode == "2" ? CudaFailure::kRaiseLater : CudaFailure::kEndProcess;
+  if (mode == "0") return CudaFailure::kHoldStream;
+  return mode == "2" ? CudaFailure::kRaiseLater : CudaFailure::kEndProcess;
 }
 
 Config GroupConfig::for_core() const {
@@ -59,7 +60,10 @@ Config GroupConfig::for_core() const {
                 .interrupt = interrupt,
                 .on_failure = {},
                 .machine = machine};
+  config.holds_streams =
+      cuda_failure == CudaFailure::kEndProcess || cuda_failure == CudaFailure::kHoldStream;
   if (cuda_failure == CudaFailure::kEndProcess) config.on_failure = end_process_if_on_stream;
+  if (cuda_failure == CudaFailure::kHoldStream) config.on_held = [] {};  // However long it takes.
   return config;
 }
 
@@ -86,7 +90,15 @@ void Group::close_all(const std::optional<std::string>& failure) {
   if (failure) {
     for (const auto& group : groups) group->communicator_.abort(*failure);
   }
-  for (const auto& group : groups) group->communicator_.close();
+  for (const auto& group : groups) group->close({.occasion = CloseOptions::Occasion::kExit});
+}
+
+void Group::close(const CloseOptions& options) {
+  try {
+    communicator_.close(options);
+  } catch (const Error&) {
+    if (has_cuda_calls_) throw;
+  }
 }
 
 std::optional<std::chrono::milliseconds> Group::timeout_for(
@@ -105,6 +117,7 @@ c10::Stream Group::side_stream(c10::Device device) {
 }
 
 void Group::note_cuda_call(const Work& work) {
+  has_cuda_calls_ = true;
   // A captured call is done from the start, and must not hide an eager one that is not.
   if (work.done()) return;
   const std::lock_guard lock(mutex_);

@@ -19,6 +19,7 @@ namespace accl::torch_adapter {
 // What becomes of a failed CUDA call, whose output is garbage that later kernels would read.
 enum class CudaFailure : std::uint8_t {
   kEndProcess,
+  kHoldStream,   // Its stream stays blocked until the program aborts the group.
   kRaiseLater,   // From the next call, or a wait that comes late enough.
   kRaiseInWait,  // Every wait blocks the thread, so it sees the call's outcome.
 };
@@ -46,6 +47,9 @@ class Group {
   // Closes this process's groups; with a `failure`, aborts them first instead of finishing calls.
   static void close_all(const std::optional<std::string>& failure);
 
+  // As with Gloo, a failed host call that nobody waited for is no error here.
+  void close(const CloseOptions& options);
+
   Communicator& communicator() { return communicator_; }
   const GroupConfig& config() const { return config_; }
 
@@ -70,6 +74,7 @@ class Group {
   const GroupConfig config_;
   std::atomic<std::chrono::milliseconds> timeout_{};
 
+  std::atomic<bool> has_cuda_calls_ = false;
   std::mutex mutex_;
   std::vector<c10::Stream> side_streams_;
   Work last_cuda_call_;  // CUDA calls run in one order, so it stands for all of them.

@@ -52,13 +52,15 @@ struct Config {
   // `on_stream` says whether CUDA calls were pending, or are captured in a live graph. If not,
   // and a CUDA call that was being made at that moment then arrives, it is called a second time.
   std::function<void(const Error& error, bool on_stream)> on_failure;
-  // Keeps the stream of a failed CUDA call blocked until this rank calls abort() or close(), for
-  // programs that take a stream that has finished for success.
-  bool holds_streams = false;
+  // Keeps the stream of a failed CUDA call blocked until this rank calls abort(), shrink() or
+  // close(), so that no later work reads the call's output. A stream that stays blocked ends the
+  // process: after 10 s, or after a minute if the program has been given the error. Turn this off
+  // only in a program that checks for errors before it uses a result.
+  bool holds_streams = true;
   // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what the driver can tell.
   std::string machine;
-  // With `holds_streams`: called, as `on_failure` is, once a failed call has blocked its stream for
-  // the timeout, or for ten minutes if that is unlimited.
+  // Takes the place of ending the process. Called, as `on_failure` is, once a failed call has
+  // blocked its stream for the timeout, or for ten minutes if that is unlimited.
   std::function<void()> on_held;
 };
 
@@ -80,6 +82,18 @@ struct ShrinkOptions {
   // Without a list: how long a rank may be silent before it counts as lost.
   std::chrono::milliseconds patience = std::chrono::seconds(5);
   std::optional<Config> config = std::nullopt;  // By default, the old group's.
+};
+
+struct CloseOptions {
+  // A program that did not ask to close cannot catch an error. If a CUDA call has failed unseen,
+  // the process then ends with status 1. At exit, peers also learn that the process's other groups
+  // will make no more calls.
+  enum class Occasion : std::uint8_t { kCall, kDestructor, kExit };
+
+  Occasion occasion = Occasion::kCall;
+  // The error with which the program is leaving, if there is one. Pending calls are then aborted,
+  // since their peers may never match them.
+  std::string failure;
 };
 
 // One block for each rank: either a buffer for each, or a single buffer of equal blocks.
@@ -117,7 +131,7 @@ class ACCL_API Communicator {
   Communicator& operator=(Communicator&& other) noexcept;
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  ~Communicator();  // Calls close().
+  ~Communicator();  // Closes the group, and prints what close() would throw.
 
   int rank() const;
   int size() const;
@@ -194,15 +208,18 @@ class ACCL_API Communicator {
 
   // Blocks until every call made so far, CUDA ones too, has completed; throws the group's error.
   void synchronize();
-  // Null while the group is sound.
+  // Null while the group is sound. An idle group fails now if one of its ranks has died.
   std::exception_ptr error() const;
+  // Whether it has failed. Unlike error(), it does not count as having seen the error.
+  bool failed() const;
   // That error's Error::ranks().
   std::vector<int> ranks_at_fault() const;
   // Fails the group on all ranks and ends every wait. May be called from any thread.
   void abort(const std::string& reason = {});
   // Finishes this rank's pending collectives and sends, cancels its host receives, and leaves. It
-  // does not wait for other ranks to close. Later calls are errors.
-  void close();
+  // does not wait for other ranks to close. Later calls are errors. Once it has left, it throws the
+  // error of a failed collective, send or CUDA call, unless the program has already been given it.
+  void close(const CloseOptions& options = {});
 
  private:
   Communicator(std::unique_ptr<runtime::Member> member, std::vector<int> parent_ranks);

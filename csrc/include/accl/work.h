@@ -24,7 +24,10 @@ class ACCL_API Work {
   explicit Work(std::shared_ptr<runtime::Completion> completion);
 
   bool done() const;
-  // Blocks until the call completes, and throws its error.
+  // Whether error() would give one. Unlike that, it does not count as having seen the error.
+  bool failed() const;
+  // Blocks until the call completes, and throws its error. A host transfer can time out only while
+  // something waits for it.
   void wait() const;
   // As wait(), but returns false after `limit`, leaving the call running.
   bool wait_for(std::chrono::milliseconds limit) const;
@@ -35,8 +38,8 @@ class ACCL_API Work {
 
   // Runs `callback` with error() on completion: here if done(), otherwise on the thread that is
   // moving data. It must not block, throw, call CUDA or ACCL, or own the last reference to a
-  // Communicator: hand such work to another thread.
-  void then(std::function<void(std::exception_ptr)> callback) const;
+  // Communicator: hand such work to another thread. It counts as a wait, unless `waits` is false.
+  void then(std::function<void(std::exception_ptr)> callback, bool waits = true) const;
 
  private:
   std::shared_ptr<runtime::Completion> completion_;

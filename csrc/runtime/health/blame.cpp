@@ -80,10 +80,25 @@ Error Blame::follow(const Finding& cause, const Error& consequence) {
 }
 
 void Blame::share_loss(int rank) {
-  if (std::exchange(has_shared_loss_, true)) return;
   Finding fall = describe_fall(rank);
   fall.kind = Finding::Kind::kLost;
-  tell(fall, false);
+  if (!std::exchange(has_shared_loss_, true)) tell(fall, false);
+  if (!group_.may_have_closed(rank)) share_death(fall);
+}
+
+// Each rank passes it on once, so it reaches those that had no link to the dead one.
+void Blame::share_death(const Finding& death) {
+  if (death_) return;
+  death_ = death;
+  group_.note_death();
+  WireWriter note = start_note(Note::kDeath);
+  write_finding(note, death);
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != group_.rank() && !group_.has_departed(rank) &&
+        group_.messenger().knows(group_.card(rank).endpoint)) {
+      group_.send_note(rank, note);
+    }
+  }
 }
 
 void Blame::tell(const Finding& trouble, bool may_connect) const {
@@ -136,7 +151,9 @@ bool Blame::fell_before(int rank, int other) const {
 Finding Blame::describe_fall(int rank) const {
   Finding trouble = trouble_of(rank);
   if (trouble.kind == Finding::Kind::kLost) return trouble;
-  return {.text = concat(group_.describe(rank), " ", group_.departures().at(rank).what(),
+  const Departure departure =
+      group_.has_departed(rank) ? group_.departures().at(rank) : Departure();
+  return {.text = concat(group_.describe(rank), " ", departure.what(),
                          trouble.text.empty() ? "" : ", after this error: ", trouble.text),
           .ranks = trouble.ranks.empty() ? std::vector{rank} : trouble.ranks,
           .origins = trouble.origins};

@@ -44,6 +44,11 @@ class Blame {
   // What became of the first rank to go, of those that went before `time`.
   std::optional<Finding> find_first_gone(Clock::time_point time) const;
 
+  // The first rank that is known to have died, if one is.
+  const std::optional<Finding>& death() const { return death_; }
+  void share_death(const Finding& death);
+  // For a rank that has gone, or is closing the group.
+  Finding describe_fall(int rank) const;
   // What this rank is doing instead of the call that others wait for. No text if nothing is known.
   Finding own_hindrance() const;
 
@@ -59,7 +64,6 @@ class Blame {
   void tell(const Finding& trouble, bool may_connect) const;
   std::uint64_t calls_begun() const;
   bool fell_before(int rank, int other) const;
-  Finding describe_fall(int rank) const;
   // Gives `finding` the ranks that another group blames, by their numbers in this one.
   void carry_over(Finding& finding, const Group& other, std::span<const int> ranks,
                   const Origins& origins) const;
@@ -68,6 +72,7 @@ class Blame {
   std::map<int, Trouble> troubles_;
   Origins origins_{};
   bool has_shared_loss_ = false;
+  std::optional<Finding> death_;
 };
 
 }  // namespace accl::runtime

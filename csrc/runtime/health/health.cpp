@@ -15,6 +15,8 @@ using std::chrono::milliseconds;
 
 constexpr int kRelay = 0;  // Passes the news of a failure on to all.
 constexpr auto kPingAfter = milliseconds(300);
+constexpr auto kPongTime = milliseconds(500);
+constexpr std::size_t kMostUnreachable = 256;  // So that the list fits in a note.
 constexpr auto kAskAfter = milliseconds(1000);
 // For a chain of waits to be followed to its end, even past a surveyor that is frozen.
 constexpr auto kTracingTime = milliseconds(8000);
@@ -48,13 +50,24 @@ void Health::repeat_failure(int from, std::span<const std::byte> note) {
 void Health::tick(Clock::time_point now) {
   // If this process was itself stopped, its peers are not to blame for the time that passed.
   const bool was_stopped = now - std::exchange(last_tick_, now) > kLongestTick;
-  if (was_stopped) surveys_.start_over();
+  if (was_stopped) {
+    surveys_.start_over();
+    unanswered_.clear();
+  }
+  P2pQueue::Progress transfers = group_.take_transfer_progress();
+  if (transfers.has_bulk) data_moved_at_ = now;
   group_.for_each_running([&](Operation& operation) {
     const std::size_t pulses = operation.pulses();
     operation.moved |= std::exchange(operation.pulses_seen, pulses) != pulses;
-    if (std::exchange(operation.moved, false) || was_stopped) {
-      operation.still_since = now;
-      operation.stall.reset();
+    // Short calls do not count as data that moves, or a heartbeat would keep a hung job alive.
+    if (!std::exchange(operation.is_new, false) && operation.moved) {
+      data_moved_at_ = now;
+      if (operation.sequence != 0)
+        transfers.earliest = std::min(transfers.earliest, operation.sequence);
+    }
+    const bool waits_its_turn = operation.sequence > transfers.earliest;
+    if (std::exchange(operation.moved, false) || waits_its_turn || was_stopped) {
+      operation.restart_clock(now);
     } else {
       watch(operation, now);
     }
@@ -68,9 +81,16 @@ void Health::watch(Operation& operation, Clock::time_point now) {
   if (const std::optional<Finding> lost = blame_.find_lost(operation, now)) {
     blame_.fail_with(*lost, ErrorCode::kPeerLost, concat(where(), ": ", lost->text));
   }
+  if (!group_.is_awaited(operation)) {
+    if (operation.next_ping == Clock::time_point()) ping(operation, now, {});
+    operation.restart_clock(now);
+    return;
+  }
   const Clock::time_point since = operation.still_since;
   const Clock::duration waited = now - since;
-  if (waited >= kPingAfter) ping(operation);
+  if (waited >= kPingAfter && now >= operation.next_ping) {
+    ping(operation, now, std::min<Clock::duration>(waited, operation.timeout) / 4);
+  }
   if (!operation.disputed && waited < std::min(kAskAfter, operation.timeout / 4)) return;
   if (!operation.stall) {
     operation.stall = std::make_unique<Stall>(
@@ -95,10 +115,20 @@ void Health::watch(Operation& operation, Clock::time_point now) {
                      concat(where(), ": rank ", group_.rank(), " timed out after ",
                             to_seconds(limit), " s: ", explain(operation)));
   } else if (now >= due) {
-    log_warning(concat(where(), ": rank ", group_.rank(), " is still waiting after ",
-                       to_seconds(stall.next_warning), " s: ", explain(operation)));
+    warn(operation, now);
     stall.next_warning *= 2;
   }
+}
+
+// Thousands of transfers may wait for one reason.
+void Health::warn(const Operation& operation, Clock::time_point now) {
+  const Clock::duration waited = operation.stall->next_warning;
+  if (operation.call() == nullptr) {
+    if (now - transfer_warned_at_ < waited / 4) return;
+    transfer_warned_at_ = now;
+  }
+  log_warning(concat(group_.describe(operation), ": rank ", group_.rank(),
+                     " is still waiting after ", to_seconds(waited), " s: ", explain(operation)));
 }
 
 std::string Health::explain(const Operation& operation) const {
@@ -124,12 +154,26 @@ std::string Health::explain(const Operation& operation) const {
 }
 
 // A rank that leaves tells only those that are connected to it, and so does a death. Any note
-// makes the connection, and gets an answer if the rank has already left, so once is enough.
-void Health::ping(const Operation& operation) {
+// makes the connection, and gets an answer if the rank has already left. Later pings find a link
+// that has broken between two ranks which both still answer a survey.
+void Health::ping(Operation& operation, Clock::time_point now, Clock::duration pause) {
+  operation.next_ping = now + pause;
   for (const int rank : awaited_by(operation)) {
     if (group_.is_local(rank) || group_.has_departed(rank)) continue;
-    if (pinged_.insert(rank).second) group_.send_note(rank, start_note(Note::kPing));
+    if (unanswered_.emplace(rank, now).second) group_.send_note(rank, start_note(Note::kPing));
   }
+}
+
+std::vector<int> Health::unreachable() const {
+  std::vector<int> ranks;
+  for (const auto& [rank, since] : unanswered_) {
+    if (Clock::now() - since > kPongTime && ranks.size() < kMostUnreachable) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Clock::duration Health::idle_time() const {
+  return data_moved_at_ ? Clock::now() - *data_moved_at_ : Clock::duration(kNoTimeout);
 }
 
 void Health::dispute(const Operation& operation, bool on_counts) {
@@ -165,8 +209,12 @@ void Health::on_note(int from, std::span<const std::byte> note) {
     blame_.trace_to(reader.get<Origins>());
     throw reader.get_error(group_.size());
   }
-  if (kind == Note::kCount) {
+  if (kind == Note::kPing) {
+    group_.send_note(from, start_note(Note::kPong));
+  } else if (kind == Note::kCount) {
     compare_count(from, reader);
+  } else if (kind == Note::kDeath) {
+    blame_.share_death(read_finding(reader, group_.size()));
   } else if (kind == Note::kTrouble) {
     blame_.on_trouble(from, read_finding(reader, group_.size()));
   } else {

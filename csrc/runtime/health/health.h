@@ -1,6 +1,6 @@
 #pragma once
 
-#include <set>
+#include <map>
 #include <span>
 #include <string>
 
@@ -32,19 +32,29 @@ class Health {
   // Once the group has failed, gives the error to a rank whose note shows that it has not heard.
   void repeat_failure(int from, std::span<const std::byte> note);
 
+  // Any note from a rank shows that it can be reached.
+  void on_heard(int rank) { unanswered_.erase(rank); }
+  // The ranks that have left this one's pings unanswered for a while, in order.
+  std::vector<int> unreachable() const;
+  // How long ago this rank last moved the data of a long call of the group.
+  Clock::duration idle_time() const;
+
   Blame& blame() { return blame_; }
 
  private:
   void watch(Operation& operation, Clock::time_point now);
   std::string explain(const Operation& operation) const;
-  void ping(const Operation& operation);
+  void warn(const Operation& operation, Clock::time_point now);
+  void ping(Operation& operation, Clock::time_point now, Clock::duration pause);
   void compare_count(int from, WireReader& reader);
 
   Group& group_;
   Blame blame_{group_};
   Surveys surveys_{group_, blame_};
   Clock::time_point last_tick_;
-  std::set<int> pinged_;
+  std::map<int, Clock::time_point> unanswered_;  // Since the ping.
+  std::optional<Clock::time_point> data_moved_at_;
+  Clock::time_point transfer_warned_at_;
   WireWriter failure_;  // The note, once there is one.
 };
 

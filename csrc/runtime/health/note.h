@@ -17,7 +17,9 @@ enum class Note : std::uint8_t {
   kFinding,
   kCount,    // What the sender's all_to_all has for the receiver.
   kTrouble,  // Another of the sender's groups has failed.
+  kDeath,
   kPing,
+  kPong,
 };
 
 inline WireWriter start_note(Note kind) {
@@ -27,7 +29,7 @@ inline WireWriter start_note(Note kind) {
 }
 
 inline Note read_kind(WireReader& reader) {
-  return static_cast<Note>(reader.get_below(static_cast<std::size_t>(Note::kPing) + 1));
+  return static_cast<Note>(reader.get_below(static_cast<std::size_t>(Note::kPong) + 1));
 }
 
 // Short enough that a note has room for four, and for all the largest group's ranks twice.

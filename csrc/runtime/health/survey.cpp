@@ -19,9 +19,15 @@ constexpr int kMostIdleProbes = 64;
 // What each rank adds to a survey's work, generously.
 constexpr auto kTimePerRank = std::chrono::microseconds(200);
 
-void record_finding(Operation& operation, Finding finding, Clock::time_point time) {
+// `idle_time` is how long before `time` any rank last moved the group's data.
+void record_finding(Operation& operation, Finding finding, Clock::time_point time,
+                    Clock::duration idle_time) {
   if (!operation.stall || time <= std::max(operation.still_since, operation.stall->found_at))
     return;
+  if (finding.kind != Finding::Kind::kSilent && idle_time < time - operation.still_since) {
+    operation.restart_clock(time - idle_time);
+    return;
+  }
   Stall& stall = *operation.stall;
   stall.found_at = time;
   if (finding.kind != Finding::Kind::kSilent) stall.heard_at = time;
@@ -143,11 +149,16 @@ void Surveys::answer_askers() {
   }
   // No rank ends a call that another has yet to make, so one that has gone will be missed.
   const std::optional<Finding> gone = blame_.find_first_gone(of_group_.started - Blame::kDelay);
-  const std::optional<std::string> not_made = find_call_not_made(group_, statuses);
-  if (gone && not_made) {
-    blame_.fail_with(*gone, ErrorCode::kPeerLost, concat(*not_made, ": ", gone->text));
+  if (const std::optional<MissedCall> missed = find_call_not_made(group_, statuses)) {
+    const auto closing =
+        std::ranges::find_if(missed->ranks, [&](int rank) { return statuses.at(rank).is_closing; });
+    if (gone || closing != missed->ranks.end()) {
+      const Finding fall = gone ? *gone : blame_.describe_fall(*closing);
+      blame_.fail_with(fall, ErrorCode::kPeerLost, concat(missed->call, ": ", fall.text));
+    }
   }
   WireWriter findings;
+  findings.put(idle_time_of(statuses).count());
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     write_finding(findings, find_laggards(group_, statuses, lane));
   }
@@ -156,16 +167,43 @@ void Surveys::answer_askers() {
   }
 }
 
+// A closing rank has posted all that it ever will, and its notes came before its answer.
+void Surveys::fail_if_never_matched(const Operation& operation) const {
+  if (of_peers_.started <= operation.still_since) return;
+  const auto is_closing = [&](int rank) {
+    const auto answer = of_peers_.statuses.find(rank);
+    return rank != group_.rank() && answer != of_peers_.statuses.end() &&
+           answer->second.is_closing && in(answer->second, Lane::kDevice).expected == 0;
+  };
+  const std::vector<int> unmatched = operation.unmatched();
+  std::optional<int> lost;
+  if (const auto found = std::ranges::find_if(unmatched, is_closing); found != unmatched.end()) {
+    lost = *found;
+  } else if (operation.needed().empty()) {  // A receive from any rank.
+    for (int rank = group_.size() - 1; rank >= 0; --rank) {
+      if (rank == group_.rank()) continue;
+      if (!group_.has_departed(rank) && !is_closing(rank)) return;
+      lost = rank;
+    }
+  }
+  if (!lost) return;
+  const Finding fall = blame_.describe_fall(*lost);
+  blame_.fail_with(fall, ErrorCode::kPeerLost, concat(group_.describe(operation), ": ", fall.text));
+}
+
 void Surveys::explain_transfers() {
   of_peers_.number = 0;
+  const Clock::duration idle_time =
+      std::min(idle_time_of(of_peers_.statuses), group_.health().idle_time());
   group_.for_each_running([&](Operation& operation) {
     if (operation.call() != nullptr || !operation.stall) return;
     const std::vector<int> awaited = awaited_by(operation);
     if (!std::ranges::includes(of_peers_.ranks, awaited)) return;
+    fail_if_never_matched(operation);
     record_finding(operation,
                    awaited.empty() ? find_any_sender(group_, of_peers_.statuses, of_peers_.ranks)
                                    : find_unmatched(group_, of_peers_.statuses, awaited),
-                   of_peers_.started);
+                   of_peers_.started, idle_time);
   });
 }
 
@@ -180,7 +218,10 @@ void Surveys::tick(Clock::time_point now) {
 }
 
 Status Surveys::own_status() const {
-  Status status{.hindrance = blame_.own_hindrance()};
+  Status status{.hindrance = blame_.own_hindrance(),
+                .idle_time = group_.health().idle_time(),
+                .unreachable = group_.health().unreachable(),
+                .is_closing = group_.is_closing()};
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     const Operation* operation = group_.running(lane);
     const Call* call = operation != nullptr ? operation->call() : nullptr;
@@ -203,12 +244,13 @@ void Surveys::on_status(int from, WireReader& reader) {
 
 void Surveys::on_finding(WireReader& reader) {
   const Clock::time_point time{Clock::duration(reader.get<Clock::rep>())};
+  const Clock::duration idle_time(reader.get<Clock::rep>());
   if (asked_ && time >= *asked_) asked_.reset();
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     Finding finding = read_finding(reader, group_.size());
     Operation* operation = group_.running(lane);
     if (operation == nullptr || operation->call() == nullptr) continue;
-    record_finding(*operation, std::move(finding), time);
+    record_finding(*operation, std::move(finding), time, idle_time);
   }
 }
 

@@ -47,6 +47,7 @@ class Surveys {
   void open_for_askers();
   void answer_askers();
   void explain_transfers();
+  void fail_if_never_matched(const Operation& operation) const;
   void on_status(int from, WireReader& reader);
   void on_finding(WireReader& reader);
   Status own_status() const;

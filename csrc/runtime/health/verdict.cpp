@@ -160,12 +160,23 @@ Finding read_finding(WireReader& reader, int size) {
 }
 
 Status Status::read(WireReader& reader, int size) {
-  return {reader.get<std::array<LaneStatus, kLaneCount>>(), reader.get_text(),
-          read_finding(reader, size)};
+  return {reader.get<std::array<LaneStatus, kLaneCount>>(),
+          reader.get_text(),
+          read_finding(reader, size),
+          Clock::duration(reader.get<Clock::rep>()),
+          reader.get_ranks(size),
+          reader.get<std::uint8_t>() != 0};
 }
 
 void Status::write(WireWriter& writer) const {
   write_finding(writer.put(lanes).put_text(rejection), hindrance);
+  writer.put(idle_time.count()).put_ranks(unreachable).put(static_cast<std::uint8_t>(is_closing));
+}
+
+Clock::duration idle_time_of(const Statuses& statuses) {
+  Clock::duration least = kNoTimeout;
+  for (const auto& [rank, status] : statuses) least = std::min(least, status.idle_time);
+  return least;
 }
 
 std::optional<Finding> find_mismatch(const Group& group, const Statuses& statuses) {

@@ -28,6 +28,10 @@ struct Status {
   std::array<LaneStatus, kLaneCount> lanes;
   std::string rejection;
   Finding hindrance;  // See Blame::own_hindrance.
+  // See the methods of Health and Group with these names.
+  Clock::duration idle_time{};
+  std::vector<int> unreachable;
+  bool is_closing = false;
 
   static Status read(WireReader& reader, int size);
   void write(WireWriter& writer) const;
@@ -41,8 +45,14 @@ using Statuses = std::map<int, Status>;  // By rank, of those that answered.
 
 std::optional<Finding> find_mismatch(const Group& group, const Statuses& statuses);
 
-// A collective that some rank runs, and another is yet to make.
-std::optional<std::string> find_call_not_made(const Group& group, const Statuses& statuses);
+// A collective that some rank runs, and the ranks that are yet to make it.
+struct MissedCall {
+  std::string call;
+  std::vector<int> ranks;
+};
+std::optional<MissedCall> find_call_not_made(const Group& group, const Statuses& statuses);
+// The least of the ranks' idle times.
+Clock::duration idle_time_of(const Statuses& statuses);
 
 // Who holds up a lane's collective.
 Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane);

@@ -92,6 +92,20 @@ class Suspects {
   const Finding* chain_ = nullptr;
 };
 
+// Two ranks that both answer the survey, though one gets no answer from the other.
+std::optional<Finding> find_broken_pair(const Group& group, const Statuses& statuses) {
+  for (const auto& [rank, status] : statuses) {
+    for (const int other : status.unreachable) {
+      if (!statuses.contains(other)) continue;
+      const auto [low, high] = std::minmax(rank, other);
+      const std::string text = concat(group.describe(low), " and ", group.describe(high),
+                                      " cannot reach each other; check the network");
+      return Finding{text, {low, high}, Finding::Kind::kBehind, text};
+    }
+  }
+  return {};
+}
+
 // Ranks that have gone on to later calls wait for this one too. Null if none is running.
 const LaneStatus* oldest_running(const Statuses& statuses, Lane lane) {
   const LaneStatus* oldest = nullptr;
@@ -111,16 +125,18 @@ std::vector<int> awaited_by(const Operation& operation) {
   return awaited;
 }
 
-std::optional<std::string> find_call_not_made(const Group& group, const Statuses& statuses) {
+std::optional<MissedCall> find_call_not_made(const Group& group, const Statuses& statuses) {
   for (const Lane lane : {Lane::kHost, Lane::kDevice}) {
     const LaneStatus* call = oldest_running(statuses, lane);
-    // A kernel may have run a call that its CPU still expects.
-    const auto has_not_made = [&](const Status& status) {
-      return in(status, lane).number < call->number && in(status, lane).expected == 0;
-    };
-    if (call != nullptr && std::ranges::any_of(std::views::values(statuses), has_not_made)) {
-      return group.place(describe_call(call->signature, lane, call->number));
+    if (call == nullptr) continue;
+    MissedCall missed{group.place(describe_call(call->signature, lane, call->number))};
+    for (const auto& [rank, status] : statuses) {
+      // A kernel may have run a call that its CPU still expects.
+      if (in(status, lane).number < call->number && in(status, lane).expected == 0) {
+        missed.ranks.push_back(rank);
+      }
     }
+    if (!missed.ranks.empty()) return missed;
   }
   return {};
 }
@@ -140,8 +156,11 @@ Finding find_laggards(const Group& group, const Statuses& statuses, Lane lane) {
                " (last operation: ",
                last.number == 0 ? "none" : describe_call(last.signature, lane, last.number), ")"));
   }
-  return suspects.finding(concat("every rank has made the call, but no data moves",
-                                 group.topology().host_count() > 1 ? "; check the network" : ""));
+  Finding finding =
+      suspects.finding(concat("every rank has made the call, but no data moves",
+                              group.topology().host_count() > 1 ? "; check the network" : ""));
+  if (finding.kind != Finding::Kind::kNobody) return finding;
+  return find_broken_pair(group, statuses).value_or(finding);
 }
 
 Finding find_unmatched(const Group& group, const Statuses& statuses,

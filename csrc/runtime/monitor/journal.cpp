@@ -52,12 +52,9 @@ void Journal::open() {
   if (TraceFile* trace = monitor_.trace()) stages_ = std::make_unique<Stages>(*trace, group_, key_);
 }
 
-void Journal::begin(Operation& operation) {
-  if (kWatchesCalls) operation.began = read_ticks();
-}
+void Journal::begin(Operation& operation) { operation.began = read_ticks(); }
 
 bool Journal::advance(Operation& operation) {
-  if (!kWatchesCalls) return operation.advance();
   if (operation.began == 0) begin(operation);
   const Call* call = operation.call();
   if (call != nullptr) waits(call->lane()).before_pass();
@@ -114,7 +111,6 @@ void Journal::fill(RecordedCall& call, const Operation& operation, const Transfe
 }
 
 void Journal::enter(const Operation& operation, CallState state) {
-  if (!kWatchesCalls) return;
   const Ticks now = read_ticks();
   if (operation.call() != nullptr) {
     RecordedCall& call = record_.append();

@@ -93,9 +93,49 @@ bool Election::choose_ballot() {
   return std::exchange(ballot_, ballot) != ballot;
 }
 
+Bid Election::own_bid() const {
+  const std::vector<int> mute = group_.health().unreachable();
+  Bid bid{rules_.motion, ballot_, *card_};
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const Fate fate = fate_of(rank);
+    if (fate == Fate::kGone || fate == Fate::kSilent || std::ranges::binary_search(mute, rank)) {
+      bid.unreachable.push_back(rank);
+    }
+  }
+  return bid;
+}
+
+// Those of `members` that must go, so that the rest can all reach each other: the host that most
+// ranks have lost, and so on. This rank's own host stays.
+std::vector<int> Election::find_cut_off(std::vector<int> members) const {
+  const plan::Topology& topology = group_.topology();
+  const std::vector<int> own = own_bid().unreachable;
+  std::vector<int> cut_off;
+  for (;;) {
+    std::map<int, int, std::greater<>> reports;  // By host. The last loses a tie.
+    for (const int rank : members) {
+      for (const int other : rank == group_.rank() ? own : heard(rank).bid->unreachable) {
+        const int host = topology.host_of(group_.is_local(other) ? rank : other);
+        if (topology.host_of(rank) != topology.host_of(other) &&
+            std::ranges::binary_search(members, other)) {
+          ++reports[host];
+        }
+      }
+    }
+    if (reports.empty()) return cut_off;
+    const int worst = std::ranges::max_element(reports, {}, [](const auto& entry) {
+                        return entry.second;
+                      })->first;
+    std::erase_if(members, [&](int rank) {
+      if (topology.host_of(rank) == worst) cut_off.push_back(rank);
+      return topology.host_of(rank) == worst;
+    });
+  }
+}
+
 void Election::bid(const Card& card) {
   card_ = card;
-  postbox_.bid({rules_.motion, ballot_, card});
+  postbox_.bid(own_bid());
   next_canvass_ = {};
 }
 
@@ -104,6 +144,7 @@ void Election::bid(const Card& card) {
 void Election::canvass() {
   if (now_ < next_canvass_) return;
   next_canvass_ = now_ + kCanvassEvery;
+  postbox_.bid(own_bid());
   const auto ask = [&](int rank) {
     if (rank != group_.rank() && !rules_.motion.excludes(rank)) postbox_.ask(rank, now_);
   };
@@ -171,6 +212,7 @@ std::string Election::describe_missing(const std::vector<int>& missing) const {
   const Fate fate = fate_of(first);
   std::string why = fate == Fate::kSilent ? "gave no answer (frozen or cut off)"
                                           : "did not make the call in time";
+  if (fate == Fate::kBidding) why = "cannot reach all of the others";
   if (fate == Fate::kGone) why = group_.departures().at(first).what();
   if (missing.size() == 1) return concat(group_.describe(first), " ", why);
   return concat(describe_ranks(missing), " are lost, and of these ", group_.describe(first), " ",
@@ -209,6 +251,16 @@ std::optional<Decision> Election::lead() {
     if (fate == Fate::kAwaited) return {};
     if (fate == Fate::kBidding) decision.members.push_back(rank);
     if (fate > Fate::kExcluded) missing.push_back(rank);
+  }
+  // A rank that has just woken, or a link that has just come back, needs time to answer its pings.
+  if (const std::vector<int> cut_off = find_cut_off(decision.members);
+      !cut_off.empty() && !rules_.motion.exact) {
+    if (!divided_since_) divided_since_ = now_;
+    if (now_ - *divided_since_ < rules_.patience) return {};
+    std::erase_if(decision.members,
+                  [&](int rank) { return std::ranges::count(cut_off, rank) != 0; });
+    missing.insert(missing.end(), cut_off.begin(), cut_off.end());
+    std::ranges::sort(missing);
   }
   check_enough(decision.members, missing);
   for (const int rank : decision.members) {

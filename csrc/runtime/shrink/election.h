@@ -47,6 +47,8 @@ class Election {
   void check_lists();
   std::optional<Decision> follow();
   std::optional<Decision> lead();
+  Bid own_bid() const;
+  std::vector<int> find_cut_off(std::vector<int> members) const;
   void check_enough(const std::vector<int>& members, const std::vector<int>& missing);
   std::string describe_missing(const std::vector<int>& missing) const;
   [[noreturn]] void refuse(const Error& error);
@@ -59,9 +61,10 @@ class Election {
   Clock::time_point now_;
   Clock::time_point next_canvass_;
   std::optional<Clock::time_point> differing_since_;
+  std::optional<Clock::time_point> divided_since_;
   int reach_ = 1;
   std::uint32_t ballot_ = 0;
-  std::optional<Card> card_;  // Once it has bid in this ballot.
+  std::optional<Card> card_;  // Once it has bid.
 };
 
 }  // namespace accl::runtime

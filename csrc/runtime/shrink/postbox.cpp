@@ -99,6 +99,7 @@ void Postbox::send_bid(int rank, Note kind) {
   if (bid_) {
     write_motion(note, bid_->motion);
     bid_->card.write(note.put(bid_->ballot));
+    note.put_ranks(bid_->unreachable);
   }
   send(rank, note);
 }
@@ -138,6 +139,7 @@ void Postbox::adopt(const Decision& decision, bool as_leader) {
   for (int rank = 0; group_.failed() && rank < group_.size(); ++rank) {
     if (std::ranges::binary_search(decision.members, rank)) continue;
     dropped_.insert(rank);
+    group_.messenger().abandon(group_.card(rank).endpoint);
     // Over every link that will later tell it that we have gone, so that it hears this first.
     if (as_leader || group_.messenger().knows(group_.card(rank).endpoint)) tell_left_out(rank);
   }
@@ -175,7 +177,8 @@ void Postbox::read(int from, WireReader& reader) {
     case Note::kAnswer:
       heard.bid.reset();
       if (reader.get<std::uint8_t>() != 0) {
-        heard.bid = Bid{read_motion(reader, size), reader.get<std::uint32_t>(), Card::read(reader)};
+        heard.bid = Bid{read_motion(reader, size), reader.get<std::uint32_t>(), Card::read(reader),
+                        reader.get_ranks(size)};
       }
       if (kind == Note::kAsk) answer(from, heard.bid);
       break;

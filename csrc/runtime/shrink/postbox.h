@@ -32,6 +32,7 @@ struct Bid {
   Motion motion;
   std::uint32_t ballot = 0;  // Its leader is this number modulo the group's size.
   Card card;
+  std::vector<int> unreachable;  // The ranks that this one has lost, or cannot get an answer from.
 };
 
 struct Decision {

@@ -55,6 +55,7 @@ void call_off(Group& group) {
                             : Error(ErrorCode::kPeerLost,
                                     concat(text, ", having lost ", describe_ranks(gone)), gone),
                true);
+    group.show_error();
     group.give_up();
   });
 }
@@ -98,7 +99,7 @@ class Shrink {
   }
 
   Decision agree(const ShrinkOptions& options) {
-    if (!motion_.exact) call_off(group_);
+    if (!motion_.exact || group_.failed()) call_off(group_);
     // A frozen neighbour may yet write to the staging memory of a failed group's CUDA calls.
     const bool in_doubt = group_.failed() && group_.arena(group_.rank()).gpu() != 0;
     const auto endpoint = Endpoint::of_this_thread(in_doubt ? &group_.endpoint() : nullptr);
