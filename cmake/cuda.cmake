@@ -21,6 +21,7 @@ if(NOT nvcc_major GREATER_EQUAL 12)
 endif()
 
 set(kernel ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels.cu)
+set_property(GLOBAL PROPERTY ACCL_KERNEL_SOURCE ${kernel})
 # nvcc may be a link or a wrapper, so ask it where its headers are.
 execute_process(COMMAND ${ACCL_NVCC} --dryrun -E ${kernel} ERROR_VARIABLE nvcc_steps)
 string(REGEX MATCH "INCLUDES=\"-I([^\"]+)\"" _ "${nvcc_steps}")

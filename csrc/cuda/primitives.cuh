@@ -1,4 +1,6 @@
-#pragma once
+// The guard has a name so that a build of the kernels for another processor can replace this file.
+#ifndef ACCL_CUDA_PRIMITIVES_CUH
+#define ACCL_CUDA_PRIMITIVES_CUH
 
 #include <cstdint>
 
@@ -31,6 +33,11 @@ inline __device__ void store_release(std::uint64_t& word, std::uint64_t value, b
   }
 }
 
+// As __syncthreads, among `threads` of the block's threads.
+inline __device__ void sync_barrier(unsigned barrier, unsigned threads) {
+  asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+}
+
 // Never from a cache that another GPU or the CPU could have left stale.
 inline __device__ uint4 load_fresh(std::uint64_t address) {
   uint4 word;
@@ -59,3 +66,5 @@ inline __device__ std::uint16_t to_half(float value) {
 }
 
 }  // namespace accl::cuda
+
+#endif

@@ -40,9 +40,7 @@ struct Porters {
   unsigned threads;
   unsigned barrier;
 
-  __device__ void meet() const {
-    asm volatile("barrier.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
-  }
+  __device__ void meet() const { sync_barrier(barrier, threads); }
 
   // The CPU opens every gate even when a call fails. The bound is for a CPU side that has stopped,
   // and ends in a fault, never in a wrong result.

@@ -1,0 +1,168 @@
+// Scenarios that check what collectives compute.
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+
+#include "calls.h"
+
+namespace accl::test {
+namespace {
+
+SCENARIO(collectives) {
+  me.join();
+  const std::size_t large = 150001 / me.size;
+  for (const std::size_t count : {std::size_t{0}, std::size_t{3}, large}) {
+    std::vector<CheckedCall> calls;
+    for (int index = 0; const Collective collective : kDataCollectives) {
+      ++index;
+      calls.emplace_back(me, CallShape{collective, count, index % me.size, count == large,
+                                       index % 3 == 0 ? 1 + (count % 4) : 0});
+    }
+    run_and_check(me, calls);
+    me.free_arrays();
+  }
+}
+
+// Small slices and two thread blocks, so that a call of modest size goes round its slots.
+void run_in_slices(Rank& me, Collective collective, std::size_t count, const Candidate& candidate) {
+  const Knobs knobs{.slice_bytes = count / 3, .channels = 2};
+  me.comm->set_rules({{collective, true, 0, Rule::kNoLimit, candidate.algorithm, knobs}});
+  std::array calls{CheckedCall(me, {collective, count, me.size - 1})};
+  try {
+    run_and_check(me, calls);
+  } catch (const std::logic_error& error) {
+    expect(false, error.what(), ", by ", candidate.algorithm);
+  }
+  me.free_arrays();
+}
+
+SCENARIO(large_all_reduce) {
+  me.join();
+  constexpr std::size_t kCount = 600011;
+  std::array calls{CheckedCall(me, {.count = kCount})};
+  run_and_check(me, calls);
+}
+
+SCENARIO(every_algorithm) {
+  me.join();
+  for (const Collective collective : kDataCollectives) {
+    // A kernel's slices are 128 KiB or more, and the third is the first to reuse a slot.
+    constexpr std::size_t kCount = 100003;
+    for (const Candidate& candidate : me.comm->candidates(collective, 4 * kCount, true)) {
+      run_in_slices(me, collective, kCount, candidate);
+    }
+  }
+}
+
+SCENARIO(uneven_blocks) {
+  me.join();
+  const auto count_of = [](int from, int to) -> std::size_t {
+    return (from + (2 * to)) % 3 == 2 ? 0 : 1 + (4099 * ((3 * from) + to) % 20011);
+  };
+  std::vector<Array*> received;
+  std::vector<Array*> gathered;
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  std::vector<Buffer> listed;
+  constexpr std::size_t kCount = 1001;
+  for (int peer = 0; peer < me.size; ++peer) {
+    inputs.push_back(me.array(count_of(me.rank, peer), values_of(me.rank, peer)).all());
+    outputs.push_back(received.emplace_back(&me.array(count_of(peer, me.rank)))->all());
+    listed.push_back(gathered.emplace_back(&me.array(kCount))->all());
+  }
+  const Buffer own = me.array(kCount, values_of(me.rank)).all();
+  me.comm->all_to_all(inputs, outputs, me.options());
+  me.comm->all_gather(own, listed, me.options()).wait();
+  for (int peer = 0; peer < me.size; ++peer) {
+    me.expect_values(*received[peer], values_of(peer, me.rank), "an uneven all_to_all");
+    me.expect_values(*gathered[peer], values_of(peer), "all_gather into a list");
+  }
+}
+
+std::uint64_t encode(float value, DataType type) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  switch (type) {
+    case DataType::kFloat16:
+    case DataType::kComplex32:
+      return std::bit_cast<std::uint16_t>(static_cast<_Float16>(value));
+    case DataType::kBFloat16:
+      return bits >> 16;
+    case DataType::kFloat32:
+    case DataType::kComplex64:
+      return bits;
+    case DataType::kFloat64:
+    case DataType::kComplex128:
+      return std::bit_cast<std::uint64_t>(double{value});
+    default:
+      return value != value ? 0x7b7b7b7b7b7b7b7b : static_cast<std::int64_t>(value);
+  }
+}
+
+// Numbers whose sums and products are exact in any order, and the odd NaN.
+std::vector<std::byte> exact_numbers(int rank, std::size_t count, DataType type) {
+  constexpr std::array kNumbers{1.0F, -2.0F, 0.0F, 2.0F, -0.0F, -1.0F, 1.0F};
+  const std::size_t width = size_of(type) / (type >= DataType::kComplex32 ? 2 : 1);
+  std::vector<std::byte> bytes(count * size_of(type));
+  for (std::size_t i = 0; i < bytes.size() / width; ++i) {
+    const float value = i % 41 == 5 + static_cast<std::size_t>(rank)
+                            ? std::numeric_limits<float>::quiet_NaN()
+                            : kNumbers[((i / 7 * rank) + i) % kNumbers.size()];
+    const std::uint64_t bits = encode(value, type);
+    std::memcpy(&bytes[i * width], &bits, width);
+  }
+  return bytes;
+}
+
+// Against the same call on host memory, which other code computes. Averages are exact only if the
+// number of ranks is a power of two.
+SCENARIO(types_and_ops) {
+  using enum DataType;
+  me.join();
+  constexpr std::size_t kCount = 1033;
+  for (const DataType type : {kInt8, kUInt8, kInt16, kInt32, kUInt32, kInt64, kUInt64, kFloat16,
+                              kBFloat16, kFloat32, kFloat64, kComplex32, kComplex64, kComplex128}) {
+    std::vector<std::byte> numbers = exact_numbers(me.rank, kCount, type);
+    Array& input = me.array(kCount, type);
+    input.write(numbers, me.stream);
+    const std::array outputs{&me.array(kCount, type), &me.array(kCount, type, 1)};
+    for (int number = 0; number < kReduceOpCount; ++number) {
+      const auto op = static_cast<ReduceOp>(number);
+      if (!supports(type, op)) continue;
+      const Reduction reduction{op, op == ReduceOp::kPremulSum ? 1.0 + me.rank : 1.0};
+      std::vector<std::byte> expected(numbers.size());
+      me.comm->all_reduce({numbers.data(), kCount, type}, {expected.data(), kCount, type},
+                          reduction);
+      Array& output = *outputs[number == 1 || number == 4 ? 1 : 0];
+      me.comm->all_reduce(input.all(), output.all(), reduction, me.options()).wait();
+      output.fetch(me.stream);
+      me.await_stream();
+      const auto differs = std::ranges::mismatch(expected, output.fetched()).in1;
+      expect(differs == expected.end(), "wrong result of ", name_of(op), " of ", name_of(type),
+             " at byte ", differs - expected.begin());
+    }
+    me.free_arrays();
+  }
+}
+
+SCENARIO(registered_buffers) {
+  me.join();
+  constexpr std::size_t kCount = (std::size_t{1} << 19) + 24;
+  for (const CallShape& shape : {CallShape{Collective::kAllReduce, kCount, 0, true},
+                                 CallShape{Collective::kAllGather, kCount / me.size},
+                                 CallShape{Collective::kReduceScatter, kCount / me.size}}) {
+    std::array calls{CheckedCall(me, shape)};
+    const std::uint64_t input = me.comm->register_buffer(calls[0].input().all());
+    const std::uint64_t output = me.comm->register_buffer(calls[0].output().all());
+    // Ranks post their buffers in one call, and have all mapped them by the end of the next.
+    for (int round = 0; round < 3; ++round) run_and_check(me, calls, round);
+    me.comm->deregister_buffer(input);
+    if (me.rank != 0) me.comm->deregister_buffer(output);
+    if (shape.in_place) run_and_check(me, calls, 3);
+    if (me.rank == 0) me.comm->deregister_buffer(output);
+  }
+}
+
+}  // namespace
+}  // namespace accl::test

@@ -1,0 +1,94 @@
+// Scenarios of several streams, groups and graphs.
+
+#include "calls.h"
+
+namespace accl::test {
+namespace {
+
+// Nothing but ACCL orders the calls among themselves.
+SCENARIO(several_streams) {
+  me.join();
+  const std::array<CUstream, 4> streams{me.stream, me.new_stream(), nullptr, CU_STREAM_PER_THREAD};
+  std::vector<CheckedCall> calls;
+  for (const Collective collective : kDataCollectives) {
+    calls.emplace_back(me, CallShape{collective, 2003});
+  }
+  me.await_stream();
+  for (std::size_t index = 0; CheckedCall& call : calls) {
+    CUstream stream = streams[index++ % streams.size()];
+    call.write_input(0, stream);
+    call.enqueue(stream);
+    call.fetch_output(stream);
+  }
+  me.comm->synchronize();
+  for (CUstream stream : streams) cuda(cuStreamSynchronize(stream));
+  for (const CheckedCall& call : calls) call.check(0);
+}
+
+SCENARIO(several_groups) {
+  me.join();
+  for (int round = 0; round < 2; ++round) {
+    // These attach themselves, at their first call.
+    Communicator halves = *me.comm->split(2 * me.rank / me.size, -me.rank);
+    Communicator alternate = *me.comm->split(me.rank % 2, me.rank);
+    for (Communicator* group : {&halves, &*me.comm, &alternate, &halves}) {
+      me.expect_sum(*group, 9001);
+      me.comm->barrier();
+    }
+  }
+  me.free_arrays();
+  me.join();
+  me.expect_sum(*me.comm, 9001);
+}
+
+// More than the 1,024 that the log between a kernel and its CPU holds.
+SCENARIO(many_calls) {
+  me.join();
+  constexpr std::size_t kCalls = 1100;
+  Array& data = me.array(kCalls, values_of(me.rank));
+  for (std::size_t i = 0; i < kCalls; ++i) {
+    me.comm->all_reduce(data.part(i, 1), data.part(i, 1), {}, me.options());
+  }
+  me.comm->synchronize();
+  me.expect_values(data, sums_of(me.size), "many small calls");
+}
+
+SCENARIO(graphs) {
+  me.join();
+  // Many slices, so that copies out and in are branches of the graph.
+  me.comm->set_rules({{Collective::kReduceScatter, true, 0, Rule::kNoLimit, "", {4096, 3}}});
+  std::array captured{CheckedCall(me, {Collective::kAllReduce, 257}),
+                      CheckedCall(me, {Collective::kReduceScatter, 7001}),
+                      CheckedCall(me, {Collective::kAllToAll, 501})};
+  std::array eager{CheckedCall(me, {Collective::kAllGather, 301})};
+  constexpr std::size_t kCount = 40001;
+  Array& sent = me.array(kCount);
+  Array& received = me.array(kCount);
+  const int previous = (me.rank + me.size - 1) % me.size;
+  const std::array ring{Transfer{Transfer::Direction::kSend, sent.all(), (me.rank + 1) % me.size},
+                        Transfer{Transfer::Direction::kReceive, received.all(), previous}};
+  CUstream other = me.new_stream();
+  me.await_stream();
+  {
+    const Graph graph(other, [&] {
+      for (const CheckedCall& call : captured) call.enqueue(other);
+      me.comm->transfer(ring, {.stream = other});
+    });
+    for (int round = 0; round < 3; ++round) {
+      for (CheckedCall& call : captured) call.write_input(round, other);
+      sent.write(values_of(me.rank, round), other);
+      me.comm->barrier();
+      graph.replay(other);
+      for (const CheckedCall& call : captured) call.fetch_output(other);
+      received.fetch(other);
+      run_and_check(me, eager, round);
+      cuda(cuStreamSynchronize(other));
+      for (const CheckedCall& call : captured) call.check(round);
+      received.expect_values(values_of(previous, round), "a replayed transfer");
+    }
+  }
+  run_and_check(me, captured, 3);
+}
+
+}  // namespace
+}  // namespace accl::test
