@@ -1,10 +1,10 @@
 """A small SVG canvas. Every text and attribute is escaped, so names from files stay text."""
 
-from html import escape
 from pathlib import Path
+from xml.etree import ElementTree
 
+from accl import _files
 from accl._text import printable
-from accl.errors import SystemCallError
 
 INK, MUTED, RULE, PANEL = "#1f2933", "#616e7c", "#9aa5b1", "#f3f5f8"
 GREEN, PALE_GREEN = "#2f7d32", "#e3f2e1"
@@ -27,18 +27,17 @@ class Canvas:
 
     def __init__(self, title: str) -> None:
         self._title = title
-        self._elements: list[str] = []
+        self._root = ElementTree.Element("svg")
+        self.add("title", title)
+        self.add("rect", width="100%", height="100%", fill="white")
         self.right = self.bottom = 0.0
 
     def reach(self, x: float, y: float) -> None:
         self.right, self.bottom = max(self.right, x), max(self.bottom, y)
 
     def add(self, tag: str, content: str = "", **attributes: object) -> None:
-        pairs = "".join(
-            f' {name.replace("_", "-")}="{escape(_number(value))}"'
-            for name, value in attributes.items()
-        )
-        self._elements.append(f"<{tag}{pairs}>{escape(printable(content))}</{tag}>")
+        named = {name.replace("_", "-"): _number(value) for name, value in attributes.items()}
+        ElementTree.SubElement(self._root, tag, named).text = printable(content)
 
     def box(self, x: float, y: float, width: float, height: float, **style: object) -> None:
         self.add("rect", "", x=x, y=y, width=width, height=height, **{"rx": 6, **style})
@@ -62,19 +61,16 @@ class Canvas:
 
     def save(self, path: Path) -> None:
         width, height = round(self.right) + MARGIN, round(self.bottom) + MARGIN
-        lines = [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-            f'viewBox="0 0 {width} {height}" role="img" '
-            'font-family="Helvetica, Arial, DejaVu Sans, sans-serif">',
-            f"<title>{escape(printable(self._title))}</title>",
-            '<rect width="100%" height="100%" fill="white"/>',
-            *self._elements,
-            "</svg>\n",
-        ]
-        try:
-            path.write_text("\n".join(lines), encoding="utf-8")
-        except OSError as error:
-            raise SystemCallError(printable(f"cannot write {path}: {error.strerror}")) from None
+        self._root.attrib |= {
+            "xmlns": "http://www.w3.org/2000/svg",
+            "width": str(width),
+            "height": str(height),
+            "viewBox": f"0 0 {width} {height}",
+            "role": "img",
+            "font-family": "Helvetica, Arial, DejaVu Sans, sans-serif",
+        }
+        ElementTree.indent(self._root, "")
+        _files.write(path, ElementTree.tostring(self._root, "utf-8") + b"\n")
 
 
 def _number(value: object) -> str:

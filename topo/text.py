@@ -1,6 +1,6 @@
 """Turns a file into plain lines, however it was saved or pasted."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -12,13 +12,6 @@ MAX_NICS = 2048
 MAX_LANES = 255
 MAX_DEPTH = 32
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Pastes keep a colour code's escape character, drop it, or spell it in one of these ways.
 _COLOUR = re.compile(r"(?:\^\[|\\e|\\033|\\x1[bB]|ESC|[\x1b\u241b\u2190\ufffd])?\[[0-9;]{0,20}m")
 _TERMINAL_CONTROL = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\][^\x07\x1b\n]*\x07|\(B)")
@@ -34,26 +27,14 @@ def read_lines(path: Path) -> list[str]:
         raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise InvalidArgumentError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
-    text = _decode(data)
+    text = data.decode(json.detect_encoding(data), "replace")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise fault(line, "a NUL byte shows that this is not text; unpack it if it is compressed")
     for noise in (_INVISIBLE, _TERMINAL_CONTROL, _COLOUR):
         text = noise.sub("", text)
-    return re.split(r"\r\r?\n|\r|\n", text.replace("\xa0", " "))
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    for zeros, encoding in ((data[1::2], "utf-16-le"), (data[::2], "utf-16-be")):
-        if zeros.count(0) > len(data) * 0.4:
-            return data.decode(encoding, "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    # In Windows-1252 a no-break space is a byte that does not decode.
+    return re.split(r"\r\r?\n|\r|\n", re.sub("[\xa0\ufffd]", " ", text))
 
 
 def fault(line: int, message: str) -> InvalidArgumentError:
