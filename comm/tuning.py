@@ -127,11 +127,11 @@ def neighbours(rule: Rule, candidates: Sequence[Candidate], algorithms: int = 3)
         if step not in (0, channels)
     ]
     if own.uses_tcp:
-        count, room = rule.connections, rule.socket_buffer_bytes
+        count, held = rule.connections, rule.socket_buffer_bytes
         counts = (2, 8) if count is None else (count // 2, count * 2)
         steps += [replace(rule, connections=step) for step in counts if step in CONNECTIONS]
-        rooms = SOCKET_BUFFER_BYTES[-1:] if room is None else (room // 4, room * 4)
+        sizes = SOCKET_BUFFER_BYTES[-1:] if held is None else (held // 4, held * 4)
         steps += [
-            replace(rule, socket_buffer_bytes=step) for step in rooms if step in SOCKET_BUFFER_BYTES
+            replace(rule, socket_buffer_bytes=step) for step in sizes if step in SOCKET_BUFFER_BYTES
         ]
     return steps

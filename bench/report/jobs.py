@@ -22,26 +22,26 @@ class Job:
 
 
 @dataclass
-class Agenda:
+class Schedule:
     jobs: list[Job] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # What, and why.
 
 
-def make_agenda(flags: argparse.Namespace, machine: Machine) -> Agenda:
-    agenda = Agenda()
+def make_schedule(flags: argparse.Namespace, machine: Machine) -> Schedule:
+    schedule = Schedule()
     for testbed in map(BY_NAME.__getitem__, flags.testbed):
         if reason := _obstacle(testbed, machine):
-            agenda.skipped[testbed.name] = reason
+            schedule.skipped[testbed.name] = reason
         elif testbed.kind == "script":
-            agenda.jobs.append(Job(testbed, testbed.name, shlex.split(testbed.flags)))
+            schedule.jobs.append(Job(testbed, testbed.name, shlex.split(testbed.flags)))
         elif testbed.kind == "train":
             words = ["accl", "bench", "train", *shlex.split(testbed.flags), *_hosts(testbed)]
-            agenda.jobs.append(
+            schedule.jobs.append(
                 Job(testbed, testbed.name, [*words, "--against", ",".join(testbed.peers)])
             )
         else:
-            _add_sweeps(agenda, testbed, flags, machine)
-    return agenda
+            _add_sweeps(schedule, testbed, flags, machine)
+    return schedule
 
 
 def _obstacle(testbed: Testbed, machine: Machine) -> str | None:
@@ -54,7 +54,7 @@ def _obstacle(testbed: Testbed, machine: Machine) -> str | None:
 
 
 def _add_sweeps(
-    agenda: Agenda, testbed: Testbed, flags: argparse.Namespace, machine: Machine
+    schedule: Schedule, testbed: Testbed, flags: argparse.Namespace, machine: Machine
 ) -> None:
     types = list(testbed.types)
     if flags.datatype:
@@ -63,17 +63,17 @@ def _add_sweeps(
     is_numpy = "--np" in testbed.flags and "--api" not in testbed.flags
     if is_numpy and "bfloat16" in types and (reason := machine.lacks("ml_dtypes")):
         types.remove("bfloat16")
-        agenda.skipped[f"{testbed.name} in bfloat16"] = reason
+        schedule.skipped[f"{testbed.name} in bfloat16"] = reason
     sizes, factor = _sizes(testbed, flags)
     collectives = [name for name in flags.collective if name in testbed.collectives]
     if not (types and sizes and collectives):
-        agenda.skipped[testbed.name] = "the flags leave none of its collectives, types or sizes"
+        schedule.skipped[testbed.name] = "the flags leave none of its collectives, types or sizes"
         return
 
     words = shlex.split(testbed.flags)
     (peer,) = testbed.peers
     if reason := machine.lacks(peer):
-        agenda.skipped[f"{testbed.name} against {peer}"] = reason
+        schedule.skipped[f"{testbed.name} against {peer}"] = reason
         words = words[: words.index("--setting")] if "--setting" in words else words
     else:
         words += ["--against", peer]
@@ -92,7 +92,7 @@ def _add_sweeps(
         # No peer but MPI has an all-to-all in place.
         half = "out-of-place" if collective == "all_to_all" else "in-place"
         command = ["accl", "bench", collective, *words, "--only", half]
-        agenda.jobs.append(Job(testbed, f"{testbed.name}.{collective}", command))
+        schedule.jobs.append(Job(testbed, f"{testbed.name}.{collective}", command))
 
 
 def _sizes(testbed: Testbed, flags: argparse.Namespace) -> tuple[list[int], int]:

@@ -14,7 +14,7 @@ from accl import _files
 from accl._spawn.processes import end_all, end_with_parent, scratch_folder
 from accl.bench.python_runs import LOCAL_MPI
 from accl.bench.report import pages, stored
-from accl.bench.report.jobs import HOSTS, Agenda, Job, make_agenda
+from accl.bench.report.jobs import HOSTS, Job, Schedule, make_schedule
 from accl.bench.report.machine import Machine
 from accl.bench.report.testbeds import CHECKOUT
 from accl.errors import InvalidArgumentError
@@ -27,11 +27,11 @@ def report(flags: argparse.Namespace) -> int:
     """Returns the exit status: 1 if a job failed. Being slower than a peer is no failure."""
     folder, machine = flags.output, Machine(flags.nccl_lib)
     with scratch_folder() as scratch:
-        agenda = Agenda() if flags.redraw else make_agenda(flags, machine)
-        for what, why in agenda.skipped.items():
+        schedule = Schedule() if flags.redraw else make_schedule(flags, machine)
+        for what, why in schedule.skipped.items():
             print(f"skipped {what}: {why}")
         if flags.list:
-            print(*(f"{job.name}: {job.command}" for job in agenda.jobs), sep="\n")
+            print(*(f"{job.name}: {job.command}" for job in schedule.jobs), sep="\n")
             return 0
         skipped = stored.earlier_skipped(folder, () if flags.redraw else flags.testbed)
         try:
@@ -39,26 +39,28 @@ def report(flags: argparse.Namespace) -> int:
         except OSError as error:
             raise InvalidArgumentError(f"cannot make {folder}: {error.strerror}") from None
         try:
-            failed = _run_all(agenda, flags, machine, scratch)
+            failed = _run_all(schedule, flags, machine, scratch)
         finally:  # Even after Ctrl-C, what has been measured is worth its tables.
             if no_plots := machine.lacks("matplotlib"):
-                agenda.skipped["plots"] = no_plots
-            skipped |= agenda.skipped
+                schedule.skipped["plots"] = no_plots
+            skipped |= schedule.skipped
             print(pages.write(folder, skipped, None if no_plots else flags.plot_format))
     return int(failed)
 
 
-def _run_all(agenda: Agenda, flags: argparse.Namespace, machine: Machine, scratch: Path) -> bool:
+def _run_all(
+    schedule: Schedule, flags: argparse.Namespace, machine: Machine, scratch: Path
+) -> bool:
     start, failed = time.monotonic(), False
     kept = stored.load(flags.output) if flags.resume else {}
-    for number, job in enumerate(agenda.jobs, 1):
-        print(f"[{number}/{len(agenda.jobs)}] {job.name}: ", end="", flush=True)
+    for number, job in enumerate(schedule.jobs, 1):
+        print(f"[{number}/{len(schedule.jobs)}] {job.name}: ", end="", flush=True)
         identity = {"command": job.command, "machine": machine.describe(), "accl": accl.__version__}
         old = kept.get(job.name)
         if old and not old["failure"] and identity.items() <= old.items():
             print("kept")
         elif flags.budget and time.monotonic() - start > flags.budget:
-            agenda.skipped[job.name] = "the budget was spent; --resume goes on from here"
+            schedule.skipped[job.name] = "the budget was spent; --resume goes on from here"
             print("over the budget")
         else:
             entry = _run(job, machine, flags.output / "jobs" / f"{job.name}.log", scratch)

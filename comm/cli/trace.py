@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     paths = dump_files.find(arguments.paths, "trace", "ACCL_TRACE_DIR")
     if os.path.realpath(output) in map(os.path.realpath, paths):
         raise InvalidArgumentError(f"{output} is one of the traces; name another output")
-    traces = sorted(dump_files.load_all(paths, "trace", _survey), key=lambda trace: trace.rank)
+    traces = sorted(dump_files.load_all(paths, "trace", _scan), key=lambda trace: trace.rank)
     with _files.replacing(output) as file, contextlib.ExitStack() as layers:
         is_packed = output.suffix == ".gz"
         packed = is_packed and layers.enter_context(gzip.GzipFile(output.stem, "wb", 6, file))
@@ -102,7 +102,7 @@ def _is_event(event: Any) -> bool:
     )
 
 
-def _survey(path: Path) -> Trace:
+def _scan(path: Path) -> Trace:
     if not path.is_file():
         raise InvalidArgumentError("it is not a regular file, and a trace is read twice")
     about, events, is_whole = _read(path)

@@ -21,7 +21,8 @@ WARM_UP = 4  # By then DDP has rebuilt its buckets, and the optimizer has made i
 # A trial's first step pays for the switch. Of the other two the faster counts, since one may
 # include an evaluation or a checkpoint.
 TRIAL_STEPS = 3
-PATIENCE = 50  # The steps that a model waits for one that has the turn, and has stopped training.
+# The steps that a model waits for one that has the turn, and has stopped training.
+TIMEOUT_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class Tuner:
         holder = _turns.setdefault(model.process_group, self)
         if holder is not self:
             holder._waited += 1
-            if holder._waited < PATIENCE:
+            if holder._waited < TIMEOUT_STEPS:
                 return False
             # Its buckets may be in use, so they must wait for its own next step.
             holder._ousted = True

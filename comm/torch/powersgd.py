@@ -1,6 +1,6 @@
 """Runs torch's PowerSGD hooks, in surroundings that make them safe for any DDP model.
 
-The hooks' code is torch's. It is given other globals, and a stand-in for each bucket, which mend:
+The hooks' code is torch's. It is given other globals, and a stand-in for each bucket, which fix:
 collectives started from callbacks, in an order that differs between ranks; a CUDA synchronize that
 fails for CPU models; a reseeding of the GPU's generator; and state that one zero or infinite
 gradient would spoil for good. The state also follows a GradScaler's scale and skipped steps.

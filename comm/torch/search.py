@@ -32,10 +32,12 @@ class Search(Generic[Choice]):
         for _ in range(PASSES):
             before = self.best
             for knob in self._knobs:
-                while rivals := [rival for rival in knob(self.best) if rival not in beaten]:
+                while alternatives := [
+                    alternative for alternative in knob(self.best) if alternative not in beaten
+                ]:
                     holder = self.best
-                    beaten += rivals
-                    yield from self._challenge(rivals)
+                    beaten += alternatives
+                    yield from self._challenge(alternatives)
                     if self.best == holder:
                         break
                     beaten.append(holder)
@@ -49,12 +51,12 @@ class Search(Generic[Choice]):
             seconds[index] = yield choices[index]
         return seconds
 
-    def _challenge(self, rivals: list[Choice]) -> Generator[Choice, float, None]:
+    def _challenge(self, alternatives: list[Choice]) -> Generator[Choice, float, None]:
         """One round names a challenger. Its luck there must not count, so it then duels afresh."""
-        held, *seconds = yield from self._round([self.best, *rivals])
+        held, *seconds = yield from self._round([self.best, *alternatives])
         if min(seconds) >= held:
             return
-        challenger = rivals[seconds.index(min(seconds))]
+        challenger = alternatives[seconds.index(min(seconds))]
         gains: list[float] = []
         while len(gains) < max(THRESHOLDS):
             old, new = yield from self._round([self.best, challenger])

@@ -36,7 +36,7 @@ def turn_on() -> None:
 
 @functools.cache
 def prepare() -> None:
-    """Mends the places where torch takes a group's name to mean its own NCCL or Gloo."""
+    """Patches the places where torch takes a group's name to mean its own NCCL or Gloo."""
     c10d._set_pg_timeout = _also_for_ours(c10d._set_pg_timeout)
     if not dist.is_nccl_available():
         c10d.default_pg_nccl_timeout = NCCL_TIMEOUT

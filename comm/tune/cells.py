@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from accl.tune.contest import Verdict
+from accl.tune.comparison import Verdict
 from accl.tune.probe import ITEM_BYTES, WHOLE_MESSAGE, Case, Stopwatch
 from accl.tuning import Rule
 
@@ -13,7 +13,7 @@ WEIGHTS = {"all_reduce": 8, "all_gather": 4, "reduce_scatter": 4, "all_to_all": 
 USUAL_BYTES = (4 << 10, 32 << 20)  # The first and last size, by default.
 UPPER_END = 1.75  # Where in its doubling a rule is tried, besides the start.
 SHORT_BYTES = 64 << 10  # Below this a call's time is all fixed cost.
-FEWEST_SAMPLES = 36  # To try a few rivals and prove one.
+FEWEST_SAMPLES = 36  # To try a few alternatives and prove one.
 
 
 @dataclass(eq=False)
@@ -71,10 +71,10 @@ def list_cells(
     return cells
 
 
-def room_for(collectives: Sequence[str], most_bytes: int, ranks: int) -> int:
+def capacity_for(collectives: Sequence[str], most_bytes: int, ranks: int) -> int:
     """The bytes that hold the longest message of `list_cells`."""
-    room = int(max(most_bytes, ITEM_BYTES * ranks) * UPPER_END)
-    return max(room, USUAL_BYTES[1]) if "all_to_all" in collectives else room
+    nbytes = int(max(most_bytes, ITEM_BYTES * ranks) * UPPER_END)
+    return max(nbytes, USUAL_BYTES[1]) if "all_to_all" in collectives else nbytes
 
 
 def share_of_first(cells: Sequence[Cell], seconds: float, least_sample: float) -> float:

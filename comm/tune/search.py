@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from accl.tune.cells import SHORT_BYTES, Cell, share_of_first
-from accl.tune.contest import FEWEST_PAIRS, Contest, OutOfTimeError, Verdict
+from accl.tune.comparison import FEWEST_PAIRS, Comparison, OutOfTimeError, Verdict
 from accl.tune.probe import Case, Stopwatch
 from accl.tuning import (
     CONNECTIONS,
@@ -37,7 +37,7 @@ class Search:
         # A rate limiter lets a short burst through at any speed.
         self.least_sample = 0.003 if self.uses_tcp else 0.001
         self.tried_socket_buffers = False  # Whether choose_socket_buffer came to a conclusion.
-        self._surveyed = self._survey()
+        self._measured = self._measure_defaults()
 
     def run(self) -> None:
         for _ in range(MOST_PASSES):
@@ -53,18 +53,22 @@ class Search:
         """One size serves all calls, since changing it takes new connections."""
         share = self._left() / 8
         # With its warm-ups a sample is three calls, and about 30 samples must fit.
-        fitting = [cell for cell in self._surveyed if cell.seconds * 3 * 30 <= share]
+        fitting = [cell for cell in self._measured if cell.seconds * 3 * 30 <= share]
         if not self.uses_tcp or not fitting or fitting[-1].message_bytes < SOCKET_BUFFER_BYTES[-1]:
             return None
         default = fitting[-1].default
-        rivals = [replace(default, socket_buffer_bytes=size) for size in SOCKET_BUFFER_BYTES]
+        alternatives = [replace(default, socket_buffer_bytes=size) for size in SOCKET_BUFFER_BYTES]
         with contextlib.suppress(OutOfTimeError):
-            contest = self._open(fitting[-1], share / 120)
-            contest.warm_ups = 2 * contest.calls
-            contest.deadline = min(self.deadline, self.watch.now + 1.5 * share)
-            leader, chosen = contest.race(default, rivals, self.watch.now + share / 2), None
-            if leader.socket_buffer_bytes and (verdict := contest.duel(default, leader)).won:
-                contest.check(leader)
+            comparison = self._open(fitting[-1], share / 120)
+            comparison.warm_ups = 2 * comparison.calls
+            comparison.deadline = min(self.deadline, self.watch.now + 1.5 * share)
+            leader = comparison.race(default, alternatives, self.watch.now + share / 2)
+            chosen = None
+            if (
+                leader.socket_buffer_bytes
+                and (verdict := comparison.paired_test(default, leader)).won
+            ):
+                comparison.check(leader)
                 chosen = leader.socket_buffer_bytes, verdict
             self.tried_socket_buffers = True
             return chosen
@@ -73,9 +77,9 @@ class Search:
     def _left(self) -> float:
         return self.deadline - self.watch.now
 
-    def _survey(self) -> list[Cell]:
+    def _measure_defaults(self) -> list[Cell]:
         """Times one collective at rising sizes, since the model may be far off on this network."""
-        surveyed = []
+        measured = []
         with contextlib.suppress(OutOfTimeError):
             for cell in self.cells:
                 if cell.default.collective != self.cells[0].default.collective:
@@ -83,52 +87,56 @@ class Search:
                 if cell.seconds * 100 > self._left():
                     break
                 self._open(cell, self.least_sample)
-                surveyed.append(cell)
-        return surveyed
+                measured.append(cell)
+        return measured
 
-    def _open(self, cell: Cell, sample_seconds: float) -> Contest:
+    def _open(self, cell: Cell, sample_seconds: float) -> Comparison:
         sample_seconds = min(max(sample_seconds, self.least_sample), LONGEST_SAMPLE)
-        contest = Contest(self.watch, cell.cases[0], cell.seconds, sample_seconds, self.deadline)
+        comparison = Comparison(
+            self.watch, cell.cases[0], cell.seconds, sample_seconds, self.deadline
+        )
         self.report(cell.cases[0])
-        contest.calibrate(cell.default)
-        cell.seconds = contest.seconds
+        comparison.calibrate(cell.default)
+        cell.seconds = comparison.seconds
         for other in self.cells:
             other.learn_from(cell)
-        return contest
+        return comparison
 
     def _improve(self, cell: Cell, share: float) -> None:
         until = self.watch.now + share
-        contest = self._open(cell, share / 200)
+        comparison = self._open(cell, share / 200)
         if cell.verdict is None:
-            contest.check(cell.default)
+            comparison.check(cell.default)
         # A proof may overrun the share: it is the only way to gain from the time spent.
-        leader, is_whole = self._climb(cell, contest, until - 2 * FEWEST_PAIRS * contest.cost)
-        if leader not in (cell.best, cell.default) and self._prove(cell, contest, leader):
+        leader, is_whole = self._climb(cell, comparison, until - 2 * FEWEST_PAIRS * comparison.cost)
+        if leader not in (cell.best, cell.default) and self._prove(cell, comparison, leader):
             cell.calm_passes = int(is_whole)
             return
         cell.calm_passes += is_whole
-        cell.verdict = cell.verdict or Verdict(contest.seconds, contest.seconds, won=False)
+        cell.verdict = cell.verdict or Verdict(comparison.seconds, comparison.seconds, won=False)
 
-    def _climb(self, cell: Cell, contest: Contest, until: float) -> tuple[Rule, bool]:
+    def _climb(self, cell: Cell, comparison: Comparison, until: float) -> tuple[Rule, bool]:
         """The leader, and whether there was time to try all its neighbours."""
-        candidates = self.watch.candidates(contest.case)
+        candidates = self.watch.candidates(comparison.case)
         # Once a search has found nothing more nearby, the next looks further.
         steps_from = partial(
-            _steps, candidates=candidates, case=contest.case, reach=1 + cell.calm_passes
+            _steps, candidates=candidates, case=comparison.case, reach=1 + cell.calm_passes
         )
         leader, seen = cell.best, {cell.best}
-        rivals = [*self._hints(cell, candidates), *steps_from(leader)]
-        while rivals := [rule for rule in dict.fromkeys(rivals) if rule not in seen]:
+        alternatives = [*self._hints(cell, candidates), *steps_from(leader)]
+        while alternatives := [rule for rule in dict.fromkeys(alternatives) if rule not in seen]:
             # What an earlier pass had no time for comes first.
-            rivals.sort(key=cell.tried.__contains__)
-            room = max(int((until - self.watch.now) / contest.cost / 2), 2 * (len(seen) == 1))
-            if room < 1:
+            alternatives.sort(key=cell.tried.__contains__)
+            affordable = max(
+                int((until - self.watch.now) / comparison.cost / 2), 2 * (len(seen) == 1)
+            )
+            if affordable < 1:
                 return leader, False
-            field, rivals = rivals[:room], rivals[room:]
-            seen.update(field)
-            cell.tried.update(field)
-            if (winner := contest.race(leader, field, until)) != leader:
-                leader, rivals = winner, steps_from(winner)
+            batch, alternatives = alternatives[:affordable], alternatives[affordable:]
+            seen.update(batch)
+            cell.tried.update(batch)
+            if (winner := comparison.race(leader, batch, until)) != leader:
+                leader, alternatives = winner, steps_from(winner)
         return leader, True
 
     def _hints(self, cell: Cell, candidates: Sequence[Candidate]) -> list[Rule]:
@@ -148,20 +156,20 @@ class Search:
         ]
         return [rule for rule in hints if rule != own]
 
-    def _prove(self, cell: Cell, contest: Contest, rival: Rule) -> bool:
-        contest.check(rival)
-        verdict = contest.duel(cell.default, rival)
+    def _prove(self, cell: Cell, comparison: Comparison, alternative: Rule) -> bool:
+        comparison.check(alternative)
+        verdict = comparison.paired_test(cell.default, alternative)
         if not verdict.won:
             return False
-        if cell.best != cell.default and not contest.is_no_worse(cell.best, rival):
+        if cell.best != cell.default and not comparison.is_no_worse(cell.best, alternative):
             return False
         for case in cell.cases[1:]:
-            expected = contest.seconds * case.nbytes / contest.case.nbytes
-            other = Contest(self.watch, case, expected, contest.sample_seconds, self.deadline)
+            expected = comparison.seconds * case.nbytes / comparison.case.nbytes
+            other = Comparison(self.watch, case, expected, comparison.sample_seconds, self.deadline)
             other.calibrate(cell.default)
-            if not other.is_no_worse(cell.default, rival):
+            if not other.is_no_worse(cell.default, alternative):
                 return False
-        cell.best, cell.verdict = rival, verdict
+        cell.best, cell.verdict = alternative, verdict
         return True
 
 

@@ -16,7 +16,7 @@ from accl.communicator import Communicator
 from accl.errors import Error, InvalidArgumentError, UnsupportedError
 from accl.launcher import Launch
 from accl.tune import profile
-from accl.tune.cells import USUAL_BYTES, Cell, list_cells, room_for
+from accl.tune.cells import USUAL_BYTES, Cell, capacity_for, list_cells
 from accl.tune.probe import HOST, Case, Memory, Probe, find_gpu
 from accl.tune.search import Search
 from accl.tuning import COLLECTIVES, Rule
@@ -105,8 +105,8 @@ def tune(
 
     for memory in memories:
         shape = comm.cluster_shape(memory.device)
-        room = room_for(request.collectives, request.most_bytes, comm.size)
-        probe = Probe(comm, memory, room, request.began)
+        nbytes = capacity_for(request.collectives, request.most_bytes, comm.size)
+        probe = Probe(comm, memory, nbytes, request.began)
         cells = list_cells(probe, request.collectives, request.least_bytes, request.most_bytes)
         # Where there are GPUs, their calls matter more.
         deadline = end if memory is memories[-1] else probe.now + (end - probe.now) / 3

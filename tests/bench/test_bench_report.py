@@ -173,16 +173,16 @@ def test_the_cost_model_is_held_against_a_report(folder, capsys, monkeypatch):
 
 
 def test_every_job_is_a_valid_command(monkeypatch):
-    from accl.bench.report.jobs import make_agenda
+    from accl.bench.report.jobs import make_schedule
     from accl.cli.bench.sweep import make_options
     from accl.cli.bench.train import make_options as make_training
 
     monkeypatch.setattr(Machine, "_lacks", lambda self, need: None)
     machine, parser = Machine(None), build_parser()
     machine.cores = 16
-    agenda = make_agenda(parser.parse_args(["bench", "report"]), machine)
-    assert ({job.testbed for job in agenda.jobs}, agenda.skipped) == (set(TESTBEDS), {})
-    for job in agenda.jobs:
+    schedule = make_schedule(parser.parse_args(["bench", "report"]), machine)
+    assert ({job.testbed for job in schedule.jobs}, schedule.skipped) == (set(TESTBEDS), {})
+    for job in schedule.jobs:
         if job.testbed.kind == "script":
             assert any((CHECKOUT / word).is_file() for word in job.words), job
         else:

@@ -42,7 +42,7 @@ def leave_a_fourth_out(me, ticket):
 def test_a_rank_killed_at_start_up_is_named(cell):
     cell.place().start(leave_a_fourth_out, cell.ticket())
     cell.wait_until(lambda: "joining" in cell.printed(2) and has_endpoint(cell.pid(2)))
-    time.sleep(1)  # It takes a millisecond from there to the meeting point.
+    time.sleep(1)  # It takes a millisecond from there to the rendezvous.
     killed_at = cell.kill(2)
     cell.expect(cell.collect([0, 1]), "lost", names=[2], since=killed_at)
     cell.recover([0, 1])

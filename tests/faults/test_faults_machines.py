@@ -83,7 +83,9 @@ def open_ports(pid):
 def test_strangers_are_dropped_and_keep_no_rank_out(cell):
     ticket = cell.place([0, 1], two_hosts(cell)).ticket()
     cell.start("join", ticket, 0, 2, on=[0])
-    cell.wait_until(lambda: len(open_ports(cell.pid(0))) == 2)  # Its own, and the meeting point's.
+    cell.wait_until(
+        lambda: len(open_ports(cell.pid(0))) == 2
+    )  # Its own, and the rendezvous listener's.
     cell.run(strangers.pester, open_ports(cell.pid(0)), on=[1])
     cell.run("join", ticket, 1, 2, on=[1], timeout=15)  # Less than a silent caller is given.
     cell.succeed([0])

@@ -8,7 +8,7 @@ from pathlib import Path
 NOBODY = 65534
 
 
-def has_meeting_point():
+def has_rendezvous():
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             if (thread / "comm").read_text() == "accl-meeting\n":
@@ -18,7 +18,7 @@ def has_meeting_point():
 
 def held():
     deadline = time.monotonic() + 5
-    while has_meeting_point() and time.monotonic() < deadline:  # It ends just after it answers.
+    while has_rendezvous() and time.monotonic() < deadline:  # It ends just after it answers.
         time.sleep(0.01)
     count = {name: len(list(Path("/proc/self", name).iterdir())) for name in ("fd", "task")}
     return {**count, "memfd": Path("/proc/self/maps").read_text().count("memfd:")}

@@ -208,7 +208,7 @@ def test_resets_while_groups_start_and_close(ranks_on, plain):
     pytest.fail("too few connections were reset")
 
 
-def test_ranks_that_wait_at_the_meeting_point_come_back(ranks_on, new_network):
+def test_ranks_that_wait_at_the_rendezvous_come_back(ranks_on, new_network):
     network = new_network(2)
     ranks = ranks_on(network, [0, 1, 1, 0])
     ranks.start(cases.join, on=[0, 1, 2])

@@ -163,7 +163,7 @@ def note_usage(me):
     me.state["usage"] = usage()
 
 
-def test_scalable_start_up_leaves_no_meeting_point_open(trio):
+def test_scalable_start_up_leaves_no_rendezvous_open(trio):
     trio.run(note_usage)
     assert trio.run(init_scalable, trio.run(unique_id, on=[2, 0])) == [3] * 3
 
@@ -171,7 +171,7 @@ def test_scalable_start_up_leaves_no_meeting_point_open(trio):
 def abort_waits(me):
     before = usage()
     starting = start_rank(2, unique_id(), 0)
-    time.sleep(0.3)  # A meeting point stays open until a rank has come.
+    time.sleep(0.3)  # A rendezvous stays open until a rank has come.
     call("CommAbort", starting)
 
     comm = c_void_p()

@@ -148,10 +148,10 @@ def skip_a_call(me, device):
         comm.broadcast(place.full(8, 1), timeout=0.5)
         comm.synchronize()
 
-    with accl.Communicator.from_env() as comm, accl.Communicator.from_env() as meeting:
+    with accl.Communicator.from_env() as comm, accl.Communicator.from_env() as other:
         assert_works(comm, place)
         failure = None if me.rank == 1 else failure_of(call)
-        meeting.barrier()
+        other.barrier()
     return failure
 
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 
-def train(rank, backend, meeting):
-    dist.init_process_group(backend, meeting, rank=rank, world_size=2)
+def train(rank, backend, init_method):
+    dist.init_process_group(backend, init_method, rank=rank, world_size=2)
     total = torch.tensor(rank + 0.5)
     dist.all_reduce(total)
     carrier = dist.group.WORLD._get_backend(torch.device("cpu")).name()

@@ -50,17 +50,17 @@ class Soak:
             print(f"  the most that a rank grew: {usage.worst(list(grown.values()))}")
 
     def faults(self) -> None:
-        beds = [faults.Bed(self.arguments.device) for _ in range(self.arguments.jobs)]
-        free: queue.SimpleQueue[faults.Bed] = queue.SimpleQueue()
-        for bed in beds:
-            free.put(bed)
+        testbeds = [faults.Testbed(self.arguments.device) for _ in range(self.arguments.jobs)]
+        free: queue.SimpleQueue[faults.Testbed] = queue.SimpleQueue()
+        for testbed in testbeds:
+            free.put(testbed)
 
         def run(seed: int) -> float | None:
-            bed = free.get()
+            testbed = free.get()
             try:
-                return bed.run(faults.Trial.draw(seed))
+                return testbed.run(faults.Trial.draw(seed))
             finally:
-                free.put(bed)
+                free.put(testbed)
 
         def describe(seed: int) -> str:
             return f"{layout_of(seed)}, {faults.Trial.draw(seed)}"
@@ -70,8 +70,8 @@ class Soak:
                 run, self.arguments.faults, describe, "--operations 0 --faults 1"
             )
         finally:
-            for bed in beds:
-                bed.close()
+            for testbed in testbeds:
+                testbed.close()
         print(f"{len(delays)} of {self.arguments.faults} faults were met, in {seconds:.0f} s")
         for kind, count in collections.Counter(faults.Trial.draw(s).kind for s in delays).items():
             print(f"  {count:4}  {kind}")

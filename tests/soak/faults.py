@@ -57,7 +57,7 @@ class Seen(NamedTuple):
     at: float
 
 
-class Bed:
+class Testbed:
     """Ranks that go through one trial after another. Only the dead are replaced."""
 
     def __init__(self, device: str):

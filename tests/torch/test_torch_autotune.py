@@ -153,7 +153,7 @@ def test_two_models_in_one_backward_pass_take_turns(me):
 @cpu_only
 @on_ranks
 def test_a_model_that_stops_training_loses_its_turn(me):
-    with tuning(me, 20) as group, mock.patch.object(autotuner, "PATIENCE", 3):
+    with tuning(me, 20) as group, mock.patch.object(autotuner, "TIMEOUT_STEPS", 3):
         first, second = wrap(me, group), wrap(me, group)
         for step in range(8):
             check_step(me, first, step)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from accl.tune.cells import list_cells, room_for
+from accl.tune.cells import capacity_for, list_cells
 from accl.tune.probe import Case
 from accl.tune.search import Search
 from accl.tuning import Candidate
@@ -121,4 +121,4 @@ def test_all_to_all_s_one_rule_must_not_hurt_sizes_beyond_the_limits(when_long, 
     (cell,) = list_cells(watch, ["all_to_all"], 8192, 8192)
     Search(watch, [cell], 10, lambda _: None).run()
     assert cell.best.algorithm == algorithm
-    assert max(case.nbytes for case in cell.cases) * 4 <= room_for(["all_to_all"], 8192, 4)
+    assert max(case.nbytes for case in cell.cases) * 4 <= capacity_for(["all_to_all"], 8192, 4)

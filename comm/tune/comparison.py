@@ -1,7 +1,8 @@
 """Compares rules on one call, in ways that noise does not decide.
 
-Rivals are timed in turn and in shuffled order, so that a slow spell hits them all. A search picks
-its winner from many, and so flatters it: only `duel`, on fresh samples, can unseat the default.
+Alternatives are timed in turn and in shuffled order, so that a slow spell hits them all. A search
+picks its winner from many, and so flatters it: only `paired_test`, on fresh samples, can replace
+the default.
 """
 
 import math
@@ -14,9 +15,9 @@ from accl.tune.probe import Case, Stopwatch
 from accl.tuning import Rule
 
 LEAST_GAIN = 1.03  # Less is not worth a rule.
-# After each round of a race, how far behind the leader a rival may be, and how many may stay.
+# After each round of a race, how far behind the leader a rule may be, and how many may stay.
 CUTS = ((1.3, 6), (1.12, 4), (1.06, 3), (1.04, 2), (1.0, 1))
-FEWEST_PAIRS = 7  # A clean sweep of these happens by luck once in 128 duels.
+FEWEST_PAIRS = 7  # A clean sweep of these happens by luck once in 128 paired tests.
 MOST_PAIRS = 21
 LUCK = 0.01
 # A rule that has not been tried may be this many times slower than the default.
@@ -39,7 +40,7 @@ def by_luck(wins: int, pairs: int) -> float:
     return sum(math.comb(pairs, count) for count in range(wins, pairs + 1)) / (1 << pairs)
 
 
-class Contest:
+class Comparison:
     """`expected` is a guess at a call's seconds, and a sample lasts about `sample_seconds`."""
 
     def __init__(
@@ -78,9 +79,9 @@ class Contest:
         self._make_sure_of(self.seconds * SURPRISE)
         self.watch.check(self.case, [rule])
 
-    def race(self, holder: Rule, rivals: Sequence[Rule], until: float) -> Rule:
+    def race(self, holder: Rule, alternatives: Sequence[Rule], until: float) -> Rule:
         """The quickest, as far as can be told by `until`. In doubt, the holder."""
-        times: dict[Rule, list[float]] = {rule: [] for rule in (holder, *rivals)}
+        times: dict[Rule, list[float]] = {rule: [] for rule in (holder, *alternatives)}
         # Noise only ever adds time, so of a few samples the lower ones say most.
         score = {holder: 0.0}
         for margin, most in CUTS:
@@ -95,13 +96,13 @@ class Contest:
         leader = min(score, key=score.__getitem__)
         return leader if score[leader] * 1.015 < score[holder] else holder
 
-    def duel(self, default: Rule, rival: Rule) -> Verdict:
-        """Times pairs until the rival has clearly won, or no longer can."""
+    def paired_test(self, default: Rule, alternative: Rule) -> Verdict:
+        """Times pairs until the alternative has clearly won, or no longer can."""
         pairs: list[tuple[float, float]] = []
         while True:
-            pairs.append(self._pair(default, rival))
+            pairs.append(self._pair(default, alternative))
             gain = median(before / after for before, after in pairs)
-            # Counting only clear wins keeps a rival that is steadily 1% ahead from passing.
+            # Counting only clear wins keeps an alternative that is steadily 1% ahead from passing.
             wins = sum(before > after * 1.01 for before, after in pairs)
             won = gain >= LEAST_GAIN and by_luck(wins, len(pairs)) <= LUCK
             hopeless = by_luck(wins + MOST_PAIRS - len(pairs), MOST_PAIRS) > LUCK
@@ -110,11 +111,11 @@ class Contest:
                 before = median(pair[0] for pair in pairs)
                 return Verdict(before, before / gain if won else before, won)
 
-    def is_no_worse(self, default: Rule, rival: Rule) -> bool:
-        """For a rival that has won at another size."""
+    def is_no_worse(self, default: Rule, alternative: Rule) -> bool:
+        """For an alternative that has won at another size."""
         ratios: list[float] = []
         while len(ratios) < FEWEST_PAIRS and (len(ratios) < 3 or min(ratios) < 1):
-            before, after = self._pair(default, rival)
+            before, after = self._pair(default, alternative)
             ratios.append(before / after)
         return median(ratios) >= 1
 
