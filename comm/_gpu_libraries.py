@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from accl.errors import InvalidArgumentError
 
-_LEGACY_STREAMS = (0, 1)  # The null stream, and CU_STREAM_LEGACY.
+LEGACY_STREAM = 1  # CU_STREAM_LEGACY.
+_LEGACY_STREAMS = (0, LEGACY_STREAM)
 
 
 class Library(Protocol):
@@ -116,6 +117,8 @@ class Torch:
     def as_bits(self, array: Any) -> Any:
         torch = self.torch
         tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+        if tensor.is_conj() or tensor.is_neg():
+            return tensor  # Only a copy of its values resolves it.
         integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
         return tensor.view(integers.get(tensor.element_size(), tensor.dtype))
 

@@ -41,6 +41,7 @@ class Layout:
     strides: Sequence[int] | None  # In bytes. None means contiguous.
     device: int = HOST
     writable: bool = True
+    lazy: bool = False  # A torch view whose values are the memory's, negated or conjugated.
 
     @property
     def count(self) -> int:
@@ -144,8 +145,6 @@ def _from_torch(tensor: Any) -> Layout:
         raise InvalidArgumentError(f"is on {tensor.device}, not on the CPU or a CUDA GPU")
     if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
         raise InvalidArgumentError("is not a dense tensor")
-    if tensor.is_conj() or tensor.is_neg():
-        raise InvalidArgumentError("is a lazy view; call resolve_conj() or resolve_neg()")
     # A view of freed storage, as FSDP leaves, has its offset for an address.
     if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().nbytes()):
         raise InvalidArgumentError(f"is a {type(tensor).__name__} with no memory of its own")
@@ -158,6 +157,7 @@ def _from_torch(tensor: Any) -> Layout:
         tensor.shape,
         None if tensor.is_contiguous() else [stride * itemsize for stride in tensor.stride()],
         tensor.get_device(),
+        lazy=tensor.is_conj() or tensor.is_neg(),
     )
 
 

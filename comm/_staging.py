@@ -1,14 +1,19 @@
 """Presents any array to the core as contiguous memory, for the length of one call.
 
-csrc/bindings/python/call.cpp is the only user, and handles contiguous NumPy arrays itself.
+csrc/bindings/python/call.cpp is the only user, and handles contiguous NumPy arrays itself. It
+repeats a method that a signal handler's exception has cut short.
 """
 
+import functools
+import sys
 import threading
+from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from accl._gpu_libraries import Library, find_library, stream_handle
+from accl._gpu_libraries import LEGACY_STREAM, Library, find_library, stream_handle
 from accl._layout import HOST, Layout, layout_of, library_of
 from accl.errors import InvalidArgumentError
 
@@ -24,11 +29,15 @@ class _GpuStandIn(NamedTuple):
 class Staging:
     def __init__(self, stream: Any) -> None:
         self._stream = None if stream is None else stream_handle(stream)
+        if self._stream == 0 and not isinstance(stream, int):
+            self._stream = LEGACY_STREAM  # To a host call, 0 would mean no stream at all.
+        self.has_unknown_stream = False
+        # What writes the results to host arrays. None may be Python code, in which handlers run.
+        self.host_copies: deque[Callable[[], object]] = deque()
+        self.delivering = threading.RLock()  # A second waiter must not return before the copies.
         self._kept: list[object] = [stream]
-        self._host_outputs: list[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []
         self._gpu_stand_ins: list[_GpuStandIn] = []
         self._events: list[tuple[Library, Any]] = []
-        self._delivering = threading.RLock()
 
     @property
     def stream(self) -> int:
@@ -45,11 +54,14 @@ class Staging:
                 raise InvalidArgumentError("is read-only")
             if layout.device != HOST and self._stream is None:
                 library = library_of(array)
+                self.has_unknown_stream = library is None
                 self._stream = find_library(library).current_stream(layout.device) if library else 0
-            if layout.is_contiguous():
+            if layout.is_contiguous() and not layout.lazy:
                 address = layout.address
             elif writes and layout.repeats_elements():
                 raise InvalidArgumentError("has elements that share memory, so cannot be written")
+            elif layout.device == HOST and layout.lazy:
+                address = self._resolve_on_host(layout.owner, reads, writes)
             elif layout.device == HOST:
                 address = self._stand_in_on_host(layout, reads, writes)
             else:
@@ -73,18 +85,14 @@ class Staging:
         return captured or None
 
     def ready(self) -> bool:
-        """Whether deliver() would return without waiting for the GPU."""
+        """Whether synchronize() would return without waiting for the GPU."""
         # Querying an event would break a capture that has begun since.
         return all(
             not library.capturing() and library.happened(event) for library, event in self._events
         )
 
-    def deliver(self) -> None:
-        """Follows the call's success. Returns once the user's arrays hold the result."""
-        with self._delivering:  # A second waiter must not return before the copies are made.
-            while self._host_outputs:
-                np.copyto(*self._host_outputs[-1])
-                self._host_outputs.pop()
+    def synchronize(self) -> None:
+        """Follows a CUDA call's success. Returns once the user's arrays hold the result."""
         for _, event in self._events:
             event.synchronize()
 
@@ -93,8 +101,25 @@ class Staging:
         contiguous = strided.copy("C") if reads else np.empty(strided.shape, strided.dtype)
         self._kept.append(contiguous)
         if writes:
-            self._host_outputs.append((strided, contiguous))
+            self.host_copies.append(functools.partial(strided.__setitem__, ..., contiguous))
         return contiguous.ctypes.data
+
+    def _resolve_on_host(self, tensor: Any, reads: bool, writes: bool) -> int:
+        torch = sys.modules["torch"]
+        # Unlike a tensor that was made in inference mode, these two can be written in any mode.
+        with torch.inference_mode(False):
+            plain = tensor.new_empty(tensor.shape)
+            view = tensor.new_empty(0).set_(
+                tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+        torch._C._set_conj(view, tensor.is_conj())
+        torch._C._set_neg(view, tensor.is_neg())
+        if reads:
+            plain.copy_(view)
+        self._kept.append(plain)
+        if writes:
+            self.host_copies.append(functools.partial(view.copy_, plain))
+        return int(plain.data_ptr())
 
     def _stand_in_on_gpu(self, array: Any, device: int, reads: bool, writes: bool) -> int:
         library = find_library(library_of(array))

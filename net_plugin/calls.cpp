@@ -6,6 +6,7 @@
 #include <sstream>
 #include <string>
 
+#include "accl/nccl_result.h"
 #include "base/settings.h"
 #include "context.h"
 
@@ -15,25 +16,6 @@ namespace {
 using Region = std::span<const std::byte>;
 
 std::atomic<abi::Logger> nccl_logger = nullptr;
-
-Result result_of(ErrorCode code) {
-  switch (code) {
-    case ErrorCode::kInvalidArgument:
-      return Result::kInvalidArgument;
-    case ErrorCode::kUnsupported:
-    case ErrorCode::kMismatch:
-    case ErrorCode::kAborted:
-      return Result::kInvalidUsage;
-    case ErrorCode::kPeerLost:
-    case ErrorCode::kTimeout:
-      return Result::kRemoteError;
-    case ErrorCode::kSystem:
-      return Result::kSystemError;
-    case ErrorCode::kInternal:
-      break;
-  }
-  return Result::kInternalError;
-}
 
 // NCCL keeps its last warning for ncclGetLastError.
 Result warn(Result result, const char* call, const char* cause) {
@@ -49,7 +31,7 @@ Result guard(const char* call, const Body& body) noexcept {
     body();
     return Result::kSuccess;
   } catch (const Error& error) {
-    return warn(result_of(error.code()), call, error.what());
+    return warn(nccl_result_of<Result>(error.code()), call, error.what());
   } catch (const std::exception& error) {
     return warn(Result::kSystemError, call, error.what());
   }

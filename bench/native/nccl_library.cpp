@@ -30,7 +30,7 @@ int number_of(const Table& table, Enum value) {
 }
 
 // The bits of a factor, which is 1 or 2. Doubling a float adds one to its exponent.
-std::uint64_t encode_factor(DataType type, double factor) {
+std::uint64_t encode_factor(DataType type, Factor factor) {
   const std::uint64_t doubled = factor == 2.0 ? 1 : 0;
   const auto as_float = [&](int exponent_bits, int fraction_bits) {
     return ((std::uint64_t{1} << (exponent_bits - 1)) - 1 + doubled) << fraction_bits;

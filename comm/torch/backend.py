@@ -8,7 +8,7 @@ from torch._C._distributed_c10d import Store
 
 from accl import setting
 from accl.topo import core_setting
-from accl.torch import batches, build
+from accl.torch import batches, build, chained_hooks, checkpoints
 from accl.torch.rendezvous import Leader, fetch_id
 
 LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo group.
@@ -30,6 +30,8 @@ def join_group(
     """Blocks until all the group's ranks have joined."""
     adapter = build.load()
     batches.install()
+    chained_hooks.install()
+    checkpoints.install()
     config = {"name": name, "timeout": timeout, "machine": core_setting(), "like_gloo": like_gloo}
     if rank != 0:
         seconds = float(setting("ACCL_TIMEOUT") or timeout.total_seconds())

@@ -84,11 +84,12 @@ Kernel find_kernel(Simd simd, DataType type, ReduceOp op) {
 
 }  // namespace
 
-std::uint64_t wrapped(double factor) {
-  if (!std::isfinite(factor) || factor != std::trunc(factor)) {
-    fail(ErrorCode::kInvalidArgument, "integers cannot be multiplied by ", factor);
+std::uint64_t wrapped(Factor factor) {
+  if (factor != std::trunc(factor) || factor < -0x1p63 || factor >= 0x1p64) {
+    fail(ErrorCode::kInvalidArgument,
+         "the factor for integers must be a whole number that fits in 64 bits, not ", factor);
   }
-  const auto magnitude = static_cast<std::uint64_t>(std::fmod(std::fabs(factor), 0x1p64));
+  const auto magnitude = static_cast<std::uint64_t>(std::fabs(factor));
   return factor < 0 ? 0 - magnitude : magnitude;
 }
 
@@ -139,8 +140,9 @@ void combine(const Job& job, Simd simd) {
 }
 
 void scale(DataType type, const std::byte* input, std::byte* output, std::size_t count,
-           double factor, Simd simd) {
-  Task task{&input, 1, output, count * size_of(type), Finish::kMultiply, factor};
+           Factor factor, Simd simd) {
+  Task task{
+      &input, 1, output, count * size_of(type), Finish::kMultiply, static_cast<double>(factor)};
   const Kernel kernel = find_kernel(simd, type, ReduceOp::kPremulSum);
   if (kernel == nullptr) fail_meaningless(type, ReduceOp::kPremulSum);
   if (kind_of(type) == TypeKind::kInteger) task.integer_operand = wrapped(factor);
@@ -151,7 +153,7 @@ void scale(DataType type, const std::byte* input, std::byte* output, std::size_t
 void combine(const Job& job) { combine(job, chosen_simd()); }
 
 void scale(DataType type, const std::byte* input, std::byte* output, std::size_t count,
-           double factor) {
+           Factor factor) {
   scale(type, input, output, count, factor, chosen_simd());
 }
 

@@ -29,13 +29,14 @@ struct Job {
 
 void combine(const Job& job);
 
-// A whole number modulo 2^64, which is all that a wrapping product depends on.
-std::uint64_t wrapped(double factor);
+// An integer type's factor modulo 2^64, which is all that a wrapping product depends on. Throws
+// unless it is a whole number that fits in 64 bits.
+std::uint64_t wrapped(Factor factor);
 
 // output = input * factor, rounded once. The two may be the same array. As in torch, the factor
 // of a float type is first rounded to the type that it is folded in.
 void scale(DataType type, const std::byte* input, std::byte* output, std::size_t count,
-           double factor);
+           Factor factor);
 
 // The instruction set in use: the widest that the CPU has and ACCL_SIMD allows.
 std::string_view simd_name();

@@ -18,6 +18,6 @@ std::vector<Simd> available_simd();
 
 void combine(const Job& job, Simd simd);
 void scale(DataType type, const std::byte* input, std::byte* output, std::size_t count,
-           double factor, Simd simd);
+           Factor factor, Simd simd);
 
 }  // namespace accl::reduce

@@ -1,13 +1,13 @@
 #include "runtime/arguments.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/types.h"
+#include "reduce/reduce.h"
 
 namespace accl::runtime {
 namespace {
@@ -83,10 +83,8 @@ void CallBuilder::set_reduction(const Reduction& reduction) {
   if (!supports(type, reduction.op)) {
     refuse("op ", name_of(reduction.op), " has no meaning for ", name_of(type));
   }
-  const bool whole =
-      std::trunc(reduction.factor) == reduction.factor && std::abs(reduction.factor) < 0x1p63;
-  if (reduction.op == ReduceOp::kPremulSum && kind_of(type) == TypeKind::kInteger && !whole) {
-    refuse("the factor for ", name_of(type), " must be a whole number, not ", reduction.factor);
+  if (reduction.op == ReduceOp::kPremulSum && kind_of(type) == TypeKind::kInteger) {
+    reduce::wrapped(reduction.factor);  // For its check, which must come before any data moves.
   }
   call_.signature.op = reduction.op;
   call_.factor = reduction.factor;

@@ -65,7 +65,7 @@ struct Call {
   BlockList input;
   BlockList output;
   std::size_t block_bytes = 0;  // The longest block, for all_to_all.
-  double factor = 1;
+  Factor factor = 1;
   bool wraps = false;
   // For all_to_all: hashes of what this rank sends, less those of what it expects. The sum over all
   // ranks is zero if every pair agrees.

@@ -122,7 +122,7 @@ cuda::Launch KernelCalls::begin(const Call& call, cuda::Program& program) {
           static_cast<float>(divisor_of(division, group_.size()));
     }
   } else if (signature.op == ReduceOp::kPremulSum) {
-    arithmetic.factor = call.factor;
+    arithmetic.factor = static_cast<double>(call.factor);
     if (kind_of(signature.type) == TypeKind::kInteger)
       arithmetic.integer_factor = reduce::wrapped(call.factor);
   }

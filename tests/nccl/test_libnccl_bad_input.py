@@ -10,7 +10,6 @@ from libnccl import (
     INVALID_USAGE,
     SUM,
     SYSTEM_ERROR,
-    TYPES,
     WITHOUT_GPUS,
     Id,
     ask,
@@ -88,7 +87,7 @@ def bad_handles(me):
     for name in ("CommFinalize", "CommDestroy", "CommAbort"):
         call(name, None)
         assert_fails(INVALID_ARGUMENT, stranger, name, gone)
-    create, huge = "RedOpCreatePreMulSum", np.array([2**53 + 1])
+    create = "RedOpCreatePreMulSum"
     refuse_all(
         [
             ("null", "GetVersion", None),
@@ -106,7 +105,6 @@ def bad_handles(me):
             ("scalar is a null", create, number, None, INT32, IMMEDIATE, comm),
             ("not a data type", create, number, data, 40, IMMEDIATE, comm),
             ("2 is not a scalar residence", create, number, data, INT32, 2, comm),
-            ("2^53", create, number, huge, TYPES.index("int64"), IMMEDIATE, comm),
             ("not an op that this communicator has created", "RedOpDestroy", SUM, comm),
         ]
     )

@@ -193,6 +193,20 @@ def test_narrow_scalars_are_read_exactly(alone):
     alone(scale_ones_by_every_scalar)
 
 
+def scale_by_a_large_integer(me, name, scalar):
+    (comm,) = init_all(1)
+    op, dtype, array = c_int(), TYPES.index(name), np.ones(1, name)
+    call("RedOpCreatePreMulSum", byref(op), np.array([scalar], name), dtype, IMMEDIATE, comm)
+    call("AllReduce", array, array, 1, dtype, op, comm, None)
+    call("CommDestroy", comm)
+    assert array.tolist() == [scalar]
+
+
+def test_wide_scalars_are_read_exactly(alone):
+    alone(scale_by_a_large_integer, "int64", -(2**53) - 1)
+    alone(scale_by_a_large_integer, "uint64", 2**63 + 1)
+
+
 def change_the_scalar_late(me, place):
     memory, comm, op = place(), me.state["comm"], c_int()
     scalar, array = memory.put(np.zeros(1, np.float32)), memory.put(np.ones(5, np.float32))

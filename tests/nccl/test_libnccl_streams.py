@@ -24,6 +24,7 @@ from libnccl import (
 pytestmark = pytest.mark.gpu
 
 COUNT = 3_000_000
+PAGEABLE_MEMORY_ACCESS = 88  # A cudaDeviceAttr.
 
 
 @pytest.fixture
@@ -133,6 +134,33 @@ def kinds_of_memory(cupy, comms):
 
 def test_pinned_and_pageable_memory(on_gpu):
     on_gpu(kinds_of_memory)
+
+
+WRITE_LATE = """
+extern "C" __global__ void write_late(int* target, int value) {
+  for (long long start = clock64(); clock64() - start < 300000000;) {}
+  *target = value;
+}
+"""
+
+
+def write_pageable_memory_late(cupy, comms):
+    if not cupy.cuda.runtime.deviceGetAttribute(PAGEABLE_MEMORY_ACCESS, 0):
+        return None
+    stream, arrays = cupy.cuda.Stream(non_blocking=True), [np.zeros(1, "i4") for _ in comms]
+    kernel = cupy.RawKernel(WRITE_LATE, "write_late")
+    with stream:
+        for value, array in enumerate(arrays, 1):
+            kernel((1,), (1,), (np.uint64(array.ctypes.data), np.int32(value)))
+    sum_all(comms, arrays, [stream] * 2)
+    stream.synchronize()
+    return [int(array[0]) for array in arrays]
+
+
+def test_pageable_memory_that_kernels_reach_is_ordered_on_the_stream(on_gpu):
+    if (sums := on_gpu(write_pageable_memory_late)) is None:
+        pytest.skip("needs a GPU that can reach pageable memory, through HMM or ATS")
+    assert sums == [3, 3]
 
 
 def capture_a_device_scalar(cupy, comms):

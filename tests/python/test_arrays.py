@@ -1,6 +1,7 @@
 """Kinds of arrays, and their layouts."""
 
 import array as array_module
+import time
 from pathlib import Path
 
 import numpy as np
@@ -100,7 +101,6 @@ def reduce_torch_tensors(me, device):
     for message, tensor in {
         "no memory of its own": freed,
         "share memory": torch.ones(1, device=device).expand(4),
-        "lazy view": torch.ones(4, dtype=torch.complex64).conj(),
         "not a dense": torch.ones(4).to_sparse(),
         "meta": torch.ones(4, device="meta"),
     }.items():
@@ -112,6 +112,47 @@ def reduce_torch_tensors(me, device):
 def test_torch_tensors(shared_ranks, device):
     pytest.importorskip("torch")
     shared_ranks(2).run(reduce_torch_tensors, device)
+
+
+def use_lazy_views(me, device):
+    import torch
+
+    comm = world(me)
+    values = torch.tensor([1 + 2j, 3 - 4j], device=device)
+    for view in (lambda x: x.conj(), lambda x: x.conj().imag, lambda x: x[:1].conj().imag):
+        memory = values * (me.rank + 1)
+        comm.all_reduce(view(memory))
+        assert view(memory).tolist() == view(values * 3).tolist()
+
+        # Lazy on one rank alone, and made in a mode that has ended.
+        with torch.inference_mode():
+            tensor = view(values * (me.rank + 1))
+            tensor = tensor.clone() if me.rank else tensor
+            outputs = [view(values * 0) for _ in range(2)]
+        comm.all_gather(tensor, outputs, async_op=True).wait()
+        assert [out.tolist() for out in outputs] == [view(values * n).tolist() for n in (1, 2)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lazily_conjugated_and_negated_tensors(shared_ranks, device):
+    pytest.importorskip("torch")
+    shared_ranks(2).run(use_lazy_views, device)
+
+
+def read_on_an_unknown_stream(me):
+    place = Place("cuda")
+    array = place.full(1000, me.rank + 1)
+    world(me).all_reduce(array)
+    world(me).synchronize()
+    with place.cupy.cuda.Stream(non_blocking=True):
+        time.sleep(0.3 * me.rank)
+        world(me).all_reduce(Exported(array))
+        place.check(array, np.full(1000, 6, "float32"))
+
+
+@pytest.mark.gpu
+def test_a_dlpack_tensor_is_ready_for_any_stream(shared_ranks):
+    shared_ranks(2).run(read_on_an_unknown_stream)
 
 
 def use_odd_arrays(me):

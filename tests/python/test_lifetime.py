@@ -104,12 +104,13 @@ def test_ctrl_c_ends_a_wait(wait):
 
 def interrupt_a_call_that_has_started(me):
     comm = world(me)
-    comm.all_reduce(np.ones(8)[::2], async_op=True)  # Its copy back is left to a later call.
+    with mock.patch("accl._staging.functools") as functools:
+        functools.partial.return_value.side_effect = KeyboardInterrupt
+        comm.all_reduce(np.ones(8)[::2], async_op=True)  # Its copy back is left to a later call.
     time.sleep(0.1)
     array = np.zeros(4)
     alive = weakref.ref(array)
-    interrupt = mock.patch("accl._staging.Staging.deliver", side_effect=KeyboardInterrupt)
-    with interrupt, contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
         comm.recv(array, 0, async_op=True)
     del array
     assert alive() is not None

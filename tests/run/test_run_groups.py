@@ -81,6 +81,50 @@ def test_a_batch_in_a_gloo_group_gives_a_work_for_each_transfer(run):
     assert run(pass_round) == [3, 1, 2]
 
 
+def move_bytes(me, start):
+    start("gloo")
+    flags = torch.tensor([True, False]) if me.rank == 0 else torch.full((2,), 7, dtype=torch.uint8)
+    dist.broadcast(flags, 0)
+    assert flags.tolist() == [1, 0]
+
+    dtype = (torch.float32, torch.int32, torch.uint8)[me.rank]
+
+    def number(value):
+        return torch.tensor([float(value)]).view(dtype)
+
+    def values(tensors):
+        return torch.cat(tensors).view(torch.float32).tolist()
+
+    outputs = [number(9) for _ in range(3)]
+    dist.all_gather(outputs, number(me.rank))
+    assert values(outputs) == [0, 1, 2]
+    dist.gather(number(me.rank + 3), outputs if me.rank == 1 else None, 1)
+    dist.scatter(own := number(9), outputs if me.rank == 1 else None, 1)
+    assert values([own]) == [me.rank + 3]
+    dist.all_to_all_single(whole := torch.cat(outputs), torch.cat([own] * 3))
+    assert values([whole]) == [3, 4, 5]
+
+
+def test_a_gloo_group_moves_bytes_whatever_their_type(run):
+    run(move_bytes)
+
+
+def mix_types(me, start, backend, call):
+    start(backend)
+    group = dist.new_group()
+    dist.barrier()
+    tensor = torch.ones(2, dtype=torch.float32 if me.rank else torch.int32)
+    with pytest.raises(dist.DistBackendError, match=r"int32.*float32|float32.*int32"):
+        dist.broadcast(tensor, 0, group) if call == "broadcast" else dist.all_reduce(
+            tensor, group=group
+        )
+
+
+@pytest.mark.parametrize(("backend", "call"), [("accl", "broadcast"), ("gloo", "all_reduce")])
+def test_types_must_agree_in_other_groups_and_in_reductions(run, backend, call):
+    run(mix_types, backend, call)
+
+
 def ask_for(me, start, backend):
     start(backend)
     inherited = dist.new_group()

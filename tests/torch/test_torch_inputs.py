@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from ranks import Ranks
-from torch_ranks import LOOPBACK, both_modes, cpu_only, finish, join, on_ranks, same, sample
+from torch_ranks import LOOPBACK, both_modes, cpu_only, fails, finish, join, on_ranks, same, sample
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
@@ -76,6 +76,16 @@ def test_premultiplied_sum(me, async_op):
         finish(dist.all_reduce(tensor, op, async_op=async_op))
         same(block, expected[me.rank])
         same(tensor, expected)
+
+
+@on_ranks
+def test_a_large_factor_is_exact_or_refused(me):
+    for factor, dtype in [(2**53 + 1, torch.int64), (2**63 + 1, torch.uint64)]:
+        tensor = me.put(torch.tensor([me.rank == 0]).to(dtype))
+        dist.all_reduce(tensor, dist._make_nccl_premul_sum(torch.tensor([factor], dtype=dtype)))
+        assert tensor.tolist() == [factor]
+    with fails("pass it as an int64 tensor"):
+        dist.all_reduce(tensor, dist._make_nccl_premul_sum(float(2**53 + 1)))
 
 
 @on_ranks

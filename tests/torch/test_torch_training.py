@@ -53,8 +53,10 @@ def test_ddp(me, hook):
     check_training(me, model, 1e-3 if hook == "fp16_compress_hook" else 1e-5)
 
 
-def train_with_powersgd(me, group):
-    model = DistributedDataParallel(make_model(me), process_group=group)
+def train_with_powersgd(me, group, bucket_cap_mb=25):
+    model = DistributedDataParallel(
+        make_model(me), process_group=group, bucket_cap_mb=bucket_cap_mb
+    )
     state = powerSGD_hook.PowerSGDState(group, 2, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     # Wherever there is a GPU, the hook synchronizes its tensors' device, even if that is the CPU.
@@ -62,6 +64,15 @@ def train_with_powersgd(me, group):
         weights = train(me, model, [me.rank], steps=4)
     assert state.total_numel_after_compression < state.total_numel_before_compression
     return weights
+
+
+@cpu_only
+@on_ranks
+def test_powersgd_with_several_buckets_keeps_ranks_alike(me):
+    for weight in train_with_powersgd(me, None, bucket_cap_mb=0.0001):
+        first = weight.clone()
+        dist.broadcast(first, 0)
+        same(weight, first)
 
 
 @on_ranks

@@ -27,11 +27,19 @@ int device_of(const Buffer& buffer, const char* role, const Comm& comm, Stream s
   return own != kHostMemory && gpu::is_capturing(own, stream) ? own : kHostMemory;
 }
 
-double read_late_factor(const Call& call) {
+// Pageable memory is used by the CPU, at once. Where kernels can use it too, those that the stream
+// holds must have run by then.
+void await_users_of_pageable(const Call& call) {
+  const int own = call.comm->traits().device;
+  if (own != kHostMemory && gpu::reaches_pageable(own)) gpu::synchronize(own, call.stream);
+}
+
+Factor read_late_factor(const Call& call) {
   const DataType type = call.input.type;
   const int device = call.comm->traits().device;
   const void* scalar = call.fold.late_factor;
   if (device == kHostMemory || gpu::locate(scalar).kind == gpu::Memory::Kind::kHost) {
+    if (call.device != kHostMemory) await_users_of_pageable(call);
     return factor_at(scalar, type);
   }
   std::uint64_t copy = 0;
@@ -64,9 +72,17 @@ void Call::place_buffers() {
   }
 }
 
+void Call::await_stream() const {
+  if (device == kHostMemory) await_users_of_pageable(*this);
+}
+
+CallOptions Call::core_options(bool async) const {
+  return {.async = async, .stream = device == kHostMemory ? nullptr : stream};
+}
+
 Work Call::start(bool async) const {
   Communicator& core = comm->core();
-  const CallOptions options{.async = async, .stream = stream};
+  const CallOptions options = core_options(async);
   if (!collective) return core.transfer({&transfer, 1}, options);
   Reduction reduction = fold.reduction;
   try {
@@ -101,6 +117,12 @@ Work Call::start(bool async) const {
 }
 
 void Call::run() const {
+  try {
+    await_stream();
+  } catch (...) {
+    if (collective) comm->reject(*collective, std::current_exception());
+    throw;
+  }
   Work work = start(false);
   if (device != kHostMemory) comm->note_cuda_call(std::move(work));
 }

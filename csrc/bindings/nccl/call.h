@@ -23,6 +23,10 @@ struct Call {
 
   // Throws if the buffers cannot serve, and works out whether they are on the host or the GPU.
   void place_buffers();
+  // Orders a host call after its stream. The call then blocks, which orders what follows. In a
+  // group, this comes before any call starts, or the stream could be waiting for this very one.
+  void await_stream() const;
+  CallOptions core_options(bool async) const;
   // Hands it to the core. A host call blocks unless `async`.
   Work start(bool async) const;
   // Makes it as a call of its own.

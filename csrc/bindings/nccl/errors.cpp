@@ -8,6 +8,7 @@
 
 #include "accl/error.h"
 #include "accl/info.h"
+#include "accl/nccl_result.h"
 
 namespace accl::nccl {
 namespace {
@@ -25,22 +26,7 @@ Result result_of(const std::exception_ptr& error) noexcept {
   } catch (const Failure& failure) {
     return failure.result();
   } catch (const Error& core) {
-    switch (core.code()) {
-      case ErrorCode::kInvalidArgument:
-        return Result::kInvalidArgument;
-      case ErrorCode::kUnsupported:
-      case ErrorCode::kMismatch:
-        return Result::kInvalidUsage;
-      case ErrorCode::kPeerLost:
-      case ErrorCode::kTimeout:
-      case ErrorCode::kAborted:
-        return Result::kRemoteError;
-      case ErrorCode::kSystem:
-        return Result::kSystemError;
-      case ErrorCode::kInternal:
-        break;
-    }
-    return Result::kInternalError;
+    return nccl_result_of<Result>(core.code());
   } catch (...) {
     return Result::kSystemError;  // Out of memory or of threads.
   }

@@ -18,6 +18,7 @@ using Event = void*;
 constexpr int kMemoryTypeAttribute = 2;
 constexpr int kIsManagedAttribute = 8;
 constexpr int kOrdinalAttribute = 9;
+constexpr int kPageableAccessAttribute = 88;
 constexpr unsigned kDeviceMemoryType = 2;
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
@@ -56,6 +57,7 @@ class Function {
 struct Driver {
   Function<unsigned> start{"cuInit"};
   Function<int*> device_count{"cuDeviceGetCount"};
+  Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Function<int*> context_device{"cuCtxGetDevice"};
   Function<Context*, int> retain_context{"cuDevicePrimaryCtxRetain"};
   Function<Context> push_context{"cuCtxPushCurrent_v2"};
@@ -130,6 +132,12 @@ Memory locate(const void* pointer) {
   return {is_device ? Memory::Kind::kDevice : Memory::Kind::kReachable, device};
 }
 
+bool reaches_pageable(int device) {
+  int reaches = 0;
+  driver().device_attribute(&reaches, kPageableAccessAttribute, device);
+  return reaches != 0;
+}
+
 void* allocate(int device, std::size_t bytes) {
   const Entered entered(device);
   void* memory = nullptr;
@@ -152,6 +160,11 @@ bool is_capturing(int device, Stream stream) {
   int status = 0;
   driver().capture_status(stream, &status);
   return status != 0;
+}
+
+void synchronize(int device, Stream stream) {
+  const Entered entered(device);
+  driver().synchronize(stream);
 }
 
 void read_after(int device, Stream stream, void* target, const void* source, std::size_t bytes) {

@@ -25,6 +25,8 @@ struct Memory {
 };
 
 Memory locate(const void* pointer);
+// Whether the GPU's kernels can use any host memory, as with HMM or ATS.
+bool reaches_pageable(int device);
 
 void* allocate(int device, std::size_t bytes);
 void release(int device, void* memory);
@@ -32,6 +34,7 @@ void release(int device, void* memory);
 // cudaStreamPerThread, which means another stream on each thread.
 bool is_per_thread(Stream stream);
 bool is_capturing(int device, Stream stream);
+void synchronize(int device, Stream stream);
 // Blocks until the stream has run, and copies from the GPU.
 void read_after(int device, Stream stream, void* target, const void* source, std::size_t bytes);
 

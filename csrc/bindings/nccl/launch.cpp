@@ -126,9 +126,8 @@ void start(Share& share) {
     for (; next != share.transfers.end() && in_one_batch(first, **next); ++next) {
       batch.push_back((*next)->transfer);
     }
-    errors.attempt([&] {
-      keep(first, first.comm->core().transfer(batch, {.async = true, .stream = first.stream}));
-    });
+    errors.attempt(
+        [&] { keep(first, first.comm->core().transfer(batch, first.core_options(true))); });
   }
   errors.rethrow();
 }
@@ -143,6 +142,7 @@ void launch(std::vector<Call> calls) {
   std::vector<Share> shares = divide(calls);
   Ties ties;
   try {
+    for (const Call& call : calls) call.await_stream();
     if (shares.size() > 1) separate_streams(calls, ties);
     for (const Share& share : shares) merge_streams(share, ties);
   } catch (...) {

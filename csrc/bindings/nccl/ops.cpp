@@ -51,7 +51,7 @@ DataType core_type(Type type) {
   return kTypes[index];
 }
 
-double factor_at(const void* scalar, DataType type) {
+Factor factor_at(const void* scalar, DataType type) {
   switch (type) {
     // Products wrap, so an integer's sign makes no difference.
     case DataType::kInt8:
@@ -61,14 +61,8 @@ double factor_at(const void* scalar, DataType type) {
     case DataType::kUInt32:
       return load<std::int32_t>(scalar);
     case DataType::kInt64:
-    case DataType::kUInt64: {
-      constexpr std::int64_t kMostExact = std::int64_t{1} << std::numeric_limits<double>::digits;
-      const auto value = load<std::int64_t>(scalar);
-      if (value < -kMostExact || value > kMostExact) {
-        refuse("the scalar ", value, " is beyond ACCL's limit of 2^53");
-      }
-      return static_cast<double>(value);
-    }
+    case DataType::kUInt64:
+      return load<std::int64_t>(scalar);
     case DataType::kFloat8E4M3:
       return decode(load<std::uint8_t>(scalar), 4, 3, false);
     case DataType::kFloat8E5M2:

@@ -11,7 +11,7 @@ namespace accl::nccl {
 // Refuses a value that NCCL does not define.
 DataType core_type(Type type);
 // One element in host memory, as a premultiplied sum's factor.
-double factor_at(const void* scalar, DataType type);
+Factor factor_at(const void* scalar, DataType type);
 
 struct Fold {
   Reduction reduction;

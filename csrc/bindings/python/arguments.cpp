@@ -43,6 +43,16 @@ double read_real(py::handle value, const char* name) {
   return number;
 }
 
+Factor read_factor(py::handle value) {
+  const char* name = "premul_sum's factor";
+  const double real = read_real(value, name);
+  if (std::abs(real) < 0x1p53 || !std::isfinite(real)) return real;
+  // From here up a double skips whole numbers, and integer types need the very one.
+  const py::int_ whole(py::reinterpret_borrow<py::object>(value));
+  if (!whole.equal(value)) refuse_value(name, "whole if it is that large", value);
+  return std::stold(py::str(py::handle(whole)).cast<std::string>());
+}
+
 template <typename Enum>
 Enum read_named(py::handle value, const char* parameter, int count) {
   Py_ssize_t length = 0;
@@ -96,7 +106,7 @@ Reduction read_reduction(py::handle op, py::handle factor, py::handle compressio
     if (!factor.is_none()) refuse("factor goes only with op=\"premul_sum\"");
     return reduction;
   }
-  reduction.factor = read_real(factor, "premul_sum's factor");
+  reduction.factor = read_factor(factor);
   return reduction;
 }
 

@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <map>
+#include <utility>
 
 #include "arguments.h"
 #include "gil.h"
@@ -28,7 +29,41 @@ bool is_plain(const py::array& array, Access access) {
          (access == Access::kRead || array.writeable());
 }
 
+// It runs no Python code, so no signal handler sees some of the outputs without the others.
+void copy_to_host_outputs(const py::object& staging) {
+  const py::object lock = staging.attr("delivering");
+  lock.attr("acquire")();
+  const py::object copies = staging.attr("host_copies");
+  try {
+    while (py::len(copies) != 0) copies.attr("popleft")()();
+  } catch (...) {
+    lock.attr("release")();
+    throw;
+  }
+  lock.attr("release")();
+}
+
 }  // namespace
+
+// A signal handler may raise in the midst of any Python code. Taking that for a bad argument would
+// fail the group, and only a second try tells the two apart.
+template <typename Step>
+py::object Call::stage(const Step& step) {
+  const auto attempt = [&] {
+    if (!staging_) staging_ = py::module_::import("accl._staging").attr("Staging")(stream_);
+    return step(staging_);
+  };
+  try {
+    return attempt();
+  } catch (const py::error_already_set& error) {
+    // Ctrl-C need not begin a call that it would only have to end.
+    if (!is_started_ && error.matches(PyExc_KeyboardInterrupt)) throw;
+    const std::exception_ptr first = std::current_exception();
+    py::object result = attempt();
+    if (!put_off_) put_off_ = first;
+    return result;
+  }
+}
 
 Call::Array Call::read(py::handle object, Access access, const char* name) {
   if (py::isinstance<py::array>(object)) {
@@ -41,10 +76,10 @@ Call::Array Call::read(py::handle object, Access access, const char* name) {
       return result;
     }
   }
-  if (!staging_) staging_ = py::module_::import("accl._staging").attr("Staging")(stream_);
   const auto [address, count, type, device, rows] =
-      staging_.attr("add")(object, name, access != Access::kWrite, access != Access::kRead)
-          .cast<std::tuple<std::uintptr_t, std::size_t, std::string, int, std::size_t>>();
+      stage([&](const py::object& staging) {
+        return staging.attr("add")(object, name, access != Access::kWrite, access != Access::kRead);
+      }).cast<std::tuple<std::uintptr_t, std::size_t, std::string, int, std::size_t>>();
   on_gpu_ |= device != kHostMemory;
   return {{reinterpret_cast<void*>(address), count, type_named(type), device}, rows};
 }
@@ -85,14 +120,22 @@ Buffers Call::add_blocks(py::handle arrays, Access access, const char* name, py:
   return blocks;
 }
 
-void* Call::cuda_stream() const {
-  if (!on_gpu_) return nullptr;
-  return reinterpret_cast<void*>(staging_.attr("stream").cast<std::uintptr_t>());
+void* Call::cuda_stream() {
+  if (!on_gpu_ && stream_.is_none()) return nullptr;
+  const py::object stream = stage([](const py::object& staging) { return staging.attr("stream"); });
+  return reinterpret_cast<void*>(stream.cast<std::uintptr_t>());
 }
 
 py::object Call::started(Work work) {
   work_ = std::move(work);
-  return on_gpu_ ? staging_.attr("enqueue_copies")() : py::none();
+  is_started_ = true;
+  if (!on_gpu_) return py::none();
+  has_unknown_stream_ = read_flag(staging_.attr("has_unknown_stream"));
+  return stage([](const py::object& staging) { return staging.attr("enqueue_copies")(); });
+}
+
+void Call::raise_put_off() {
+  if (put_off_) std::rethrow_exception(std::exchange(put_off_, nullptr));
 }
 
 bool Call::done() { return try_release() || work_.error() != nullptr; }
@@ -115,15 +158,18 @@ bool Call::try_release() {
   // A failed CUDA call is complete at once, while its stream may still write to the arrays.
   if (work_.error()) return !on_gpu_;
   // A copy, as Python code lets other threads in, and one of them may release this call.
-  if (const py::object staging = staging_; staging && !read_flag(staging.attr("ready")())) {
-    return false;
-  }
+  const py::object staging = staging_;
+  if (on_gpu_ && staging && !read_flag(staging.attr("ready")())) return false;
   release();
   return true;
 }
 
 void Call::release() {
-  if (const py::object staging = staging_) staging.attr("deliver")();
+  if (const py::object staging = staging_; staging && on_gpu_) {
+    staging.attr("synchronize")();
+  } else if (staging) {
+    copy_to_host_outputs(staging);
+  }
   // Freeing an array may run Python code too, so the members are emptied first.
   const py::object staging = std::move(staging_);
   const auto arrays = std::move(arrays_);

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include <cstdint>
+#include <exception>
 #include <optional>
 
 #include "accl/communicator.h"
@@ -32,7 +33,11 @@ class Call {
                      py::handle splits = Py_None);
 
   bool on_gpu() const { return on_gpu_; }
-  void* cuda_stream() const;
+  void* cuda_stream();
+  // Whether an array's library may go on to use it on a stream that does not wait for the call.
+  bool has_unknown_stream() const { return has_unknown_stream_; }
+  // Throws what a signal handler raised while the call was being made, if it did.
+  void raise_put_off();
 
   // Follows the core's call. Returns an object that a CUDA graph will use, or None.
   py::object started(Work work);
@@ -52,13 +57,19 @@ class Call {
   };
 
   Array read(py::handle object, Access access, const char* name);
+  // Runs a step of Python code, which must bear repeating, on the call's Staging.
+  template <typename Step>
+  py::object stage(const Step& step);
   void release();
 
   py::handle stream_;
   ShortList<py::object, 2> arrays_;
   py::object staging_;
   Work work_;
+  std::exception_ptr put_off_;
+  bool is_started_ = false;
   bool on_gpu_ = false;
+  bool has_unknown_stream_ = false;
 };
 
 }  // namespace accl::python

@@ -8,6 +8,7 @@
 #include "arguments.h"
 #include "bind.h"
 #include "gil.h"
+#include "signals.h"
 
 namespace accl::python {
 namespace {
@@ -36,7 +37,7 @@ py::list find_peers(const std::string& id_bytes, int rank, int size, int device,
   UniqueId id;
   if (id_bytes.size() != id.bytes.size()) refuse("this is not a unique id that ACCL made");
   std::ranges::copy(std::as_bytes(std::span(id_bytes)), id.bytes.begin());
-  Config config{.name = "peer access", .interrupt = check_signals};
+  Config config{.name = "peer access", .interrupt = interrupt_on_any_signal};
   config.timeout = read_timeout(timeout).value_or(config.timeout);
   std::vector<int> linked;
   without_gil([&] { linked = check_peer_access(id, rank, size, device, config); });

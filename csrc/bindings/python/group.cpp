@@ -44,6 +44,7 @@ py::object Group::follow(Call&& call, Work&& work, bool async) {
   if (!async && !call.on_gpu()) {
     call.started(std::move(work));
     call.wait();
+    call.raise_put_off();
     forget_finished();
     return call.source() < 0 ? py::object(py::none()) : py::int_(call.source());
   }
@@ -57,6 +58,8 @@ py::object Group::follow(Call&& call, Work&& work, bool async) {
     throw;
   }
   pending_.push_back(shared);
+  if (!async && shared->has_unknown_stream()) shared->wait();
+  shared->raise_put_off();
   return async ? py::cast(shared) : py::none();
 }
 
@@ -104,8 +107,7 @@ void Group::close() {
   closed_ = true;
   if (process_ != getpid()) return;  // A forked child's copy of the group is not its to leave.
   if (users_ > 0) {
-    // The user may be this very thread, if a signal handler is closing, so it cannot be waited
-    // for. The abort ends its call, and the destructor does the rest.
+    // Another thread's call may never end. The abort ends it, and the destructor does the rest.
     abort("closed during a call");
     return;
   }

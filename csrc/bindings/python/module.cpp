@@ -1,12 +1,14 @@
 #include <pybind11/pybind11.h>
 
 #include <cstring>
+#include <memory>
 
 #include "accl/info.h"
 #include "accl/reduce.h"
 #include "bind.h"
 #include "group.h"
 #include "method.h"
+#include "signals.h"
 
 namespace accl::python {
 namespace {
@@ -30,7 +32,8 @@ py::bytes to_bytes(const UniqueId& id) {
 
 Config make_config(py::handle name, py::handle timeout, const std::string& machine) {
   if (!py::isinstance<py::str>(name)) refuse("name must be a string");
-  Config config{.name = name.cast<std::string>(), .interrupt = check_signals, .machine = machine};
+  Config config{
+      .name = name.cast<std::string>(), .interrupt = interrupt_on_ctrl_c, .machine = machine};
   config.timeout = read_timeout(timeout).value_or(config.timeout);
   return config;
 }
@@ -42,9 +45,13 @@ Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle na
     refuse("the id must be the bytes that accl.unique_id() returned");
   }
   std::memcpy(id.bytes.data(), PyBytes_AsString(id_bytes.ptr()), id.bytes.size());
+  Config config = make_config(name, timeout, machine);
+  const auto joining = std::make_shared<bool>();  // The core keeps its Config for longer.
+  config.interrupt = [joining = std::weak_ptr(joining)] {
+    joining.expired() ? interrupt_on_ctrl_c() : interrupt_on_any_signal();
+  };
   Joined joined;
-  without_gil([&, rank = read_int(rank, "rank"), size = read_int(size, "size"),
-               config = make_config(name, timeout, machine)] {
+  without_gil([&, rank = read_int(rank, "rank"), size = read_int(size, "size")] {
     joined.communicator.emplace(id, rank, size, config);
   });
   return joined;
@@ -159,6 +166,7 @@ void reduce_arrays(py::handle arrays, py::handle out, py::handle op, py::handle 
   const Buffer output = call.add(out, Access::kWrite, "out");
   without_gil([&] { reduce_local(inputs, output, reduction); });
   call.wait();
+  call.raise_put_off();
 }
 
 void bind_info(py::module_& module) {
@@ -199,6 +207,7 @@ PYBIND11_MODULE(_core, module) {
   bind_diagnosis(module);
   bind_monitor(module);
   bind_tuning(module);
+  module.def("check_ctrl_c", check_ctrl_c);  // For the torch adapter.
   module.attr("VERSION") = ACCL_VERSION;
   module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),
              py::arg("op") = "sum", py::kw_only(), py::arg("factor") = py::none(),

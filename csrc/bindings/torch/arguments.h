@@ -54,11 +54,6 @@ inline bool are_even(const std::vector<Buffer>& blocks) {
       blocks, [&](const Buffer& block) { return block.count == blocks.front().count; });
 }
 
-inline bool aliases_any(const at::Tensor& tensor, const Tensors& others) {
-  return std::ranges::any_of(others,
-                             [&](const at::Tensor& other) { return tensor.is_alias_of(other); });
-}
-
 inline Tensors flattened(const std::vector<Tensors>& lists) {
   Tensors all;
   for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());

@@ -72,6 +72,18 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
   return result;
 }
 
+c10::intrusive_ptr<Backend> Backend::background() {
+  if (auto made = background_if_made()) return made;
+  GroupConfig config = group_->config();
+  config.name += "/background";
+  config.timeout = options_->timeout;
+  std::optional<Communicator> twin =
+      with_torch_errors([&] { return communicator().split(0, 0, config.for_core()); });
+  auto made = c10::make_intrusive<Backend>(std::move(twin.value()), std::move(config));
+  background_.withLock([&](auto& backend) { backend = made; });
+  return made;
+}
+
 c10d::ErrorType Backend::getError() {
   const std::exception_ptr error = communicator().error();
   if (!error) return c10d::ErrorType::SUCCESS;
@@ -79,10 +91,12 @@ c10d::ErrorType Backend::getError() {
 }
 
 void Backend::abort() {
+  if (const auto other = background_if_made()) other->abort();
   with_torch_errors([&] { communicator().abort("the process group was aborted"); });
 }
 
 void Backend::shutdown() {
+  if (const auto other = background_if_made()) other->shutdown();
   with_torch_errors([&] { communicator().close(); });
   group_->finish_copy_backs();
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/Synchronized.h>
+
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -46,6 +48,9 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Backend> split(
       const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
       const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
+  // The same ranks with an order of calls of their own, for a thread that saves checkpoints. The
+  // first call is a collective. It ends with this backend.
+  c10::intrusive_ptr<Backend> background();
   c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
@@ -141,6 +146,9 @@ class Backend final : public c10d::Backend {
   }
 
   c10::intrusive_ptr<Backend> shrink_with(ShrinkOptions options, std::chrono::milliseconds timeout);
+  c10::intrusive_ptr<Backend> background_if_made() {
+    return background_.withLock([](const auto& backend) { return backend; });
+  }
   bool coalescing() const { return batch_owner_ == std::this_thread::get_id(); }
   WorkPtr post(TensorTransfer transfer);
   c10::intrusive_ptr<TorchWork> start(const std::vector<TensorTransfer>& transfers,
@@ -151,6 +159,8 @@ class Backend final : public c10d::Backend {
   std::atomic<std::uint64_t> collectives_ = 0;
   std::atomic<std::uint64_t> transfers_ = 0;
   std::optional<at::Device> attached_;  // Torch tells a split group nothing of its device.
+
+  c10::Synchronized<c10::intrusive_ptr<Backend>> background_;
 
   std::atomic<std::thread::id> batch_owner_;
   Batch batch_;  // Touched only by its owner.

@@ -11,6 +11,7 @@
 #include "callback_pool.h"
 #include "convert.h"
 #include "cuda_work.h"
+#include "overlap.h"
 
 namespace accl::torch_adapter {
 
@@ -64,6 +65,11 @@ Reduction Call::reduction(const c10d::ReduceOp& op, const at::Tensor& data) {
   return converted.reduction;
 }
 
+Buffer Call::buffer_of(const at::Tensor& plain) const {
+  const Buffer typed = to_buffer(plain);
+  return as_bytes_ ? Buffer{typed.data, typed.bytes(), DataType::kUInt8, typed.device} : typed;
+}
+
 at::Tensor Call::stand_in(const at::Tensor& tensor, bool filled) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   at::Tensor plain = at::empty(tensor.sizes(), tensor.options());
@@ -84,30 +90,31 @@ Buffer Call::written(const at::Tensor& tensor, const at::Tensor& stand_in) {
   TORCH_CHECK(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
               "an output has elements that share memory, as after expand(); clone() it first");
   copies_.push_back({options_.async ? tensor.tensor_data() : tensor, stand_in});
-  return to_buffer(stand_in);
+  return buffer_of(stand_in);
 }
 
 Buffer Call::input(const at::Tensor& tensor, bool separate) {
   use(tensor);
   if (profiled_) profiled_->inputs.push_back(tensor);
-  if (device_factor_.defined()) return to_buffer(scaled(tensor));
-  if (is_plain(tensor) && !separate) return to_buffer(tensor);
-  return to_buffer(stand_in(tensor, /*filled=*/true));
+  if (device_factor_.defined()) return buffer_of(scaled(tensor));
+  if (is_plain(tensor) && !separate) return buffer_of(tensor);
+  return buffer_of(stand_in(tensor, /*filled=*/true));
 }
 
 Buffer Call::output(const at::Tensor& tensor, bool separate) {
   use(tensor);
   if (profiled_) profiled_->outputs.push_back(tensor);
-  if (is_plain(tensor) && !separate) return to_buffer(tensor);
+  if (is_plain(tensor) && !separate) return buffer_of(tensor);
   return written(tensor, stand_in(tensor, /*filled=*/false));
 }
 
-Call::InPlace Call::in_place(const at::Tensor& tensor) {
-  if (device_factor_.defined()) return {input(tensor), output(tensor)};
+Call::InPlace Call::in_place(const at::Tensor& tensor, bool separate) {
+  if (device_factor_.defined()) return {input(tensor), output(tensor, separate)};
   use(tensor);
   note_in_place(tensor);
-  const Buffer buffer =
-      is_plain(tensor) ? to_buffer(tensor) : written(tensor, stand_in(tensor, /*filled=*/true));
+  const Buffer buffer = is_plain(tensor) && !separate
+                            ? buffer_of(tensor)
+                            : written(tensor, stand_in(tensor, /*filled=*/true));
   return {buffer, buffer};
 }
 
@@ -121,7 +128,8 @@ std::vector<Buffer> Call::inputs(const Tensors& tensors) {
 std::vector<Buffer> Call::outputs(const Tensors& tensors) {
   std::vector<Buffer> buffers;
   buffers.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) buffers.push_back(output(tensor));
+  const bool separate = Extents(tensors).overlap_each_other();
+  for (const at::Tensor& tensor : tensors) buffers.push_back(output(tensor, separate));
   return buffers;
 }
 

@@ -29,6 +29,9 @@ class Call {
   Call& operator=(const Call&) = delete;
   ~Call();
 
+  // Comes before the buffers of a call that only moves data. In a group that asked for Gloo, ranks
+  // then need to agree only on the number of bytes.
+  void moves_only() { as_bytes_ = group_.config().like_gloo; }
   // Comes before the inputs, which it may have to scale.
   Reduction reduction(const c10d::ReduceOp& op, const at::Tensor& data);
 
@@ -36,13 +39,14 @@ class Call {
   Buffer input(const at::Tensor& tensor, bool separate = false);
   Buffer output(const at::Tensor& tensor, bool separate = false);
   std::vector<Buffer> inputs(const Tensors& tensors);
+  // Where outputs overlap each other, the later one wins, as in Gloo.
   std::vector<Buffer> outputs(const Tensors& tensors);
 
   struct InPlace {
     Buffer input;
     Buffer output;
   };
-  InPlace in_place(const at::Tensor& tensor);
+  InPlace in_place(const at::Tensor& tensor, bool separate = false);
 
   // Joins the device of a tensor that the core will not see.
   void use(const at::Tensor& tensor);
@@ -66,6 +70,7 @@ class Call {
 
  private:
   void enter(c10::Device device);
+  Buffer buffer_of(const at::Tensor& plain) const;
   at::Tensor stand_in(const at::Tensor& tensor, bool filled);
   at::Tensor scaled(const at::Tensor& tensor);
   Buffer written(const at::Tensor& tensor, const at::Tensor& stand_in);
@@ -75,6 +80,7 @@ class Call {
   Group& group_;
   CallOptions options_;
   bool started_ = false;
+  bool as_bytes_ = false;
   std::optional<c10::Device> device_;
   std::optional<c10::Stream> stream_;
   c10::OptionalStreamGuard stream_guard_;

@@ -1,5 +1,7 @@
 #include "convert.h"
 
+#include <cmath>
+#include <cstdint>
 #include <optional>
 
 namespace accl::torch_adapter {
@@ -86,6 +88,12 @@ ReduceOp to_op(c10d::ReduceOp::RedOpType op) {
   }
 }
 
+Factor exact_value(const at::Tensor& scalar) {
+  if (scalar.scalar_type() == at::kLong) return scalar.item<std::int64_t>();
+  if (scalar.scalar_type() == at::kUInt64) return scalar.item().toUInt64();
+  return scalar.item<double>();
+}
+
 }  // namespace
 
 void check_tensor(const at::Tensor& tensor) {
@@ -125,12 +133,16 @@ TorchReduction to_reduction(const c10d::ReduceOp& op, const at::Tensor& data) {
   const auto& factor = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
   const at::Tensor& tensor = factor.tensor_factor;
   if (!tensor.defined()) {
+    // Torch has made a double of the caller's number, which may have been another.
+    TORCH_CHECK(!at::isIntegralType(data.scalar_type(), /*includeBool=*/false) ||
+                    std::abs(factor.double_factor) < 0x1p53,
+                "torch rounds a PREMUL_SUM factor of 2^53 or more; pass it as an int64 tensor");
     result.reduction.factor = factor.double_factor;
   } else if (tensor.is_cuda() && tensor.device() == data.device() && data.is_floating_point()) {
     TORCH_CHECK(!tensor.is_complex(), "PREMUL_SUM needs a real factor");
     result.device_factor = tensor;
   } else {
-    result.reduction.factor = tensor.item<double>();
+    result.reduction.factor = exact_value(tensor);
   }
   return result;
 }

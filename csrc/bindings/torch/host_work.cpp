@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "callback_pool.h"
+#include "ctrl_c.h"
 #include "errors.h"
 
 namespace accl::torch_adapter {
@@ -37,7 +38,8 @@ class HostWork::Promise {
   // The works must be done.
   void keep() {
     if (claimed_.exchange(true)) return;
-    std::exception_ptr error = to_torch_error(first_error(works_));
+    std::exception_ptr error = interruptible_.error();
+    if (!error) error = to_torch_error(first_error(works_));
     try {
       state_->settle();
     } catch (const std::exception&) {
@@ -49,6 +51,7 @@ class HostWork::Promise {
 
  private:
   const std::vector<accl::Work> works_;
+  Interruptible interruptible_{works_};
   const Tensors results_;
   const std::shared_ptr<HostState> state_;
   const FuturePtr future_ = make_future();

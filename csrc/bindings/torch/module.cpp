@@ -10,6 +10,8 @@
 
 #include "backend.h"
 #include "callback_pool.h"
+#include "ctrl_c.h"
+#include "lazy_views.h"
 #include "reducer.h"
 
 namespace accl::torch_adapter {
@@ -29,24 +31,13 @@ UniqueId parse_id(const std::string& bytes) {
   return id;
 }
 
-// Lets Ctrl-C end a wait. Python runs signal handlers on its main thread alone, so no other
-// thread need take the GIL.
-std::function<void()> signal_check() {
-  const py::object main_thread = py::module_::import("threading").attr("main_thread")();
-  return [ident = main_thread.attr("ident").cast<unsigned long>()] {
-    if (PyThread_get_thread_ident() != ident || Py_IsInitialized() == 0) return;
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  };
-}
-
 // Calls `while_joining` about every 50 ms until all ranks have joined.
 c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
                                  const py::function& while_joining, const std::string& name,
                                  milliseconds timeout, const std::string& machine, bool like_gloo) {
   GroupConfig config{.name = name,
                      .timeout = timeout,
-                     .interrupt = signal_check(),
+                     .interrupt = ctrl_c_check(),
                      .machine = machine,
                      .like_gloo = like_gloo};
   // The core keeps its Config, so the callback is lent to it for this call only.
@@ -56,7 +47,7 @@ c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
     check();
     if (const auto callback = borrowed.lock()) {
       const py::gil_scoped_acquire gil;
-      (*callback)();
+      (*callback)();  // Python code, so during start-up all signal handlers run.
     }
   };
   const py::gil_scoped_release no_gil;
@@ -93,6 +84,7 @@ void translate_blame(std::exception_ptr thrown) {
 
 void define_module(py::module_& module) {
   py::register_exception_translator(translate_blame);
+  pass_lazy_views_through();
   using Options = Backend::Options;
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
       .def(py::init([] { return c10::make_intrusive<Options>(); }))
@@ -110,6 +102,7 @@ void define_module(py::module_& module) {
       .def("shrink_to_survivors", &Backend::shrink_to_survivors,
            py::call_guard<py::gil_scoped_release>())
       .def("shrink_like", &Backend::shrink_like, py::call_guard<py::gil_scoped_release>())
+      .def("background", &Backend::background, py::call_guard<py::gil_scoped_release>())
       .def("ranks_at_fault", [](Backend& self) { return self.communicator().ranks_at_fault(); })
       .def("parent_ranks",
            [](Backend& self) {

@@ -1,8 +1,10 @@
 #include <cstddef>
 #include <span>
+#include <utility>
 
 #include "arguments.h"
 #include "backend.h"
+#include "overlap.h"
 
 namespace accl::torch_adapter {
 namespace {
@@ -12,12 +14,15 @@ using c10d::OpType;
 // An all-gather into a list of tensors, whose sizes may differ.
 class ListGather {
  public:
-  ListGather(Call& call, const Tensors& outputs, const at::Tensor& input, int rank)
-      : blocks_(call.outputs(outputs)) {
+  // `blocks` are the buffers of `outputs`, and `written` is all that the call writes.
+  ListGather(Call& call, const Tensors& outputs, std::vector<Buffer> blocks, const Extents& written,
+             const at::Tensor& input, int rank)
+      : blocks_(std::move(blocks)) {
     for (const at::Tensor& output : outputs) check_same_type(output, input);
     check_blocks(outputs[rank], input, 1, "output for this rank");
     // All-to-all does not let an input that goes to every rank be one of its outputs.
-    input_ = call.input(input, /*separate=*/!are_even(blocks_) && aliases_any(input, outputs));
+    const Extent in_place = are_even(blocks_) ? Extent::of(outputs[rank]) : Extent();
+    input_ = call.input(input, written.clashes(Extent::of(input), in_place));
   }
 
   Work start(Communicator& communicator, const CallOptions& options) const {
@@ -65,6 +70,7 @@ std::vector<Buffer> split_rows(const Buffer& whole, const at::Tensor& tensor,
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
   return run(Collective::kBroadcast, OpType::BROADCAST, opts, tensors, [&](Call& call) {
+    call.moves_only();
     const int root = checked_root(opts.rootRank, size_);
     const Buffer buffer = rank_ == root ? call.input(only(tensors)) : call.output(only(tensors));
     call.add(communicator().broadcast(buffer, buffer, root, call.options()));
@@ -74,8 +80,9 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts)
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& opts) {
   return run(Collective::kAllGather, OpType::ALLGATHER, opts, flattened(outputs), [&](Call& call) {
-    const ListGather gather(call, one_per_rank(only(outputs), size_, "output"), only(inputs),
-                            rank_);
+    call.moves_only();
+    const Tensors& list = one_per_rank(only(outputs), size_, "output");
+    const ListGather gather(call, list, call.outputs(list), Extents(list), only(inputs), rank_);
     call.add(gather.start(communicator(), call.options()));
   });
 }
@@ -84,13 +91,21 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& opts) {
   const auto type = OpType::ALLGATHER_COALESCED;
-  return run(Collective::kAllGather, type, opts, flattened(outputs), [&](Call& call) {
+  const Tensors all = flattened(outputs);
+  return run(Collective::kAllGather, type, opts, all, [&](Call& call) {
+    call.moves_only();
     for (const Tensors& list : one_per_rank(outputs, size_, "output")) check_pairs(list, inputs);
+    const std::vector<Buffer> buffers = call.outputs(all);
+    const Extents written(all);
     std::vector<ListGather> gathers;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       Tensors column;
-      for (const Tensors& list : outputs) column.push_back(list[i]);
-      gathers.emplace_back(call, column, inputs[i], rank_);
+      std::vector<Buffer> blocks;
+      for (std::size_t place = i; place < all.size(); place += inputs.size()) {
+        column.push_back(all[place]);
+        blocks.push_back(buffers[place]);
+      }
+      gathers.emplace_back(call, column, std::move(blocks), written, inputs[i], rank_);
     }
     for (const ListGather& gather : gathers) call.add(gather.start(communicator(), call.options()));
   });
@@ -101,7 +116,10 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
   return run(Collective::kAllGather, OpType::_ALLGATHER_BASE, opts, {output}, [&](Call& call) {
     check_same_type(output, input);
     check_blocks(output, input, size_, "output");
-    const Buffer block = call.input(input);
+    call.moves_only();
+    const Extent written = Extent::of(output);
+    const Buffer block =
+        call.input(input, written.clashes(Extent::of(input), written.block(rank_, size_)));
     const Buffer whole = call.output(output);
     call.add(communicator().all_gather(block, {&whole, 1}, call.options()));
   });
@@ -115,7 +133,13 @@ WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inpu
       check_same_type(outputs[i], inputs[i]);
       check_blocks(outputs[i], inputs[i], size_, "output");
     }
-    const std::vector<Buffer> blocks = call.inputs(inputs);
+    call.moves_only();
+    const Extents written(outputs);
+    std::vector<Buffer> blocks;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const Extent in_place = Extent::of(outputs[i]).block(rank_, size_);
+      blocks.push_back(call.input(inputs[i], written.clashes(Extent::of(inputs[i]), in_place)));
+    }
     const std::vector<Buffer> wholes = call.outputs(outputs);
     for (std::size_t i = 0; i < blocks.size(); ++i) {
       call.add(communicator().all_gather(blocks[i], {&wholes[i], 1}, call.options()));
@@ -127,28 +151,53 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   // A CUDA future takes its device from its tensors, so it cannot be left with none.
   const Tensors results = rank_ == opts.rootRank ? flattened(outputs) : inputs;
   return run(Collective::kGather, OpType::GATHER, opts, results, [&](Call& call) {
+    call.moves_only();
     const int root = checked_root(opts.rootRank, size_);
-    const Buffer input = call.input(only(inputs));
+    const at::Tensor& own = only(inputs);
     std::vector<Buffer> blocks;
-    if (rank_ == root) blocks = call.outputs(one_per_rank(only(outputs), size_, "output"));
+    bool separate = false;
+    if (rank_ == root) {
+      const Tensors& list = one_per_rank(only(outputs), size_, "output");
+      for (const at::Tensor& output : list) check_same_type(output, own);
+      blocks = call.outputs(list);
+      separate = Extents(list).clashes(Extent::of(own), Extent::of(list[rank_]));
+    }
+    const Buffer input = call.input(own, separate);
     call.add(communicator().gather(input, blocks, root, call.options()));
   });
 }
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
   return run(Collective::kScatter, OpType::SCATTER, opts, outputs, [&](Call& call) {
+    call.moves_only();
     const int root = checked_root(opts.rootRank, size_);
-    const Buffer output = call.output(only(outputs));
+    const at::Tensor& own = only(outputs);
     std::vector<Buffer> blocks;
-    if (rank_ == root) blocks = call.inputs(one_per_rank(only(inputs), size_, "input"));
+    bool separate = false;
+    if (rank_ == root) {
+      const Tensors& list = one_per_rank(only(inputs), size_, "input");
+      for (const at::Tensor& input : list) check_same_type(own, input);
+      blocks = call.inputs(list);
+      separate = clashes_with_blocks(own, list, rank_);
+    }
+    const Buffer output = call.output(own, separate);
     call.add(communicator().scatter(blocks, output, root, call.options()));
   });
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
   return run(Collective::kAllToAll, OpType::ALLTOALL, opts, outputs, [&](Call& call) {
-    const std::vector<Buffer> sent = call.inputs(one_per_rank(inputs, size_, "input"));
-    const std::vector<Buffer> received = call.outputs(one_per_rank(outputs, size_, "output"));
+    call.moves_only();
+    one_per_rank(inputs, size_, "input");
+    const Extents written(one_per_rank(outputs, size_, "output"));
+    std::vector<Buffer> sent;
+    for (int peer = 0; peer < size_; ++peer) {
+      check_same_type(outputs[peer], inputs[0]);
+      check_same_type(outputs[0], inputs[peer]);
+      const bool separate = written.clashes(Extent::of(inputs[peer]), Extent::of(outputs[peer]));
+      sent.push_back(call.input(inputs[peer], separate));
+    }
+    const std::vector<Buffer> received = call.outputs(outputs);
     call.add(communicator().all_to_all(sent, received, call.options()));
   });
 }
@@ -160,7 +209,11 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
   return run(Collective::kAllToAll, OpType::ALLTOALL_BASE, opts, {output}, [&](Call& call) {
     check_same_type(output, input);
     call.note_splits(input_splits, output_splits);
-    const auto sent = split_rows(call.input(input), input, input_splits, size_, "input");
+    call.moves_only();
+    const Extent written = Extent::of(output);
+    const Extent in_place = input_splits == output_splits ? written : Extent();
+    const Buffer whole = call.input(input, written.clashes(Extent::of(input), in_place));
+    const auto sent = split_rows(whole, input, input_splits, size_, "input");
     const auto received = split_rows(call.output(output), output, output_splits, size_, "output");
     call.add(communicator().all_to_all(sent, received, call.options()));
   });

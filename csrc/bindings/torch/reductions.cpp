@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "backend.h"
 #include "gradient_group.h"
+#include "overlap.h"
 
 namespace accl::torch_adapter {
 
@@ -22,9 +23,10 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& opts) {
   return run(Collective::kAllReduce, OpType::ALLREDUCE_COALESCED, opts, tensors, [&](Call& call) {
     std::vector<std::pair<Reduction, Call::InPlace>> parts;
+    const bool separate = Extents(tensors).overlap_each_other();
     for (const at::Tensor& tensor : tensors) {
       const Reduction reduction = call.reduction(opts.reduceOp, tensor);
-      parts.emplace_back(reduction, call.in_place(tensor));
+      parts.emplace_back(reduction, call.in_place(tensor, separate));
     }
     for (const auto& [reduction, part] : parts) {
       call.add(communicator().all_reduce(part.input, part.output, reduction, call.options()));
@@ -56,11 +58,11 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
     for (const at::Tensor& block : list) check_same_type(result, block);
     check_blocks(result, list[rank_], 1, "output");
     if (are_even(blocks)) {
-      const Buffer output = call.output(result);
+      const Buffer output = call.output(result, clashes_with_blocks(result, list, rank_));
       return call.add(communicator().reduce_scatter(blocks, output, reduction, call.options()));
     }
     // One reduce for each block. An early one must not overwrite the input of a later one.
-    const Buffer output = call.output(result, /*separate=*/aliases_any(result, list));
+    const Buffer output = call.output(result, Extents(list).clashes(Extent::of(result)));
     for (int root = 0; root < size_; ++root) {
       const Buffer& block = blocks[root];
       call.add(communicator().reduce(block, root == rank_ ? output : block, root, reduction,
@@ -77,7 +79,9 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
     check_same_type(output, input);
     check_blocks(input, output, size_, "input");
     const Buffer whole = call.input(input);
-    const Buffer block = call.output(output);
+    const Extent read = Extent::of(input);
+    const Buffer block =
+        call.output(output, read.clashes(Extent::of(output), read.block(rank_, size_)));
     call.add(communicator().reduce_scatter({&whole, 1}, block, reduction, call.options()));
   });
 }
@@ -91,12 +95,16 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inpu
       Buffer whole;
       Buffer block;
     };
+    const Extents read(inputs);
+    const bool all_separate = read.overlap_each_other() || Extents(outputs).overlap_each_other();
     std::vector<Part> parts;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       check_same_type(outputs[i], inputs[i]);
       check_blocks(inputs[i], outputs[i], size_, "input");
+      const Extent in_place = Extent::of(inputs[i]).block(rank_, size_);
+      const bool separate = all_separate || read.clashes(Extent::of(outputs[i]), in_place);
       parts.push_back({call.reduction(opts.reduceOp, inputs[i]), call.input(inputs[i]),
-                       call.output(outputs[i])});
+                       call.output(outputs[i], separate)});
     }
     for (const auto& [reduction, whole, block] : parts) {
       call.add(communicator().reduce_scatter({&whole, 1}, block, reduction, call.options()));

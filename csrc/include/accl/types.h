@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 
 #include "accl/export.h"
@@ -77,11 +78,15 @@ ACCL_API std::string_view name_of(Collective collective);
 // Whether `op` has a meaning for `type`. On bool, sum and max are "or", product and min "and".
 ACCL_API bool supports(DataType type, ReduceOp op);
 
+// Holds every double and every 64-bit integer exactly.
+using Factor = long double;
+static_assert(std::numeric_limits<Factor>::digits >= 64);
+
 struct Reduction {
   ReduceOp op = ReduceOp::kSum;
-  // What kPremulSum multiplies this rank's input by. It may differ between ranks, and must be a
-  // whole number for integer types.
-  double factor = 1.0;
+  // What kPremulSum multiplies this rank's input by. It may differ between ranks. For integer
+  // types it must be a whole number that fits in 64 bits, signed or not.
+  Factor factor = 1;
   // For kAverage of integers: the sum overflows as kSum's does, and is then divided, which is
   // NCCL's rule. It must be the same on all ranks.
   bool wraps = false;
