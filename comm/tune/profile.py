@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import json
 import os
+import stat
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -92,6 +93,9 @@ def save(path: Path, clusters: Iterable[Cluster], keep_buffer: bool = False) -> 
                 aside = path.with_name(f"{path.name}.bad-{uuid.uuid4().hex[:6]}")
                 path.rename(aside)
             _files.write(path, data)
+            if (mode := path.stat().st_mode) & stat.S_IWOTH:  # Jobs would not follow it.
+                with contextlib.suppress(OSError):  # Not every file system keeps modes.
+                    path.chmod(mode & ~stat.S_IWOTH)
     return aside
 
 

@@ -207,6 +207,16 @@ def test_the_cache_folder_needs_no_setting(start, shapes, tmp_path):
     assert start(at("none"))[0][0][0][1] == []
 
 
+def test_a_profile_that_others_can_change_is_followed_only_if_named(start, shapes, tmp_path):
+    path = tmp_path / "profile.json"
+    profile.save(path, [Cluster(shapes[0], OURS)])
+    path.chmod(0o666)
+    found, log = start({"ACCL_PROFILE": "", "ACCL_CACHE_DIR": str(tmp_path)})
+    assert found[0][0][1] == []
+    assert "can be changed by another user" in log
+    assert start(at(path))[0][0][0][1] == OURS
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

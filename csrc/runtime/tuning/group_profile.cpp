@@ -50,6 +50,11 @@ std::string read_profile_file(const std::string& path) {
   if (!file) refuse(errno_text(problem));
   struct stat status{};
   if (fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode)) refuse("it is not a file");
+  const bool is_ours = status.st_uid == geteuid() || status.st_uid == 0;
+  if ((!is_ours || (status.st_mode & S_IWOTH) != 0) && setting("ACCL_PROFILE").empty()) {
+    fail(ErrorCode::kInvalidArgument,
+         "can be changed by another user; to use it anyway, name it in ACCL_PROFILE");
+  }
   std::string text(std::min<std::size_t>(status.st_size, Profile::kMostBytes + 1), '\0');
   std::size_t filled = 0;
   while (filled < text.size()) {
