@@ -56,7 +56,7 @@ def build(force: bool = False) -> Path:
     try:
         if force or not target.exists():
             _build(target, force)
-        _check_trusted(cache_dir(), target.parent, target)
+        check_trusted(cache_dir(), target.parent, target)
     except OSError as error:
         raise SystemCallError(
             f"cannot build the torch adapter in {target.parent}: {error}. "
@@ -69,7 +69,7 @@ def _build(target: Path, force: bool) -> None:
     command = compile_command()
     for folder in (cache_dir(), target.parent):
         folder.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
-        _check_trusted(folder)
+        check_trusted(folder)
     with (target.parent / "lock").open("a") as lock:
         # Lustre and NFS may be mounted without locks. Then each process compiles for itself.
         with contextlib.suppress(OSError):
@@ -78,7 +78,7 @@ def _build(target: Path, force: bool) -> None:
             _compile(command, target, force)
 
 
-def _check_trusted(*paths: Path) -> None:
+def check_trusted(*paths: Path) -> None:
     for path in paths:
         if reason := why_untrusted(path):
             raise UnsupportedError(

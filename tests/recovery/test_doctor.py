@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import io
 import json
@@ -14,6 +15,7 @@ import pytest
 
 import accl
 from accl import cli
+from accl.doctor import line
 from ranks import Ranks, free_port
 
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "ACCL_PROFILE": "none"}
@@ -216,3 +218,35 @@ def test_a_bad_flag_is_refused(flag, capsys):
     with pytest.raises(SystemExit):
         cli.main(["doctor", flag])
     assert "is not a " in capsys.readouterr().err
+
+
+@contextlib.contextmanager
+def as_another_user():
+    os.seteuid(54321)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
+def meet_another_user(me):
+    """A socket keeps the user who made it listen or connect."""
+    place = line.Place(f"test/{os.getpid()}", [], [])
+    with as_another_user():
+        theirs = line.listen_locally(place)
+    with theirs, pytest.raises(OSError, match="another user listens there"):
+        line.dial(place, {}, 0.1)
+
+    board = line.Switchboard(place)
+    with line.listen_locally(place) as ours, socket.socket(socket.AF_UNIX) as caller:
+        with as_another_user():
+            caller.connect(place.local_name)
+        caller.sendall(line.encode({"token": place.token, "rank": 0, "size": 1}))
+        asyncio.run(board.admit([ours], 0.5))
+        return board.callers, caller.recv(1)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
+def test_another_user_who_has_the_token_is_refused():
+    with Ranks(1) as ranks:
+        assert ranks.run(meet_another_user) == [([], b"")]
