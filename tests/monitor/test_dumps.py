@@ -111,6 +111,7 @@ def test_the_verdict_sees_other_groups_and_receives(ranks):
     ranks.run(begin, on=[0, 1, 2])
     ranks.collect([3])
     assert 'now in all_reduce #1 in group "tp"' in ranks.run(verdict_on, on=[2])[0]
+    ranks.close()  # Their unfinished calls would show in another test's verdict.
 
 
 def make_calls(me, device):

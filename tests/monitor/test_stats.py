@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -79,10 +80,13 @@ def waits():
 
 
 def wait_for_a_slow_rank(me, hosts, algorithm, slow, count, device="cpu"):
-    os.environ.update(NCCL_HOSTID=hosts[me.rank], ACCL_ALGO=algorithm)
     place = Place(device)
     # The peers are named by their ranks in the first group, and not in this one.
-    with accl.Communicator.from_env() as world, world.split(0, key=-me.rank) as comm:
+    with (
+        mock.patch.dict(os.environ, NCCL_HOSTID=hosts[me.rank], ACCL_ALGO=algorithm),
+        accl.Communicator.from_env() as world,
+        world.split(0, key=-me.rank) as comm,
+    ):
         array = place.full(count, 0)
         comm.all_reduce(array)
         comm.synchronize()
