@@ -1,5 +1,6 @@
 """Writes a sweep out for the native driver. native/job.h says what each field means."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from accl.bench.collectives import Trial
 from accl.bench.elements import Element, accl_op, factor_of
 from accl.bench.options import Options
 from accl.bench.patterns import GUARD, PERIOD, POISON, make_rows
+
+_AS_IN_OPTIONS = "processes iterations seconds warmups repeats checks graph_launches registered"
 
 
 @dataclass(frozen=True)
@@ -33,60 +36,62 @@ class Job:
         paths = []
         for process in processes:
             paths.append(folder / f"job{process}")
-            paths[-1].write_text("\n".join(map(_token, self._fields(process, patterns, offsets))))
+            lines = self._lines(process, patterns, offsets)
+            paths[-1].write_text("\n".join(map(json.dumps, lines)))
         return paths
 
-    def _fields(
+    def _lines(
         self, process: int, patterns: Path, offsets: dict[tuple[Element, str], int]
-    ) -> Iterator[object]:
+    ) -> Iterator[dict[str, object]]:
         options = self.options
-        yield from (self.library, options.collective, process, options.processes, *self.rendezvous)
-        yield from (options.iterations, options.seconds, options.warmups, options.repeats)
-        yield from (
-            options.checks,
-            options.graph_launches,
-            options.registered,
-            PERIOD,
-            GUARD,
-            POISON,
-        )
-        yield (self.library == "accl" and options.compression) or "none"
-        yield from (self.p2p_transport, options.cublas or "", patterns)
-
-        spaces = [str(netns.path_of(name)) for name in options.netns] or [""]
-        yield len(spaces)
-        for host, space in enumerate(spaces):
-            yield from (space, self.nccl_copies[host] if self.nccl_copies else "")
-
         ranks = range(process * options.threads, (process + 1) * options.threads)
         first = (options.launch.local_rank if options.launch else process) * options.threads
-        yield len(ranks)
-        for local, rank in enumerate(ranks, first):
-            yield local % self.gpus if self.gpus else -1
-            yield from (options.hosts[rank], options.counts_bytes(rank))
-
-        yield len(self.trials)
+        spaces = [str(netns.path_of(name)) for name in options.netns] or [""]
+        yield {
+            **{name: getattr(options, name) for name in _AS_IN_OPTIONS.split()},
+            **dict(zip(("rendezvous", "address", "port"), self.rendezvous, strict=True)),
+            "library": self.library,
+            "call": options.collective,
+            "process": process,
+            "period": PERIOD,
+            "guard": GUARD,
+            "poison": POISON,
+            "compression": (self.library == "accl" and options.compression) or "none",
+            "p2p_transport": self.p2p_transport,
+            "cublas": options.cublas or "",
+            "patterns": str(patterns),
+            "hosts": [
+                {"netns": space, "nccl": str(self.nccl_copies[host]) if self.nccl_copies else ""}
+                for host, space in enumerate(spaces)
+            ],
+            "placements": [
+                {
+                    "gpu": local % self.gpus if self.gpus else -1,
+                    "host": options.hosts[rank],
+                    "counts_bytes": options.counts_bytes(rank),
+                }
+                for local, rank in enumerate(ranks, first)
+            ],
+        }
         for index in self.trials:
             trial = options.trials[index]
-            yield from (index, trial.element.name, accl_op(trial.op), trial.root, trial.in_place)
-            yield from (offsets[trial.element, trial.op], len(ranks))
-            for rank in ranks:
-                yield from _layout_fields(trial, rank)
+            yield {
+                "index": index,
+                "type": trial.element.name,
+                "op": accl_op(trial.op),
+                "root": trial.root,
+                "in_place": trial.in_place,
+                "pattern_offset": offsets[trial.element, trial.op],
+                "layouts": [_layout(trial, rank) for rank in ranks],
+            }
 
 
-def _layout_fields(trial: Trial, rank: int) -> Iterator[object]:
+def _layout(trial: Trial, rank: int) -> dict[str, object]:
     layout = trial.layout(rank)
-    yield factor_of(rank) if trial.op == "mulsum" else 1
-    yield from (layout.input_offset, layout.input_count, layout.output_offset, layout.output_count)
-    yield trial.extent(layout)
-    for counts in (layout.send_counts, layout.receive_counts):
-        yield from (len(counts), *counts)
-    yield len(layout.expected)
-    for segment in layout.expected:
-        yield from segment
-
-
-def _token(value: object) -> str:
-    if isinstance(value, str | Path):
-        return '"' + str(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
-    return str(int(value) if isinstance(value, bool) else value)
+    return vars(layout) | {
+        "factor": factor_of(rank) if trial.op == "mulsum" else 1,
+        "extent": trial.extent(layout),
+        "expected": [
+            {"row": row, "phase": phase, "count": count} for row, phase, count in layout.expected
+        ],
+    }

@@ -79,7 +79,7 @@ Connect load_accl(const Job& job) {
     const int rank = job.rank_of(thread);
     UniqueId id = rank == 0 ? UniqueId::create() : UniqueId{};
     team.share(thread, id.bytes);
-    return std::make_unique<AcclLibrary>(id, rank, job.ranks(), job.seats[thread].gpu);
+    return std::make_unique<AcclLibrary>(id, rank, job.ranks(), job.placements[thread].gpu);
   };
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <nlohmann/json.hpp>
 
 #include "cuda_driver.h"
 #include "record.h"
@@ -17,7 +18,7 @@ constexpr int kCopies = 4;
 constexpr int kCopiesWithinGpu = 64;
 constexpr int kRepeats = 5;
 
-struct Lane {
+struct CopyStream {
   cuda::Owned host = cuda::pinned_memory(kBytes);
   cuda::Owned device = cuda::device_memory(kBytes);
   cuda::Owned stream = cuda::make_stream();
@@ -25,12 +26,12 @@ struct Lane {
 
 // The bytes a second of `copy`, which enqueues kBytes. A limit is the best repeat, not the median.
 template <typename Copy>
-double rate(const Lane& out, const Lane& in, int copies, Copy copy) {
+double rate(const CopyStream& out, const CopyStream& in, int copies, Copy copy) {
   double best = 0;
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < copies; ++i) copy();
-    for (const Lane* lane : {&out, &in}) driver().synchronize(lane->stream.get());
+    for (const CopyStream* direction : {&out, &in}) driver().synchronize(direction->stream.get());
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     best = std::max(best, copies * static_cast<double>(kBytes) / elapsed.count());
   }
@@ -42,13 +43,13 @@ double rate(const Lane& out, const Lane& in, int copies, Copy copy) {
 void list_gpus() {
   int count = 0;
   driver().device_count(&count);
-  for (int gpu = 0; gpu < count; ++gpu) Record().add("gpu", cuda::gpu_name(gpu)).send();
+  for (int gpu = 0; gpu < count; ++gpu) send_record({{"gpu", cuda::gpu_name(gpu)}});
 }
 
 void measure_pcie() {
   cuda::use_gpu(0);
-  const Lane out;
-  const Lane in;
+  const CopyStream out;
+  const CopyStream in;
   std::memset(in.host.get(), 1, kBytes);
   const auto source = cuda::address(out.device.get());
   const auto target = cuda::address(in.device.get());
@@ -59,12 +60,10 @@ void measure_pcie() {
     to_gpu();
   };
   const auto within = [&] { driver().within_device(target, source, kBytes, in.stream.get()); };
-  Record()
-      .add("to_host", rate(out, in, kCopies, to_host))
-      .add("to_gpu", rate(out, in, kCopies, to_gpu))
-      .add("both_ways", rate(out, in, kCopies, both_ways))
-      .add("within_gpu", rate(out, in, kCopiesWithinGpu, within))
-      .send();
+  send_record({{"to_host", rate(out, in, kCopies, to_host)},
+               {"to_gpu", rate(out, in, kCopies, to_gpu)},
+               {"both_ways", rate(out, in, kCopies, both_ways)},
+               {"within_gpu", rate(out, in, kCopiesWithinGpu, within)}});
 }
 
 }  // namespace accl::bench

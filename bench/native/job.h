@@ -7,8 +7,9 @@
 
 #include "accl/types.h"
 
-// What `accl bench` asks of one driver process. bench/native_job.py writes the file, field by field
-// in the order below, so sizes, layouts and expected values have one source for every API.
+// What `accl bench` asks of one driver process. bench/native_job.py writes it, so sizes, layouts
+// and expected values have one source for every API. The file has a line of JSON for the job, and
+// one for each trial, with the fields' names as keys.
 namespace accl::bench {
 
 enum class Call : std::uint8_t {
@@ -55,7 +56,7 @@ struct Trial {
   std::vector<Layout> layouts;     // One for each thread.
 };
 
-struct Seat {
+struct Placement {
   int gpu = kHostMemory;
   std::size_t host = 0;
   bool counts_bytes = false;  // True for one rank of each namespace.
@@ -89,10 +90,10 @@ struct Job {
   std::string cublas;  // If set, the library for a matrix product to run beside the timed calls.
   std::vector<std::byte> patterns;
   std::vector<Host> hosts;
-  std::vector<Seat> seats;  // One for each thread.
+  std::vector<Placement> placements;  // One for each thread.
   std::vector<Trial> trials;
 
-  int threads() const { return static_cast<int>(seats.size()); }
+  int threads() const { return static_cast<int>(placements.size()); }
   int ranks() const { return processes * threads(); }
   int rank_of(int thread) const { return process * threads() + thread; }
 };

@@ -28,7 +28,7 @@ void run_rank(const Job& job, int thread, Team& team, const Connect& connect) {
   const std::string who = job.library + " rank " + std::to_string(job.rank_of(thread));
   std::unique_ptr<Rank> rank;
   try {
-    enter_netns(job.hosts[job.seats[thread].host].netns);
+    enter_netns(job.hosts[job.placements[thread].host].netns);
     team.join(thread);
     rank = std::make_unique<Rank>(job, thread, team, connect);
     for (const Trial& trial : job.trials) rank->measure(trial);
@@ -44,7 +44,7 @@ void run(const Job& job) {
   const Connect connect = job.library == "nccl" ? load_nccl(job) : load_accl(job);
   Team team(job);
   std::vector<std::jthread> threads;
-  threads.reserve(job.seats.size());
+  threads.reserve(job.placements.size());
   for (int thread = 0; thread < job.threads(); ++thread) {
     threads.emplace_back([&, thread] { run_rank(job, thread, team, connect); });
   }

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <future>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "cuda_driver.h"
@@ -168,16 +169,16 @@ class NcclLibrary final : public Library {
 };
 
 // A copy of NCCL settles its host's identity and interfaces once, in its first communicator.
-std::shared_ptr<nccl::Api> load_for_host(const Job& job, const Seat& seat) {
-  const Host& host = job.hosts[seat.host];
+std::shared_ptr<nccl::Api> load_for_host(const Job& job, const Placement& placement) {
+  const Host& host = job.hosts[placement.host];
   enter_netns(host.netns);
-  cuda::use_gpu(seat.gpu);
+  cuda::use_gpu(placement.gpu);
   if (!host.netns.empty()) setenv("NCCL_HOSTID", host.netns.c_str(), 1);
   auto api = std::make_shared<nccl::Api>(nccl::Api{nccl::File(host.nccl)});
   if (job.p2p_transport != 0) api->file.deny_peer_access(job.p2p_transport);
   if (!host.netns.empty()) {
     nccl::Comm alone = nullptr;
-    api->init_all(&alone, 1, &seat.gpu);
+    api->init_all(&alone, 1, &placement.gpu);
     api->destroy(alone);
     unsetenv("NCCL_HOSTID");
   }
@@ -188,20 +189,20 @@ std::shared_ptr<nccl::Api> load_for_host(const Job& job, const Seat& seat) {
 
 Connect load_nccl(const Job& job) {
   std::vector<std::shared_ptr<nccl::Api>> copies(job.hosts.size());
-  for (const Seat& seat : job.seats) {
-    auto& copy = copies[seat.host];
+  for (const Placement& placement : job.placements) {
+    auto& copy = copies[placement.host];
     // On a thread of its own, which may be left in the host's namespace.
-    if (!copy) copy = std::async(std::launch::async, load_for_host, std::cref(job), seat).get();
+    if (!copy)
+      copy = std::async(std::launch::async, load_for_host, std::cref(job), placement).get();
   }
   int version = 0;
-  copies[job.seats.front().host]->version(&version);
-  Record()
-      .add("version", std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) +
-                          "." + std::to_string(version % 100))
-      .send();
+  copies[job.placements.front().host]->version(&version);
+  send_record(
+      {{"version", std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) +
+                       "." + std::to_string(version % 100)}});
 
   return [&job, copies](Team& team, int thread) {
-    const nccl::Api& api = *copies[job.seats[thread].host];
+    const nccl::Api& api = *copies[job.placements[thread].host];
     const int rank = job.rank_of(thread);
     nccl::Id id;
     if (rank == 0) api.create_id(&id);

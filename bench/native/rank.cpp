@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <vector>
 
 #include "netns.h"
@@ -21,10 +22,10 @@ Rank::Rank(const Job& job, int thread, Team& team, const Connect& connect)
     : job_(job),
       thread_(thread),
       team_(team),
-      device_(make_device(job.seats[thread].gpu)),
+      device_(make_device(job.placements[thread].gpu)),
       workspace_(job, thread, *device_),
       matmul_(thread == 0 && !job.cublas.empty()
-                  ? std::make_unique<Matmul>(job.cublas, job.seats[thread].gpu)
+                  ? std::make_unique<Matmul>(job.cublas, job.placements[thread].gpu)
                   : nullptr),
       library_(connect(team, thread)) {
   if (job.registered) {
@@ -50,7 +51,7 @@ void Rank::measure(const Trial& trial) {
   const auto repeat_all = [&] {
     for (int repeat = 0; repeat < job_.repeats; ++repeat) {
       seconds.push_back(time(action, times) / calls);
-      if (thread_ == 0) Record().send();
+      if (thread_ == 0) send_heartbeat();
     }
   };
   double matmul_share = 0;
@@ -63,14 +64,12 @@ void Rank::measure(const Trial& trial) {
   const double sent = (bytes_sent_by_hosts() - sent_before) / (calls * job_.repeats);
   const double wrong = check(trial, call);
   if (thread_ != 0) return;
-  Record()
-      .add("trial", static_cast<double>(trial.index))
-      .add("seconds", seconds)
-      .add("iterations", iterations)
-      .add("wrong", wrong)
-      .add("sent", sent)
-      .add("matmul", matmul_share)
-      .send();
+  send_record({{"trial", trial.index},
+               {"seconds", seconds},
+               {"iterations", iterations},
+               {"wrong", wrong},
+               {"sent", sent},
+               {"matmul", matmul_share}});
 }
 
 double Rank::time(const Action& action, int times) {
@@ -110,13 +109,13 @@ double Rank::check(const Trial& trial, const Action& call) {
     workspace_.fill(trial, ++shift_);
     time(action, 1);
     wrong += static_cast<double>(workspace_.count_wrong(trial, shift_));
-    if (thread_ == 0) Record().send();
+    if (thread_ == 0) send_heartbeat();
   }
   return team_.sum(thread_, wrong);
 }
 
 double Rank::bytes_sent_by_hosts() {
-  return team_.sum(thread_, job_.seats[thread_].counts_bytes ? bytes_sent() : 0);
+  return team_.sum(thread_, job_.placements[thread_].counts_bytes ? bytes_sent() : 0);
 }
 
 }  // namespace accl::bench

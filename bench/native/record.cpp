@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <iomanip>
+#include <nlohmann/json.hpp>
 
 namespace accl::bench {
 namespace {
@@ -18,28 +18,11 @@ void reserve_output() {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);  // A log must survive a kill.
 }
 
-Record& Record::add(std::string_view key, double value) {
-  field(key) << value;
-  return *this;
+void send_record(const nlohmann::json& record) {
+  const std::string line = record.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
+  dprintf(output, "%s\n", line.c_str());
 }
 
-Record& Record::add(std::string_view key, std::string_view value) {
-  field(key) << std::quoted(value);
-  return *this;
-}
-
-Record& Record::add(std::string_view key, std::span<const double> values) {
-  field(key) << '[';
-  for (const double& value : values) fields_ << (&value == values.data() ? "" : ",") << value;
-  fields_ << ']';
-  return *this;
-}
-
-void Record::send() const { dprintf(output, "{%s}\n", fields_.str().c_str()); }
-
-std::ostream& Record::field(std::string_view key) {
-  if (!fields_.view().empty()) fields_ << ',';
-  return fields_ << std::setprecision(15) << std::quoted(key) << ':';
-}
+void send_heartbeat() { send_record(nlohmann::json::object()); }
 
 }  // namespace accl::bench

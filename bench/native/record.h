@@ -1,26 +1,15 @@
 #pragma once
 
-#include <span>
-#include <sstream>
-#include <string_view>
+#include <nlohmann/json_fwd.hpp>
 
 namespace accl::bench {
 
 // Keeps standard output for records, and points what libraries print there at standard error.
 void reserve_output();
 
-// A line of JSON for `accl bench`. An empty one only says that the run is alive.
-class Record {
- public:
-  Record& add(std::string_view key, double value);
-  Record& add(std::string_view key, std::string_view value);
-  Record& add(std::string_view key, std::span<const double> values);
-  void send() const;
-
- private:
-  std::ostream& field(std::string_view key);
-
-  std::ostringstream fields_;
-};
+// A line of JSON for `accl bench`.
+void send_record(const nlohmann::json& record);
+// An empty record, which only says that the run is alive.
+void send_heartbeat();
 
 }  // namespace accl::bench

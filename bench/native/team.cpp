@@ -6,7 +6,7 @@
 
 namespace accl::bench {
 
-Team::Team(const Job& job) : job_(job), arrived_(job.threads()), values_(job.seats.size()) {}
+Team::Team(const Job& job) : job_(job), arrived_(job.threads()), values_(job.placements.size()) {}
 
 void Team::join(int thread) {
   meet(thread, [&] {

@@ -30,7 +30,7 @@ Workspace::Workspace(const Job& job, int thread, Device& device)
   }
   input_ = device.allocate(input_bytes);
   output_ = device.allocate(output_bytes);
-  const int gpu = job.seats[thread].gpu;
+  const int gpu = job.placements[thread].gpu;
   allocations_ = {{{input_, input_bytes, DataType::kUInt8, gpu},
                    {output_, output_bytes, DataType::kUInt8, gpu}}};
 }
@@ -38,7 +38,8 @@ Workspace::Workspace(const Job& job, int thread, Device& device)
 Arguments Workspace::arguments(const Trial& trial) const {
   const Layout& layout = trial.layouts[thread_];
   const auto buffer = [&](std::byte* base, std::size_t offset, std::size_t count) {
-    return Buffer{base + offset * size_of(trial.type), count, trial.type, job_.seats[thread_].gpu};
+    return Buffer{base + offset * size_of(trial.type), count, trial.type,
+                  job_.placements[thread_].gpu};
   };
   const Buffer input =
       buffer(trial.in_place ? output_ : input_, layout.input_offset, layout.input_count);
