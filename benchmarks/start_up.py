@@ -42,7 +42,7 @@ def make_hosts(count: int) -> Iterator[list[str]]:
         subprocess.run([TEST_HOSTS, "down"], env=environment, check=True)
 
 
-class Gate:
+class StartBarrier:
     """Lets all ranks go at one instant. A multiprocessing.Barrier wakes them one by one."""
 
     def __init__(self) -> None:
@@ -62,7 +62,9 @@ class Gate:
         return now
 
 
-def be_rank(host: str | None, variables: dict[str, str], gates: list[Gate], times: Any) -> None:
+def be_rank(
+    host: str | None, variables: dict[str, str], barriers: list[StartBarrier], times: Any
+) -> None:
     os.environ.update(variables)
     if host:
         netns.enter(host)
@@ -70,29 +72,29 @@ def be_rank(host: str | None, variables: dict[str, str], gates: list[Gate], time
     else:
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     array = np.ones(256, np.float32)
-    gates[0].wait()
+    barriers[0].wait()
     with accl.Communicator.from_env(timeout=TIMEOUT) as comm:
         formed = time.monotonic()
         comm.all_reduce(array)
         summed = time.monotonic()
         assert (array == comm.size).all()
-        gates[1].wait()  # Closing would take the cores from ranks that are not done.
+        barriers[1].wait()  # Closing would take the cores from ranks that are not done.
     times[3 * comm.rank : 3 * comm.rank + 3] = [formed, summed, time.monotonic()]
 
 
 def start_once(size: int, hosts: list[str]) -> list[float]:
     """Seconds until the last rank has formed and has summed, and then those that closing takes."""
     forking = multiprocessing.get_context("fork")
-    gates, times = [Gate(), Gate()], forking.RawArray("d", 3 * size)
-    homes = netns.deal(size, hosts)
+    barriers, times = [StartBarrier(), StartBarrier()], forking.RawArray("d", 3 * size)
+    placement = netns.deal(size, hosts)
     ranks = []
-    for home, variables in zip(
-        homes, netns.as_torchrun(hosts, homes, uuid.uuid4().hex), strict=True
+    for host, variables in zip(
+        placement, netns.as_torchrun(hosts, placement, uuid.uuid4().hex), strict=True
     ):
-        arguments = (hosts[home] if hosts else None, variables, gates, times)
+        arguments = (hosts[host] if hosts else None, variables, barriers, times)
         ranks.append(forking.Process(target=be_rank, args=arguments, daemon=True))
         ranks[-1].start()
-    start, end = (gate.open_for(size) for gate in gates)
+    start, end = (barrier.open_for(size) for barrier in barriers)
     for process in ranks:
         process.join()
     if any(process.exitcode for process in ranks):

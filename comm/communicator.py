@@ -20,7 +20,7 @@ _groups_from_env = itertools.count()
 
 
 def unique_id() -> bytes:
-    """Opens a meeting point for one group. Call it on rank 0, and hand the id to every rank."""
+    """Starts the rendezvous for one group. Call it on rank 0, and hand the id to every rank."""
     return _core.create_id()
 
 

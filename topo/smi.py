@@ -91,7 +91,7 @@ def _pcie_paths(rows: list[Row]) -> list[tuple[str, ...]]:
     return paths
 
 
-def _home_node(affinity: str, all_alike: bool) -> int | None:
+def _first_node(affinity: str, all_alike: bool) -> int | None:
     """The first of a list. On Grace, the nodes of GPU memory follow the CPU's, as in "0,3-5"."""
     if all_alike and re.fullmatch("[0-9]+-[0-9]+", affinity):
         return None  # What the driver prints when it does not know: every node.
@@ -103,7 +103,7 @@ def _numa_nodes(rows: list[Row]) -> tuple[list[int | None], tuple[str, ...]]:
     near = _within(rows, Distance.NODE)
     gpus = [i for i, row in enumerate(rows) if GPU.fullmatch(row.label)]
     all_alike = len({rows[i].numa for i in gpus}) == 1
-    nodes = {i: _home_node(rows[i].numa, all_alike) for i in gpus}
+    nodes = {i: _first_node(rows[i].numa, all_alike) for i in gpus}
     notes: tuple[str, ...] = ()
     if not any(rows[i].numa for i in gpus):
         first_cpus = {i: int(re.split("[-,]", rows[i].cpus)[0]) for i in gpus if rows[i].cpus}

@@ -13,16 +13,16 @@ import numpy as np
 import accl
 from accl import _core
 from accl.doctor import checks, facts
-from accl.doctor.line import Message, encode
+from accl.doctor.control import Message, encode
 
 _FIRST_BYTES = 64 << 10
 _MOST_BYTES = 32 << 20
 _MOST_PINGS = 200
 
 
-def serve(connection: socket.socket, patience: float | None) -> int | None:
+def serve(connection: socket.socket, timeout: float | None) -> int | None:
     """Returns the exit status that rank 0 gives, or None if that rank is lost."""
-    connection.settimeout(patience)
+    connection.settimeout(timeout)
     not_a_doctor = (ValueError, LookupError, TypeError, RecursionError)
     with (
         contextlib.suppress(OSError, *not_a_doctor),
@@ -77,7 +77,7 @@ def _adopt(settings: dict[str, str]) -> Message:
     return {}
 
 
-def _open_meeting() -> Message:
+def _create_id() -> Message:
     return {"id": accl.unique_id().hex()}
 
 
@@ -159,7 +159,7 @@ def _echo(comm: accl.Communicator, data: np.ndarray) -> None:
 _TASKS: dict[str, Callable[..., Message]] = {
     "facts": _gather,
     "adopt": _adopt,
-    "open": _open_meeting,
+    "open": _create_id,
     "group": _form_group,
     "gpus": _check_gpus,
     "link": _measure_link,

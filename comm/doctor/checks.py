@@ -84,7 +84,7 @@ def _adapter(report: Report) -> None:
     for adapter, ranks in _each(report, lambda facts: tuple((facts["adapter"] or {}).values())):
         state, detail = adapter
         if state == "broken":
-            remedy = "Mend that, and run `accl build-torch`. Without torch, pass --no-torch."
+            remedy = "Fix that, and run `accl build-torch`. Without torch, pass --no-torch."
             report.problem("torch", ranks, f"the torch adapter cannot be used: {detail}", remedy)
         elif state == "buildable":
             message = "the torch adapter is not built yet, which delays the first job"
@@ -182,9 +182,9 @@ def _network(report: Report) -> None:
         first = report.ranks[ranks[0]]
         message = f"RDMA is not used, because the host {why}"
         if first["settings"]["ACCL_TRANSPORT"] == "rdma":
-            report.problem("network", ranks, message, "Mend that, or unset ACCL_TRANSPORT.")
+            report.problem("network", ranks, message, "Fix that, or unset ACCL_TRANSPORT.")
         elif any_rdma or first["rdma_devices"]:
-            report.advise("network", ranks, message, "Mend that, or put up with TCP there.")
+            report.advise("network", ranks, message, "Fix that, or put up with TCP there.")
 
 
 def _profile(report: Report) -> None:

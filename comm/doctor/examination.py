@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from accl._ranks import name_ranks, ranks_by
 from accl.doctor import checks, links
-from accl.doctor.line import FORMAT, Message, Switchboard
+from accl.doctor.control import FORMAT, Coordinator, Message
 from accl.doctor.report import Link, Report
 
 _TRIAL_SECONDS = 0.25  # For each way of a link.
@@ -17,7 +17,7 @@ _LINK_TIMEOUT = 5.0
 @dataclass
 class Examination:
     report: Report
-    board: Switchboard
+    coordinator: Coordinator
     wait: float
     seconds: float
     with_torch: bool
@@ -36,7 +36,7 @@ class Examination:
 
     def _check_arrivals(self) -> None:
         report = self.report
-        greetings = {rank: caller.greeting for rank, caller in self.board.by_rank.items()}
+        greetings = {rank: client.greeting for rank, client in self.coordinator.by_rank.items()}
         sizes = ranks_by(greetings, lambda greeting: greeting["size"])
         report.size = next(iter(sizes), report.size)
         if len(sizes) > 1:
@@ -44,8 +44,8 @@ class Examination:
             odd = set(greetings) - set(sizes[report.size])
             remedy = "Give every host the same --nnodes and --nproc-per-node, or WORLD_SIZE."
             report.problem("ranks", odd, f"the world size differs between ranks: {listed}", remedy)
-        for caller in self.board.callers:
-            again = caller.greeting
+        for client in self.coordinator.clients:
+            again = client.greeting
             if (first := greetings[again["rank"]]) is not again:
                 where = " and ".join(f"host {g['name']}, pid {g['pid']}" for g in (first, again))
                 message = f"rank {again['rank']} was started twice: on {where}"
@@ -60,13 +60,13 @@ class Examination:
             )
         for rank, greeting in greetings.items():
             if greeting["format"] != FORMAT:
-                del self.board.by_rank[rank]
+                del self.coordinator.by_rank[rank]
                 message = f"rank {rank} runs ACCL {greeting['version']}, whose doctor is different"
                 report.problem("versions", [rank], message, "Install the same version everywhere.")
 
     async def _ask(self, tasks: Mapping[int, Message], seconds: float) -> dict[int, Message]:
-        asked = set(tasks) & set(self.board.by_rank)
-        answers = await self.board.ask(tasks, seconds)
+        asked = set(tasks) & set(self.coordinator.by_rank)
+        answers = await self.coordinator.ask(tasks, seconds)
         if silent := asked - set(answers):
             step = tasks[min(silent)]["do"]
             self.report.problem(
@@ -81,7 +81,9 @@ class Examination:
         self, task: Message, groups: Sequence[Sequence[int]], extra: Mapping[int, Message] = {}
     ) -> dict[int, Message]:
         """Has each list of ranks run the task in a group of its own."""
-        groups = [ranks for ranks in groups if ranks and set(ranks) <= self.board.by_rank.keys()]
+        groups = [
+            ranks for ranks in groups if ranks and set(ranks) <= self.coordinator.by_rank.keys()
+        ]
         opened = await self._ask({ranks[0]: {"do": "open"} for ranks in groups}, self.wait)
         tasks = {
             rank: {**task, "id": id, "rank": place, "size": len(ranks), **extra.get(rank, {})}
@@ -105,12 +107,14 @@ class Examination:
                         topic,
                         ranks,
                         message,
-                        remedy[0] if remedy else "Mend that, if it is not meant.",
+                        remedy[0] if remedy else "Fix that, if it is not meant.",
                     )
 
     async def _gather_facts(self) -> None:
         # Importing torch takes seconds, so one rank of each host does.
-        local_ranks = {rank: one.greeting["local_rank"] for rank, one in self.board.by_rank.items()}
+        local_ranks = {
+            rank: one.greeting["local_rank"] for rank, one in self.coordinator.by_rank.items()
+        }
         tasks = {
             rank: {"do": "facts", "with_torch": self.with_torch and local_rank == 0}
             for rank, local_rank in local_ranks.items()
@@ -148,7 +152,7 @@ class Examination:
     async def _form_group(self, members: Sequence[int]) -> None:
         answers = await self._together({"do": "group", "timeout": self.wait}, [members])
         self._pass_on(answers, "group")
-        remedy = "Mend the other problems first. Then see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE."
+        remedy = "Fix the other problems first. Then see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE."
         if self._report_failure(answers, members, "group", remedy) or not answers:
             return
         if wrong := [rank for rank, answer in answers.items() if not answer["right"]]:
@@ -204,12 +208,14 @@ class Examination:
             await self._measure(pairs, found)
         deadline = time.monotonic() + self.seconds
         while time.monotonic() < deadline:
-            pairs = links.Survey(list(found.values())).doubtful()
-            if not (pairs := [pair for pair in pairs if set(pair) <= self.board.by_rank.keys()]):
+            pairs = links.Analysis(list(found.values())).doubtful()
+            if not (
+                pairs := [pair for pair in pairs if set(pair) <= self.coordinator.by_rank.keys()]
+            ):
                 break
             await self._measure(links.disjoint(pairs), found)
         self.report.links = [link for _, link in sorted(found.items())]
-        links.Survey(self.report.links).judge(self.report)
+        links.Analysis(self.report.links).judge(self.report)
 
     async def _measure(self, pairs: Sequence[links.Pair], found: dict[links.Pair, Link]) -> None:
         task = {"do": "link", "timeout": min(self.wait, _LINK_TIMEOUT), "seconds": _TRIAL_SECONDS}

@@ -132,7 +132,7 @@ def _limit(which: int) -> int | None:
     return None if soft == resource.RLIM_INFINITY else soft
 
 
-# Read before rank 0 raises its own, to keep a line to every rank.
+# Read before rank 0 raises its own, to keep a connection to every rank.
 _DESCRIPTORS = _limit(resource.RLIMIT_NOFILE)
 
 

@@ -14,11 +14,11 @@ _LATE_FACTOR, _LATE_MARGIN = 4, 500e-6
 
 def tournament(hosts: Sequence[int]) -> Iterator[list[Pair]]:
     """Rounds of disjoint pairs, in which every host meets every other once."""
-    seats: list[int | None] = [*hosts, *[None] * (len(hosts) % 2)]
-    for _ in range(len(seats) - 1):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+    order: list[int | None] = [*hosts, *[None] * (len(hosts) % 2)]
+    for _ in range(len(order) - 1):
+        facing = zip(order[: len(order) // 2], reversed(order), strict=False)
         yield [(a, b) for a, b in facing if a is not None and b is not None]
-        seats.insert(1, seats.pop())
+        order.insert(1, order.pop())
 
 
 def disjoint(pairs: Iterable[Pair]) -> list[Pair]:
@@ -31,7 +31,7 @@ def disjoint(pairs: Iterable[Pair]) -> list[Pair]:
     return chosen
 
 
-class Survey:
+class Analysis:
     """Holds links against a typical host's best link, which a slow minority cannot move."""
 
     def __init__(self, links: Sequence[Link]) -> None:

@@ -1,4 +1,4 @@
-"""One process of `accl doctor`: finds its place in the job, and leads or serves."""
+"""One process of `accl doctor`: finds rank 0, and leads or serves."""
 
 import argparse
 import asyncio
@@ -19,7 +19,7 @@ from accl import launcher
 from accl._spawn import netns
 from accl._spawn.processes import Command, running
 from accl._text import printable
-from accl.doctor import agent, checks, facts, line
+from accl.doctor import agent, checks, control, facts
 from accl.doctor.examination import Examination
 from accl.doctor.report import Report
 from accl.topo import discover
@@ -49,7 +49,7 @@ def _local_ranks(size: int, arguments: argparse.Namespace) -> Iterator[launcher.
         yield replace(launch, name="none")
 
 
-def _find_place(launch: launcher.Launch) -> line.Place:
+def _find_rendezvous(launch: launcher.Launch) -> control.Rendezvous:
     # A job's name depends on whether all its ranks are local, about which they may disagree.
     as_if_spread = launcher.detect({**os.environ, "LOCAL_WORLD_SIZE": "0"}) or launch
     hosts = [launch.host] if launch.host else []
@@ -58,7 +58,9 @@ def _find_place(launch: launcher.Launch) -> line.Place:
     # The second is for a firewall that lets only the range through.
     first_of_range = re.match(r"\s*(\d{1,5})\s*[-:]", os.environ.get("ACCL_PORT_RANGE", ""))
     ports = [int(first_of_range[1])] if first_of_range else []
-    return line.Place(as_if_spread.job, hosts, [p for p in (launch.port, *ports) if 0 < p < 65536])
+    return control.Rendezvous(
+        as_if_spread.job, hosts, [p for p in (launch.port, *ports) if 0 < p < 65536]
+    )
 
 
 def _ask_mpi(launch: launcher.Launch) -> list[str]:
@@ -75,10 +77,10 @@ def _ask_mpi(launch: launcher.Launch) -> list[str]:
 
 
 def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
-    place = _find_place(launch)
+    rendezvous = _find_rendezvous(launch)
     report = Report(launch.name, launch.size)
     greeting = {
-        "format": line.FORMAT,
+        "format": control.FORMAT,
         "version": accl.__version__,
         "rank": launch.rank,
         "size": launch.size,
@@ -86,17 +88,19 @@ def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
         "name": socket.gethostname(),
         "pid": os.getpid(),
     }
-    if launch.rank == 0 and (listener := line.listen_locally(place)):
+    if launch.rank == 0 and (listener := control.listen_locally(rendezvous)):
 
         def serve_own_rank() -> None:
-            agent.serve(line.dial(place, greeting, 86400), None)
+            agent.serve(control.connect(rendezvous, greeting, 86400), None)
 
         # On a thread, so that there is a report even if this rank hangs in a driver.
         threading.Thread(target=serve_own_rank, daemon=True).start()
-        return asyncio.run(_lead(report, place, listener, arguments))
+        return asyncio.run(_lead(report, rendezvous, listener, arguments))
 
     try:
-        status = agent.serve(line.dial(place, greeting, arguments.wait), _SILENCE_SECONDS)
+        status = agent.serve(
+            control.connect(rendezvous, greeting, arguments.wait), _SILENCE_SECONDS
+        )
         if status is not None:
             return status
         trouble = "rank 0 died or hung during the checks"
@@ -117,29 +121,32 @@ def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
 
 
 async def _lead(
-    report: Report, place: line.Place, local: socket.socket, arguments: argparse.Namespace
+    report: Report,
+    rendezvous: control.Rendezvous,
+    local: socket.socket,
+    arguments: argparse.Namespace,
 ) -> int:
-    # It keeps a line to every rank.
+    # It keeps a connection to every rank.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     listeners = [local]
-    for port in dict.fromkeys(place.ports if place.hosts else ()):
+    for port in dict.fromkeys(rendezvous.ports if rendezvous.hosts else ()):
         try:
-            listeners.append(line.listen_on_port(place, port))
+            listeners.append(control.listen_on_port(rendezvous, port))
         except OSError as error:
             message = f"rank 0 cannot listen on port {port}: {os.strerror(error.errno or 0)}"
             report.problem("network", [0], message, "Change MASTER_PORT or ACCL_PORT_RANGE.")
-    board = line.Switchboard(place)
-    beat = asyncio.create_task(board.beat())
-    await board.admit(listeners, arguments.wait)
+    coordinator = control.Coordinator(rendezvous)
+    heartbeat = asyncio.create_task(coordinator.heartbeat())
+    await coordinator.admit(listeners, arguments.wait)
     await Examination(
-        report, board, arguments.wait, arguments.seconds, not arguments.no_torch
+        report, coordinator, arguments.wait, arguments.seconds, not arguments.no_torch
     ).run()
     # Before any rank exits, since a launcher then ends the others.
     status = _publish(report, arguments)
-    beat.cancel()
-    await board.dismiss(status)
+    heartbeat.cancel()
+    await coordinator.dismiss(status)
     return status
 
 

@@ -57,7 +57,7 @@ def join_while_ports_are_taken(me, ports):
         return failure_of(lambda: accl.Communicator.from_env(timeout=0.3))
 
 
-@pytest.mark.parametrize("taken", [[50000], [50000, 50001]], ids=["the meeting's", "all"])
+@pytest.mark.parametrize("taken", [[50000], [50000, 50001]], ids=["the rendezvous port", "all"])
 def test_ports_that_are_in_use_are_named(ranks_on, plain, taken):
     ranks = ranks_on(plain, [0, 1], ACCL_PORT_RANGE="50000-50001")
     failure, _ = ranks.run(join_while_ports_are_taken, taken)
@@ -75,7 +75,7 @@ def test_strangers_are_dropped_and_keep_no_rank_out(ranks_on, new_network):
     ranks = ranks_on(network, [0, 1])
     ranks.start(use_world, on=[0])
     deadline = time.monotonic() + PROMPTLY
-    while len(ports := network.ports(0)) < 2:  # The rank's own, and the meeting point's.
+    while len(ports := network.ports(0)) < 2:  # The rank's own, and the rendezvous server's.
         assert time.monotonic() < deadline
     ranks.run(pester, ports, on=[1])
     # Well within the time that a silent caller is given, so none was waited for.

@@ -87,8 +87,8 @@ def test_two_hosts_train_to_the_weights_of_one(new_network, tmp_path):
         log = stack.enter_context((tmp_path / "log").open("w+"))
         jobs = []
         for host in range(2):
-            seat = ["--nnodes=2", f"--node-rank={host}"]
-            command = [*network.prefix(host), *torchrun, *seat, *example]
+            nodes = ["--nnodes=2", f"--node-rank={host}"]
+            command = [*network.prefix(host), *torchrun, *nodes, *example]
             job = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
             jobs.append(stack.enter_context(job))
             stack.callback(job.terminate)  # Not kill: torchrun must get to end its ranks.

@@ -15,7 +15,7 @@ import pytest
 
 import accl
 from accl import cli
-from accl.doctor import line
+from accl.doctor import control
 from ranks import Ranks, free_port
 
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "ACCL_PROFILE": "none"}
@@ -231,19 +231,19 @@ def as_another_user():
 
 def meet_another_user(me):
     """A socket keeps the user who made it listen or connect."""
-    place = line.Place(f"test/{os.getpid()}", [], [])
+    rendezvous = control.Rendezvous(f"test/{os.getpid()}", [], [])
     with as_another_user():
-        theirs = line.listen_locally(place)
+        theirs = control.listen_locally(rendezvous)
     with theirs, pytest.raises(OSError, match="another user listens there"):
-        line.dial(place, {}, 0.1)
+        control.connect(rendezvous, {}, 0.1)
 
-    board = line.Switchboard(place)
-    with line.listen_locally(place) as ours, socket.socket(socket.AF_UNIX) as caller:
+    coordinator = control.Coordinator(rendezvous)
+    with control.listen_locally(rendezvous) as ours, socket.socket(socket.AF_UNIX) as client:
         with as_another_user():
-            caller.connect(place.local_name)
-        caller.sendall(line.encode({"token": place.token, "rank": 0, "size": 1}))
-        asyncio.run(board.admit([ours], 0.5))
-        return board.callers, caller.recv(1)
+            client.connect(rendezvous.local_name)
+        client.sendall(control.encode({"token": rendezvous.token, "rank": 0, "size": 1}))
+        asyncio.run(coordinator.admit([ours], 0.5))
+        return coordinator.clients, client.recv(1)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")

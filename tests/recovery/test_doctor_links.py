@@ -29,9 +29,9 @@ def judged(count, rate, latency=lambda *_: 50e-6, rounds=None):
 
     for pairs in itertools.islice(links.tournament(range(count)), rounds):
         measure(pairs)
-    while pairs := links.Survey(list(found.values())).doubtful():
+    while pairs := links.Analysis(list(found.values())).doubtful():
         measure(links.disjoint(pairs))
-    links.Survey(list(found.values())).judge(report)
+    links.Analysis(list(found.values())).judge(report)
     return report.slow_hosts, [finding.ranks for finding in report.findings]
 
 

@@ -1,4 +1,4 @@
-"""Rank 0's line to the other ranks: JSON over plain sockets.
+"""Rank 0's control connections to the other ranks: JSON over plain sockets.
 
 It shares nothing with ACCL's own start-up, so that it works when that does not. Every version
 starts with the same greeting: token, format, version, rank, size, local_rank, name, pid.
@@ -19,13 +19,13 @@ from typing import Any
 
 FORMAT = 1  # Of what follows the greeting.
 MOST_LINE_BYTES = 1 << 20
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Place:
+class Rendezvous:
     """Where rank 0 listens."""
 
     job: str
@@ -55,11 +55,11 @@ def _is_another_user(connection: socket.socket) -> bool:
     return bool(uid != os.geteuid())
 
 
-def listen_locally(place: Place) -> socket.socket | None:
+def listen_locally(rendezvous: Rendezvous) -> socket.socket | None:
     """None if another process of this job is rank 0 too."""
     listener = socket.socket(socket.AF_UNIX)
     try:
-        listener.bind(place.local_name)
+        listener.bind(rendezvous.local_name)
     except OSError:
         listener.close()
         return None
@@ -67,20 +67,20 @@ def listen_locally(place: Place) -> socket.socket | None:
     return listener
 
 
-def listen_on_port(place: Place, port: int) -> socket.socket:
-    if place.hosts[0] in ("localhost", "127.0.0.1"):
+def listen_on_port(rendezvous: Rendezvous, port: int) -> socket.socket:
+    if rendezvous.hosts[0] in ("localhost", "127.0.0.1"):
         return socket.create_server(("127.0.0.1", port))
-    if place.hosts[0] == "::1":
+    if rendezvous.hosts[0] == "::1":
         return socket.create_server(("::1", port), family=socket.AF_INET6)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))
 
 
-def dial(place: Place, greeting: Message, seconds: float) -> socket.socket:
+def connect(rendezvous: Rendezvous, greeting: Message, seconds: float) -> socket.socket:
     """Tries until rank 0 has answered the greeting. The OSError lists what was tried."""
     deadline = time.monotonic() + seconds
-    routes = [None, *((host, port) for host in place.hosts for port in place.ports)]
+    routes = [None, *((host, port) for host in rendezvous.hosts for port in rendezvous.ports)]
     while True:
         tried = []
         for route in routes:
@@ -89,14 +89,14 @@ def dial(place: Place, greeting: Message, seconds: float) -> socket.socket:
                     if route is None:
                         connection = unless_answered.enter_context(socket.socket(socket.AF_UNIX))
                         connection.settimeout(seconds)
-                        connection.connect(place.local_name)
+                        connection.connect(rendezvous.local_name)
                         if _is_another_user(connection):
                             raise OSError("another user listens there")
                     else:
                         connection = socket.create_connection(route, min(seconds, 3))
                         unless_answered.enter_context(connection)
                         connection.settimeout(max(deadline - time.monotonic(), 3))
-                    connection.sendall(encode({"token": place.token, **greeting}))
+                    connection.sendall(encode({"token": rendezvous.token, **greeting}))
                     if connection.recv(1) != b"\n":
                         raise OSError("something else listens there, or another job's doctor")
                     unless_answered.pop_all()
@@ -110,19 +110,19 @@ def dial(place: Place, greeting: Message, seconds: float) -> socket.socket:
 
 
 @dataclass
-class Caller:
+class Client:
     greeting: Message
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
 
-class Switchboard:
+class Coordinator:
     """Rank 0's end."""
 
-    def __init__(self, place: Place) -> None:
-        self.callers: list[Caller] = []
-        self.by_rank: dict[int, Caller] = {}  # Those that still answer.
-        self._place = place
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.clients: list[Client] = []
+        self.by_rank: dict[int, Client] = {}  # Those that still answer.
+        self._rendezvous = rendezvous
         self._arrival = asyncio.Event()
 
     async def admit(self, listeners: Sequence[socket.socket], seconds: float) -> None:
@@ -140,10 +140,10 @@ class Switchboard:
         """The answers. A rank that gives none in time is missing from them, and asked no more."""
 
         async def one(rank: int) -> Message | None:
-            caller = self.by_rank[rank]
+            client = self.by_rank[rank]
             try:
-                caller.writer.write(encode(tasks[rank]))
-                return dict(json.loads(await asyncio.wait_for(caller.reader.readline(), seconds)))
+                client.writer.write(encode(tasks[rank]))
+                return dict(json.loads(await asyncio.wait_for(client.reader.readline(), seconds)))
             except (OSError, ValueError, asyncio.TimeoutError):
                 del self.by_rank[rank]
                 return None
@@ -152,36 +152,36 @@ class Switchboard:
         answers = zip(ranks, await asyncio.gather(*map(one, ranks)), strict=True)
         return {rank: answer for rank, answer in answers if answer is not None}
 
-    async def beat(self) -> None:
+    async def heartbeat(self) -> None:
         """Lets the others tell a long check from a frozen rank 0."""
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             self._tell_all(b"\n")
 
     async def dismiss(self, status: int) -> None:
         self._tell_all(encode({"do": "exit", "status": status}))
-        for caller in self.callers:
-            caller.writer.close()
-        closings = (caller.writer.wait_closed() for caller in self.callers)
+        for client in self.clients:
+            client.writer.close()
+        closings = (client.writer.wait_closed() for client in self.clients)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*closings, return_exceptions=True), 2)
 
     def _tell_all(self, data: bytes) -> None:
-        for caller in self.callers:
-            if not caller.writer.is_closing():
-                caller.writer.write(data)
+        for client in self.clients:
+            if not client.writer.is_closing():
+                client.writer.write(data)
 
     async def _all_have_come(self) -> None:
         size = 1
         while len(self.by_rank) < size:
             await self._arrival.wait()
             self._arrival.clear()
-            size = max(caller.greeting["size"] for caller in self.callers)
+            size = max(client.greeting["size"] for client in self.clients)
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             greeting = json.loads(await asyncio.wait_for(reader.readline(), 30))
-            is_ours = hmac.compare_digest(greeting["token"], self._place.token)
+            is_ours = hmac.compare_digest(greeting["token"], self._rendezvous.token)
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             is_ours = False
         except (asyncio.TimeoutError, asyncio.CancelledError):
@@ -190,6 +190,6 @@ class Switchboard:
             writer.close()
             return
         writer.write(b"\n")
-        self.callers.append(Caller(greeting, reader, writer))
-        self.by_rank.setdefault(greeting["rank"], self.callers[-1])
+        self.clients.append(Client(greeting, reader, writer))
+        self.by_rank.setdefault(greeting["rank"], self.clients[-1])
         self._arrival.set()
