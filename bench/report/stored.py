@@ -59,7 +59,7 @@ def _load_job(file: Path) -> Entry:
     _files.check_version(job.get("version"), VERSION)
     entry = shapes.checked_job(job)
     if not (testbed := find(entry["bed"], job.get("result"))):
-        raise InvalidArgumentError(f"there is no testbed {entry['testbed']!r:.40}")
+        raise InvalidArgumentError(f"there is no testbed {entry['bed']!r:.40}")
     if file.stem not in job_names(testbed):
         raise InvalidArgumentError(
             f"a job of {testbed.name} is named like {job_names(testbed)[0]}.json"

@@ -85,6 +85,7 @@ def test_a_slower_figure_is_marked_and_a_machines_name_stays_text(folder):
         (lambda job: json.dumps(job | {"result": job["result"] | {"version": 2}}), "is newer"),
         (lambda job: json.dumps(job).replace("bus_bw", "x"), "in_place.bus_bw is missing"),
         (lambda job: json.dumps(job | {"bed": "tcp"}), "is named like tcp.all_reduce.json"),
+        (lambda job: json.dumps(job | {"bed": "moon"}), "there is no testbed 'moon'"),
         (lambda job: json.dumps(job | {"result": {"results": [3]}}), "it is damaged"),
         (lambda job: "[]", "did not write it"),
     ],
