@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,15 @@ LONGEST_PLUGIN_PATH = 254  # NCCL passes over a longer one, and says so only at 
 CANNOT_RUN, NOT_FOUND = 126, 127  # A shell's exit statuses.
 
 Environment = dict[str, str]
+
+_PYTHON = re.compile(r"python[0-9.]*t?")
+_ASK_FOR_ACCL = """
+import sys
+sys.path = list(filter(None, sys.path))  # Less the current folder, which -c adds.
+from importlib.util import find_spec
+if find_spec("torch") and not find_spec("accl_torch_autoload"):
+    print("lacks ACCL")
+"""
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -54,6 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.refuse("name a command, as in: accl run torchrun --nproc-per-node 8 train.py")
     environment = dict(os.environ)
     WAYS[arguments.via](environment)
+    if arguments.via == "torch":
+        _check_python_has_accl(command[0])
     return replace_process(command, environment)
 
 
@@ -140,9 +152,41 @@ def replace_process(command: list[str], environment: Environment) -> int:
         return NOT_FOUND if missing else CANNOT_RUN
 
 
-def _is_text(file: str) -> bool:
+def _check_python_has_accl(name: str) -> None:
+    """Another Python's torch would ignore the switch, and the job would run without ACCL."""
+    python = _python_of(name)
+    if python is None or python == sys.executable:
+        return
+    probe = [python, "-c", _ASK_FOR_ACCL]
+    try:
+        answer = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError:
+        return  # Running the command will say why.
+    if b"lacks ACCL" in answer.stdout:
+        raise UnsupportedError(
+            f"{name} runs in {python}, which has torch but not ACCL, so the job would not use "
+            f"ACCL. Install ACCL there too; this one is in {sys.executable}."
+        )
+
+
+def _python_of(name: str) -> str | None:
+    """The interpreter that the command is, or that its #! line names."""
+    if not (file := shutil.which(name)):
+        return None
+    words = [file]
+    if os.access(file, os.R_OK) and (line := _first_line(file)).startswith(b"#!"):
+        words += os.fsdecode(line[2:]).split()
+    pythons = (shutil.which(word) for word in words if _PYTHON.fullmatch(Path(word).name))
+    return next((str(Path(python).absolute()) for python in pythons if python), None)
+
+
+def _first_line(file: str) -> bytes:
     with Path(file).open("rb") as stream:
-        return b"\0" not in stream.readline(256)
+        return stream.readline(256)
+
+
+def _is_text(file: str) -> bool:
+    return b"\0" not in _first_line(file)
 
 
 def _why_missing(name: str) -> str:

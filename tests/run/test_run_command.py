@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
 from hypothesis import example, given, settings
@@ -114,6 +115,26 @@ def test_bad_usage(words, message):
 def test_torch_that_would_not_load_accl_is_an_error():
     result = run("true", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     assert result.returncode == 1 and "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["python3", "torchrun", "by-env"])
+def test_another_python_with_torch_but_without_accl_is_an_error(tmp_path, command):
+    venv.create(tmp_path, symlinks=True)
+    for name, python in [("torchrun", tmp_path / "bin/python"), ("by-env", "/usr/bin/env python3")]:
+        (tmp_path / "bin" / name).write_text(f"#!{python}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+
+    def run_there():
+        path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+        return run(command, "-c", "", PATH=path, PYTHONPATH="")
+
+    assert run_there().returncode == 0  # It may be a launcher that starts other Pythons.
+    (packages / "torch.py").touch()
+    refused = run_there()
+    assert refused.returncode == 1 and f"runs in {tmp_path}/bin/python" in refused.stderr
+    (packages / "accl_torch_autoload.py").touch()
+    assert run_there().returncode == 0
 
 
 def test_enable_without_torch_is_an_error(monkeypatch):
