@@ -1,14 +1,14 @@
 """Starting, dividing and ending groups. The calls that move data are in C++, for speed."""
 
 import atexit
+import functools
 import itertools
 import os
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from accl import _core, launcher, metrics
+from accl import _core, _leaving, launcher, metrics
 from accl.errors import Error, InvalidArgumentError
 from accl.tuning import Tunable
 
@@ -35,16 +35,35 @@ class Communicator(_core.Group, Tunable):
 
     `name` names the group in errors. `timeout` is how many seconds start-up or a call may go
     without progress; the default is 600, and ACCL_TIMEOUT overrides both.
+
+    A failed CUDA call keeps its stream blocked until `abort`, `shrink` or `close`, so that no later
+    kernel reads its output. With `hold_streams=False` the stream goes on at once, and the program
+    must check each call before it uses the result.
     """
 
     def __init__(
-        self, id: bytes, rank: int, size: int, *, name: str = "world", timeout: float | None = None
+        self,
+        id: bytes,
+        rank: int,
+        size: int,
+        *,
+        name: str = "world",
+        timeout: float | None = None,
+        hold_streams: bool = True,
     ) -> None:
         """Joins the group that `id` was made for, and blocks until all `size` ranks have."""
-        self._adopt(_core.join(id, rank, size, name, timeout, _machine()), timeout)
+        joined = _core.join(id, rank, size, name, timeout, hold_streams, _machine())
+        self._adopt(joined, timeout, hold_streams)
 
     @classmethod
-    def from_mpi(cls, comm: Any, *, name: str = "world", timeout: float | None = None) -> "Self":
+    def from_mpi(
+        cls,
+        comm: Any,
+        *,
+        name: str = "world",
+        timeout: float | None = None,
+        hold_streams: bool = True,
+    ) -> "Self":
         """A group of the ranks of an mpi4py communicator, which is used for one broadcast."""
         if comm.Is_inter():
             raise InvalidArgumentError("from_mpi needs an intracommunicator; call Merge() first")
@@ -57,10 +76,19 @@ class Communicator(_core.Group, Tunable):
         message = comm.bcast(message, root=0)
         if isinstance(message, Error):
             raise message
-        return cls(message, comm.Get_rank(), comm.Get_size(), name=name, timeout=timeout)
+        return cls(
+            message,
+            comm.Get_rank(),
+            comm.Get_size(),
+            name=name,
+            timeout=timeout,
+            hold_streams=hold_streams,
+        )
 
     @classmethod
-    def from_env(cls, *, name: str = "world", timeout: float | None = None) -> "Self":
+    def from_env(
+        cls, *, name: str = "world", timeout: float | None = None, hold_streams: bool = True
+    ) -> "Self":
         """A group of all the ranks that torchrun, mpirun or srun started.
 
         Every rank's nth call joins the same group.
@@ -78,7 +106,9 @@ class Communicator(_core.Group, Tunable):
                 "set MASTER_ADDR, or use Communicator.from_mpi"
             )
         id = _core.derive_id(f"{launch.job}/{number}", launch.host, launch.port)
-        return cls(id, launch.rank, launch.size, name=name, timeout=timeout)
+        return cls(
+            id, launch.rank, launch.size, name=name, timeout=timeout, hold_streams=hold_streams
+        )
 
     def split(
         self,
@@ -94,7 +124,7 @@ class Communicator(_core.Group, Tunable):
         """
         timeout = self._timeout if timeout is None else timeout
         name = f"{self.name}/{color}" if name is None else name
-        joined = self._split(color, key, name, timeout, _machine())
+        joined = self._split(color, key, name, timeout, self._hold_streams, _machine())
         return None if joined is None else self._child(joined, timeout)
 
     def shrink(
@@ -117,7 +147,9 @@ class Communicator(_core.Group, Tunable):
         """
         timeout = self._timeout if timeout is None else timeout
         name = f"{self.name}/shrunk" if name is None else name
-        joined = self._shrink(exclude, min_size, patience, name, timeout, _machine())
+        joined = self._shrink(
+            exclude, min_size, patience, name, timeout, self._hold_streams, _machine()
+        )
         return self._child(joined, timeout)
 
     @property
@@ -151,34 +183,38 @@ class Communicator(_core.Group, Tunable):
         del self._registered[id(array)]
 
     def close(self) -> None:
-        """Finishes this rank's collectives and sends, cancels its host receives, and leaves."""
-        super().close()
-        self._registered.clear()
+        """Finishes this rank's collectives and sends, cancels its host receives, and leaves.
+
+        It then raises the error of a failed call, if the program has not been given it. While an
+        exception is being handled, pending calls are aborted if they stand still for a second.
+        """
+        self._leave(False, _leaving.current_failure())
 
     def _child(self, joined: _core.Joined, timeout: float | None) -> "Self":
         group = type(self).__new__(type(self))
-        group._adopt(joined, timeout)
+        group._adopt(joined, timeout, self._hold_streams)
         return group
 
-    def _adopt(self, joined: _core.Joined, timeout: float | None) -> None:
+    def _adopt(self, joined: _core.Joined, timeout: float | None, hold_streams: bool) -> None:
         self._parent_ranks = joined.parent_ranks
         super().__init__(joined)
         self._timeout = timeout
+        self._hold_streams = hold_streams
         self._registered: dict[int, tuple[int, object]] = {}
         _open.add(self)
         metrics.serve_if_asked()
 
-    def _leave(self, error: BaseException | None) -> None:
-        # After an exception the peers may never match the pending calls that close() waits for.
-        if error is not None and not self.closed and self._busy():
-            self.abort(f"leaving after {error!r}")
-        self.close()
+    def _leave(self, at_exit: bool, failure: str) -> None:
+        try:
+            self._close(at_exit, failure)
+        finally:
+            self._registered.clear()
 
     def __enter__(self) -> "Self":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._leave(error)
+        self._leave(False, _leaving.describe_failure(error))
 
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""
@@ -188,9 +224,7 @@ class Communicator(_core.Group, Tunable):
 @atexit.register
 def _close_all() -> None:
     """Leaves while Python and CUDA still work, so that peers get what this rank owes them."""
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for communicator in list(_open):
-        communicator._leave(uncaught)
+    _leaving.close_at_exit([functools.partial(one._leave, True) for one in _open])
 
 
 os.register_at_fork(after_in_child=_open.clear)

@@ -1,12 +1,11 @@
 """Makes a backend for each process group, and closes those that are left at exit."""
 
-import sys
 from datetime import timedelta
 from typing import Any
 
 from torch._C._distributed_c10d import Store
 
-from accl import setting
+from accl import _leaving, setting
 from accl.topo import core_setting
 from accl.torch import batches, build, chained_hooks, checkpoints
 from accl.torch.rendezvous import Leader, fetch_id
@@ -45,8 +44,5 @@ def join_group(
 
 def close_groups() -> None:
     """Runs at exit, while threads that call into Python may still do so."""
-    if not build.load.cache_info().currsize:
-        return
-    # After an uncaught exception, pending calls may never be matched, so do not wait for them.
-    error = getattr(sys, "last_value", None)
-    build.load().close_all(None if error is None else f"its script ended with {error!r:.300}")
+    if build.load.cache_info().currsize:
+        _leaving.close_at_exit([build.load().close_all])

@@ -14,6 +14,8 @@ namespace {
 
 // How long closing waits to learn whether the other ranks rejected a call too.
 constexpr auto kRejectionPatience = std::chrono::milliseconds(2500);
+// How long pending calls may stand still while a rank closes after an error of its own.
+constexpr auto kFailureGrace = std::chrono::milliseconds(1000);
 // How long closing waits for its last words to leave.
 constexpr auto kFlushPatience = std::chrono::milliseconds(3000);
 // How long forming may go on after another rank has reported a failure.
@@ -264,10 +266,8 @@ bool Group::busy() const {
 
 void Group::drain(std::shared_ptr<Completion> drained, std::optional<CloseOptions> closing) {
   if (closing && closing->occasion == CloseOptions::Occasion::kExit) is_exiting = true;
-  if (closing && !closing->failure.empty()) {
-    error_seen_ = true;  // The program has a worse one to report.
-    if (has_pending_calls(true)) abort_now(closing->failure);
-  }
+  // The program has a worse error to report.
+  if (closing && !closing->failure.empty()) error_seen_ = true;
   drains_.push_back({std::move(drained), std::move(closing), Clock::now()});
 }
 
@@ -324,7 +324,14 @@ bool Group::advance_drains() {
                {rank_}),
          true);
   }
-  if (has_pending_calls(drain.closing.has_value())) return false;
+  if (has_pending_calls(drain.closing.has_value())) {
+    if (!drain.closing || drain.closing->failure.empty() ||
+        std::min(waited, health_.idle_time()) < kFailureGrace) {
+      return false;
+    }
+    share_trouble({ErrorCode::kAborted, drain.closing->failure, {rank_}});
+    abort_now(drain.closing->failure);
+  }
   if (drain.closing && !closed_) {
     drain.error = unseen_error(drain.closing->occasion);
     leave();
@@ -368,16 +375,20 @@ void Group::leave() {
   endpoint_.shm().take(id_);
 }
 
+void Group::share_trouble(const Error& error) {
+  for (const auto& other : endpoint_.groups()) {
+    if (other.get() == this || other->failed_ || !other->topology_) continue;
+    other->health_.blame().share_trouble(*this, error);
+  }
+}
+
 void Group::fail(const Error& error, bool by_own_wish) {
   // Sending the news runs the transports, whose own trouble may lead back here.
   if (failed_ || std::exchange(is_failing_, true)) return;
   if (by_own_wish) error_seen_ = true;
   if (board_) board_->failed(local_index()) = true;
   health_.announce(error);
-  for (const auto& other : endpoint_.groups()) {
-    if (by_own_wish || other.get() == this || other->failed_ || !other->topology_) continue;
-    other->health_.blame().share_trouble(*this, error);
-  }
+  if (!by_own_wish) share_trouble(error);
   journal_->fail(error);
   if (!by_own_wish && !formed_ && config_.on_failure) {
     // The callback may end the process, so the news goes out first.

@@ -177,6 +177,7 @@ class Group final : public transport::GroupListener, public std::enable_shared_f
   bool advance_calls();
   bool advance_drains();
   void abort_now(const std::string& reason);
+  void share_trouble(const Error& error);
   bool has_pending_calls(bool closing) const;
   bool has_said_goodbye(Clock::duration waited) const;
   std::exception_ptr unseen_error(CloseOptions::Occasion occasion) const;

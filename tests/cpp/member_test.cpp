@@ -69,7 +69,7 @@ TEST_CASE(
     member.run(std::move(call.finish()), {.async = true});
     CHECK(comes_true([&] { return !can_borrow_pool(endpoint); }));
     member.group().abort("");
-    member.close();
+    member.close({});
     std::this_thread::sleep_for(3 * runtime::Engine::kTick);
     CHECK_FALSE(can_borrow_pool(endpoint));
     frozen.arrive_and_wait();

@@ -106,7 +106,10 @@ class CommunicatorRank(Rank):
         return accl.unique_id()
 
     def form(self, ticket, rank, size, timeout):
-        return CommunicatorGroup(self, accl.Communicator(ticket, rank, size, timeout=timeout))
+        # Most scenarios check every call, and go on using the stream after a failure.
+        holds = "HOLD_STREAMS" in os.environ
+        comm = accl.Communicator(ticket, rank, size, timeout=timeout, hold_streams=holds)
+        return CommunicatorGroup(self, comm)
 
     def divide(self, name, members, timeout):
         comm = self.world.comm.split(0 if self.rank in members else None, name=name)

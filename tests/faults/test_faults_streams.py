@@ -40,10 +40,34 @@ def test_torch_ends_the_process_before_the_garbage_is_used(cell):
     assert_ended(cell, kill_under_the_others(cell))
 
 
-@pytest.mark.parametrize("mode", ["0", "2"])
+@scenario(fronts=["communicator"], memories=["cuda"], transports=("tcp", "peer"))
+def test_a_communicator_ends_a_program_that_never_asks_for_the_error(cell):
+    cell.begin(HOLD_STREAMS="1")
+    assert_ended(cell, kill_under_the_others(cell))
+
+
+def abort_a_held_stream(me):
+    with me.started():
+        me.world.all_reduce(me.full(8, 1))
+    if hasattr(me.world, "works"):
+        me.world.finish()
+    time.sleep(1.5)
+    assert not (me.stream.query() if hasattr(me.stream, "query") else me.stream.done)
+    me.world.abort()
+    me.drain()
+
+
+@scenario(fronts=("torch", "communicator"), memories=["cuda"], transports=("shm", "peer"))
+def test_a_held_stream_goes_on_after_an_abort(cell):
+    cell.begin(TORCH_NCCL_BLOCKING_WAIT="0", TORCH_NCCL_ASYNC_ERROR_HANDLING="0", HOLD_STREAMS="1")
+    cell.kill(2)
+    cell.run(abort_a_held_stream, on=[0, 1])
+    cell.recover([0, 1])
+
+
 @scenario(fronts=("torch", "communicator"), memories=["cuda"], transports=("shm", "mixed"))
-def test_otherwise_the_stream_is_released_and_the_next_call_raises(cell, mode):
-    cell.begin(TORCH_NCCL_BLOCKING_WAIT="0", TORCH_NCCL_ASYNC_ERROR_HANDLING=mode)
+def test_if_asked_the_stream_is_released_and_the_next_call_raises(cell):
+    cell.begin(TORCH_NCCL_BLOCKING_WAIT="0", TORCH_NCCL_ASYNC_ERROR_HANDLING="2")
     for outcome in kill_under_the_others(cell):
         assert outcome.ok or "rank 2" in outcome.error, str(outcome)
     cell.expect(cell.attempt("check_sum", on=[0, 1]), "lost", names=[2])

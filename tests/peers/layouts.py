@@ -83,9 +83,9 @@ def on_each_rank(me, threads, device, function, *args):
             place.cupy.cuda.Stream(non_blocking=True) if place.on_gpu else contextlib.nullcontext()
         )
         comm = (
-            accl.Communicator(id, rank, threads, timeout=10)
+            accl.Communicator(id, rank, threads, timeout=10, hold_streams=False)
             if id
-            else accl.Communicator.from_env(timeout=10)
+            else accl.Communicator.from_env(timeout=10, hold_streams=False)
         )
         with comm, stream:
             try:

@@ -64,7 +64,9 @@ class Workload:
         layout = layout_of(seed)
         os.environ["ACCL_TRANSPORT"] = "tcp" if layout == "TCP" else "auto"
         os.environ["NCCL_HOSTID"] = "abacba"[rank] if layout == "three hosts" else "a"
-        self._comms: list[Any] = [accl.Communicator(id, rank, RANKS, timeout=timeout)]
+        self._comms: list[Any] = [
+            accl.Communicator(id, rank, RANKS, timeout=timeout, hold_streams=False)
+        ]
         self._attach(self._comms[0])
         self._comms += [self._split(index) for index in range(1, len(self.groups))]
 

@@ -138,7 +138,7 @@ void Call::raise_put_off() {
   if (put_off_) std::rethrow_exception(std::exchange(put_off_, nullptr));
 }
 
-bool Call::done() { return try_release() || work_.error() != nullptr; }
+bool Call::done() { return try_release() || work_.failed(); }
 
 bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
   bool finished = true;
@@ -156,7 +156,7 @@ bool Call::wait(std::optional<std::chrono::milliseconds> limit) {
 bool Call::try_release() {
   if (!work_.done()) return false;
   // A failed CUDA call is complete at once, while its stream may still write to the arrays.
-  if (work_.error()) return !on_gpu_;
+  if (work_.failed()) return !on_gpu_;
   // A copy, as Python code lets other threads in, and one of them may release this call.
   const py::object staging = staging_;
   if (on_gpu_ && staging && !read_flag(staging.attr("ready")())) return false;

@@ -15,7 +15,7 @@ Group::Group(Communicator communicator)
 Group::~Group() {
   const py::error_scope exception_in_flight;
   try {
-    close();
+    close({.occasion = CloseOptions::Occasion::kDestructor});
   } catch (py::error_already_set& error) {
     error.discard_as_unraisable("closing an accl.Communicator");
   } catch (const std::exception& error) {
@@ -86,11 +86,6 @@ void Group::forget_all_finished() {
   sweep_at_ = 2 * pending_.size();
 }
 
-bool Group::busy() {
-  forget_all_finished();
-  return users_ > 0 || !pending_.empty();
-}
-
 void Group::synchronize() {
   const Calls made = pending_;
   use([](Communicator& communicator) { communicator.synchronize(); });
@@ -103,7 +98,7 @@ void Group::abort(const std::string& reason) {
   without_gil([&] { communicator_.abort(reason); });
 }
 
-void Group::close() {
+void Group::close(const CloseOptions& options) {
   closed_ = true;
   if (process_ != getpid()) return;  // A forked child's copy of the group is not its to leave.
   if (users_ > 0) {
@@ -112,10 +107,16 @@ void Group::close() {
     return;
   }
   if (std::exchange(left_, true)) return;
-  without_gil([&] { communicator_.close(); });
+  std::exception_ptr unseen;
+  try {
+    without_gil([&] { communicator_.close(options); });
+  } catch (const Error&) {
+    unseen = std::current_exception();
+  }
   forget_all_finished();
   const Calls failed = std::exchange(pending_, {});
   captured_ = py::list();
+  if (unseen) std::rethrow_exception(unseen);
 }
 
 }  // namespace accl::python

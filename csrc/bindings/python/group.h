@@ -66,10 +66,9 @@ class Group {
   // Throws the exception being handled as kInvalidArgument, after telling the other ranks.
   [[noreturn]] void reject(std::optional<Collective> collective);
 
-  bool busy();
   void synchronize();
   void abort(const std::string& reason);
-  void close();
+  void close(const CloseOptions& options);
 
  private:
   struct User {

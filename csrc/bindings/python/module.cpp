@@ -1,5 +1,7 @@
 #include <pybind11/pybind11.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -30,22 +32,25 @@ py::bytes to_bytes(const UniqueId& id) {
   return {reinterpret_cast<const char*>(id.bytes.data()), id.bytes.size()};
 }
 
-Config make_config(py::handle name, py::handle timeout, const std::string& machine) {
+Config make_config(py::handle name, py::handle timeout, bool holds_streams,
+                   const std::string& machine) {
   if (!py::isinstance<py::str>(name)) refuse("name must be a string");
-  Config config{
-      .name = name.cast<std::string>(), .interrupt = interrupt_on_ctrl_c, .machine = machine};
+  Config config{.name = name.cast<std::string>(),
+                .interrupt = interrupt_on_ctrl_c,
+                .holds_streams = holds_streams,
+                .machine = machine};
   config.timeout = read_timeout(timeout).value_or(config.timeout);
   return config;
 }
 
 Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle name,
-            py::handle timeout, const std::string& machine) {
+            py::handle timeout, bool holds_streams, const std::string& machine) {
   UniqueId id;
   if (!py::isinstance<py::bytes>(id_bytes) || py::len(id_bytes) != id.bytes.size()) {
     refuse("the id must be the bytes that accl.unique_id() returned");
   }
   std::memcpy(id.bytes.data(), PyBytes_AsString(id_bytes.ptr()), id.bytes.size());
-  Config config = make_config(name, timeout, machine);
+  Config config = make_config(name, timeout, holds_streams, machine);
   const auto joining = std::make_shared<bool>();  // The core keeps its Config for longer.
   config.interrupt = [joining = std::weak_ptr(joining)] {
     joining.expired() ? interrupt_on_ctrl_c() : interrupt_on_any_signal();
@@ -58,14 +63,14 @@ Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle na
 }
 
 py::object split(Group& group, py::handle color_argument, py::handle key_argument, py::handle name,
-                 py::handle timeout, const std::string& machine) {
+                 py::handle timeout, bool holds_streams, const std::string& machine) {
   int color = -1;
   int key = 0;
   Config config;
   try {
     if (!color_argument.is_none()) color = read_int(color_argument, "color");
     key = read_int(key_argument, "key");
-    config = make_config(name, timeout, machine);
+    config = make_config(name, timeout, holds_streams, machine);
   } catch (...) {
     group.reject(Collective::kAllGather);  // The call that the other ranks' split begins with.
   }
@@ -75,8 +80,8 @@ py::object split(Group& group, py::handle color_argument, py::handle key_argumen
 }
 
 Joined shrink(Group& group, py::handle exclude, py::handle min_size, py::handle patience,
-              py::handle name, py::handle timeout, const std::string& machine) {
-  ShrinkOptions options{.config = make_config(name, timeout, machine)};
+              py::handle name, py::handle timeout, bool holds_streams, const std::string& machine) {
+  ShrinkOptions options{.config = make_config(name, timeout, holds_streams, machine)};
   if (!exclude.is_none()) {
     if (!py::isinstance<py::iterable>(exclude)) refuse("exclude must be a list of ranks, or None");
     options.exclude.emplace();
@@ -126,7 +131,6 @@ void bind_group(py::module_& module) {
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("name", &Group::name)
       .def_property_readonly("closed", &Group::closed)
-      .def("_busy", &Group::busy)
       .def("_split", split)
       .def("_shrink", shrink)
       .def("_register",
@@ -153,8 +157,10 @@ void bind_group(py::module_& module) {
            "Blocks until every call made so far has ended, and raises the group's error.")
       .def("abort", &Group::abort, py::arg("reason") = "",
            "Fails the group on all ranks and ends every wait. Any thread may call it.")
-      .def("close", &Group::close,
-           "Finishes this rank's collectives and sends, cancels its host receives, and leaves.");
+      .def("_close", [](Group& self, bool at_exit, std::string failure) {
+        using enum CloseOptions::Occasion;
+        self.close({at_exit ? kExit : kCall, std::move(failure)});
+      });
   bind_calls(group);
 }
 
@@ -167,6 +173,17 @@ void reduce_arrays(py::handle arrays, py::handle out, py::handle op, py::handle 
   without_gil([&] { reduce_local(inputs, output, reduction); });
   call.wait();
   call.raise_put_off();
+}
+
+// Python's own exit handlers cannot change the status.
+void fail_at_exit() {
+  on_exit(
+      [](int status, void* /*unused*/) {
+        if (status != 0) return;
+        (void)std::fflush(nullptr);
+        std::_Exit(EXIT_FAILURE);
+      },
+      nullptr);
 }
 
 void bind_info(py::module_& module) {
@@ -208,6 +225,7 @@ PYBIND11_MODULE(_core, module) {
   bind_monitor(module);
   bind_tuning(module);
   module.def("check_ctrl_c", check_ctrl_c);  // For the torch adapter.
+  module.def("fail_at_exit", fail_at_exit);
   module.attr("VERSION") = ACCL_VERSION;
   module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),
              py::arg("op") = "sum", py::kw_only(), py::arg("factor") = py::none(),

@@ -97,7 +97,7 @@ void Backend::abort() {
 
 void Backend::shutdown() {
   if (const auto other = background_if_made()) other->shutdown();
-  with_torch_errors([&] { communicator().close(); });
+  with_torch_errors([&] { group_->close({.failure = group_->config().current_failure()}); });
   group_->finish_copy_backs();
 }
 

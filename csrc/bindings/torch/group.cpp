@@ -78,7 +78,7 @@ std::shared_ptr<Group> Group::make(Communicator communicator, GroupConfig config
   return group;
 }
 
-void Group::close_all(const std::optional<std::string>& failure) {
+void Group::close_all(const std::string& failure) {
   std::vector<std::shared_ptr<Group>> groups;
   {
     const std::lock_guard lock(listings_mutex);
@@ -87,8 +87,8 @@ void Group::close_all(const std::optional<std::string>& failure) {
       if (auto group = listing.group.lock()) groups.push_back(std::move(group));
     }
   }
-  if (failure) {
-    for (const auto& group : groups) group->communicator_.abort(*failure);
+  if (!failure.empty()) {
+    for (const auto& group : groups) group->communicator_.abort(failure);
   }
   for (const auto& group : groups) group->close({.occasion = CloseOptions::Occasion::kExit});
 }
@@ -126,7 +126,10 @@ void Group::note_cuda_call(const Work& work) {
 
 void Group::note_copy_back(const std::shared_ptr<HostState>& state) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(copy_backs_, [](const auto& entry) { return entry.expired(); });
+  if (copy_backs_.size() >= sweep_at_) {
+    std::erase_if(copy_backs_, [](const auto& entry) { return entry.expired(); });
+    sweep_at_ = 2 * copy_backs_.size();
+  }
   copy_backs_.push_back(state);
 }
 

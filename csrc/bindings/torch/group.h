@@ -31,6 +31,7 @@ struct GroupConfig {
   std::string name;
   std::chrono::milliseconds timeout;
   std::function<void()> interrupt;
+  std::function<std::string()> current_failure;  // For CloseOptions::failure.
   std::string machine;
   // The job asked for Gloo, which it may use while a stream waits for another group's ranks.
   bool like_gloo = false;
@@ -45,7 +46,7 @@ class Group {
   // The group is listed for close_all().
   static std::shared_ptr<Group> make(Communicator communicator, GroupConfig config);
   // Closes this process's groups; with a `failure`, aborts them first instead of finishing calls.
-  static void close_all(const std::optional<std::string>& failure);
+  static void close_all(const std::string& failure);
 
   // As with Gloo, a failed host call that nobody waited for is no error here.
   void close(const CloseOptions& options);
@@ -79,6 +80,7 @@ class Group {
   std::vector<c10::Stream> side_streams_;
   Work last_cuda_call_;  // CUDA calls run in one order, so it stands for all of them.
   std::vector<std::weak_ptr<HostState>> copy_backs_;
+  std::size_t sweep_at_ = 0;
 };
 
 }  // namespace accl::torch_adapter

@@ -64,7 +64,8 @@ HostWork::HostWork(int rank, c10d::OpType type, std::vector<accl::Work> works, T
 
 HostWork::~HostWork() {
   if (promise_ || all_done(works())) return;
-  CallbackPool::instance().run_after(works(), [state = state_] { state->settle(); });
+  CallbackPool::instance().run_after(
+      works(), [state = state_] { state->settle(); }, /*waits=*/false);
 }
 
 bool HostWork::isCompleted() { return state_->settle(); }

@@ -31,6 +31,12 @@ UniqueId parse_id(const std::string& bytes) {
   return id;
 }
 
+// Torch shuts a backend down without the GIL.
+std::string current_python_failure() {
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("accl._leaving").attr("current_failure")().cast<std::string>();
+}
+
 // Calls `while_joining` about every 50 ms until all ranks have joined.
 c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
                                  const py::function& while_joining, const std::string& name,
@@ -38,6 +44,7 @@ c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
   GroupConfig config{.name = name,
                      .timeout = timeout,
                      .interrupt = ctrl_c_check(),
+                     .current_failure = current_python_failure,
                      .machine = machine,
                      .like_gloo = like_gloo};
   // The core keeps its Config, so the callback is lent to it for this call only.
@@ -57,7 +64,7 @@ c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
   });
 }
 
-void close_all(const std::optional<std::string>& failure) {
+void close_all(const std::string& failure) {
   const py::gil_scoped_release no_gil;
   const auto stop_callbacks = [] { CallbackPool::instance().stop(std::chrono::seconds(5)); };
   try {

@@ -91,8 +91,8 @@ struct CloseOptions {
   enum class Occasion : std::uint8_t { kCall, kDestructor, kExit };
 
   Occasion occasion = Occasion::kCall;
-  // The error with which the program is leaving, if there is one. Pending calls are then aborted,
-  // since their peers may never match them.
+  // The error with which the program is leaving, if there is one. Pending calls are then aborted
+  // if they stand still for a second, since their peers may never match them.
   std::string failure;
 };
 
