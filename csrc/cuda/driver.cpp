@@ -1,11 +1,10 @@
 #include "cuda/driver.h"
 
-#include <dlfcn.h>
-
 #include <cstddef>
 
 #include "base/error.h"
 #include "cuda/feeder.h"
+#include "cuda_loader.h"
 
 namespace accl::cuda {
 namespace {
@@ -17,29 +16,16 @@ static_assert(sizeof(BatchAttributes) == sizeof(CUmemcpyAttributes) &&
               BatchAttributes().flags == CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE);
 #endif
 
-const char* text_of(const Driver& loaded, CUresult result) {
-  const char* text = nullptr;
-  loaded.cuGetErrorString(result, &text);
-  return text != nullptr ? text : "unknown CUDA error";
-}
-
 Driver load() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    fail(ErrorCode::kUnsupported, "a GPU buffer needs NVIDIA's driver: ", dlerror());
-  }
   using Lookup = CUresult (*)(const char*, void**, int, cuuint64_t, void*);
-  const auto lookup = reinterpret_cast<Lookup>(dlsym(library, "cuGetProcAddress_v2"));
+  const auto lookup = reinterpret_cast<Lookup>(loader::find("cuGetProcAddress_v2"));
   const auto find = [&]<typename Function>(const char* name, Function& function,
                                            bool needed = true) {
     void* address = nullptr;
     if (lookup != nullptr) {
       lookup(name, &address, kDriverApiVersion, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
     }
-    if (address == nullptr && needed) {
-      fail(ErrorCode::kUnsupported, "NVIDIA's driver lacks ", name,
-           "; ACCL needs CUDA 12 or later");
-    }
+    if (needed) loader::require_found(address, name);
     function = reinterpret_cast<Function>(address);
   };
 
@@ -51,10 +37,7 @@ Driver load() {
   find("cuMemGetHandleForAddressRange", loaded.get_range_handle, false);
   // By its symbol, since a lookup by version would settle for the form of 12.8.
   loaded.copy_batch =
-      reinterpret_cast<decltype(loaded.copy_batch)>(dlsym(library, "cuMemcpyBatchAsync_v2"));
-  if (const CUresult result = loaded.cuInit(0); result != CUDA_SUCCESS) {
-    fail(ErrorCode::kUnsupported, "cannot start CUDA: ", text_of(loaded, result));
-  }
+      reinterpret_cast<decltype(loaded.copy_batch)>(loader::find("cuMemcpyBatchAsync_v2"));
   return loaded;
 }
 
@@ -67,7 +50,7 @@ const Driver& driver() {
 
 void check(CUresult result, const char* action) {
   if (result != CUDA_SUCCESS) {
-    fail(ErrorCode::kSystem, "cannot ", action, ": ", text_of(driver(), result));
+    fail(ErrorCode::kSystem, "cannot ", action, ": ", loader::error_text(result));
   }
 }
 

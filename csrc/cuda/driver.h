@@ -4,7 +4,7 @@
 
 #include <array>
 
-// The CUDA driver, loaded at run time so that one build also runs where there is none.
+// The functions of the CUDA driver that the library calls, with the toolkit's types.
 namespace accl::cuda {
 
 // The version whose form of each function we use, and so the oldest driver that serves.
@@ -15,7 +15,7 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuCtxGetCurrent) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuDeviceGet) \
   X(cuDevicePrimaryCtxRetain) X(cuDeviceGetUuid) X(cuDeviceGetName) X(cuEventCreate) \
   X(cuEventDestroy) X(cuEventRecord) X(cuEventRecordWithFlags) X(cuFuncGetAttribute) \
-  X(cuGetErrorString) X(cuGraphRetainUserObject) X(cuInit) X(cuLaunchKernel) \
+  X(cuGraphRetainUserObject) X(cuLaunchKernel) \
   X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyDtoDAsync) \
   X(cuMemcpyDtoHAsync) X(cuMemcpyHtoDAsync) X(cuModuleGetFunction) X(cuModuleLoadData) \
   X(cuStreamBatchMemOp) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamGetId) \

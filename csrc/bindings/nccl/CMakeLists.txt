@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(accl_nccl SHARED ${sources})
-target_link_libraries(accl_nccl PRIVATE accl Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(accl_nccl PRIVATE accl accl_cuda_loader Threads::Threads)
 target_compile_options(accl_nccl PRIVATE $<$<CONFIG:Release>:-O2>)
 # nodelete: its threads and its exit handler outlive a dlclose.
 target_link_options(accl_nccl PRIVATE

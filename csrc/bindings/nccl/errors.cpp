@@ -9,6 +9,7 @@
 #include "accl/error.h"
 #include "accl/info.h"
 #include "accl/nccl_result.h"
+#include "cuda_loader.h"
 
 namespace accl::nccl {
 namespace {
@@ -25,6 +26,8 @@ Result result_of(const std::exception_ptr& error) noexcept {
     std::rethrow_exception(error);
   } catch (const Failure& failure) {
     return failure.result();
+  } catch (const cuda::loader::CallFailed&) {
+    return Result::kCudaError;
   } catch (const Error& core) {
     return nccl_result_of<Result>(core.code());
   } catch (...) {

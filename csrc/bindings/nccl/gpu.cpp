@@ -1,17 +1,16 @@
 #include "gpu.h"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <map>
 #include <mutex>
 
 #include "accl/types.h"
-#include "errors.h"
+#include "cuda_loader.h"
 
 namespace accl::nccl::gpu {
 namespace {
 
+using cuda::loader::Function;
 using Context = void*;
 using Event = void*;
 
@@ -24,38 +23,7 @@ constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr std::uintptr_t kPerThreadStream = 2;
 
-void* library() {
-  static void* const kLibrary = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  return kLibrary;
-}
-
-// A driver function that throws when it fails.
-template <typename... Arguments>
-class Function {
- public:
-  explicit Function(const char* name)
-      : name_(name), function_(reinterpret_cast<int (*)(Arguments...)>(dlsym(library(), name))) {}
-
-  int unchecked(Arguments... arguments) const {
-    constexpr int kNotFound = 500;
-    return function_ != nullptr ? function_(arguments...) : kNotFound;
-  }
-
-  void operator()(Arguments... arguments) const {
-    const int result = unchecked(arguments...);
-    if (result == 0) return;
-    const char* text = nullptr;
-    Function<int, const char**>("cuGetErrorString").unchecked(result, &text);
-    fail(Result::kCudaError, name_, " failed: ", text != nullptr ? text : "unknown CUDA error");
-  }
-
- private:
-  const char* name_;
-  int (*function_)(Arguments...);
-};
-
 struct Driver {
-  Function<unsigned> start{"cuInit"};
   Function<int*> device_count{"cuDeviceGetCount"};
   Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
   Function<int*> context_device{"cuCtxGetDevice"};
@@ -107,7 +75,7 @@ class Entered {
 int count() {
   static const int kCount = [] {
     int found = 0;
-    if (library() != nullptr && driver().start.unchecked(0) == 0) driver().device_count(&found);
+    if (cuda::loader::has_gpu()) driver().device_count(&found);
     return found;
   }();
   return kCount;
