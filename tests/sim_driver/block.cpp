@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <chrono>
 #include <cstdlib>
 #include <span>
 #include <sstream>
@@ -207,6 +208,11 @@ bool sync_threads(unsigned barrier, unsigned count, bool vote) {
 bool sync_warp(bool vote) { return running->sync_warp(vote); }
 void spin() { running->spin(); }
 void poll(const void* word) { running->poll(word); }
+
+std::uint64_t clock_ns() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 void trap() { running->fault(CUDA_ERROR_LAUNCH_FAILED, "traps"); }
 

@@ -36,6 +36,7 @@ void spin();
 // As spin(), if the thread's last poll was of the same word.
 void poll(const void* word);
 
+std::uint64_t clock_ns();
 void fence();
 [[noreturn]] void trap();
 

@@ -1,8 +1,8 @@
 // The product's kernels, compiled for the host. See access_hooks.cpp for how their loads and stores
-// are checked.
+// are checked. Call no inline function of the standard library here: the linker could give its
+// checked copy to the rest of the driver.
 
 #include <array>
-#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -62,7 +62,7 @@ constexpr unsigned kWarp = 32;
 // Every spin has a bound, and so comes here.
 inline std::uint64_t now_ns() {
   sim::spin();
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  return sim::clock_ns();
 }
 
 inline std::uint64_t load_acquire(const std::uint64_t& word, bool /*one_gpu*/) {
