@@ -1,29 +1,11 @@
 #include "cuda_driver.h"
 
-#include <dlfcn.h>
-
 #include <array>
-#include <stdexcept>
 
 namespace accl::bench::cuda {
 namespace {
 
 constexpr unsigned kNonBlockingStream = 1;
-
-void* symbol(void* library, const char* name) {
-  void* found = dlsym(library, name);
-  if (found == nullptr) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
-  return found;
-}
-
-void* library() {
-  static void* const handle = [] {
-    void* opened = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    if (opened == nullptr) throw std::runtime_error(std::string("no CUDA driver: ") + dlerror());
-    return opened;
-  }();
-  return handle;
-}
 
 int device_of(int ordinal) {
   int device = 0;
@@ -32,19 +14,6 @@ int device_of(int ordinal) {
 }
 
 }  // namespace
-
-void check(int result, const char* name) {
-  if (result == 0) return;
-  const char* text = nullptr;
-  reinterpret_cast<int (*)(int, const char**)>(symbol(library(), "cuGetErrorName"))(result, &text);
-  throw std::runtime_error(std::string(name) + ": " + (text ? text : std::to_string(result)));
-}
-
-void* find(const char* name) {
-  static const int started = reinterpret_cast<int (*)(unsigned)>(symbol(library(), "cuInit"))(0);
-  check(started, "cuInit");
-  return symbol(library(), name);
-}
 
 const Driver& driver() {
   static const Driver functions;

@@ -6,31 +6,16 @@
 #include <memory>
 #include <string>
 
+#include "cuda_loader.h"
+
 // The few calls of the CUDA driver that the benchmark makes. They are declared here and looked up
 // at run time, so the driver program builds without a toolkit and starts without a GPU.
 namespace accl::bench::cuda {
 
+using accl::cuda::loader::Function;
 using Handle = void*;  // A context, stream, graph or executable graph.
 using Address = std::uint64_t;
 using Owned = std::unique_ptr<void, std::function<void(void*)>>;
-
-void check(int result, const char* name);
-void* find(const char* name);  // Loads and starts the driver on first use.
-
-// A driver function that throws when it fails.
-template <typename... Arguments>
-class Function {
- public:
-  explicit Function(const char* name)
-      : name_(name), function_(reinterpret_cast<int (*)(Arguments...)>(find(name))) {}
-
-  void operator()(Arguments... arguments) const { check(function_(arguments...), name_); }
-  void unchecked(Arguments... arguments) const { function_(arguments...); }
-
- private:
-  const char* name_;
-  int (*function_)(Arguments...);
-};
 
 struct Driver {
   Function<int*> device_count{"cuDeviceGetCount"};
