@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from accl import _core, _leaving, launcher, metrics
+from accl import _core, _leaving, _start_up, launcher, metrics
 from accl.errors import Error, InvalidArgumentError
 from accl.tuning import Tunable
 
@@ -52,7 +52,12 @@ class Communicator(_core.Group, Tunable):
         hold_streams: bool = True,
     ) -> None:
         """Joins the group that `id` was made for, and blocks until all `size` ranks have."""
-        joined = _core.join(id, rank, size, name, timeout, hold_streams, _machine())
+        try:
+            machine = _machine()
+        except Error as error:
+            _start_up.decline(id, rank, size, error, timeout)
+            raise
+        joined = _core.join(id, rank, size, name, timeout, hold_streams, machine)
         self._adopt(joined, timeout, hold_streams)
 
     @classmethod
@@ -64,16 +69,19 @@ class Communicator(_core.Group, Tunable):
         timeout: float | None = None,
         hold_streams: bool = True,
     ) -> "Self":
-        """A group of the ranks of an mpi4py communicator, which is used for one broadcast."""
+        """A group of the ranks of an mpi4py communicator, used for a gather and a broadcast."""
         if comm.Is_inter():
             raise InvalidArgumentError("from_mpi needs an intracommunicator; call Merge() first")
         message: bytes | Error = b""
-        if comm.Get_rank() == 0:
-            try:
-                message = unique_id()
-            except Error as error:
-                message = error  # The others are waiting in the broadcast.
-        message = comm.bcast(message, root=0)
+        with _start_up.beacon() as beacon:
+            beacons = comm.gather(beacon, root=0)
+            if comm.Get_rank() == 0:
+                try:
+                    is_one_host = all(map(_start_up.is_nearby, beacons))
+                    message = _core.create_local_id(False) if is_one_host else unique_id()
+                except Error as error:
+                    message = error  # The others are waiting in the broadcast.
+            message = comm.bcast(message, root=0)
         if isinstance(message, Error):
             raise message
         return cls(

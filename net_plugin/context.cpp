@@ -26,10 +26,13 @@ Open<Listener> listen(std::span<std::byte, abi::kHandleBytes> handle) {
 }
 
 Open<Lane> accept(Listener& listener) {
+  listener.is_awaited = true;
   listener.station->help();
   if (!listener.has_news) return nullptr;
   Open<Lane> receiver;
   listener.station->run([&](Switchboard&) {
+    listener.is_awaited = false;
+    listener.waited = {};
     listener.has_news = listener.callers.size() > 1;
     const std::optional<Error> trouble = std::exchange(listener.trouble, {});
     if (listener.callers.empty()) throw Error(*trouble);

@@ -25,8 +25,9 @@ Device read_card(const std::string& name) {
 }
 
 Device survey() {
-  const std::vector<transport::Interface> interfaces = transport::usable_interfaces();
-  if (interfaces.empty()) fail(ErrorCode::kSystem, "this host ", transport::kNoInterface);
+  const transport::InterfaceFilter filter;
+  const std::vector<transport::Interface> interfaces = filter.usable();
+  if (interfaces.empty()) fail(ErrorCode::kSystem, "this host ", filter.describe_lack());
   Device fastest = read_card(interfaces.front().name);
   int total = fastest.megabits;
   std::set seen{fastest.name};

@@ -126,7 +126,8 @@ bool Peer::progress() {
   moved |= link_->progress(*this);
   // Answers to what has just arrived leave now, since NCCL may not call again.
   if (moved && link_->attention() == transport::Attention::kOnEvent) link_->progress(*this);
-  if (std::ranges::any_of(senders_, &Sender::awaits_flush) && link_->flushed()) {
+  if (std::ranges::any_of(senders_, &Sender::awaits_flush) && link_->flushed() &&
+      !link_->is_broken()) {
     for (Sender* sender : senders_) sender->on_flushed();
   }
   return moved;

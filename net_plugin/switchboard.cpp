@@ -31,9 +31,7 @@ Switchboard::Switchboard(transport::Poller& poller)
         const auto found = contacts_.find(peer);
         return found == contacts_.end() ? std::nullopt : std::optional(found->second);
       }) {
-  if (network_.contact().addresses.empty()) {
-    fail(ErrorCode::kSystem, "this host ", transport::kNoInterface);
-  }
+  network_.listen(transport::Reach::kNetwork);
   log_info(concat("the NCCL plugin listens on port ", network_.contact().port, ", with ",
                   network_.describe()));
 }
@@ -124,6 +122,14 @@ void Switchboard::progress(Peer& peer) {
 void Switchboard::tick(Clock::time_point now) {
   const auto elapsed =
       std::min<Clock::duration>(now - std::exchange(last_tick_, now), kLongestTick);
+  // NCCL asks for a caller only once that has the handle. Until it calls, it has no link to lose.
+  for (const auto& [number, listener] : listeners_) {
+    if (!listener->is_awaited || (listener->waited += elapsed) <= timeout_) continue;
+    listener->trouble.emplace(ErrorCode::kPeerLost,
+                              concat("a peer has not connected in ", to_seconds(timeout_),
+                                     " s (ACCL_TIMEOUT); it has died, or is frozen or cut off"));
+    listener->has_news = true;
+  }
   for (auto entry = peers_.begin(); entry != peers_.end();) {
     Peer& peer = (entry++)->second;
     attempt(peer, [&] {

@@ -18,6 +18,8 @@ struct Listener {
   std::optional<Error> trouble;  // Why a caller may have been turned away.
   // Whether there is either of the above. Any thread may ask.
   std::atomic<bool> has_news = false;
+  std::atomic<bool> is_awaited = false;  // From when NCCL asks for a caller until it gets one.
+  Clock::duration waited{};
   std::shared_ptr<Station> station;
 };
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from accl._core import setting
 from accl._text import log
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.topo import nccl_xml, nvml
@@ -40,7 +41,7 @@ def describe(reports: list[nvml.Report], notes: list[str], system: Sysfs) -> Mac
         nodes,
         tuple(notes),
     )
-    if path := os.environ.get("NCCL_TOPO_FILE", "").strip():
+    if path := setting("NCCL_TOPO_FILE"):
         try:
             machine = _overlay(machine, nccl_xml.parse(read_lines(Path(path))), path)
         except InvalidArgumentError as error:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from accl._core import setting
 from accl._text import log
 from accl.errors import InvalidArgumentError, UnsupportedError
 from accl.topo import nvml
@@ -13,7 +14,7 @@ from accl.topo import nvml
 if TYPE_CHECKING:
     from accl.topo.machine import Machine
 
-_STEERING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_TOPO_FILE")
+_STEERING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 def core_setting() -> str:
@@ -25,7 +26,7 @@ def core_setting() -> str:
         return value
     if machine := assumed_machine():
         return machine.setting(assumed=True)
-    return _discovered(*map(os.environ.get, _STEERING))
+    return _discovered(*map(os.environ.get, _STEERING), setting("NCCL_TOPO_FILE"))
 
 
 def assumed_machine() -> "Machine | None":

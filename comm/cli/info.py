@@ -12,8 +12,11 @@ _PAGE_HEAD = """\
 <!-- Generated from csrc/base/settings.cpp by: accl info --markdown > docs/settings.md -->
 
 Settings are environment variables, read when a group is made. `accl info` shows their current
-values. A bad value is an error that lists the good ones, and an unknown `ACCL_*` name gets a
-warning.
+values. A bad `ACCL_*` value is an error that lists the good ones, and an unknown `ACCL_*` name gets
+a warning. A malformed `NCCL_*` value means what it does in NCCL, and gets a warning.
+
+`NCCL_*` settings may also be in NCCL's files, as `NAME=value` lines. The environment comes first,
+then `NCCL_CONF_FILE` or else `~/.nccl.conf`, then `/etc/nccl.conf`.
 
 | setting | values | default | meaning |
 |---|---|---|---|

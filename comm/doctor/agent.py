@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 import accl
-from accl import _core
+from accl import _core, launcher
 from accl.doctor import checks, facts
 from accl.doctor.control import Message, encode
 
@@ -78,7 +78,9 @@ def _adopt(settings: dict[str, str]) -> Message:
 
 
 def _create_id() -> Message:
-    return {"id": accl.unique_id().hex()}
+    launch = launcher.detect()
+    is_one_host = launch is not None and launch.local_size == launch.size
+    return {"id": (_core.create_local_id(False) if is_one_host else accl.unique_id()).hex()}
 
 
 def _form_group(id: str, rank: int, size: int, timeout: float) -> Message:

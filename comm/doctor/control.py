@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 import hmac
+import ipaddress
 import json
 import os
 import socket
@@ -16,6 +17,8 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from accl import setting
 
 FORMAT = 1  # Of what follows the greeting.
 MOST_LINE_BYTES = 1 << 20
@@ -72,6 +75,12 @@ def listen_on_port(rendezvous: Rendezvous, port: int) -> socket.socket:
         return socket.create_server(("127.0.0.1", port))
     if rendezvous.hosts[0] == "::1":
         return socket.create_server(("::1", port), family=socket.AF_INET6)
+    if setting("NCCL_SOCKET_IFNAME"):
+        # The others call rank 0's host by its name, so no other address is needed.
+        with contextlib.suppress(OSError, UnicodeError):  # It may be that of a NAT.
+            for family, *_, address in socket.getaddrinfo(place.hosts[0], port):
+                if not ipaddress.ip_address(address[0]).is_loopback:
+                    return socket.create_server(address, family=family)
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))

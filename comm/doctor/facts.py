@@ -73,7 +73,7 @@ def _take_settings() -> Facts:
             os.environ.pop(name, None)
             values[name] = accl.setting(name)
     for name in _NOT_FOR_CHECKS:
-        os.environ.pop(name, None)
+        os.environ[name] = ""  # Which hides a value in NCCL's files too.
     unknown = sorted(name for name in given if name.startswith("ACCL_") and name not in names)
     return {
         "settings": values,

@@ -8,7 +8,7 @@ from torch._C._distributed_c10d import Store
 from accl import _leaving, setting
 from accl.topo import core_setting
 from accl.torch import batches, build, chained_hooks, checkpoints
-from accl.torch.rendezvous import Leader, fetch_id
+from accl.torch.rendezvous import Leader, decline, fetch_id
 
 LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo group.
 
@@ -27,17 +27,26 @@ def join_group(
     store: Store, rank: int, size: int, name: str, timeout: timedelta, like_gloo: bool
 ) -> Any:
     """Blocks until all the group's ranks have joined."""
-    adapter = build.load()
-    batches.install()
-    chained_hooks.install()
-    checkpoints.install()
-    config = {"name": name, "timeout": timeout, "machine": core_setting(), "like_gloo": like_gloo}
-    if rank != 0:
+    try:
+        adapter = build.load()
+        batches.install()
+        chained_hooks.install()
+        checkpoints.install()
+        config = {
+            "name": name,
+            "timeout": timeout,
+            "machine": core_setting(),
+            "like_gloo": like_gloo,
+        }
         seconds = float(setting("ACCL_TIMEOUT") or timeout.total_seconds())
+    except Exception as error:
+        decline(store, name, rank, size, error)
+        raise
+    if rank != 0:
         group_id = fetch_id(store, name, rank, seconds)
         return adapter.join(group_id, rank, size, lambda: None, **config)
-    group_id = adapter.create_id()
-    leader = Leader(store, name, size, group_id)
+    leader = Leader(store, name, size)
+    group_id = leader.create_id(like_gloo)
     leader.serve_briefly()
     return adapter.join(group_id, rank, size, leader.serve, **config)
 

@@ -4,17 +4,26 @@ The store can hold anything that an earlier group of the same name left in it, e
 were killed half-way: torch reuses names after destroy_process_group, and torchrun keeps its store
 across restarts. So no rank reads a key that could have existed before it arrived. Each takes a
 ticket from a counter, and rank 0 answers under that ticket's number.
+
+Rank 0 opens a port only once a ticket has come from another host, which it tells by the beacon that
+each rank names beside its ticket.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 
 from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError
 
+from accl import Error, _core, _start_up
+
 TICKETS = "accl/tickets"  # How many have been taken.
 ANSWERED = "accl/answered"  # How many of those need no answer any more.
 LEADERS = "accl/leaders"  # How many processes have been rank 0.
+
+DECLINE_SECONDS = 10.0  # How long a rank that cannot start waits for the others, to tell them why.
+BEACON_SECONDS = 1.0  # How long after its ticket a rank may name its beacon. It may have died.
 
 
 def _poll(done: Callable[[], bool], limit: float) -> bool:
@@ -31,14 +40,32 @@ def _poll(done: Callable[[], bool], limit: float) -> bool:
 class Leader:
     """Rank 0's side."""
 
-    def __init__(self, store: Store, name: str, size: int, group_id: bytes) -> None:
+    def __init__(self, store: Store, name: str, size: int) -> None:
         self._store = store
         self._name = name
         self._others = size - 1
         self._number = store.add(LEADERS, 1)
-        self._answer = b"%d %b" % (self._number, group_id)
+        self._answer = b""
+        self._local_id: bytes | None = None  # Until it is opened to the network.
+        self._awaited: tuple[int, float] | None = None  # A ticket with no beacon, and since when.
         self._answered = store.add(ANSWERED, 0)
         self._finished = False
+
+    def create_id(self, for_gloo: bool) -> bytes:
+        try:
+            self._local_id = _core.create_local_id(for_gloo)
+        except Error as error:
+            raise self._give_up(error) from None
+        self._answer = b"%d id %b" % (self._number, self._local_id)
+        return self._local_id
+
+    def decline(self, error: Exception) -> None:
+        """Gives the other ranks the error in place of an id."""
+        local_id, self._local_id = self._local_id, None
+        self._answer = b"%d error %b" % (self._number, _start_up.describe(error))
+        _poll(self.serve, DECLINE_SECONDS)
+        if local_id is not None:  # Some have had it already.
+            _start_up.decline(local_id, 0, self._others + 1, error, timeout=0.5)
 
     def serve_briefly(self) -> None:
         """Serves the ranks that are on time. Late ones are served while rank 0 waits in the core,
@@ -56,12 +83,36 @@ class Leader:
         if self._finished:
             return True
         self._check_alone()
-        if tickets > self._answered:
-            for ticket in range(self._answered + 1, tickets + 1):
-                self._store.set(_answer(ticket), self._answer)  # type: ignore[arg-type]
-            self._store.set(ANSWERED, str(tickets))
-            self._answered = tickets
+        before = self._answered
+        while self._answered < tickets and self._prepare_for(self._answered + 1):
+            self._answered += 1
+            self._store.set(_answer(self._answered), self._answer)  # type: ignore[arg-type]
+        if self._answered != before:
+            self._store.set(ANSWERED, str(self._answered))
         return False
+
+    def _prepare_for(self, ticket: int) -> bool:
+        """Returns whether the answer now suits the ticket's holder."""
+        if self._local_id is None:
+            return True
+        if self._store.check([_beacon(ticket)]):
+            if _start_up.is_nearby(self._store.get(_beacon(ticket)).decode()):
+                return True
+        else:
+            if self._awaited is None or self._awaited[0] != ticket:
+                self._awaited = (ticket, time.monotonic())
+            if time.monotonic() - self._awaited[1] < BEACON_SECONDS:
+                return False
+        try:
+            self._answer = b"%d id %b" % (self._number, _core.open_to_network(self._local_id))
+        except Error as error:
+            raise self._give_up(error) from None
+        self._local_id = None
+        return True
+
+    def _give_up(self, error: Error) -> Exception:
+        self.decline(error)
+        return _rank_0_failure(self._name, str(error))
 
     def _check_alone(self) -> None:
         latest = self._store.add(LEADERS, 0)
@@ -76,19 +127,42 @@ class Leader:
 
 def fetch_id(store: Store, name: str, rank: int, timeout: float) -> bytes:
     """The other ranks' side."""
-    key = _answer(store.add(TICKETS, 1))
-    if not _poll(lambda: store.check([key]), timeout):
-        raise DistBackendError(
-            f'ACCL: rank {rank} timed out after {timeout:g} s waiting for rank 0 to start group "'
-            f'{name}"'
-        )
-    leader, _, group_id = store.get(key).partition(b" ")
+    with _start_up.beacon() as beacon:
+        ticket = store.add(TICKETS, 1)
+        store.set(_beacon(ticket), beacon)
+        if not _poll(lambda: store.check([_answer(ticket)]), timeout):
+            raise DistBackendError(
+                f"ACCL: rank {rank} timed out after {timeout:g} s waiting for rank 0 to start "
+                f'group "{name}"'
+            )
+    leader, kind, body = store.get(_answer(ticket)).split(b" ", 2)
     store.add(_receipts(int(leader)), 1)
-    return group_id
+    if kind != b"id":
+        raise _rank_0_failure(name, body.decode(errors="replace"))
+    return body
+
+
+def decline(store: Store, name: str, rank: int, size: int, error: Exception) -> None:
+    """Tells the other ranks why this one will not join, if they can be told."""
+    with contextlib.suppress(RuntimeError, Error):
+        if rank == 0:
+            Leader(store, name, size).decline(error)
+        else:
+            _start_up.decline(fetch_id(store, name, rank, DECLINE_SECONDS), rank, size, error)
+
+
+def _rank_0_failure(name: str, reason: str) -> Exception:
+    error = DistBackendError(f'ACCL: start-up in group "{name}": rank 0 cannot start: {reason}')
+    error.ranks = (0,)  # type: ignore[attr-defined]
+    return error
 
 
 def _answer(ticket: int) -> str:
     return f"accl/answer/{ticket}"
+
+
+def _beacon(ticket: int) -> str:
+    return f"accl/beacon/{ticket}"
 
 
 def _receipts(leader: int) -> str:

@@ -5,6 +5,11 @@
 #include <system_error>
 
 namespace accl {
+namespace {
+
+constexpr const char* kDescriptorAdvice = " (raise `ulimit -n`)";
+
+}  // namespace
 
 Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks)
     : Error(code, message) {
@@ -21,10 +26,16 @@ Error Error::reworded(const std::string& message) const {
 
 std::string errno_text(int number) { return std::generic_category().message(number); }
 
-void fail_errno(std::string_view action) {
-  const int number = errno;
+void fail_errno(std::string_view action) { fail_errno(action, errno); }
+
+void fail_errno(std::string_view action, int number) {
   fail(ErrorCode::kSystem, "cannot ", action, ": ", errno_text(number),
-       number == EMFILE ? " (raise `ulimit -n`)" : "");
+       number == EMFILE ? kDescriptorAdvice : "");
+}
+
+// Once it has come from a peer, an error names a rank.
+bool is_lack_of_descriptors(const Error& error) {
+  return error.ranks().empty() && std::string_view(error.what()).ends_with(kDescriptorAdvice);
 }
 
 std::string describe_ranks(std::span<const int> ranks) {

@@ -34,7 +34,10 @@ template <typename... Parts>
 
 // Throws kSystem with errno's text.
 [[noreturn]] void fail_errno(std::string_view action);
+[[noreturn]] void fail_errno(std::string_view action, int number);
 std::string errno_text(int number);
+// Whether fail_errno() threw this for EMFILE in this process, however it was reworded since.
+bool is_lack_of_descriptors(const Error& error);
 
 // Throws kInternal unless the invariant holds.
 inline void require(bool holds, const char* invariant) {

@@ -45,6 +45,26 @@ Registry& registry() {
   return *kRegistry;
 }
 
+struct Reserve {
+  std::mutex mutex;
+  std::vector<Fd> fds;
+  std::size_t holders = 0;
+  std::uint32_t made_at = generation;
+};
+
+// A forked child gets a new one, as another thread may have held the lock.
+Reserve& reserve() {
+  static std::atomic<Reserve*> latest = nullptr;
+  Reserve* known = latest;
+  if (known != nullptr && known->made_at == generation) return *known;
+  auto fresh = std::make_unique<Reserve>();
+  return latest.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
+
+Fd open_placeholder() {
+  return Fd::try_open([] { return eventfd(0, EFD_CLOEXEC); });
+}
+
 }  // namespace
 
 std::uint32_t fork_generation() { return generation.load(std::memory_order_relaxed); }
@@ -87,10 +107,34 @@ Fd::~Fd() {
 
 // A new descriptor gets the lowest free number.
 bool descriptors_are_scarce() {
-  const Fd probe = Fd::try_open([] { return eventfd(0, EFD_CLOEXEC); });
+  const Fd probe = open_placeholder();
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   return !probe || std::cmp_greater_equal(probe.get(), limit.rlim_cur / 4 * 3);
+}
+
+std::shared_ptr<void> reserve_descriptors() {
+  constexpr std::size_t kReserved = 8;  // Enough to open a rendezvous and to call it.
+  Reserve& own = reserve();
+  const std::scoped_lock lock(own.mutex);
+  while (own.fds.size() < kReserved) {
+    Fd fd = open_placeholder();
+    if (!fd) break;
+    own.fds.push_back(std::move(fd));
+  }
+  ++own.holders;
+  return {&own, [](Reserve* held) {
+            if (held->made_at != generation) return;
+            const std::scoped_lock again(held->mutex);
+            if (--held->holders == 0) held->fds.clear();
+          }};
+}
+
+void release_reserved_descriptors() {
+  if (!descriptors_are_scarce()) return;
+  Reserve& own = reserve();
+  const std::scoped_lock lock(own.mutex);
+  own.fds.clear();
 }
 
 }  // namespace accl

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -38,5 +39,11 @@ class Fd {
 
 // Whether the process has used three quarters of the descriptors that it may have.
 bool descriptors_are_scarce();
+
+// A process that has run out of descriptors needs a few to tell its peers so. This sets them aside,
+// for as long as any copy of the result lives.
+std::shared_ptr<void> reserve_descriptors();
+// Frees them, if descriptors are scarce. The next call of reserve_descriptors() takes them back.
+void release_reserved_descriptors();
 
 }  // namespace accl

@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <fstream>
 
 #include "accl/info.h"
+#include "base/error.h"
 #include "base/numbers.h"
 
 namespace accl {
@@ -28,7 +30,9 @@ std::string host_name() {
 // Host names repeat across machines, and differ between containers on one.
 std::uint64_t machine_id() {
   std::string boot_id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  std::ifstream file("/proc/sys/kernel/random/boot_id");
+  if (!file && errno == EMFILE) fail_errno("read the boot id");
+  file >> boot_id;
   return hash_text(boot_id.empty() ? system_host_name() : boot_id);
 }
 

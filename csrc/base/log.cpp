@@ -17,11 +17,15 @@ namespace {
 const std::string& level() {
   // Leaked, because progress threads may log while the process exits.
   static const auto* const kLevel = new std::string([] {
-    const std::string nccl = setting("NCCL_DEBUG");
-    const bool verbose =
-        strcasecmp(nccl.c_str(), "info") == 0 || strcasecmp(nccl.c_str(), "trace") == 0;
-    const std::string own = setting("ACCL_LOG");
-    return own == "warn" && verbose ? "info" : own;
+    try {
+      const std::string nccl = setting("NCCL_DEBUG");
+      const bool verbose =
+          strcasecmp(nccl.c_str(), "info") == 0 || strcasecmp(nccl.c_str(), "trace") == 0;
+      const std::string own = setting("ACCL_LOG");
+      return own == "warn" && verbose ? "info" : own;
+    } catch (const Error&) {
+      return std::string("warn");  // Start-up reports the bad value, and may log while it does.
+    }
   }());
   return *kLevel;
 }

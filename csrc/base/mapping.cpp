@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,6 +11,12 @@
 namespace accl {
 
 Fd create_shared_memory(const char* label, std::size_t bytes) {
+  // The kernel would answer with SIGXFSZ, which ends the process.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
+    fail(ErrorCode::kSystem, "cannot create ", bytes,
+         " bytes of shared memory: the limit on a file's size is ", limit.rlim_cur,
+         " bytes (raise `ulimit -f`)");
+  }
   Fd memory = Fd::open("create shared memory",
                        [&] { return memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   if (ftruncate(memory.get(), static_cast<off_t>(bytes)) != 0) fail_errno("size shared memory");

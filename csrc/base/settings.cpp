@@ -13,6 +13,7 @@
 #include "accl/info.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/nccl_conf.h"
 
 namespace accl {
 namespace {
@@ -20,12 +21,17 @@ namespace {
 enum class Form : std::uint8_t {
   kChoice,
   kFlag,
-  kNumber,
   kCount,
   kSeconds,
   kPorts,
   kListen,
-  kText
+  kText,
+  // These take any text, and find in it what NCCL does.
+  kNcclNumber,
+  kNcclOnIfOne,
+  kNcclOnUnlessZero,
+  kNcclChoice,
+  kNcclInterfaces
 };
 enum class Scope : std::uint8_t { kRank, kGroup };  // kGroup: all ranks must agree.
 
@@ -91,29 +97,44 @@ constexpr std::array kRows{
         "Describes the host to programs without Python. `accl run` sets it."},
     Row{"NCCL_TOPO_FILE", Form::kText, Scope::kRank, "an NCCL topology XML file", "",
         "Corrects what the machine reports about its PCIe tree, NUMA nodes and NICs."},
-    Row{"NCCL_P2P_DISABLE", Form::kFlag, Scope::kGroup, "0, 1", "0",
-        "GPUs do not reach into each other's memory, and use CPU-Reduce."},
-    Row{"NCCL_SOCKET_IFNAME", Form::kText, Scope::kRank, "prefixes joined by commas", "",
+    Row{"NCCL_P2P_DISABLE", Form::kNcclOnIfOne, Scope::kRank, "0, 1", "0",
+        "GPUs do not reach into each other's memory, and use CPU-Reduce. If any rank sets it, it "
+        "holds for the group."},
+    Row{"NCCL_SOCKET_IFNAME", Form::kNcclInterfaces, Scope::kRank, "prefixes joined by commas", "",
         "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
-    Row{"NCCL_SOCKET_FAMILY", Form::kChoice, Scope::kRank, "af_inet, af_inet6", "",
+    Row{"NCCL_SOCKET_FAMILY", Form::kNcclChoice, Scope::kRank, "af_inet, af_inet6", "",
         "Use only IPv4, or only IPv6."},
-    Row{"NCCL_IB_DISABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
+    Row{"GLOO_SOCKET_IFNAME", Form::kText, Scope::kRank, "names joined by commas", "",
+        "Torch groups that asked for Gloo use these interfaces, and no RDMA. Unset: as other "
+        "groups."},
+    Row{"NCCL_COMM_ID", Form::kText, Scope::kRank, "HOST:PORT or [IPV6]:PORT", "",
+        "Where the drop-in's ranks meet. It is on rank 0's host, and each rank can get the id by "
+        "itself."},
+    Row{"NCCL_IB_DISABLE", Form::kNcclOnUnlessZero, Scope::kRank, "0, 1", "0",
         "This rank uses no RDMA device."},
     Row{"NCCL_IB_HCA", Form::kText, Scope::kRank,
-        "prefixes joined by commas, each with an optional :PORT", "",
+        "prefixes joined by commas, each with an optional :PORT:RAIL:PLANE", "",
         "The RDMA devices to use. A leading ^ excludes them; a leading = makes names exact."},
-    Row{"NCCL_IB_GID_INDEX", Form::kNumber, Scope::kRank, "a whole number", "",
+    Row{"NCCL_IB_GID_INDEX", Form::kNcclNumber, Scope::kRank, "a whole number", "",
         "The GID to use on RoCE, which then connects without rdma_cm. Unset or -1: the likeliest "
         "to be routed."},
-    Row{"NCCL_IB_TC", Form::kNumber, Scope::kRank, "a whole number", "",
+    Row{"NCCL_IB_TC", Form::kNcclNumber, Scope::kRank, "a whole number", "",
         "The traffic class of RDMA packets, up to 255. Unset or -1: the device's own."},
-    Row{"NCCL_IB_TIMEOUT", Form::kNumber, Scope::kRank, "a whole number", "20",
+    Row{"NCCL_IB_SL", Form::kNcclNumber, Scope::kRank, "a whole number", "",
+        "The service level on InfiniBand and RoCE. Unset or -1: 0."},
+    Row{"NCCL_IB_PKEY", Form::kNcclNumber, Scope::kRank, "a whole number", "0",
+        "The index of the partition key in the port's table."},
+    Row{"NCCL_IB_PCI_RELAXED_ORDERING", Form::kNcclNumber, Scope::kRank, "0, 1, 2", "2",
+        "With 1 or 2, RDMA writes use PCIe's relaxed ordering where the system has it."},
+    Row{"NCCL_IB_TIMEOUT", Form::kNcclNumber, Scope::kRank, "a whole number", "20",
         "RoCE and InfiniBand resend after 4 microseconds times 2 to this power, 7 times. 0, or "
         "above 31: never."},
     Row{"NCCL_HOSTID", Form::kText, Scope::kRank, "any text", "",
         "Ranks with different values count as different hosts. It names the host in messages."},
-    Row{"NCCL_SHM_DISABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
+    Row{"NCCL_SHM_DISABLE", Form::kNcclOnIfOne, Scope::kRank, "0, 1", "0",
         "This rank counts as a host of its own, and uses no shared memory."},
+    Row{"NCCL_CONF_FILE", Form::kText, Scope::kRank, "a file of NAME=value lines", "",
+        "Holds NCCL_ settings. Unset: ~/.nccl.conf."},
     Row{"NCCL_DEBUG", Form::kText, Scope::kRank, "NCCL's levels", "",
         "INFO or TRACE raises ACCL_LOG from warn to info."},
 };
@@ -160,6 +181,14 @@ std::optional<std::pair<std::uint16_t, std::uint16_t>> parse_ports(const std::st
   return std::pair(low, high);
 }
 
+// NCCL takes the digits that a value starts with, and 0 if there are none.
+std::string read_as_nccl(const Row& row, const std::string& text) {
+  const long number = std::strtol(text.c_str(), nullptr, 0);
+  if (row.form == Form::kNcclOnIfOne) return number == 1 ? "1" : "0";
+  if (row.form == Form::kNcclOnUnlessZero) return number != 0 ? "1" : "0";
+  return std::in_range<int>(number) ? concat(number) : std::string(row.default_value);
+}
+
 // The value in its standard spelling, or nothing if the row does not accept it.
 std::optional<std::string> normalize(const Row& row, const std::string& text) {
   std::string word = lowered(text);
@@ -175,9 +204,14 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
       if (among("1, true, yes, on")) return "1";
       if (among("0, false, no, off")) return "0";
       break;
-    case Form::kNumber:
-      if (parse_number(text)) return text;
-      break;
+    case Form::kNcclNumber:
+    case Form::kNcclOnIfOne:
+    case Form::kNcclOnUnlessZero:
+      return read_as_nccl(row, text);
+    case Form::kNcclChoice:
+      return among(row.values) ? word : "";
+    case Form::kNcclInterfaces:
+      return text.size() > 1 ? text : "";
     case Form::kCount:
       if (const auto count = parse_decimal<int>(text); count >= row.least) return concat(*count);
       break;
@@ -199,12 +233,31 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
   return {};
 }
 
+// A variable of the environment hides that of a file, even if it is empty.
+std::string given_text(const Row& row) {
+  const std::string name(row.name);
+  if (const char* raw = std::getenv(name.c_str())) return trimmed(raw);
+  const bool may_be_in_file = name.starts_with("NCCL_") && name != "NCCL_CONF_FILE";
+  return may_be_in_file ? trimmed(nccl_conf_value(name)) : "";
+}
+
 std::string value_of(const Row& row) {
-  const char* raw = std::getenv(std::string(row.name).c_str());
-  const std::string text = trimmed(raw != nullptr ? raw : "");
+  const std::string text = given_text(row);
   if (text.empty()) return std::string(row.default_value);
   if (auto value = normalize(row, text)) return *value;
   fail(ErrorCode::kInvalidArgument, row.name, "=", text, " is not valid; it takes: ", row.values);
+}
+
+void warn_if_misread(const Row& row, const std::string& value) {
+  const std::string text = given_text(row);
+  const std::optional<int> number = parse_number(text);
+  if (row.form < Form::kNcclNumber || text.empty() || lowered(text) == lowered(value) ||
+      (number && concat(*number) == value)) {
+    return;
+  }
+  log_warning_once(concat(row.name, "=", text,
+                          value.empty() ? " is ignored" : " counts as " + value,
+                          ", as in NCCL; it takes: ", row.values));
 }
 
 void warn_about_unknown_names() {
@@ -237,7 +290,7 @@ std::vector<SettingInfo> list_settings() {
 }
 
 void check_settings() {
-  for (const Row& row : kRows) value_of(row);
+  for (const Row& row : kRows) warn_if_misread(row, value_of(row));
   static std::once_flag warned;
   std::call_once(warned, warn_about_unknown_names);
 }

@@ -7,10 +7,11 @@
 #include <utility>
 
 // Settings are environment variables, declared once in the table in settings.cpp. They are read
-// afresh for each new group. accl/info.h has the accessors that return text.
+// afresh for each new group, and NCCL's may also be in its files. accl/info.h has the accessors
+// that return text.
 namespace accl {
 
-// Checks every setting, and warns once about ACCL_* names that are not in the table.
+// Checks every setting, and warns once about unknown ACCL_* names and malformed NCCL_* values.
 void check_settings();
 
 // The settings that shape plans, which must be the same on all ranks, as "NAME=value ...".

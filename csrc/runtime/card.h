@@ -13,7 +13,7 @@ namespace accl::runtime {
 struct Card {
   std::uint64_t endpoint = 0;
   Token secret;               // Admits connections to the endpoint.
-  std::uint64_t host = 0;     // Equal for ranks that can map each other's memory.
+  std::uint64_t host = 0;     // In a roster, equal for ranks that can map each other's memory.
   std::uint64_t machine = 0;  // Equal for ranks under one kernel, which may share a GPU.
   std::uint64_t process = 0;
   std::string host_name;

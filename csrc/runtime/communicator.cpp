@@ -4,9 +4,9 @@
 #include <array>
 #include <utility>
 
-#include "base/settings.h"
 #include "runtime/arguments.h"
 #include "runtime/member.h"
+#include "runtime/startup/join.h"
 #include "runtime/startup/rendezvous.h"
 
 namespace accl {
@@ -36,22 +36,9 @@ Work run(Member& member, Collective collective, const CallOptions& options,
 
 }  // namespace
 
-Communicator::Communicator(const UniqueId& id, int rank, int size, Config config) {
-  if (size < 1 || size > runtime::kMostRanks) {
-    fail(ErrorCode::kInvalidArgument, "a group has 1 to ", runtime::kMostRanks, " ranks, not ",
-         size);
-  }
-  if (rank < 0 || rank >= size) {
-    fail(ErrorCode::kInvalidArgument, "rank ", rank, " is out of range for a group of ", size);
-  }
-  check_settings();
-  const runtime::Invitation invitation = runtime::Invitation::read(id);
-  member_ = std::make_unique<Member>(runtime::Endpoint::of_this_thread(), invitation.group_id(),
-                                     std::move(config));
-  runtime::Card card = member_->endpoint()->card();
-  if (rank == 0 && size > 1) card.profile = runtime::GroupProfile::offer();
-  member_->form(rank, runtime::meet(invitation, rank, size, card, member_->group().config()));
-}
+// NOLINTNEXTLINE(performance-unnecessary-value-param): part of the library's ABI.
+Communicator::Communicator(const UniqueId& id, int rank, int size, Config config)
+    : member_(runtime::join(id, rank, size, config)) {}
 
 Communicator::Communicator(std::unique_ptr<Member> member, std::vector<int> parent_ranks)
     : member_(std::move(member)), parent_ranks_(std::move(parent_ranks)) {}
@@ -204,9 +191,10 @@ UniqueId Communicator::derive_id(std::string_view job, int first_rank) const {
     fail(ErrorCode::kInvalidArgument, "rank ", first_rank, " is not in a group of ", size());
   }
   const runtime::Group& group = member_->group();
-  return runtime::Invitation::to_meet_at(group.card(first_rank), hash_text(job, group.id()),
-                                         group.topology().host_count() > 1)
-      .write();
+  runtime::Invitation invitation = runtime::Invitation::to_meet_at(
+      group.card(first_rank), hash_text(job, group.id()), group.topology().host_count() > 1);
+  invitation.for_gloo = group.endpoint().is_for_gloo();
+  return invitation.write();
 }
 
 void Communicator::attach_device(int device) {

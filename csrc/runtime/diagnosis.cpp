@@ -5,7 +5,7 @@
 #include "base/settings.h"
 #include "runtime/member.h"
 #include "runtime/peer_setup.h"
-#include "runtime/startup/rendezvous.h"
+#include "runtime/startup/join.h"
 #include "transport/network.h"
 
 namespace accl {
@@ -31,12 +31,13 @@ HostInfo host_info() {
                 .protocol = transport::kProtocolVersion,
                 .shared_settings = shared_settings(),
                 .working_interfaces = in_words(transport::working_interfaces()),
-                .usable_interfaces = in_words(transport::usable_interfaces())};
+                .usable_interfaces = in_words(transport::InterfaceFilter().usable())};
   try {
     transport::Poller poller;
-    const transport::Network network(poller, 1, Token::random(), [](transport::PeerId) {
+    transport::Network network(poller, 1, Token::random(), [](transport::PeerId) {
       return std::optional<transport::Contact>();
     });
+    if (!info.usable_interfaces.empty()) network.listen(transport::Reach::kLoopback);
     info.transport = network.describe();
     info.no_rdma = network.contact().no_rdma;
   } catch (const Error& error) {
@@ -47,13 +48,8 @@ HostInfo host_info() {
 
 std::vector<int> check_peer_access(const UniqueId& id, int rank, int size, int device,
                                    const Config& config) {
-  if (rank < 0 || rank >= size || size > runtime::kMostRanks) {
-    fail(ErrorCode::kInvalidArgument, "there can be no rank ", rank, " in a group of ", size);
-  }
-  const runtime::Invitation invitation = runtime::Invitation::read(id);
-  runtime::Member member(runtime::Endpoint::of_this_thread(), invitation.group_id(), config);
-  member.form(rank, runtime::meet(invitation, rank, size, member.endpoint()->card(),
-                                  member.group().config()));
+  const std::unique_ptr<runtime::Member> joined = runtime::join(id, rank, size, config);
+  runtime::Member& member = *joined;
   member.check_device(device);
   const runtime::PeerSetup setup = runtime::set_up_peers(member, device);
   std::vector<int> linked;

@@ -1,6 +1,7 @@
 #include "runtime/endpoint.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
 
 #include "runtime/group.h"
@@ -17,8 +18,11 @@ Card with_identity(Card card) {
 
 }  // namespace
 
-std::shared_ptr<Endpoint> Endpoint::of_this_thread(const Endpoint* shunned) {
-  thread_local std::weak_ptr<Endpoint> own;
+std::shared_ptr<Endpoint> Endpoint::of_this_thread(const Endpoint* shunned, bool for_gloo) {
+  for_gloo = for_gloo && transport::Network::differ(transport::InterfaceFilter(true),
+                                                    transport::InterfaceFilter());
+  thread_local std::array<std::weak_ptr<Endpoint>, 2> both;
+  std::weak_ptr<Endpoint>& own = both[for_gloo ? 1 : 0];
   const Card card = Card::of_this_thread();
   std::shared_ptr<Endpoint> endpoint = own.lock();
   if (endpoint && endpoint.get() != shunned && !endpoint->inherited() &&
@@ -26,7 +30,7 @@ std::shared_ptr<Endpoint> Endpoint::of_this_thread(const Endpoint* shunned) {
     return endpoint;
   }
   // A forked child has none of its parent's threads or mappings to clean up.
-  endpoint.reset(new Endpoint(card), [](const Endpoint* old) {
+  endpoint.reset(new Endpoint(card, for_gloo), [](const Endpoint* old) {
     if (!old->inherited()) delete old;
   });
   endpoint->engine_.start();
@@ -50,10 +54,12 @@ void Endpoint::release(std::shared_ptr<Endpoint> endpoint) {
   lingering.erase(idle.begin(), idle.end());
 }
 
-Endpoint::Endpoint(Card card)
-    : card_(with_identity(std::move(card))),
-      network_(poller_, card_.endpoint, card_.secret,
-               [this](auto peer) { return contact_of(peer); }),
+Endpoint::Endpoint(Card card, bool for_gloo)
+    : is_for_gloo_(for_gloo),
+      card_(with_identity(std::move(card))),
+      network_(
+          poller_, card_.endpoint, card_.secret, [this](auto peer) { return contact_of(peer); },
+          transport::InterfaceFilter(for_gloo)),
       messenger_(card_.endpoint),
       shm_(poller_, messenger_, card_.endpoint, card_.secret),
       gates_(*reinterpret_cast<cuda::Gates*>(shm_.arena().pinned().data())),
@@ -64,6 +70,14 @@ Endpoint::Endpoint(Card card)
   network_.expose(shm_.arena().device_ring());
   network_.expose(shm_.arena().pool());
   messenger_.make_link = [this](transport::PeerId peer) { return network_.make_link(peer); };
+}
+
+void Endpoint::listen(transport::Reach reach) {
+  run([&] {
+    network_.listen(reach);
+    card_.contact.port = network_.contact().port;
+    card_.contact.addresses = network_.contact().addresses;
+  });
 }
 
 std::optional<transport::Contact> Endpoint::contact_of(transport::PeerId peer) const {
@@ -124,19 +138,39 @@ void Endpoint::flush_briefly() {
   }
 }
 
-bool Endpoint::advance_transports() {
+// Only a group that is waiting for connections can be hurt by a failure to make one.
+void Endpoint::fail_busy_groups(const Error& error) {
+  for (const auto& group : groups_) {
+    if (!group->busy() || group->failed() || group->size() == 0) continue;
+    release_reserved_descriptors();
+    group->fail(group->own_failure(group->is_forming() ? "start-up" : "a call", error));
+  }
+}
+
+bool Endpoint::advance_shm() {
   bool moved = false;
   try {
     moved = shm_.progress();
+  } catch (const Error& error) {
+    fail_busy_groups(error);
+  }
+  for (const auto& [id, error] : shm_.take_failures()) {
+    const auto group = std::ranges::find(groups_, id, &Group::id);
+    if (group != groups_.end()) (*group)->fail(error, (*group)->is_forming());
+    moved = true;
+  }
+  return moved;
+}
+
+bool Endpoint::advance_transports() {
+  bool moved = advance_shm();
+  try {
     moved |=
         network_.progress([this](transport::PeerId peer, std::unique_ptr<transport::Link> link) {
           messenger_.add(peer, std::move(link));
         });
   } catch (const Error& error) {
-    // Only a group that is waiting for connections can be hurt by a failure to accept one.
-    for (const auto& group : groups_) {
-      if (group->busy()) group->fail(error);
-    }
+    fail_busy_groups(error);
   }
   return messenger_.progress() || moved;
 }

@@ -21,16 +21,21 @@ class Monitor;
 // calls. Each thread that makes groups has one, so ranks may be processes or threads.
 class Endpoint final : private Engine::Machine {
  public:
-  // A new one takes the place of `shunned`.
-  static std::shared_ptr<Endpoint> of_this_thread(const Endpoint* shunned = nullptr);
+  // A new one takes the place of `shunned`. Groups that are `for_gloo` have a second one, if
+  // GLOO_SOCKET_IFNAME gives them another network.
+  static std::shared_ptr<Endpoint> of_this_thread(const Endpoint* shunned = nullptr,
+                                                  bool for_gloo = false);
   // Lets go of an endpoint. One that streams or graphs still refer to is kept until they are done.
   static void release(std::shared_ptr<Endpoint> endpoint);
 
-  explicit Endpoint(Card card);
+  explicit Endpoint(Card card, bool for_gloo = false);
   ~Endpoint() override;
 
   // For any thread.
   const Card& card() const { return card_; }
+  bool is_for_gloo() const { return is_for_gloo_; }
+  // As Network::listen(), for the thread that owns the endpoint. Its card gets the new contact.
+  void listen(transport::Reach reach);
   Engine& engine() { return engine_; }
   cuda::Gates& gates() const { return gates_; }
   // Has the driver run `task`, and returns when it has. Its exception is thrown here.
@@ -73,8 +78,12 @@ class Endpoint final : private Engine::Machine {
   bool uses_sockets() const override { return network_.has_links(); }
   std::optional<transport::Contact> contact_of(transport::PeerId peer) const;
   bool advance_transports();
+  bool advance_shm();
+  void fail_busy_groups(const Error& error);
 
   std::uint32_t generation_ = fork_generation();
+  std::shared_ptr<void> reserved_descriptors_ = reserve_descriptors();
+  bool is_for_gloo_;
   Card card_;
   transport::Poller poller_;
   transport::Network network_;

@@ -1,6 +1,7 @@
 // The part of Group that connects it to the ranks on its host, and shares their board.
 
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 #include "runtime/endpoint.h"
@@ -38,11 +39,13 @@ bool Group::advance_forming() {
     if (reported_) throw *reported_;  // The first to fall has said why.
     fail_for({rank}, code, place("start-up"), ": ", describe(rank), " ", what);
   };
+  const auto blame_self = [&](const Error& error) {
+    release_reserved_descriptors();
+    throw own_failure("start-up", error);
+  };
   transport::ShmTransport& shm = endpoint_.shm();
   for (int rank = 0; topology_->host_count() > 1 && rank < size(); ++rank) {
     const transport::Contact& contact = cards_[rank].contact;
-    if (contact.addresses.empty())
-      blame(ErrorCode::kSystem, rank, std::string(transport::kNoInterface));
     if (endpoint_.network().requires_rdma() && !contact.no_rdma.empty()) {
       blame(ErrorCode::kSystem, rank, contact.no_rdma + "; ACCL_TRANSPORT=rdma forbids TCP");
     }
@@ -60,20 +63,27 @@ bool Group::advance_forming() {
       neighbours_[local] =
           shm.connect(cards_[rank].endpoint, cards_[rank].secret, local_ranks_.size());
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::kPeerLost) throw;
+      if (error.code() != ErrorCode::kPeerLost) blame_self(error);
       blame(ErrorCode::kPeerLost, rank, error.what());
     }
     if (!neighbours_[local]) awaited = rank;
   }
 
   if (!awaited && !board_) {
-    const std::size_t bytes = Board::bytes_for(local_ranks_.size());
-    board_memory_ = local_index() == 0 ? create_shared_memory("accl-board", bytes) : shm.take(id_);
-    if (board_memory_) {
-      board_.emplace(board_memory_, local_ranks_.size());
-    } else {
-      awaited = local_ranks_.front();
+    try {
+      std::optional<Fd> memory =
+          local_index() == 0
+              ? create_shared_memory("accl-board", Board::bytes_for(local_ranks_.size()))
+              : shm.take(id_);
+      if (memory && !*memory) fail_errno("receive the group's shared memory", EMFILE);
+      if (memory) {
+        board_memory_ = std::move(*memory);
+        board_.emplace(board_memory_, local_ranks_.size());
+      }
+    } catch (const Error& error) {
+      blame_self(error);
     }
+    if (!board_) awaited = local_ranks_.front();
   }
   while (!awaited && local_index() == 0 && boards_given_ < neighbours_.size()) {
     if (transport::ShmTransport::give(*neighbours_[boards_given_], id_, board_memory_)) {

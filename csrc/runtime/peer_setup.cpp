@@ -27,6 +27,7 @@ struct Seat {
   int assumed = -1;    // Its GPU in an assumed machine.
   int switch_lanes = 0;
   int ranks_in_process = 1;
+  int forbids_peers = 0;  // By NCCL_P2P_DISABLE, which then holds for the group.
 };
 
 struct Offer {
@@ -65,7 +66,9 @@ class Setup {
       : member_(member), group_(member.group()), device_(device), place_(group_.local_index()) {}
 
   PeerSetup run() {
-    Seat own{.assumed = assumed_seat(member_), .ranks_in_process = Member::ranks_in_process()};
+    Seat own{.assumed = assumed_seat(member_),
+             .ranks_in_process = Member::ranks_in_process(),
+             .forbids_peers = flag_setting("NCCL_P2P_DISABLE") ? 1 : 0};
     if (device_ != kHostMemory)
       own.gpu = member_.with_gpu(device_, [](cuda::Feeder& f) { return f.gpu(); });
     if (const auto found = member_.machine().find(own.gpu.bus.data())) {
@@ -111,7 +114,8 @@ class Setup {
   // Among time-sliced ranks every kernel costs a switch of context, and copy engines do not.
   bool is_wanted() const {
     const std::string algorithm = setting("ACCL_ALGO");
-    if (flag_setting("NCCL_P2P_DISABLE") || algorithm == "cpu_reduce") return false;
+    const auto forbids = [](const Seat& seat) { return seat.forbids_peers != 0; };
+    if (std::ranges::any_of(seats_, forbids) || algorithm == "cpu_reduce") return false;
     return (!access_->time_sliced || algorithm == "direct") &&
            std::ranges::count_if(seats_, [](const Seat& seat) { return seat.gpu.id != 0; }) > 1;
   }

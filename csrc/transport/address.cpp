@@ -46,6 +46,25 @@ int standing(const Interface& interface) {
   return (is_side_network ? 2 : 0) + (interface.address.is_v4() ? 0 : 1);
 }
 
+// Those that are down come last.
+std::vector<Interface> all_interfaces() {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) fail_errno("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
+
+  std::vector<Interface> interfaces;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (!is_ip(entry->ifa_addr)) continue;
+    Interface interface{entry->ifa_name, Address::from(*entry->ifa_addr),
+                        is_working(entry->ifa_flags)};
+    if (is_ip(entry->ifa_netmask)) interface.address.prefix = prefix_of(*entry->ifa_netmask);
+    if (!interface.address.is_link_local()) interfaces.push_back(std::move(interface));
+  }
+  std::ranges::stable_sort(
+      interfaces, {}, [](const Interface& one) { return std::pair(!one.is_up, standing(one)); });
+  return interfaces;
+}
+
 }  // namespace
 
 Address Address::from(const sockaddr& address) {
@@ -107,36 +126,80 @@ bool matches_interface(std::string_view filter, std::string_view name) {
     std::string_view word(piece.begin(), piece.end());
     while (word.starts_with(' ')) word.remove_prefix(1);
     while (word.ends_with(' ')) word.remove_suffix(1);
-    listed |= !word.empty() && (exact ? name == word : name.starts_with(word));
+    const std::string_view stem = word.substr(0, word.find(':'));  // NCCL drops what follows.
+    listed |= !stem.empty() && (exact ? name == word || name == stem : name.starts_with(stem));
   }
   return listed != excludes;
 }
 
 std::vector<Interface> working_interfaces() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) fail_errno("list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-
-  std::vector<Interface> interfaces;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (!is_ip(entry->ifa_addr) || !is_working(entry->ifa_flags)) continue;
-    Interface interface{entry->ifa_name, Address::from(*entry->ifa_addr)};
-    if (is_ip(entry->ifa_netmask)) interface.address.prefix = prefix_of(*entry->ifa_netmask);
-    if (!interface.address.is_link_local()) interfaces.push_back(std::move(interface));
-  }
-  std::ranges::stable_sort(interfaces, {}, standing);
+  std::vector<Interface> interfaces = all_interfaces();
+  std::erase_if(interfaces, [](const Interface& one) { return !one.is_up; });
   return interfaces;
 }
 
-std::vector<Interface> usable_interfaces() {
-  const std::string filter = setting("NCCL_SOCKET_IFNAME");
-  const std::string family = setting("NCCL_SOCKET_FAMILY");
+InterfaceFilter::InterfaceFilter(bool for_gloo)
+    : names_(for_gloo ? setting("GLOO_SOCKET_IFNAME") : ""), is_gloos_(is_set()) {
+  if (is_gloos_) return;
+  names_ = setting("NCCL_SOCKET_IFNAME");
+  family_ = setting("NCCL_SOCKET_FAMILY");
+}
+
+bool InterfaceFilter::allows(const Interface& interface) const {
+  return (!is_set() || matches_interface(is_gloos_ ? "=" + names_ : names_, interface.name)) &&
+         (family_.empty() || interface.address.is_v4() == (family_ == "af_inet"));
+}
+
+std::vector<Interface> InterfaceFilter::usable() const {
   std::vector<Interface> interfaces = working_interfaces();
-  std::erase_if(interfaces, [&](const Interface& interface) {
-    return (!filter.empty() && !matches_interface(filter, interface.name)) ||
-           (!family.empty() && interface.address.is_v4() != (family == "af_inet"));
+  std::erase_if(interfaces, [&](const Interface& one) { return !allows(one); });
+  return interfaces;
+}
+
+std::vector<Interface> InterfaceFilter::expected() const {
+  std::vector<Interface> interfaces = all_interfaces();
+  // A bridge with nothing on it is down too, and stays so.
+  std::erase_if(interfaces, [&](const Interface& one) {
+    return !allows(one) || (!one.is_up && standing(one) > 1);
   });
   return interfaces;
+}
+
+std::string InterfaceFilter::describe_lack() const {
+  constexpr std::size_t kMostListed = 16;
+  std::string rules =
+      is_set() ? concat(is_gloos_ ? "GLOO" : "NCCL", "_SOCKET_IFNAME=", names_) : "";
+  if (!family_.empty()) rules += concat(is_set() ? " with " : "", "NCCL_SOCKET_FAMILY=", family_);
+  const std::vector<Interface> interfaces = all_interfaces();
+  std::string list;
+  for (const Interface& one :
+       std::span(interfaces).first(std::min(interfaces.size(), kMostListed))) {
+    list += concat(list.empty() ? "" : ", ", one.name, " (", one.address.text(),
+                   one.is_up ? ")" : ", down)");
+  }
+  return concat("has no network interface that is up", rules.empty() ? "" : " and matches " + rules,
+                "; its interfaces are: ", list.empty() ? "none with an address" : list);
+}
+
+std::vector<Address> InterfaceFilter::to_bind(std::span<const Interface> offered) const {
+  constexpr std::size_t kMostSockets = 32;
+  const auto is_loopback = [](const Interface& one) { return one.address.is_loopback(); };
+  if (std::ranges::all_of(offered, is_loopback)) {
+    offered = offered.first(std::min<std::size_t>(offered.size(), 1));
+  } else if (!is_set()) {
+    return {wildcard_for(offered)};
+  }
+  std::vector<Address> addresses;
+  for (const Interface& one : offered.first(std::min(offered.size(), kMostSockets)))
+    addresses.push_back(one.address);
+  return addresses;
+}
+
+Address wildcard_for(std::span<const Interface> interfaces) {
+  const auto is_v4 = [](const Interface& one) { return one.address.is_v4(); };
+  if (!std::ranges::all_of(interfaces, is_v4)) return {};  // "::", which takes IPv4 too.
+  const sockaddr_in any{.sin_family = AF_INET};
+  return Address::from(reinterpret_cast<const sockaddr&>(any));
 }
 
 std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const Address> theirs) {

@@ -33,6 +33,7 @@ struct Address {
 struct Interface {
   std::string name;
   Address address;
+  bool is_up = true;
 };
 
 // Applies NCCL_SOCKET_IFNAME's syntax: a comma list of prefixes, which a leading ^ excludes and a
@@ -41,12 +42,36 @@ bool matches_interface(std::string_view filter, std::string_view name);
 
 // The addresses of the interfaces that are up, with the likeliest to be the cluster's first.
 std::vector<Interface> working_interfaces();
-// Those that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow. May be empty.
-std::vector<Interface> usable_interfaces();
 
-// What to say of a host whose list is empty.
-inline constexpr std::string_view kNoInterface =
-    "has no network interface that is up and that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow";
+// Which interfaces a rank may use, by the settings as they were when this was made.
+class InterfaceFilter {
+ public:
+  // With `for_gloo`, GLOO_SOCKET_IFNAME, if set, takes the place of NCCL's settings.
+  explicit InterfaceFilter(bool for_gloo = false);
+
+  // Whether the user has named any interface.
+  bool is_set() const { return !names_.empty(); }
+  bool is_gloos() const { return is_gloos_; }
+  // Those that it allows and that are up, in the order of working_interfaces(). May be empty.
+  std::vector<Interface> usable() const;
+  // The same, and then those that are down but may yet be the cluster's network.
+  std::vector<Interface> expected() const;
+  // What to say of a host that has none to use, as "has no network interface that...".
+  std::string describe_lack() const;
+  // What to bind, to be reached at `offered`: exactly those if the user has named interfaces or
+  // they are all loopback, and else the wildcard.
+  std::vector<Address> to_bind(std::span<const Interface> offered) const;
+
+ private:
+  bool allows(const Interface& interface) const;
+
+  std::string names_;
+  std::string family_;
+  bool is_gloos_ = false;
+};
+
+// The address that stands for all of this host's, in the families of `interfaces`.
+Address wildcard_for(std::span<const Interface> interfaces);
 
 struct Route {
   Address to;

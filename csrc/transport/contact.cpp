@@ -11,6 +11,11 @@ std::size_t packed_size(bool is_v4) { return is_v4 ? 4 : 16; }
 
 }  // namespace
 
+Reach Contact::reach() const {
+  if (addresses.empty()) return Reach::kNone;
+  return std::ranges::all_of(addresses, &Address::is_loopback) ? Reach::kLoopback : Reach::kNetwork;
+}
+
 Contact Contact::read(WireReader& reader) {
   Contact contact{.secret = reader.get<Token>(), .port = reader.get<std::uint16_t>()};
   contact.addresses.resize(reader.get_below(kMostAddresses + 1));

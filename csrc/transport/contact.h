@@ -13,6 +13,9 @@
 
 namespace accl::transport {
 
+// From how far a rank can be called over TCP. Each includes those before it.
+enum class Reach : std::uint8_t { kNone, kLoopback, kNetwork };
+
 // Where a rank listens. All else that a link needs is exchanged over its first TCP connection.
 struct Contact {
   // The least room that write_compact() takes: one address of either family.
@@ -25,6 +28,8 @@ struct Contact {
   std::vector<Address> addresses;
   // Why the rank has no RDMA, as "has no RDMA device". Empty if it has.
   std::string no_rdma;
+
+  Reach reach() const;
 
   static Contact read(WireReader& reader);
   void write(WireWriter& writer) const;

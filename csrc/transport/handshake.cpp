@@ -26,6 +26,7 @@ constexpr int kMostHangUps = 3;
 constexpr int kIdleSeconds = 20;
 constexpr int kSecondsBetweenProbes = 5;
 constexpr int kProbes = 3;
+constexpr std::uint32_t kMostPortRetries = 16;
 
 void set_option(const Fd& fd, int level, int name, int value) {
   setsockopt(fd.get(), level, name, &value, sizeof value);
@@ -56,19 +57,29 @@ int attach(int (*call)(int, const sockaddr*, socklen_t), const Fd& fd, const Add
 Fd try_listen(const Address& address, std::uint16_t port) {
   Fd fd = open_tcp(address.is_v4() ? AF_INET : AF_INET6);
   if (!fd) return fd;
+  // Whatever NCCL_SOCKET_FAMILY says, MASTER_ADDR may be an IPv4 address.
   if (!address.is_v4()) set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  set_option(fd, IPPROTO_IP, IP_FREEBIND, 1);  // For an address whose link is not up yet.
   if (attach(bind, fd, address, port) != 0 || listen(fd.get(), SOMAXCONN) != 0) return {};
   return fd;
 }
 
-Address listening_address(const std::vector<Interface>& interfaces) {
-  if (interfaces.empty()) fail(ErrorCode::kSystem, "this host ", kNoInterface);
-  const auto is_loopback = [](const Interface& one) { return one.address.is_loopback(); };
-  const auto is_v4 = [](const Interface& one) { return one.address.is_v4(); };
-  if (std::ranges::all_of(interfaces, is_loopback)) return interfaces.front().address;
-  if (!std::ranges::all_of(interfaces, is_v4)) return {};  // "::", which takes IPv4 too.
-  const sockaddr_in any{.sin_family = AF_INET};
-  return Address::from(reinterpret_cast<const sockaddr&>(any));
+// Has no descriptors, with errno set, unless every address could be bound.
+TcpListener try_listen(std::span<const Address> addresses, std::uint16_t port) {
+  TcpListener listener{.port = port};
+  for (const Address& address : addresses) {
+    // Two interfaces can have one address.
+    const auto first = std::ranges::find(addresses, address.bytes, &Address::bytes);
+    if (&*first != &address) continue;
+    Fd fd = try_listen(address, listener.port);
+    if (!fd) return {};
+    sockaddr_in6 bound{};  // The port lies at the same offset in both families.
+    socklen_t size = sizeof bound;
+    getsockname(fd.get(), reinterpret_cast<sockaddr*>(&bound), &size);
+    listener.port = ntohs(bound.sin6_port);
+    listener.fds.push_back(std::move(fd));
+  }
+  return listener;
 }
 
 }  // namespace
@@ -95,24 +106,24 @@ void reset_on_close(const Socket& socket) {
   setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
 }
 
-TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_t port) {
-  const Address address = listening_address(interfaces);
+TcpListener listen_on_tcp(std::span<const Address> addresses, std::uint16_t port) {
+  require(!addresses.empty(), "a listener has an address");
   const auto range = port == 0 ? port_range_setting("ACCL_PORT_RANGE") : std::nullopt;
   const auto [low, high] = range.value_or(std::pair(port, port));
   // Starting at a random port keeps a host's ranks from all contending for one. The lowest comes
   // last, since groups that are started from a launcher's environment meet there.
   const std::uint32_t others = high - low;
   const auto start = static_cast<std::uint16_t>(Token::random().words[0]);
-  for (std::uint32_t tried = 0; tried <= others; ++tried) {
-    const std::uint32_t step = tried == others ? 0 : 1 + ((start + tried) % others);
-    Fd fd = try_listen(address, static_cast<std::uint16_t>(low + step));
-    if (!fd && errno == EADDRINUSE && port != 0) return {};
-    if (!fd && errno == EADDRINUSE && range) continue;
-    if (!fd) fail_errno(port == 0 ? "listen on a TCP port" : concat("listen on TCP port ", port));
-    sockaddr_in6 bound{};  // The port lies at the same offset in both families.
-    socklen_t size = sizeof bound;
-    getsockname(fd.get(), reinterpret_cast<sockaddr*>(&bound), &size);
-    return {std::move(fd), ntohs(bound.sin6_port)};
+  // A port that the kernel picks for the first address may be taken at another.
+  const std::uint32_t retries = low == 0 ? kMostPortRetries : others;
+  for (std::uint32_t tried = 0; tried <= retries; ++tried) {
+    const std::uint32_t step = tried >= others ? 0 : 1 + ((start + tried) % others);
+    TcpListener listener = try_listen(addresses, static_cast<std::uint16_t>(low + step));
+    if (!listener.fds.empty() || (errno == EADDRINUSE && port != 0)) return listener;
+    if (errno != EADDRINUSE || (!range && tried == retries)) {
+      const int number = errno;
+      fail_errno(port == 0 ? "listen on a TCP port" : concat("listen on TCP port ", port), number);
+    }
   }
   fail(ErrorCode::kSystem, "every port of ACCL_PORT_RANGE=", low, "-", high,
        " is in use; allow one for each rank on a host, and one for each group that is starting");
@@ -128,8 +139,7 @@ bool Doorman::has_stayed(Caller& caller) {
     if (caller.received < sizeof hello && Clock::now() - caller.arrived < kCallerPatience) {
       return false;
     }
-    caller.welcomed = caller.received == sizeof hello && hello.token == token_ &&
-                      (has_room_for_ == nullptr || has_room_for_(hello)) &&
+    caller.welcomed = caller.received == sizeof hello && admits_(hello) &&
                       send_some(*socket, {&kWelcome, 1}) == 1;
     if (!caller.welcomed) fail(ErrorCode::kPeerLost, "a stranger called");
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
@@ -38,13 +39,13 @@ std::size_t receive_some(Socket& socket, std::span<std::byte> bytes);
 void reset_on_close(const Socket& socket);
 
 struct TcpListener {
-  Fd fd;
+  std::vector<Fd> fds;
   std::uint16_t port = 0;
 };
 
-// Listens on all addresses, or on loopback alone if `interfaces` holds nothing else. Port 0 asks
-// for a free one within ACCL_PORT_RANGE. Any other must be free, or else the descriptor is empty.
-TcpListener listen_on_tcp(const std::vector<Interface>& interfaces, std::uint16_t port);
+// Listens on one port at each of the addresses, which need not be up. Port 0 asks for a free one
+// within ACCL_PORT_RANGE. Any other must be free, or else there are no descriptors.
+TcpListener listen_on_tcp(std::span<const Address> addresses, std::uint16_t port);
 
 // Admits callers to listening sockets. A caller that is silent or slow delays no other.
 class Doorman {
@@ -54,9 +55,12 @@ class Doorman {
     Hello hello;
   };
 
-  // A caller that `has_room_for` turns down is dropped, as a stranger is.
-  Doorman(Poller& poller, const Token& token, bool (*has_room_for)(const Hello&) = nullptr)
-      : poller_(poller), token_(token), has_room_for_(has_room_for) {}
+  using Judge = std::function<bool(const Hello&)>;
+
+  // A caller that `admits` turns down is a stranger.
+  Doorman(Poller& poller, Judge admits) : poller_(poller), admits_(std::move(admits)) {}
+  Doorman(Poller& poller, const Token& token)
+      : Doorman(poller, [token](const Hello& hello) { return hello.token == token; }) {}
 
   void guard(Fd listener);
   // The next caller with the right token, if any is ready.
@@ -75,8 +79,7 @@ class Doorman {
   Fd accept_from(const Socket& listener);
 
   Poller& poller_;
-  Token token_;
-  bool (*has_room_for_)(const Hello&);
+  Judge admits_;
   std::list<Socket> listeners_;
   std::list<Caller> callers_;
 };

@@ -120,6 +120,7 @@ std::unique_ptr<Socket> Lifeline::progress(bool needed) {
     }
     if (is_in_vain()) on_failed_dial(dialer_->report());
   } catch (const Error& error) {
+    if (needed && error.code() == ErrorCode::kSystem) transport_.report(error);
     on_failed_dial(error.what());
   }
   return nullptr;

@@ -15,7 +15,7 @@
 namespace accl::transport {
 
 // Raised with any change to what ranks send each other, or keep in shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 4;
+inline constexpr std::uint32_t kProtocolVersion = 5;
 
 using PeerId = std::uint64_t;
 inline constexpr PeerId kAnyPeer = 0;
@@ -106,7 +106,10 @@ class Link {
   virtual Attention attention() const = 0;
   // Whether every note posted would still reach the peer if this process ended now.
   virtual bool flushed() const = 0;
-  // The same, even if the network has dropped some of them. This takes a round trip or more.
+  // flushed() also holds once there is no point in waiting, as when the link has broken. This says
+  // whether that is so: notes that were posted may then never leave.
+  virtual bool is_broken() const { return false; }
+  // As flushed(), even if the network has dropped some of them. This takes a round trip or more.
   virtual bool delivered() const { return flushed(); }
   // What has been tried, while the peer's host has not answered at all. Otherwise empty.
   virtual std::string obstacle() const { return {}; }

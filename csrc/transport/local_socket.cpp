@@ -1,7 +1,9 @@
 #include "transport/local_socket.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -32,6 +34,13 @@ Fd open_named(std::uint64_t name, Framing framing, int (*attach)(int, const sock
   return fd;
 }
 
+bool is_own_users(const Fd& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
 }  // namespace
 
 Fd listen_locally(std::uint64_t name, Framing framing) {
@@ -42,20 +51,32 @@ Fd listen_locally(std::uint64_t name, Framing framing) {
 }
 
 Fd connect_locally(std::uint64_t name, Framing framing) {
-  return open_named(name, framing, connect);
+  Fd fd = open_named(name, framing, connect);
+  if (!fd || is_own_users(fd)) return fd;
+  errno = EACCES;
+  return {};
 }
 
 Fd accept_next(int listener) {
   for (;;) {
-    Fd fd = Fd::try_open(
-        [&] { return accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
-    if (fd || errno == EAGAIN) return fd;
-    if (errno != ECONNABORTED && errno != EINTR) fail_errno("accept a connection");
+    sockaddr_storage caller{};
+    socklen_t size = sizeof caller;
+    Fd fd = Fd::try_open([&] {
+      return accept4(listener, reinterpret_cast<sockaddr*>(&caller), &size,
+                     SOCK_NONBLOCK | SOCK_CLOEXEC);
+    });
+    if (fd && caller.ss_family == AF_UNIX && !is_own_users(fd)) continue;
+    const int number = errno;
+    if (fd || number == EAGAIN) return fd;
+    if (number == ECONNABORTED || number == EINTR) continue;
+    // The kernel looks for a free descriptor before it looks for a caller.
+    if (pollfd waiting{.fd = listener, .events = POLLIN}; poll(&waiting, 1, 0) == 0) return {};
+    fail_errno("accept a connection", number);
   }
 }
 
 bool send_packet(int socket, std::span<const std::byte> bytes, std::span<const int> fds) {
-  require(!fds.empty() && fds.size() <= kMostFds, "a packet carries a few descriptors");
+  require(fds.size() <= kMostFds, "a packet carries a few descriptors");
   iovec body{const_cast<std::byte*>(bytes.data()), bytes.size()};
   FdSpace space;
   msghdr message{.msg_iov = &body,
@@ -66,7 +87,8 @@ bool send_packet(int socket, std::span<const std::byte> bytes, std::span<const i
   control->cmsg_level = SOL_SOCKET;
   control->cmsg_type = SCM_RIGHTS;
   control->cmsg_len = CMSG_LEN(fds.size_bytes());
-  std::memcpy(CMSG_DATA(control), fds.data(), fds.size_bytes());
+  std::ranges::copy(std::as_bytes(fds), reinterpret_cast<std::byte*>(CMSG_DATA(control)));
+  if (fds.empty()) message.msg_controllen = 0;
   return sendmsg(socket, &message, MSG_NOSIGNAL) >= 0;
 }
 
@@ -81,7 +103,8 @@ std::optional<Packet> receive_packet(int socket, std::span<std::byte> bytes) {
   if (size < 0 && errno == EAGAIN) return {};
   if (size <= 0) return Packet{};
 
-  Packet packet{.size = static_cast<std::size_t>(size)};
+  Packet packet{.size = static_cast<std::size_t>(size),
+                .lost_fds = (message.msg_flags & MSG_CTRUNC) != 0};
   const cmsghdr* control = CMSG_FIRSTHDR(&message);
   if (control != nullptr && control->cmsg_level == SOL_SOCKET && control->cmsg_type == SCM_RIGHTS) {
     std::vector<int> numbers((control->cmsg_len - CMSG_LEN(0)) / sizeof(int));

@@ -9,17 +9,20 @@
 #include "base/fd.h"
 
 // Unix sockets in the abstract namespace, which leave nothing behind and reach only the processes
-// that share this kernel and network namespace.
+// that share this kernel and network namespace. Such a socket has no permissions, so both ends
+// check that the other is this user's.
 namespace accl::transport {
 
 enum class Framing : std::uint8_t { kStream, kPackets };
 
 // Empty if the name is taken.
 Fd listen_locally(std::uint64_t name, Framing framing);
-// Empty, with errno set, if no one listens under that name or its queue is full.
+// Empty, with errno set, if no one listens under that name, its queue is full (EAGAIN), or it is
+// another user's.
 Fd connect_locally(std::uint64_t name, Framing framing);
 
-// The next waiting connection of any listening socket; empty if there is none.
+// The next waiting connection of any listening socket; empty if there is none. Another user's
+// connections to a Unix socket are closed.
 Fd accept_next(int listener);
 
 // Returns false if the socket is full or its peer has gone.
@@ -28,6 +31,7 @@ bool send_packet(int socket, std::span<const std::byte> bytes, std::span<const i
 struct Packet {
   std::size_t size = 0;  // Zero when the peer has closed.
   std::vector<Fd> fds;
+  bool lost_fds = false;  // This process had no room for them all.
 };
 
 // Nothing if no packet is waiting.

@@ -1,5 +1,6 @@
 #include "transport/network.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <utility>
 
@@ -34,12 +35,15 @@ bool has_rdma_device() {
 
 }  // namespace
 
-Network::Network(Poller& poller, PeerId id, const Token& secret, Directory directory)
-    : requires_rdma_(setting("ACCL_TRANSPORT") == "rdma"),
-      tcp_(poller, id, secret, std::move(directory)),
+Network::Network(Poller& poller, PeerId id, const Token& secret, Directory directory,
+                 const InterfaceFilter& filter)
+    : requires_rdma_(setting("ACCL_TRANSPORT") == "rdma" && !filter.is_gloos()),
+      tcp_(poller, id, secret, std::move(directory), filter),
       contact_(tcp_.contact()) {
   if (setting("ACCL_TRANSPORT") == "tcp") {
     contact_.no_rdma = "has ACCL_TRANSPORT=tcp";
+  } else if (filter.is_gloos()) {
+    contact_.no_rdma = "keeps to GLOO_SOCKET_IFNAME";
   } else if (flag_setting("NCCL_IB_DISABLE")) {
     contact_.no_rdma = "has NCCL_IB_DISABLE=1";
   } else if (!has_rdma_device()) {
@@ -54,6 +58,18 @@ Network::Network(Poller& poller, PeerId id, const Token& secret, Directory direc
       contact_.no_rdma = error.what();
     }
   }
+}
+
+bool Network::differ(const InterfaceFilter& one, const InterfaceFilter& other) {
+  const auto address = [](const Interface& interface) { return interface.address.bytes; };
+  return (one.is_gloos() != other.is_gloos() && has_rdma_device()) ||
+         !std::ranges::equal(one.expected(), other.expected(), {}, address, address);
+}
+
+void Network::listen(Reach reach) {
+  tcp_.listen(reach);
+  contact_.port = tcp_.contact().port;
+  contact_.addresses = tcp_.contact().addresses;
 }
 
 std::string Network::describe() const {

@@ -15,9 +15,18 @@ namespace accl::transport {
 // One thread at a time uses it, its poller and its links. It must outlive its links.
 class Network {
  public:
-  // Only callers that know `secret` are admitted. With no usable interface it does not listen, and
-  // its contact has no address.
-  Network(Poller& poller, PeerId id, const Token& secret, Directory directory);
+  // Only callers that know `secret` are admitted, and none before listen(). Gloo's filter rules out
+  // RDMA.
+  Network(Poller& poller, PeerId id, const Token& secret, Directory directory,
+          const InterfaceFilter& filter = InterfaceFilter());
+
+  // Whether two filters would make networks that differ.
+  static bool differ(const InterfaceFilter& one, const InterfaceFilter& other);
+
+  // Listens for callers from that far, unless it does already, which changes its contact.
+  // Interfaces that the user has named serve for any reach. Throws kSystem if it has no interface,
+  // or no port.
+  void listen(Reach reach);
 
   // This rank's own.
   const Contact& contact() const { return contact_; }

@@ -1,8 +1,10 @@
 #include "transport/shm_transport.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cerrno>
+#include <limits>
 
 #include "base/error.h"
 #include "base/wire.h"
@@ -13,6 +15,8 @@ namespace {
 
 constexpr std::size_t kRingBudget = 4 * kMiB;  // For all of a rank's outgoing rings.
 constexpr auto kPatience = std::chrono::seconds(10);
+constexpr auto kProbeEvery = std::chrono::milliseconds(250);
+constexpr std::size_t kMostReportBytes = kKiB;
 
 Fd open_listener(std::uint64_t id) {
   Fd listener = listen_locally(id, Framing::kPackets);
@@ -59,11 +63,24 @@ bool ShmTransport::greet(const Handshake& handshake, const Token& secret) {
 std::shared_ptr<Neighbour> ShmTransport::connect(std::uint64_t peer, const Token& secret,
                                                  std::size_t crowd) {
   if (const auto found = neighbours_.find(peer); found != neighbours_.end()) return found->second;
-  if (peer < id_ || std::ranges::count(handshakes_, peer, &Handshake::callee) != 0) return nullptr;
+  if (std::ranges::count(handshakes_, peer, &Handshake::callee) != 0) return nullptr;
+  const bool awaits_call = peer < id_;
+  if (awaits_call) {
+    // Nothing else would show that it died before it called.
+    const Clock::time_point now = Clock::now();
+    Clock::time_point& due = next_probes_.try_emplace(peer, now + kProbeEvery).first->second;
+    if (now < due) return nullptr;
+    due = now + kProbeEvery;
+  }
 
   Fd socket = connect_locally(peer, Framing::kPackets);
-  if (!socket && errno == EAGAIN) return nullptr;
-  if (!socket) fail(ErrorCode::kPeerLost, "has died");
+  if (!socket && errno != EAGAIN) {
+    // It may have said why before it went.
+    listener_.readable = true;
+    progress();
+    if (failures_.empty()) fail(ErrorCode::kPeerLost, "has died");
+  }
+  if (!socket || awaits_call) return nullptr;
   const std::size_t ring_bytes = std::clamp(std::bit_floor(kRingBudget / crowd),
                                             ShmLink::kLeastRingBytes, ShmLink::kMostRingBytes);
   Handshake handshake{std::make_unique<Socket>(poller_, std::move(socket)), Clock::now(), peer,
@@ -80,15 +97,26 @@ std::shared_ptr<Neighbour> ShmTransport::parted(std::uint64_t peer) const {
 
 bool ShmTransport::advance(Handshake& handshake) {
   const bool calling = handshake.callee != 0;
-  Greeting greeting;
+  // NOLINTNEXTLINE(*-member-init): filled by the kernel.
+  std::array<std::byte, 2 * kMostReportBytes> bytes;
   std::optional<Packet> packet;
   if (std::exchange(handshake.socket->readable, false)) {
-    packet = receive_packet(handshake.socket->fd(), writable_bytes_of(greeting));
+    packet = receive_packet(handshake.socket->fd(), bytes);
   }
   if (!packet) return !calling && Clock::now() - handshake.started > kPatience;
 
-  const bool sound = packet->size == sizeof greeting && greeting.protocol == kProtocolVersion &&
-                     packet->fds.size() == (calling ? 2 : 3) &&
+  if (packet->size < sizeof(Greeting)) return true;
+  const auto greeting = WireReader(bytes).get<Greeting>();
+  if (greeting.protocol != kProtocolVersion) return true;
+  if (packet->lost_fds && (calling || greeting.secret == secret_)) {
+    fail_errno("receive a neighbour's shared memory", EMFILE);
+  }
+  if (packet->size > sizeof greeting) {
+    if (greeting.secret == secret_)
+      read_failure(std::span(bytes).first(packet->size).subspan(sizeof greeting));
+    return true;
+  }
+  const bool sound = packet->fds.size() == (calling ? 2 : 3) &&
                      (calling ? greeting.id == handshake.callee : greeting.secret == secret_) &&
                      std::has_single_bit(greeting.ring_bytes) &&
                      greeting.ring_bytes >= ShmLink::kLeastRingBytes;
@@ -112,9 +140,30 @@ bool ShmTransport::give(const Neighbour& neighbour, std::uint64_t group, const F
          send_packet(neighbour.socket->fd(), bytes_of(group), std::array{memory.get()});
 }
 
-Fd ShmTransport::take(std::uint64_t group) {
+std::optional<Fd> ShmTransport::take(std::uint64_t group) {
   auto gift = gifts_.extract(group);
-  return gift ? std::move(gift.mapped()) : Fd();
+  return gift ? std::optional(std::move(gift.mapped())) : std::nullopt;
+}
+
+void ShmTransport::report_failure(std::uint64_t peer, const Token& secret, std::uint64_t group,
+                                  const Error& error) {
+  if (neighbours_.contains(peer)) return;
+  const Fd socket = connect_locally(peer, Framing::kPackets);
+  if (!socket) return;
+  const std::span<const int> blamed =
+      error.ranks().first(std::min<std::size_t>(error.ranks().size(), 64));
+  WireWriter report;
+  report.put(Greeting{.secret = secret, .id = id_}).put(group);
+  report.put_error({error.code(),
+                    std::string(error.what()).substr(0, kMostReportBytes),
+                    {blamed.begin(), blamed.end()}});
+  send_packet(socket.get(), report.bytes(), {});
+}
+
+void ShmTransport::read_failure(std::span<const std::byte> report) {
+  WireReader reader(report);
+  const auto group = reader.get<std::uint64_t>();
+  failures_.emplace_back(group, reader.get_error(std::numeric_limits<std::uint16_t>::max()));
 }
 
 void ShmTransport::read_gifts(Neighbour& neighbour) {
@@ -125,22 +174,35 @@ void ShmTransport::read_gifts(Neighbour& neighbour) {
       neighbour.socket.reset();
       return;
     }
-    if (packet->size == sizeof group && packet->fds.size() == 1 && messenger_.is_open(group)) {
-      gifts_[group] = std::move(packet->fds[0]);
+    if (packet->size == sizeof group && messenger_.is_open(group)) {
+      if (packet->lost_fds) gifts_[group] = {};
+      if (packet->fds.size() == 1) gifts_[group] = std::move(packet->fds[0]);
     }
+  }
+}
+
+void ShmTransport::accept_callers() {
+  try {
+    while (Fd caller = accept_next(listener_.fd())) {
+      handshakes_.push_back({std::make_unique<Socket>(poller_, std::move(caller)), Clock::now()});
+      handshakes_.back().socket->readable = true;
+    }
+    listener_.readable = false;
+  } catch (const Error& error) {
+    trouble_ = error;
   }
 }
 
 bool ShmTransport::progress() {
   bool moved = false;
-  if (std::exchange(listener_.readable, false)) {
-    while (Fd caller = accept_next(listener_.fd())) {
-      handshakes_.push_back({std::make_unique<Socket>(poller_, std::move(caller)), Clock::now()});
-      handshakes_.back().socket->readable = true;
-    }
-  }
+  if (listener_.readable) accept_callers();
   for (auto handshake = handshakes_.begin(); handshake != handshakes_.end();) {
-    const bool over = advance(*handshake);
+    bool over = true;
+    try {
+      over = advance(*handshake);
+    } catch (const Error& error) {
+      trouble_ = error;
+    }
     moved |= over;
     handshake = over ? handshakes_.erase(handshake) : std::next(handshake);
   }
@@ -153,6 +215,7 @@ bool ShmTransport::progress() {
     if (neighbour.gone) parted_.insert(*entry);
     entry = neighbour.gone ? neighbours_.erase(entry) : std::next(entry);
   }
+  if (trouble_) throw *std::exchange(trouble_, {});
   return moved;
 }
 

@@ -5,7 +5,10 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <utility>
+#include <vector>
 
+#include "base/error.h"
 #include "base/token.h"
 #include "transport/messenger.h"
 #include "transport/shm_link.h"
@@ -32,13 +35,27 @@ class ShmTransport {
   // A neighbour that has gone since forget_parted(), or null. A quick one may join a group, close
   // it and go before this rank has asked for the connection.
   std::shared_ptr<Neighbour> parted(std::uint64_t peer) const;
-  void forget_parted() { parted_.clear(); }
+  void forget_parted() {
+    parted_.clear();
+    next_probes_.clear();
+  }
 
   // Passes a group's shared memory to a neighbour. Returns false if that must be tried again.
   static bool give(const Neighbour& neighbour, std::uint64_t group, const Fd& memory);
-  // The memory that a neighbour gave for `group`, or an empty descriptor if it has not come.
-  Fd take(std::uint64_t group);
+  // The memory that a neighbour gave for `group`, if it has come. The descriptor is empty if this
+  // process had no room for it.
+  std::optional<Fd> take(std::uint64_t group);
 
+  // Tells `peer` that `group` has failed to form, unless there is a link for such news. It takes
+  // one descriptor for a moment, so it serves when the failure is that links cannot be made.
+  void report_failure(std::uint64_t peer, const Token& secret, std::uint64_t group,
+                      const Error& error);
+  // What peers have reported since the last call, each with its group.
+  std::vector<std::pair<std::uint64_t, Error>> take_failures() {
+    return std::exchange(failures_, {});
+  }
+
+  // Throws kSystem, once it has done all else, if a connection could not be made.
   bool progress();
 
  private:
@@ -55,6 +72,8 @@ class ShmTransport {
   // Returns whether the handshake is over, whatever its outcome.
   bool advance(Handshake& handshake);
   bool greet(const Handshake& handshake, const Token& secret);
+  void accept_callers();
+  void read_failure(std::span<const std::byte> report);
   void read_gifts(Neighbour& neighbour);
 
   Poller& poller_;
@@ -68,6 +87,9 @@ class ShmTransport {
   std::map<std::uint64_t, std::shared_ptr<Neighbour>> neighbours_;
   std::map<std::uint64_t, std::shared_ptr<Neighbour>> parted_;
   std::map<std::uint64_t, Fd> gifts_;
+  std::map<std::uint64_t, Clock::time_point> next_probes_;  // Of peers whose call is awaited.
+  std::vector<std::pair<std::uint64_t, Error>> failures_;
+  std::optional<Error> trouble_;
 };
 
 }  // namespace accl::transport

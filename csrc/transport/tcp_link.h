@@ -34,6 +34,7 @@ class TcpLink final : public Link, private TcpConnection::Reader {
   bool progress(LinkListener& listener) override;
   Attention attention() const override;
   bool flushed() const override;
+  bool is_broken() const override { return loss_ || notes_ == nullptr || notes_->is_over(); }
   bool delivered() const override;
   std::string obstacle() const override { return notes_ != nullptr ? "" : lifeline_.obstacle(); }
   void count(Traffic& traffic) const override;

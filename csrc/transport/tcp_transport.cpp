@@ -17,18 +17,39 @@ bool has_room_for(const Hello& hello) {
 
 }  // namespace
 
-TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory)
+TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory,
+                           InterfaceFilter filter)
     : poller_(poller),
       id_(id),
       directory_(std::move(directory)),
-      interfaces_(usable_interfaces()),
+      filter_(std::move(filter)),
+      interfaces_(filter_.usable()),
       own_{.secret = secret},
-      doorman_(poller, secret, has_room_for) {
-  if (interfaces_.empty()) return;
-  TcpListener listener = listen_on_tcp(interfaces_, 0);
+      doorman_(poller, [secret](const Hello& hello) {
+        return hello.token == secret && has_room_for(hello);
+      }) {}
+
+// An earlier listener stays, since the peers of earlier groups have its port.
+void TcpTransport::listen(Reach reach) {
+  if (reach <= reach_) return;
+  interfaces_ = filter_.usable();
+  if (interfaces_.empty()) fail(ErrorCode::kSystem, "this host ", filter_.describe_lack());
+  std::span<const Interface> offered = interfaces_;
+  const auto loopback =
+      std::ranges::find_if(offered, [](const Interface& one) { return one.address.is_loopback(); });
+  if (reach == Reach::kLoopback && !filter_.is_set() && loopback != offered.end()) {
+    offered = {&*loopback, 1};
+  } else {
+    reach = Reach::kNetwork;
+  }
+  const std::vector<Address> bound = filter_.to_bind(offered);
+  TcpListener listener = listen_on_tcp(bound, 0);
+  for (Fd& fd : listener.fds) doorman_.guard(std::move(fd));
+  reach_ = reach;
   own_.port = listener.port;
-  doorman_.guard(std::move(listener.fd));
-  for (const Interface& interface : interfaces_) own_.addresses.push_back(interface.address);
+  own_.addresses.clear();
+  if (filter_.is_set()) offered = offered.first(bound.size());
+  for (const Interface& interface : offered) own_.addresses.push_back(interface.address);
 }
 
 std::string TcpTransport::describe() const {
@@ -39,7 +60,7 @@ std::string TcpTransport::describe() const {
     text += concat(names.empty() ? "TCP on " : ", ", interface.name);
     names.push_back(interface.name);
   }
-  return names.empty() ? concat("nothing: this host ", kNoInterface) : text;
+  return names.empty() ? concat("nothing: this host ", filter_.describe_lack()) : text;
 }
 
 std::unique_ptr<TcpLink> TcpTransport::add_link(PeerId peer) {
@@ -54,6 +75,7 @@ std::unique_ptr<Link> TcpTransport::make_link(PeerId peer) {
 
 bool TcpTransport::progress(const Welcome& welcome) {
   bool moved = false;
+  if (has_links()) now_ = Clock::now();
   while (std::optional<Doorman::Guest> guest = doorman_.admit()) {
     const PeerId peer = guest->hello.sender;
     if (guest->hello.protocol != kProtocolVersion || peer == kAnyPeer) continue;
@@ -68,7 +90,8 @@ bool TcpTransport::progress(const Welcome& welcome) {
     }
     moved = true;
   }
-  if (has_links()) now_ = Clock::now();
+  if (moved) now_ = Clock::now();
+  if (trouble_) throw *std::exchange(trouble_, {});
   return moved;
 }
 

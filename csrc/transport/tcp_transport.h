@@ -29,8 +29,12 @@ class TcpTransport {
   // Peers open as many again, and both must fit in a limit of 1,024 descriptors.
   static constexpr std::size_t kMostDataConnections = 192;
 
-  // Only callers that know `secret` are admitted. With no usable interface it does not listen.
-  TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory);
+  // Only callers that know `secret` are admitted, and none before listen().
+  TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory,
+               InterfaceFilter filter = InterfaceFilter());
+
+  // As Network's.
+  void listen(Reach reach);
 
   // This rank's own.
   const Contact& contact() const { return own_; }
@@ -59,6 +63,8 @@ class TcpTransport {
   // Takes one from the budget of data connections that all peers share.
   bool reserve_connection();
   void release_connections(std::size_t count) { reserved_ -= count; }
+  // For a lack of this process's own, which is no peer's fault. The next progress() throws it.
+  void report(const Error& trouble) { trouble_ = trouble; }
   void forget(PeerId peer) { links_.erase(peer); }
 
  private:
@@ -68,7 +74,10 @@ class TcpTransport {
   Poller& poller_;
   PeerId id_;
   Directory directory_;
+  InterfaceFilter filter_;
   std::vector<Interface> interfaces_;
+  Reach reach_ = Reach::kNone;
+  std::optional<Error> trouble_;
   std::vector<std::string> preferred_;
   TcpTuning tuning_;
   bool has_rdma_ = false;

@@ -191,6 +191,7 @@ TEST_CASE("a caller that comes when no descriptor is left fails a busy group, on
   Values values(1);
   const Work pending = alone.receive(buffer_of(values), 0, 0, {.async = true});
   REQUIRE_FALSE(pending.wait_for(std::chrono::milliseconds(10)));
+  runtime::Endpoint::of_this_thread()->listen(transport::Reach::kLoopback);
   const Fd caller = Fd::open("make a socket", [] { return socket(AF_INET, SOCK_STREAM, 0); });
   const sockaddr_in listener{
       .sin_family = AF_INET,

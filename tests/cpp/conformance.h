@@ -134,6 +134,7 @@ class Cluster {
       const auto found = contacts_.find(peer);
       return found == contacts_.end() ? std::nullopt : std::optional(found->second);
     });
+    node.network.listen(transport::Reach::kNetwork);
     contacts_[node.id] = node.network.contact();
     return node;
   }

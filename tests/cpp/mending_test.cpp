@@ -23,9 +23,9 @@ using transport::Socket;
 class Relay {
  public:
   explicit Relay(transport::Contact& target) : port_(target.port) {
-    transport::TcpListener listener = transport::listen_on_tcp(transport::usable_interfaces(), 0);
+    transport::TcpListener listener = transport::listen_on_tcp(target.addresses, 0);
     target.port = listener.port;
-    listener_ = std::move(listener.fd);
+    listener_ = std::move(listener.fds.front());
   }
 
   // How many bytes the next connection passes in one direction before both its ends are reset.

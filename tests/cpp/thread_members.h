@@ -23,8 +23,11 @@ inline void run_members(std::string_view hosts, const std::function<void(runtime
     const auto endpoint = std::make_shared<runtime::Endpoint>(std::move(card));
     endpoint->engine().start();
     runtime::Member member(endpoint, invitation.group_id(), {.timeout = std::chrono::seconds(30)});
-    member.form(rank,
-                runtime::meet(invitation, rank, size, endpoint->card(), member.group().config()));
+    member.form(rank, runtime::meet(invitation, rank, size, endpoint->card(),
+                                    member.group().config(), [&](const runtime::Terms& terms) {
+                                      endpoint->listen(terms.reach);
+                                      return endpoint->card();
+                                    }));
     CHECK_NOTHROW(body(member));
   };
   std::vector<std::jthread> threads;

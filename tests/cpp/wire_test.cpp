@@ -40,6 +40,7 @@ class MockedRank : public GroupListener {
  public:
   MockedRank() {
     messenger_.open(kGroup, *this);
+    tcp_.listen(Reach::kLoopback);
     Dialer dialer(poller_, tcp_.routes_to(tcp_.contact()), tcp_.contact().port,
                   {.token = tcp_.contact().secret, .sender = kMockId});
     run_until([&] { return (mock_ = dialer.progress()) != nullptr; });
@@ -202,12 +203,13 @@ TEST_CASE("a rank or a size that is out of range fails start-up") {
                 {.token = invitation.token});
   std::unique_ptr<Socket> mock;
   turn_until(poller, [&] { return (mock = dialer.progress()) != nullptr; });
-  WireWriter entry;
-  entry.put_text(concat(build_info().version, " (protocol ", kProtocolVersion, ")"))
-      .put(rank)
-      .put(size);
-  runtime::Card{}.write(entry.put(std::uint64_t{20000}).put_text(shared_settings()));
-  const WireWriter record = runtime::make_record(entry);
+  const runtime::Entry entry{
+      .version = concat(build_info().version, " (protocol ", kProtocolVersion, ")"),
+      .rank = rank,
+      .size = size,
+      .timeout_ms = 20000,
+      .settings = shared_settings()};
+  const WireWriter record = runtime::make_record(entry.write());
   REQUIRE(send_some(*mock, record.bytes()) == record.bytes().size());
   CHECK_THROWS_WITH(Communicator(id, 0, 2, {.timeout = std::chrono::seconds(20)}),
                     Contains("out of range"));

@@ -42,6 +42,7 @@ void hold_meeting(std::span<const std::byte> input) {
       if (const auto rank = roll.enter(reader.record())) ranks.push_back(*rank);
     }
   });
+  if (input.size() % 8 == 6 && !ranks.empty()) roll.renew(ranks.front(), input.subspan(4));
   if (input.size() % 8 == 7 && !ranks.empty()) roll.on_gone(ranks.front());
   if (!roll.is_closed(Clock::time_point::max())) return;
   // A group forms only of ranks 0 to n - 1, once each.
@@ -65,6 +66,7 @@ accl::fuzz::Seeds accl::fuzz::seeds() {
     for (const std::uint32_t rank : {0U, second}) {
       Entry entry{.version = "1", .rank = rank, .size = 2, .timeout_ms = 1000, .settings = "a=b"};
       entry.card.contact.addresses = {address};
+      entry.ready_for = {1, transport::Reach::kNetwork};
       entries += seed_of(make_record(entry.write()).bytes());
       roll.enter(entry.write().bytes());
     }
@@ -78,6 +80,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::span<const std::byte> input = accl::fuzz::bytes_of(data, size);
   attempt([&] { read_id(input); });
   attempt([&] { read_roster(input, 2); });
+  attempt([&] { read_terms(input); });
   hold_meeting(input);
   return 0;
 }

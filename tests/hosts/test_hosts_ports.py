@@ -75,7 +75,7 @@ def test_strangers_are_dropped_and_keep_no_rank_out(ranks_on, new_network):
     ranks = ranks_on(network, [0, 1])
     ranks.start(use_world, on=[0])
     deadline = time.monotonic() + PROMPTLY
-    while len(ports := network.ports(0)) < 2:  # The rank's own, and the rendezvous server's.
+    while not (ports := network.ports(0)):  # The rendezvous server's.
         assert time.monotonic() < deadline
     ranks.run(pester, ports, on=[1])
     # Well within the time that a silent caller is given, so none was waited for.
@@ -84,4 +84,7 @@ def test_strangers_are_dropped_and_keep_no_rank_out(ranks_on, new_network):
     assert outcome.ok, outcome
     assert len(network.sockets(0, "established")) < 200
     ranks.run(hang_up, on=[1])
+    ranks.run(pester, network.ports(0), on=[1])  # The rank's own.
     ranks.run(use_world)
+    assert len(network.sockets(0, "established")) < 200
+    ranks.run(hang_up, on=[1])

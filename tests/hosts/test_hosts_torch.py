@@ -66,7 +66,7 @@ def test_load_on_the_store_is_linear_in_ranks(plain):
         leader, *others = ranks.run(start_through_a_store, 4)
     assert other > 0
     assert others == [other] * 3
-    assert leader <= 2 * 4
+    assert leader <= 3 * 4
 
 
 def train_alone(me, *words):

@@ -37,6 +37,28 @@ TEST_CASE("a killed peer is a remote error that names it, for sends and receives
   }
 }
 
+TEST_CASE("a small send to a peer that has just died is not reported as done") {
+  Nccl nccl;
+  PeerProcess peer;
+  const Nccl::Connection lane = peer.join(nccl);
+  Bytes data(100);
+  peer.signal(SIGKILL);
+  // The first may leave before the connection is known to be broken.
+  CHECK(fails(Result::kRemoteError, name_of(peer), [&] {
+    for (int sends = 0; sends < 3; ++sends) nccl.wait(nccl.send(lane.sender, data));
+  }));
+}
+
+TEST_CASE("a peer that never connects is a remote error at the timeout") {
+  std::this_thread::sleep_for(milliseconds(300));  // For stations with other timeouts to end.
+  const Setting timeout("ACCL_TIMEOUT", "0.3");
+  Nccl nccl;
+  Handle handle{};
+  void* listener = nccl.listen(handle);
+  CHECK(fails(Result::kRemoteError, "has not connected",
+              [&] { poll_until([&] { return nccl.accept(listener) != nullptr; }); }));
+}
+
 TEST_CASE("connecting to a dead peer is a remote error that says what was tried") {
   Nccl nccl;
   PeerProcess peer;

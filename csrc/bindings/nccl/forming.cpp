@@ -8,6 +8,7 @@
 
 #include "accl/info.h"
 #include "accl/nccl_extensions.h"
+#include "accl/rendezvous.h"
 #include "group.h"
 #include "handles.h"
 
@@ -34,6 +35,14 @@ int usable_gpus() {
 }
 
 Traits default_traits() { return {.device = usable_gpus() == 0 ? kHostMemory : gpu::current()}; }
+
+UniqueId id_from_setting(const std::string& address) {
+  try {
+    return id_at(address);
+  } catch (const Error& error) {
+    throw error.reworded(std::string("NCCL_COMM_ID: ") + error.what());
+  }
+}
 
 void check_size(int size) {
   if (size < 1) refuse("a communicator needs at least one rank, not ", size);
@@ -123,7 +132,8 @@ std::vector<int> sorted_exclusions(const int* list, int count, const Communicato
 Result ncclGetUniqueId(Id* id) {
   return guarded(__func__, [&] {
     non_null(id, "the place for the id");
-    id->bytes = UniqueId::create().bytes;
+    const std::string address = setting("NCCL_COMM_ID");
+    id->bytes = (address.empty() ? UniqueId::create() : id_from_setting(address)).bytes;
   });
 }
 
@@ -169,7 +179,7 @@ Result ncclCommInitAll(Handle* comms, int size, const int* devices) {
       }
       chosen.push_back(device);
     }
-    const UniqueId id = UniqueId::create();
+    const UniqueId id = create_local_id();
     std::vector<Chore> chores;
     for (int rank = 0; rank < size; ++rank) {
       chores.push_back(joining({chosen[rank]}, Home::claim(chosen[rank]), id, rank, size));

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "accl/communicator.h"
+
 namespace accl::python {
 
 class Group;
@@ -13,11 +15,14 @@ inline pybind11::object lenient_text(const std::string& bytes) {
   return pybind11::bytes(bytes).attr("decode")("utf-8", "backslashreplace");
 }
 
+UniqueId read_id(pybind11::handle bytes);
+
 void bind_calls(pybind11::class_<Group>& type);
 void bind_dlpack(pybind11::module_& module);
 void bind_explain(pybind11::module_& module);
 void bind_diagnosis(pybind11::module_& module);
 void bind_monitor(pybind11::module_& module);
+void bind_rendezvous(pybind11::module_& module);
 void bind_tuning(pybind11::module_& module);
 
 }  // namespace accl::python

@@ -2,9 +2,6 @@
 
 #include <pybind11/pybind11.h>
 
-#include <algorithm>
-#include <span>
-
 #include "arguments.h"
 #include "bind.h"
 #include "gil.h"
@@ -32,11 +29,8 @@ py::dict describe_host() {
       "no_network"_a = lenient_text(info.no_network));
 }
 
-py::list find_peers(const std::string& id_bytes, int rank, int size, int device,
-                    py::handle timeout) {
-  UniqueId id;
-  if (id_bytes.size() != id.bytes.size()) refuse("this is not a unique id that ACCL made");
-  std::ranges::copy(std::as_bytes(std::span(id_bytes)), id.bytes.begin());
+py::list find_peers(py::handle id_bytes, int rank, int size, int device, py::handle timeout) {
+  const UniqueId id = read_id(id_bytes);
   Config config{.name = "peer access", .interrupt = interrupt_on_any_signal};
   config.timeout = read_timeout(timeout).value_or(config.timeout);
   std::vector<int> linked;

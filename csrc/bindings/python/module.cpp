@@ -2,7 +2,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <memory>
 
 #include "accl/info.h"
@@ -28,10 +27,6 @@ void translate_error(std::exception_ptr thrown) {
   }
 }
 
-py::bytes to_bytes(const UniqueId& id) {
-  return {reinterpret_cast<const char*>(id.bytes.data()), id.bytes.size()};
-}
-
 Config make_config(py::handle name, py::handle timeout, bool holds_streams,
                    const std::string& machine) {
   if (!py::isinstance<py::str>(name)) refuse("name must be a string");
@@ -45,11 +40,7 @@ Config make_config(py::handle name, py::handle timeout, bool holds_streams,
 
 Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle name,
             py::handle timeout, bool holds_streams, const std::string& machine) {
-  UniqueId id;
-  if (!py::isinstance<py::bytes>(id_bytes) || py::len(id_bytes) != id.bytes.size()) {
-    refuse("the id must be the bytes that accl.unique_id() returned");
-  }
-  std::memcpy(id.bytes.data(), PyBytes_AsString(id_bytes.ptr()), id.bytes.size());
+  const UniqueId id = read_id(id_bytes);
   Config config = make_config(name, timeout, holds_streams, machine);
   const auto joining = std::make_shared<bool>();  // The core keeps its Config for longer.
   config.interrupt = [joining = std::weak_ptr(joining)] {
@@ -117,10 +108,6 @@ void bind_group(py::module_& module) {
 
   py::class_<Joined>(module, "Joined").def_property_readonly("parent_ranks", parent_ranks);
   module.def("join", join);
-  module.def("create_id", [] { return to_bytes(UniqueId::create()); });
-  module.def("derive_id", [](const std::string& job, const std::string& host, std::uint16_t port) {
-    return to_bytes(UniqueId::derive(job, host, port));
-  });
 
   py::class_<Group> group(module, "Group");
   group
@@ -222,6 +209,7 @@ PYBIND11_MODULE(_core, module) {
   bind_dlpack(module);
   bind_explain(module);
   bind_diagnosis(module);
+  bind_rendezvous(module);
   bind_monitor(module);
   bind_tuning(module);
   module.def("check_ctrl_c", check_ctrl_c);  // For the torch adapter.

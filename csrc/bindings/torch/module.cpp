@@ -19,11 +19,6 @@ namespace {
 
 using std::chrono::milliseconds;
 
-py::bytes create_id() {
-  const UniqueId id = with_torch_errors(UniqueId::create);
-  return {reinterpret_cast<const char*>(id.bytes.data()), id.bytes.size()};
-}
-
 UniqueId parse_id(const std::string& bytes) {
   UniqueId id;
   if (bytes.size() != id.bytes.size()) throw_backend_error("the store held a damaged group id");
@@ -121,7 +116,6 @@ void define_module(py::module_& module) {
       // needs them to take part. Here the members meet through the store, without them.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 
-  module.def("create_id", create_id);
   module.def("join", join, py::arg("id"), py::arg("rank"), py::arg("size"),
              py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
              py::arg("like_gloo"));

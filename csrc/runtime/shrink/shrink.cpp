@@ -102,7 +102,10 @@ class Shrink {
     if (!motion_.exact || group_.failed()) call_off(group_);
     // A frozen neighbour may yet write to the staging memory of a failed group's CUDA calls.
     const bool in_doubt = group_.failed() && group_.arena(group_.rank()).gpu() != 0;
-    const auto endpoint = Endpoint::of_this_thread(in_doubt ? &group_.endpoint() : nullptr);
+    const auto endpoint = Endpoint::of_this_thread(in_doubt ? &group_.endpoint() : nullptr,
+                                                   group_.endpoint().is_for_gloo());
+    if (group_.topology().host_count() > 1)
+      endpoint->listen(group_.card(group_.rank()).contact.reach());
     Config config = options.config.value_or(group_.config());
     if (!options.config) config.name += "/shrunk";
     const Election::Rules rules{motion_, options.min_size, bounded(options.patience),
@@ -138,6 +141,9 @@ class Shrink {
     drive([&] { group_.postbox().on_tick = watch_over(*child, decision.members); });
     std::vector<Card> cards = decision.cards;
     cards.front().profile = group_.card(0).profile;
+    // Only start-up can find out who shares a host.
+    for (std::size_t place = 0; place < cards.size(); ++place)
+      cards[place].host = group_.card(decision.members[place]).host;
     try {
       child->form(static_cast<int>(rank), std::move(cards), parent_.seat());
       child->run({.signature = {.collective = Collective::kBarrier}}, {.timeout = forming_time_});

@@ -3,11 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <charconv>
 #include <cstring>
 #include <ranges>
 #include <thread>
 
+#include "accl/rendezvous.h"
+#include "base/host.h"
 #include "base/settings.h"
+#include "runtime/startup/server.h"
 #include "transport/local_socket.h"
 
 namespace accl {
@@ -18,8 +23,12 @@ using std::chrono::milliseconds;
 
 constexpr std::uint32_t kIdMagic = 0x4c434341;
 // What an id has left for addresses. An IPv4 one takes 5 bytes, and an IPv6 one 17.
-constexpr std::size_t kIdAddressBytes = 96;
+constexpr std::size_t kIdAddressBytes = 95;
 constexpr std::size_t kMostHostBytes = 96;
+// The bits of an id's second field.
+constexpr std::uint8_t kDerivedBit = 1;
+constexpr std::uint8_t kReusableBit = 2;
+constexpr std::uint8_t kGlooBit = 4;
 constexpr auto kTurn = milliseconds(20);
 // Another job that starts at the same time may be holding the meeting port.
 constexpr auto kPortPatience = milliseconds(10000);
@@ -38,16 +47,80 @@ std::vector<transport::Address> those_that_fit(const auto& addresses) {
   return fitting;
 }
 
-Fd listen_for_meeting(std::uint16_t port, const Config& config) {
+// The ranks were told to call the invitation's host, so its address counts as one to use.
+std::vector<transport::Address> addresses_to_meet_at(const Invitation& invitation) {
+  if (invitation.host.empty()) return invitation.addresses;
+  const transport::InterfaceFilter filter;
+  const std::vector<transport::Interface> allowed = filter.expected();
+  if (!filter.is_set() && !invitation.reusable && !allowed.empty()) return filter.to_bind(allowed);
+
+  std::vector<transport::Address> addresses;
+  if (!invitation.reusable) addresses = filter.to_bind(allowed);
+  const auto is_loopback = std::mem_fn(&transport::Address::is_loopback);
+  if (!addresses.empty() && std::ranges::all_of(addresses, is_loopback)) return addresses;
+
+  const std::vector<transport::Interface> own = transport::working_interfaces();
+  bool is_found = false;
+  for (const transport::Address& address : transport::resolve(invitation.host)) {
+    // A host's name often stands for 127.0.1.1 there, and for its real address elsewhere.
+    const bool is_meant = invitation.host == "localhost" || invitation.host == address.text();
+    const auto has_it = [&](const transport::Interface& one) {
+      return one.address.same_host_as(address);
+    };
+    if (address.is_loopback() ? !is_meant : std::ranges::none_of(own, has_it)) continue;
+    addresses.push_back(address);
+    is_found = true;
+  }
+  // Or else, as behind NAT, there is no telling at which address the calls will arrive.
+  return is_found ? addresses : std::vector{transport::wildcard_for(own)};
+}
+
+// If its name is taken, there are two ranks 0, and the first will say so.
+void open_derived(const Invitation& invitation, const Config& config) {
+  const std::vector<transport::Address> addresses =
+      invitation.port == 0 ? std::vector<transport::Address>() : addresses_to_meet_at(invitation);
   const Clock::time_point deadline = Clock::now() + std::min(config.timeout, kPortPatience);
-  for (;;) {
-    if (Fd fd = listen_on_tcp(transport::usable_interfaces(), port).fd) return fd;
+  while (!server::open_at(invitation, addresses)) {
     if (Clock::now() > deadline) {
-      fail(ErrorCode::kSystem, "TCP port ", port, ", where the ranks are to meet, is in use; ",
-           "change MASTER_PORT, or ACCL_PORT_RANGE if that is set");
+      fail(ErrorCode::kSystem, "TCP port ", invitation.port,
+           ", where the ranks are to meet, is in use; change ",
+           invitation.reusable ? "NCCL_COMM_ID" : "MASTER_PORT, or ACCL_PORT_RANGE if that is set");
     }
     std::this_thread::sleep_for(kTurn);
     if (config.interrupt) config.interrupt();
+  }
+}
+
+// Two machines that were restored from one snapshot agree in every name and number. So each rank
+// opens a Unix socket, and then calls the others': of two that share a host, the later finds the
+// earlier. Returns the socket, which must stay open until all have come.
+Fd find_nearby(const Invitation& invitation, Entry& entry) {
+  const auto name_of = [&](std::uint32_t rank) {
+    return hash_of(invitation.group_id(), geteuid(), rank);
+  };
+  Fd own = listen_locally(name_of(entry.rank), transport::Framing::kPackets);
+  for (std::uint32_t rank = 0; rank < entry.size; ++rank) {
+    if (rank != entry.rank &&
+        (connect_locally(name_of(rank), transport::Framing::kPackets) || errno == EAGAIN)) {
+      entry.nearby.push_back(static_cast<int>(rank));
+    }
+  }
+  entry.network = hash_of(entry.card.machine, network_namespace());
+  return own;
+}
+
+Entry start_entry(int rank, int size, const Card& card, const Config& config) {
+  return {.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
+          .rank = static_cast<std::uint32_t>(rank),
+          .size = static_cast<std::uint32_t>(std::clamp(size, 1, kMostRanks)),
+          .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
+          .card = card};
+}
+
+void check_host(std::string_view host) {
+  if (host.size() > kMostHostBytes) {
+    fail(ErrorCode::kInvalidArgument, "the host name \"", host, "\" is longer than the limit of ",
+         kMostHostBytes, " bytes; give its address instead");
   }
 }
 
@@ -58,11 +131,18 @@ Invitation Invitation::read(const UniqueId& id) {
   if (reader.get<std::uint32_t>() != kIdMagic) {
     fail(ErrorCode::kInvalidArgument, "this is not a unique id that ACCL made");
   }
+  const auto bits = reader.get<std::uint8_t>();
   Invitation invitation{.token = reader.get<Token>(),
-                        .derived = reader.get<std::uint8_t>() != 0,
-                        .port = reader.get<std::uint16_t>(),
-                        .host = reader.get_text()};
-  invitation.addresses.resize(reader.get_below(kIdAddressBytes));
+                        .derived = (bits & kDerivedBit) != 0,
+                        .reusable = (bits & kReusableBit) != 0,
+                        .for_gloo = (bits & kGlooBit) != 0,
+                        .port = reader.get<std::uint16_t>()};
+  if (invitation.derived) {
+    invitation.host = reader.get_text();
+  } else {
+    invitation.server = reader.get<std::uint64_t>();
+  }
+  invitation.addresses.resize(reader.get<std::uint8_t>());
   for (transport::Address& address : invitation.addresses) {
     const bool is_v4 = reader.get<std::uint8_t>() != 0;
     if (is_v4) address.bytes[10] = address.bytes[11] = 0xff;
@@ -88,8 +168,15 @@ Invitation Invitation::to_meet_at(const Card& card, std::uint64_t occasion, bool
 
 UniqueId Invitation::write() const {
   WireWriter writer;
-  writer.put(kIdMagic).put(token).put(static_cast<std::uint8_t>(derived)).put(port).put_text(host);
-  writer.put(static_cast<std::uint32_t>(addresses.size()));
+  const int bits =
+      (derived ? kDerivedBit : 0) | (reusable ? kReusableBit : 0) | (for_gloo ? kGlooBit : 0);
+  writer.put(kIdMagic).put(static_cast<std::uint8_t>(bits)).put(token).put(port);
+  if (derived) {
+    writer.put_text(host);
+  } else {
+    writer.put(server);
+  }
+  writer.put(static_cast<std::uint8_t>(addresses.size()));
   for (const transport::Address& address : addresses) {
     writer.put(static_cast<std::uint8_t>(address.is_v4()))
         .append(bytes_of(address.bytes).last(packed_size(address)));
@@ -102,7 +189,9 @@ UniqueId Invitation::write() const {
 
 // Names that others can see hold too few bits to give the token away.
 std::uint64_t Invitation::group_id() const { return hash_of(token.words[0], token.words[1]); }
-std::uint64_t Invitation::socket_name() const { return hash_of(group_id(), getuid()); }
+std::uint64_t Invitation::socket_name() const {
+  return derived ? hash_of(group_id(), geteuid()) : server;
+}
 
 bool RecordReader::read(transport::Socket& socket) {
   constexpr std::size_t kPrefix = sizeof(std::uint32_t);
@@ -124,23 +213,14 @@ WireWriter make_record(const WireWriter& body) {
 }
 
 std::vector<Card> meet(const Invitation& invitation, int rank, int size, const Card& card,
-                       const Config& config) {
+                       const Config& config, const Prepare& prepare) {
   try {
-    // If the name is taken, there are two ranks 0, and the first will say so.
-    if (Fd local = invitation.derived && rank == 0
-                       ? listen_locally(invitation.socket_name(), transport::Framing::kStream)
-                       : Fd()) {
-      open_meeting(invitation.token, std::move(local),
-                   invitation.port == 0 ? Fd() : listen_for_meeting(invitation.port, config));
-    }
-    return visit(invitation,
-                 {.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
-                  .rank = static_cast<std::uint32_t>(rank),
-                  .size = static_cast<std::uint32_t>(size),
-                  .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
-                  .settings = shared_settings(),
-                  .card = card},
-                 config);
+    Entry entry = start_entry(rank, size, card, config);
+    entry.ready_for = {invitation.reusable ? 0 : invitation.group_id(), card.contact.reach()};
+    entry.settings = shared_settings();
+    const Fd presence = find_nearby(invitation, entry);
+    if (invitation.derived && rank == 0) open_derived(invitation, config);
+    return visit(invitation, std::move(entry), config, prepare);
   } catch (const Error& error) {
     throw error.reworded(concat("start-up in group \"", config.name, "\": ", error.what()));
   }
@@ -148,33 +228,81 @@ std::vector<Card> meet(const Invitation& invitation, int rank, int size, const C
 
 }  // namespace runtime
 
-UniqueId UniqueId::create() {
-  check_settings();
-  runtime::Invitation invitation{.token = Token::random()};
-  Fd local = listen_locally(invitation.socket_name(), transport::Framing::kStream);
-  require(static_cast<bool>(local), "a random socket name is free");
-  const std::vector<transport::Interface> interfaces = transport::usable_interfaces();
-  transport::TcpListener tcp;
-  if (!interfaces.empty()) {
-    // Taking another port of the range could push a rank onto the one that is kept for meetings.
-    const auto range = port_range_setting("ACCL_PORT_RANGE");
-    if (range) tcp = transport::listen_on_tcp(interfaces, range->first);
-    if (!tcp.fd) tcp = transport::listen_on_tcp(interfaces, 0);
+void decline(const UniqueId& id, int rank, int size, const Error& error, const Config& config) {
+  release_reserved_descriptors();
+  try {
+    const runtime::Invitation invitation = runtime::Invitation::read(id);
+    const Config brief{.timeout = std::min(config.timeout, runtime::kDeclineTime),
+                       .interrupt = config.interrupt};
+    runtime::Entry entry = runtime::start_entry(
+        rank, size, {.host_name = host_name(), .pid = static_cast<std::uint32_t>(getpid())}, brief);
+    entry.failure = error;
+    if (invitation.derived && rank == 0) runtime::open_derived(invitation, brief);
+    runtime::visit(invitation, std::move(entry), brief, {});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the answer is always an error.
   }
-  invitation.port = tcp.port;
-  invitation.addresses =
-      runtime::those_that_fit(std::views::transform(interfaces, &transport::Interface::address));
-  runtime::open_meeting(invitation.token, std::move(local), std::move(tcp.fd));
+}
+
+UniqueId create_local_id(bool for_gloo) {
+  runtime::Invitation invitation{.token = Token::random(), .for_gloo = for_gloo};
+  invitation.server = runtime::server::open(invitation.token);
   return invitation.write();
 }
 
-UniqueId UniqueId::derive(std::string_view job, std::string_view host, std::uint16_t port) {
-  if (host.size() > runtime::kMostHostBytes) {
-    fail(ErrorCode::kInvalidArgument, "the host name \"", host, "\" is longer than the limit of ",
-         runtime::kMostHostBytes, " bytes; give its address instead");
+UniqueId open_to_network(const UniqueId& local) {
+  runtime::Invitation invitation = runtime::Invitation::read(local);
+  const transport::InterfaceFilter filter(invitation.for_gloo);
+  // A link that is down now may be up by the time that the others call.
+  const std::vector<transport::Interface> interfaces = filter.expected();
+  if (interfaces.empty()) {
+    if (!filter.is_set()) return local;
+    fail(ErrorCode::kSystem, "this host ", filter.describe_lack());
   }
+  const std::vector<transport::Address> bound = filter.to_bind(interfaces);
+  invitation.port = runtime::server::add_port(invitation.token, bound);
+  invitation.addresses = filter.is_set() ? runtime::those_that_fit(bound)
+                                         : runtime::those_that_fit(std::views::transform(
+                                               interfaces, &transport::Interface::address));
+  return invitation.write();
+}
+
+UniqueId id_at(std::string_view address) {
+  const std::size_t colon = address.rfind(':');
+  std::string_view host = address.substr(0, colon);
+  const std::string_view digits = colon == std::string_view::npos ? "" : address.substr(colon + 1);
+  const bool is_bracketed = host.starts_with('[') && host.ends_with(']');
+  if (is_bracketed) host = host.substr(1, host.size() - 2);
+  std::uint16_t port = 0;
+  const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), port).ptr;
+  if (host.empty() || port == 0 || end != digits.data() + digits.size() ||
+      (!is_bracketed && host.find(':') != std::string_view::npos)) {
+    fail(ErrorCode::kInvalidArgument, "\"", address, "\" is not HOST:PORT or [IPV6]:PORT");
+  }
+  runtime::check_host(host);
+  return runtime::Invitation{.token = {{hash_text(address, 3), hash_text(address, 4)}},
+                             .derived = true,
+                             .reusable = true,
+                             .port = port,
+                             .host = std::string(host)}
+      .write();
+}
+
+// Other settings are checked when the rank joins, so that its peers hear of a bad one.
+UniqueId UniqueId::create() {
+  const UniqueId local = create_local_id();
+  try {
+    return open_to_network(local);
+  } catch (const Error&) {
+    runtime::server::cancel(runtime::Invitation::read(local).token);
+    throw;
+  }
+}
+
+UniqueId UniqueId::derive(std::string_view job, std::string_view host, std::uint16_t port) {
+  runtime::check_host(host);
   if (!host.empty() && port == 0) fail(ErrorCode::kInvalidArgument, "a host needs a port, not 0");
-  if (const auto range = port_range_setting("ACCL_PORT_RANGE")) port = range->first;
+  const auto range = host.empty() ? std::nullopt : port_range_setting("ACCL_PORT_RANGE");
+  if (range) port = range->first;
   return runtime::Invitation{.token = {{hash_text(job, 1), hash_text(job, 2)}},
                              .derived = true,
                              .port = host.empty() ? std::uint16_t{0} : port,

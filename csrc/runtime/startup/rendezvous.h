@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,12 +17,18 @@ namespace accl::runtime {
 // Beyond this, a group's small slots cannot hold an element for every rank.
 inline constexpr int kMostRanks = 4096;
 
+// How long a rank that cannot start waits for the others, to tell them why.
+inline constexpr std::chrono::milliseconds kDeclineTime{10000};
+
 // A UniqueId, decoded.
 struct Invitation {
   Token token;
   bool derived = false;
-  std::uint16_t port = 0;  // Zero if the meeting point can be reached on its own machine only.
-  std::string host;        // For a derived id.
+  bool reusable = false;  // A derived one whose groups get their ids at the meeting point.
+  bool for_gloo = false;
+  std::uint16_t port = 0;    // Zero if the meeting point can be reached on its own machine only.
+  std::string host;          // For a derived id.
+  std::uint64_t server = 0;  // For any other: names the Unix socket of the process that made it.
   std::vector<transport::Address> addresses;
 
   static Invitation read(const UniqueId& id);
@@ -32,6 +40,16 @@ struct Invitation {
   std::uint64_t socket_name() const;
 };
 
+// What a rank must be ready for before any other learns of it. Only the meeting point can tell,
+// once all have come, so no rank listens on a network that its group does not need.
+struct Terms {
+  std::uint64_t group = 0;  // Zero asks the meeting point to choose.
+  transport::Reach reach = transport::Reach::kNone;
+
+  static Terms read(WireReader& reader);
+  void write(WireWriter& writer) const;
+};
+
 // What a rank tells the meeting point. Every version starts it with the version.
 struct Entry {
   std::string version;
@@ -40,9 +58,16 @@ struct Entry {
   std::uint64_t timeout_ms = 0;
   std::string settings;
   Card card;
+  Terms ready_for;
+  std::uint64_t network = 0;     // Equal for ranks in one network namespace, and in its clones.
+  std::vector<int> nearby;       // Ranks whose Unix sockets it has reached.
+  std::optional<Error> failure;  // Why it cannot start.
 
   WireWriter write() const;
 };
+
+// Gets a rank ready for the terms, and returns its card.
+using Prepare = std::function<Card(const Terms&)>;
 
 // Reads one length-prefixed record from a stream, a little at a time.
 class RecordReader {
@@ -63,13 +88,11 @@ class RecordReader {
 
 WireWriter make_record(const WireWriter& body);
 
-// Serves the meeting on a thread of its own, which ends with it. `tcp` may be empty.
-void open_meeting(const Token& token, Fd local, Fd tcp);
-
-// Hands in the entry, and returns all ranks' cards.
-std::vector<Card> visit(const Invitation& invitation, const Entry& entry, const Config& config);
+// Hands in the entry, and again if the meeting point sets terms. Returns all ranks' cards.
+std::vector<Card> visit(const Invitation& invitation, Entry entry, const Config& config,
+                        const Prepare& prepare);
 // The same, but rank 0 of a derived invitation first opens the meeting.
 std::vector<Card> meet(const Invitation& invitation, int rank, int size, const Card& card,
-                       const Config& config);
+                       const Config& config, const Prepare& prepare);
 
 }  // namespace accl::runtime

@@ -24,14 +24,23 @@ class Visit {
   Visit(const Invitation& invitation, const Config& config)
       : invitation_(invitation), config_(config), deadline_(Clock::now() + config.timeout) {}
 
-  std::vector<Card> make(const Entry& entry) {
-    const WireWriter record = make_record(entry.write());
-    for (;;) {
-      RecordReader answer(kMostRosterBytes);
-      const std::unique_ptr<transport::Socket> socket = call();
+  std::vector<Card> make(Entry entry, const Prepare& prepare) {
+    for (std::unique_ptr<transport::Socket> socket;;) {
+      if (!socket) socket = call();
       if (!std::exchange(has_come_, true)) deadline_ += kVerdictTime;
-      if (exchange(*socket, record.bytes(), answer))
-        return read_roster(answer.record(), entry.size);
+      RecordReader answer(kMostRosterBytes);
+      if (!exchange(*socket, make_record(entry.write()).bytes(), answer)) {
+        socket.reset();
+        continue;
+      }
+      const std::optional<Terms> terms = entry.failure ? std::nullopt : read_terms(answer.record());
+      if (!terms) return read_roster(answer.record(), entry.size);
+      try {
+        entry.card = prepare(*terms);
+        entry.ready_for = *terms;
+      } catch (const Error& error) {
+        entry.failure = error;
+      }
     }
   }
 
@@ -70,14 +79,17 @@ class Visit {
     } else {
       const std::vector<transport::Address> addresses =
           invitation_.host.empty() ? invitation_.addresses : transport::resolve(invitation_.host);
-      dialer.emplace(poller_, transport::plan_routes(transport::usable_interfaces(), addresses),
+      dialer.emplace(poller_,
+                     transport::plan_routes(
+                         transport::InterfaceFilter(invitation_.for_gloo).usable(), addresses),
                      invitation_.port, hello_);
     }
     for (;; pause()) {
       try {
         if (auto socket = dialer->progress()) return socket;
         // A route that swallows packets must not keep us from trying again one that was too early.
-        if ((invitation_.derived || has_come_) && dialer->silence() > kRedialAfter) {
+        if ((invitation_.derived || has_come_ || dialer->refused()) &&
+            dialer->silence() > kRedialAfter) {
           fail(ErrorCode::kPeerLost, dialer->report());
         }
         if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
@@ -95,6 +107,7 @@ class Visit {
       try {
         return dial();
       } catch (const Error& error) {
+        if (is_lack_of_descriptors(error)) throw;
         const Clock::time_point now = Clock::now();
         if (!give_up || may_be_early || (has_come_ && !was_refused_)) give_up = now + kRetryTime;
         if (error.code() != ErrorCode::kTimeout && now < std::min(*give_up, deadline_)) continue;
@@ -122,8 +135,9 @@ class Visit {
 
 }  // namespace
 
-std::vector<Card> visit(const Invitation& invitation, const Entry& entry, const Config& config) {
-  return Visit(invitation, config).make(entry);
+std::vector<Card> visit(const Invitation& invitation, Entry entry, const Config& config,
+                        const Prepare& prepare) {
+  return Visit(invitation, config).make(std::move(entry), prepare);
 }
 
 }  // namespace accl::runtime

@@ -159,13 +159,14 @@ bool RdmaLink::progress(LinkListener& listener) {
   if (flows_) moved |= exchange();
   if (moved && flows_) return true;
 
-  const bool is_broken = !refusal_.empty() || (flows_ && flows_->notes.connection().failed());
-  if (tcp_loss_.empty() && !(is_broken && for_last_words_.has_lasted(kLastWordsTime))) return moved;
+  const bool has_broken = !refusal_.empty() || (flows_ && flows_->notes.connection().failed());
+  if (tcp_loss_.empty() && !(has_broken && for_last_words_.has_lasted(kLastWordsTime)))
+    return moved;
   if (!refusal_.empty()) {
     fail(ErrorCode::kPeerLost, "cannot be reached over RDMA (", refusal_,
          "), and ACCL_TRANSPORT=rdma forbids TCP");
   }
-  if (!is_broken) fail(ErrorCode::kPeerLost, tcp_loss_);
+  if (!has_broken) fail(ErrorCode::kPeerLost, tcp_loss_);
   fail(ErrorCode::kPeerLost, "has died or lost its RDMA connection (",
        flows_->notes.connection().failure(),
        "); if it is running, see dmesg at both ends, or avoid the device with NCCL_IB_HCA");
@@ -190,6 +191,12 @@ bool RdmaLink::flushed() const {
   if (!tcp_loss_.empty()) return true;
   return tcp_->flushed() && (held_notes_.empty() || !refusal_.empty()) &&
          (!flows_ || flows_->notes.flushed() || flows_->notes.connection().failed());
+}
+
+// RDMA goes on while the TCP connection beside it is replaced.
+bool RdmaLink::is_broken() const {
+  return !tcp_loss_.empty() || !refusal_.empty() ||
+         (flows_ ? flows_->notes.connection().failed() : tcp_->is_broken());
 }
 
 bool RdmaLink::delivered() const {

@@ -30,6 +30,7 @@ class RdmaLink final : public Link, private LinkListener {
   bool progress(LinkListener& listener) override;
   Attention attention() const override;
   bool flushed() const override;
+  bool is_broken() const override;
   bool delivered() const override;
   std::string obstacle() const override { return tcp_->obstacle(); }
   bool reaches_gpu() const override;
