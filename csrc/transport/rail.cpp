@@ -1,6 +1,7 @@
 #include "transport/rail.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <ranges>
 #include <tuple>
 
@@ -9,7 +10,10 @@ namespace {
 
 constexpr std::size_t kMostParallelRails = 4;
 
+bool are_known_to_differ(int one, int other) { return one >= 0 && other >= 0 && one != other; }
+
 bool may_connect(const Rail& own, const Rail& theirs) {
+  if (are_known_to_differ(own.cabling.plane, theirs.cabling.plane)) return false;
   if (own.fabric != theirs.fabric || !own.fault.empty() || !theirs.fault.empty()) return false;
   return own.address.is_v4() == theirs.address.is_v4();
 }
@@ -17,7 +21,8 @@ bool may_connect(const Rail& own, const Rail& theirs) {
 // Lower is better.
 int distance(const Rail& own, const Rail& theirs) {
   return (own.preferred ? 0 : 2) + (theirs.preferred ? 0 : 2) +
-         (own.shares_subnet_with(theirs) ? 0 : 1);
+         (own.shares_subnet_with(theirs) ? 0 : 1) +
+         (are_known_to_differ(own.cabling.rail, theirs.cabling.rail) ? 8 : 0);
 }
 
 }  // namespace
@@ -30,6 +35,7 @@ Rail Rail::read(WireReader& reader) {
           .fault = reader.get_text(),
           .address = reader.get<Address>(),
           .cm_port = reader.get<std::uint16_t>(),
+          .cabling = reader.get<Cabling>(),
           .gid = reader.get<decltype(gid)>(),
           .lid = reader.get<std::uint16_t>(),
           .mtu = reader.get<std::uint8_t>()};
@@ -38,7 +44,7 @@ Rail Rail::read(WireReader& reader) {
 void Rail::write(WireWriter& writer) const {
   writer.put_text(device).put(port).put(static_cast<std::uint32_t>(fabric));
   writer.put(static_cast<std::uint8_t>(preferred)).put_text(fault).put(address).put(cm_port);
-  writer.put(gid).put(lid).put(mtu);
+  writer.put(cabling).put(gid).put(lid).put(mtu);
 }
 
 std::string Rail::name() const { return concat(device, ":", int{port}); }
@@ -53,18 +59,25 @@ bool Rail::shares_subnet_with(const Rail& other) const {
   return std::ranges::equal(std::span(gid).first(8), std::span(other.gid).first(8));
 }
 
-bool matches_hca(std::string_view filter, std::string_view device, int port) {
-  const std::size_t marks = std::min(filter.find_first_not_of("^="), filter.size());
-  // The names that apply to this port, as a filter of interfaces.
-  std::string names(filter.substr(0, marks));
-  for (const auto piece : std::views::split(filter.substr(marks), ',')) {
-    std::string_view word(piece.begin(), piece.end());
-    while (word.ends_with(' ')) word.remove_suffix(1);
-    const std::size_t colon = word.find(':');
-    if (colon != std::string_view::npos && word.substr(colon + 1) != std::to_string(port)) continue;
-    names += concat(word.substr(0, colon), ",");
+std::optional<Cabling> matches_hca(std::string_view filter, std::string_view device, int port) {
+  const bool excludes = filter.starts_with('^');
+  if (excludes) filter.remove_prefix(1);
+  const std::string mark = filter.starts_with('=') ? "=" : "";
+  filter.remove_prefix(mark.size());
+  for (const auto entry : std::views::split(filter, ',')) {
+    std::vector<std::string> fields;
+    for (const auto field : std::views::split(entry, ':'))
+      fields.emplace_back(field.begin(), field.end());
+    fields.resize(4);
+    const auto number = [&](std::size_t place) {
+      return static_cast<std::int16_t>(
+          fields[place].empty() ? -1 : std::strtol(fields[place].c_str(), nullptr, 10));
+    };
+    if (!matches_interface(mark + fields[0], device) || (number(1) != -1 && number(1) != port))
+      continue;
+    return excludes ? std::nullopt : std::optional(Cabling{number(2), number(3)});
   }
-  return filter.empty() || matches_interface(names, device);
+  return excludes || filter.empty() ? std::optional(Cabling{}) : std::nullopt;
 }
 
 std::vector<Pairing> plan_pairings(std::span<const Rail> own, std::span<const Rail> theirs) {
@@ -80,7 +93,8 @@ std::vector<Pairing> plan_pairings(std::span<const Rail> own, std::span<const Ra
     const Rail& ours = own[pairing.own];
     const Rail& other = theirs[pairing.theirs];
     const bool both_preferred = ours.preferred && other.preferred;
-    return std::tuple(!both_preferred, !ours.shares_subnet_with(other), ours.name() != other.name(),
+    return std::tuple(!both_preferred, are_known_to_differ(ours.cabling.rail, other.cabling.rail),
+                      !ours.shares_subnet_with(other), ours.name() != other.name(),
                       distance(ours, other), pairing.own, pairing.theirs);
   });
   return pairings;

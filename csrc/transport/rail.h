@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,6 +16,15 @@ namespace accl::transport {
 
 enum class Fabric : std::uint8_t { kInfiniBand, kRoce, kIwarp };
 
+// What NCCL_IB_HCA says of where a port is plugged in, or -1. Ports of one rail share a switch, and
+// ports of different planes cannot reach each other.
+struct Cabling {
+  std::int16_t rail = -1;
+  std::int16_t plane = -1;
+
+  bool operator==(const Cabling&) const = default;
+};
+
 // One port of an RDMA device, as its peers see it.
 struct Rail {
   static constexpr std::size_t kMost = 64;
@@ -26,6 +36,7 @@ struct Rail {
   std::string fault;          // Why it cannot be used just now, as "is down".
   Address address;            // Not on InfiniBand.
   std::uint16_t cm_port = 0;  // Where rdma_cm listens, or zero if it does not.
+  Cabling cabling;
   // For the out-of-band exchange.
   std::array<std::uint8_t, 16> gid{};
   std::uint16_t lid = 0;
@@ -49,8 +60,10 @@ struct Pairing {
   bool operator==(const Pairing&) const = default;
 };
 
-// Applies NCCL_IB_HCA's syntax: that of matches_interface, where each name may end in ":PORT".
-bool matches_hca(std::string_view filter, std::string_view device, int port);
+// Applies NCCL_IB_HCA's syntax: that of matches_interface, where each name may end in
+// ":PORT:RAIL:PLANE", with any of the three empty or left off. Nothing if the port is not to be
+// used.
+std::optional<Cabling> matches_hca(std::string_view filter, std::string_view device, int port);
 
 // Every pairing that may connect, the likeliest to work well first.
 std::vector<Pairing> plan_pairings(std::span<const Rail> own, std::span<const Rail> theirs);

@@ -38,6 +38,22 @@ TEST_CASE("NCCL_IB_HCA takes prefixes, exact names, ports and exclusions") {
   CHECK(!matches_hca(",", "mlx5_1", 1));
 }
 
+TEST_CASE("NCCL_IB_HCA gives ports their rails and planes, which decide who pairs") {
+  CHECK(matches_hca("mlx5_0:1:0:0", "mlx5_0", 1) == Cabling{0, 0});
+  CHECK(matches_hca("=mlx5_0:1:0:0,mlx5_1::3", "mlx5_1", 2) == Cabling{3, -1});
+  CHECK(matches_hca("mlx5_0:1::1", "mlx5_0", 1) == Cabling{-1, 1});
+  CHECK(!matches_hca("mlx5_0:1:0:0", "mlx5_0", 2));
+
+  std::vector<Rail> own = infiniband(2);
+  std::vector<Rail> theirs = infiniband(2);
+  own[0].cabling.rail = theirs[1].cabling.rail = 0;
+  own[1].cabling.rail = theirs[0].cabling.rail = 1;
+  CHECK(in_use(own, theirs) == Pairings{{0, 1}, {1, 0}});
+  own[0].cabling.plane = own[1].cabling.plane = theirs[0].cabling.plane = 0;
+  theirs[1].cabling.plane = 1;
+  CHECK(plan_pairings(own, theirs) == Pairings{{1, 0}, {0, 0}});
+}
+
 TEST_CASE("rails pair by subnet, whatever their names") {
   const std::vector own{roce("a", "198.18.0.1"), roce("b", "198.19.0.1")};
   const std::vector theirs{roce("a", "198.19.0.2"), roce("b", "198.18.0.2")};

@@ -199,6 +199,24 @@ TEST_CASE("NCCL_IB_TC and NCCL_IB_TIMEOUT reach the queue pairs" * doctest::skip
   }
 }
 
+TEST_CASE("NCCL_IB_SL, NCCL_IB_PKEY and NCCL_IB_PCI_RELAXED_ORDERING take effect" *
+          doctest::skip(is_iwarp())) {
+  const Setting level("NCCL_IB_SL", "3");
+  for (const char* mode : {"0", "2"}) {
+    const Setting ordering("NCCL_IB_PCI_RELAXED_ORDERING", mode);
+    const WarmPair pair;
+    CHECK(spy().service_level == 3);
+    REQUIRE_FALSE(spy().registered.empty());
+    for (const auto& [region, made] : spy().registered) {
+      const bool is_writable = (made.access & IBV_ACCESS_REMOTE_WRITE) != 0;
+      CHECK(((made.access & IBV_ACCESS_RELAXED_ORDERING) != 0) == (is_writable && *mode == '2'));
+    }
+  }
+  const Setting partition("NCCL_IB_PKEY", "4000");
+  Cluster cluster;
+  CHECK(cluster.add().network.contact().no_rdma.c_str() == Contains("NCCL_IB_PKEY=4000"));
+}
+
 TEST_CASE("data is spread over two NICs, or kept to the preferred one") {
   const std::string second = driver() + "1";
   // The device stays: librdmacm never closes one, so its removal would wait for this process.
@@ -228,6 +246,7 @@ TEST_CASE("data is spread over two NICs, or kept to the preferred one") {
     const Setting nics("NCCL_SOCKET_IFNAME", "net");
     const Setting family("NCCL_SOCKET_FAMILY", "AF_INET");
     transport::TcpTransport tcp(a.poller, 1, {}, {});
+    tcp.listen(transport::Reach::kNetwork);
     const auto first_routes = [&] {
       return concat(tcp.routes_for_stripe(tcp.contact(), 0).front().to.text(), " ",
                     tcp.routes_for_stripe(tcp.contact(), 1).front().to.text());

@@ -102,12 +102,19 @@ void watch_memory(rdma::Verbs& verbs) {
     const std::scoped_lock lock(spy().mutex);
     const bool is_untouchable = std::ranges::count(spy().untouchable, address) != 0;
     if (is_untouchable) mprotect(address, bytes, PROT_READ | PROT_WRITE);
-    ibv_mr* made = real.reg_mr(domain, address, bytes, access);
+    ibv_mr* made = (access & IBV_ACCESS_RELAXED_ORDERING) != 0
+                       ? real.reg_mr_iova2(domain, address, bytes,
+                                           reinterpret_cast<std::uintptr_t>(address), access)
+                       : real.reg_mr(domain, address, bytes, access);
     if (is_untouchable) mprotect(address, bytes, PROT_NONE);
     if (made == nullptr) return made;
     ++spy().counts.registrations;
     spy().registered[made] = {{static_cast<std::byte*>(address), bytes}, access};
     return made;
+  };
+  verbs.reg_mr_iova2 = [](ibv_pd* domain, void* address, std::size_t bytes, std::uint64_t,
+                          unsigned access) {
+    return transport::rdma::verbs().reg_mr(domain, address, bytes, static_cast<int>(access));
   };
   verbs.dereg_mr = [](ibv_mr* old) {
     const std::scoped_lock lock(spy().mutex);
@@ -134,6 +141,7 @@ void watch_verbs(rdma::Verbs& verbs) {
   };
   verbs.modify_qp = [](ibv_qp* pair, ibv_qp_attr* state, int mask) {
     if (spy().calls_wrong_pair && (mask & IBV_QP_DEST_QPN) != 0) state->dest_qp_num += 5000;
+    if ((mask & IBV_QP_AV) != 0) spy().service_level = state->ah_attr.sl;
     return real.modify_qp(pair, state, mask);
   };
   verbs.destroy_qp = [](ibv_qp* pair) {

@@ -46,6 +46,7 @@ struct Spy {
   std::map<ibv_mr*, Registration> registered;
   std::vector<ibv_qp*> pairs;  // The oldest first.
   std::vector<std::string> beyond_erdma;
+  int service_level = -1;  // Of the last queue pair that was connected out of band.
 
   bool calls_closed_port = false;
   bool calls_wrong_pair = false;  // Out of band.

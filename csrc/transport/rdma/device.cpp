@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include "base/error.h"
+#include "base/settings.h"
 
 namespace accl::transport::rdma {
 
@@ -13,6 +14,11 @@ Device::Device(Poller& poller, ibv_context* context, bool owned)
   if (const int error = verbs().query_device(context, &limits_); error != 0) {
     fail(ErrorCode::kSystem, "cannot query ", name(), ": ", errno_text(error));
   }
+}
+
+bool Device::wants_relaxed_ordering() {
+  const std::optional<int> mode = number_setting("NCCL_IB_PCI_RELAXED_ORDERING");
+  return (mode == 1 || mode == 2) && verbs().reg_mr_iova2 != nullptr;
 }
 
 ibv_pd* Device::domain() {

@@ -20,6 +20,7 @@ class Device {
   std::string name() const { return context_->device->name; }
   ibv_context* context() const { return context_.get(); }
   const ibv_device_attr& limits() const { return limits_; }
+  bool relaxes_ordering() const { return relaxes_ordering_; }
   // These two are made on first use, and throw if they cannot be.
   ibv_pd* domain();
   ibv_comp_channel* channel();
@@ -29,9 +30,12 @@ class Device {
   void take_events();
 
  private:
+  static bool wants_relaxed_ordering();
+
   Poller& poller_;
   std::shared_ptr<ibv_context> context_;
   ibv_device_attr limits_{};
+  bool relaxes_ordering_ = wants_relaxed_ordering();
   Owned<ibv_pd> domain_;
   Owned<ibv_comp_channel> channel_;
   std::optional<Socket> watch_;
@@ -46,6 +50,8 @@ struct Port {
   bool uses_cm = false;
   std::uint8_t timeout = 0;  // For an acknowledgement: 4 microseconds times 2 to this power.
   std::optional<std::uint8_t> traffic_class;
+  std::uint8_t service_level = 0;
+  std::uint16_t partition_index = 0;
 
   // Empty if it is up. Otherwise as "is down: check its cable...".
   std::string outage() const;

@@ -132,9 +132,9 @@ void locate_by_binding(Port& port) {
 // Throws the rest of a sentence that starts with the port's name.
 void inspect(Port& port, const Survey& survey) {
   const std::string filter = setting("NCCL_IB_HCA");
-  if (!matches_hca(filter, port.rail.device, port.rail.port)) {
-    fail(ErrorCode::kSystem, "is excluded by NCCL_IB_HCA=", filter);
-  }
+  const std::optional<Cabling> cabling = matches_hca(filter, port.rail.device, port.rail.port);
+  if (!cabling) fail(ErrorCode::kSystem, "is excluded by NCCL_IB_HCA=", filter);
+  port.rail.cabling = *cabling;
   if (const std::string outage = port.outage(); !outage.empty()) fail(ErrorCode::kSystem, outage);
   // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the query fills it.
   ibv_port_attr state{};
@@ -163,7 +163,15 @@ void inspect(Port& port, const Survey& survey) {
   }
   if (state.link_layer == IBV_LINK_LAYER_ETHERNET) port.rail.fabric = Fabric::kRoce;
   locate_by_gid(port, state);
-  port.uses_cm &= survey.no_cm.empty();
+  const int level = number_setting("NCCL_IB_SL").value_or(-1);
+  const int partition = *number_setting("NCCL_IB_PKEY");
+  if (partition < 0 || partition >= std::max<int>(state.pkey_tbl_len, 1)) {
+    fail(ErrorCode::kSystem, "has no partition key at the index NCCL_IB_PKEY=", partition);
+  }
+  port.service_level = std::max(level, 0);
+  port.partition_index = partition;
+  // rdma_cm would pick both by itself.
+  port.uses_cm &= survey.no_cm.empty() && level < 0 && partition == 0;
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::size_t kSlotMemoryBytes = (Slots::kCount * Slots::kBytes) + (4 * kKiB);
 constexpr std::size_t kKeptSlots = 2;
+constexpr int kRelaxedOrdering = 1 << 20;  // IBV_ACCESS_RELAXED_ORDERING, which old headers lack.
 
 std::uintptr_t address_of(const std::byte* byte) { return reinterpret_cast<std::uintptr_t>(byte); }
 
@@ -30,6 +31,9 @@ const ibv_mr& Region::on(Device& device) {
   int access = IBV_ACCESS_LOCAL_WRITE;
   if (kind_ != Kind::kLocal) access |= IBV_ACCESS_REMOTE_WRITE;
   if (kind_ == Kind::kGpu) access |= IBV_ACCESS_REMOTE_READ;  // For the flush.
+  // A write's notice lands in local memory, whose strict order keeps it behind the data.
+  const bool is_relaxed = kind_ != Kind::kLocal && device.relaxes_ordering();
+  if (is_relaxed) access |= kRelaxedOrdering;
   ibv_pd* domain = device.domain();
   Owned<ibv_mr> made;
   if (dma_buf_ >= 0 && verbs().reg_dmabuf_mr != nullptr) {
@@ -37,7 +41,11 @@ const ibv_mr& Region::on(Device& device) {
                                      access));
   }
   // With a peer-memory module loaded, this takes a GPU's addresses too.
-  if (!made) made.reset((verbs().reg_mr)(domain, bytes_.data(), bytes_.size(), access));
+  if (!made) {
+    made.reset(is_relaxed ? verbs().reg_mr_iova2(domain, bytes_.data(), bytes_.size(),
+                                                 address_of(bytes_.data()), access)
+                          : (verbs().reg_mr)(domain, bytes_.data(), bytes_.size(), access));
+  }
   if (!made) {
     const std::string why =
         kind_ == Kind::kGpu

@@ -56,6 +56,7 @@ QueuePair::QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* line)
     // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the mask leaves the MTU out.
     ibv_qp_attr state{.qp_state = IBV_QPS_INIT,
                       .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
+                      .pkey_index = port.partition_index,
                       .port_num = port.rail.port};
     const int mask = IBV_QP_STATE | IBV_QP_ACCESS_FLAGS | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     if (const int error = verbs().modify_qp(pair_, &state, mask); error != 0) {
@@ -99,18 +100,19 @@ QueuePair::~QueuePair() {
 void QueuePair::connect(const Rail& peer, Identity other) {
   constexpr std::uint8_t kHopLimit = 255;
   constexpr std::uint8_t kReceiverPause = 12;  // 0.64 ms.
-  ibv_qp_attr state{.qp_state = IBV_QPS_RTR,
-                    .path_mtu = static_cast<ibv_mtu>(std::min(port_.rail.mtu, peer.mtu)),
-                    .rq_psn = other.first_packet,
-                    .sq_psn = first_packet_,
-                    .dest_qp_num = other.number,
-                    .ah_attr = {.dlid = peer.lid, .port_num = port_.rail.port},
-                    .max_rd_atomic = 1,
-                    .max_dest_rd_atomic = 1,
-                    .min_rnr_timer = kReceiverPause,
-                    .timeout = port_.timeout,
-                    .retry_cnt = kRetries,
-                    .rnr_retry = kReceiverRetries};
+  ibv_qp_attr state{
+      .qp_state = IBV_QPS_RTR,
+      .path_mtu = static_cast<ibv_mtu>(std::min(port_.rail.mtu, peer.mtu)),
+      .rq_psn = other.first_packet,
+      .sq_psn = first_packet_,
+      .dest_qp_num = other.number,
+      .ah_attr = {.dlid = peer.lid, .sl = port_.service_level, .port_num = port_.rail.port},
+      .max_rd_atomic = 1,
+      .max_dest_rd_atomic = 1,
+      .min_rnr_timer = kReceiverPause,
+      .timeout = port_.timeout,
+      .retry_cnt = kRetries,
+      .rnr_retry = kReceiverRetries};
   if (port_.needs_global_route || !port_.rail.shares_subnet_with(peer)) {
     state.ah_attr.is_global = 1;
     std::ranges::copy(peer.gid, state.ah_attr.grh.dgid.raw);

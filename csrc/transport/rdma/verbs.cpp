@@ -72,6 +72,7 @@ Verbs load_verbs() {
   NEED(destroy_qp);
   NEED(wc_status_str);
 #undef NEED
+  library.find(table.reg_mr_iova2, "ibv_reg_mr_iova2");
   library.find(table.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   protect_from_forks(library);
   return table;

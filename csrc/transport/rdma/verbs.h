@@ -23,7 +23,8 @@ struct Verbs {
   decltype(&ibv_alloc_pd) alloc_pd;
   decltype(&ibv_dealloc_pd) dealloc_pd;
   ibv_mr* (*reg_mr)(ibv_pd*, void*, std::size_t, int);
-  // Null in an old library.
+  // These two are null in an old library. Only they take optional access flags.
+  ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, std::size_t, std::uint64_t, unsigned);
   ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, std::uint64_t, std::size_t, std::uint64_t, int, int);
   decltype(&ibv_dereg_mr) dereg_mr;
   decltype(&ibv_create_comp_channel) create_comp_channel;
