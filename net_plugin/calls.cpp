@@ -1,14 +1,12 @@
 #include "calls.h"
 
 #include <atomic>
-#include <cstdlib>
-#include <cstring>
-#include <sstream>
 #include <string>
 
 #include "accl/nccl_result.h"
 #include "base/settings.h"
 #include "context.h"
+#include "ll128.h"
 
 namespace accl::plugin::calls {
 namespace {
@@ -66,17 +64,6 @@ Request* post(void* comm, void* data, std::size_t bytes) {
   return lane->post({static_cast<std::byte*>(data), bytes});
 }
 
-// NCCL_PROTO is lists joined by semicolons. A ^ makes a list stand for all that it leaves out.
-bool forces_ll128() {
-  const char* value = std::getenv("NCCL_PROTO");
-  std::istringstream lists(value == nullptr ? "" : value);
-  for (std::string list; std::getline(lists, list, ';');) {
-    const bool is_listed = strcasestr(list.c_str(), "LL128") != nullptr;
-    if (is_listed == (list.find('^') == std::string::npos)) return true;
-  }
-  return false;
-}
-
 Context& context_at(void* context) {
   static auto* const kShared = new Context;
   return context == nullptr ? *kShared : *static_cast<Context*>(context);
@@ -88,12 +75,8 @@ Result init(abi::Logger logger) noexcept {
   if (logger != nullptr) nccl_logger = logger;
   return guard("init", [&] {
     check_settings();
-    if (forces_ll128()) {
-      warn(Result::kSuccess, "init",
-           "NCCL_PROTO allows LL128, which can give wrong results when the CPU delivers data; "
-           "unset it, or set NCCL_PROTO=^LL128");
-    }
     const Device& own = device();
+    rule_out_ll128();
     if (logger != nullptr) {
       logger(abi::LogLevel::kInfo, abi::kLogInit | abi::kLogNet, "accl", 0,
              "NET/ACCL : Using %s, %d Mbit/s", own.name.c_str(), own.megabits);

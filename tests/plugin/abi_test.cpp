@@ -179,18 +179,20 @@ TEST_CASE("a bad argument is refused with its cause, and does no harm") {
   }
 }
 
-TEST_CASE("a choice of protocols that allows LL128 gets a warning") {
-  const auto warns = [](const char* protocols) {
-    const Setting setting("NCCL_PROTO", protocols);
-    take_warning();
+TEST_CASE("LL128 is ruled out, or the plugin does not start") {
+  for (const auto& [given, then] : {std::pair{"", "^LL128"},
+                                    {"Simple", "Simple"},
+                                    {"LL,Simple", "LL,Simple"},
+                                    {"^ll128", "^ll128"},
+                                    {"allreduce:LL", "^LL128;allreduce:LL"},
+                                    {"^LL128;allreduce:LL", "^LL128;allreduce:LL"}}) {
+    const Setting setting("NCCL_PROTO", given);
     const Nccl nccl;
-    return take_warning().find("LL128") != std::string::npos;
-  };
-  for (const char* safe : {"", "Simple", "LL,Simple", "^ll128", "^LL128;allreduce:LL"}) {
-    CHECK_MESSAGE(!warns(safe), std::string(safe));
+    CHECK(std::string(std::getenv("NCCL_PROTO")) == then);
   }
   for (const char* unsafe : {"LL128", "simple,ll128", "^LL", "Simple;allreduce:^LL"}) {
-    CHECK_MESSAGE(warns(unsafe), std::string(unsafe));
+    const Setting setting("NCCL_PROTO", unsafe);
+    CHECK(fails(Result::kInvalidUsage, "allows LL128", [] { const Nccl nccl; }));
   }
 }
 
