@@ -74,7 +74,7 @@ def load(arguments: argparse.Namespace) -> tuple[GPT2LMHeadModel, torch.Tensor]:
     else:
         model = GPT2LMHeadModel.from_pretrained(arguments.model)
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        tokens = tokenizer(arguments.text.read_text(encoding="utf-8"), verbose=False).input_ids
+        tokens = tokenizer(arguments.text.read_text(encoding="utf-8-sig"), verbose=False).input_ids
     longest = min(len(tokens), model.config.n_positions)
     if not 2 <= arguments.length <= longest:
         raise SystemExit(f"--length must be from 2 to {longest} for this text and model")
