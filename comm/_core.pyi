@@ -324,6 +324,7 @@ def explain(
     pcie: float = 0,
     lane: float = 0,
     gpu: float = 0,
+    check: bool = False,
 ) -> dict[str, Any]: ...
 def footprint(
     collective: str,

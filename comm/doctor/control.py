@@ -78,7 +78,7 @@ def listen_on_port(rendezvous: Rendezvous, port: int) -> socket.socket:
     if setting("NCCL_SOCKET_IFNAME"):
         # The others call rank 0's host by its name, so no other address is needed.
         with contextlib.suppress(OSError, UnicodeError):  # It may be that of a NAT.
-            for family, *_, address in socket.getaddrinfo(place.hosts[0], port):
+            for family, *_, address in socket.getaddrinfo(rendezvous.hosts[0], port):
                 if not ipaddress.ip_address(address[0]).is_loopback:
                     return socket.create_server(address, family=family)
     if socket.has_dualstack_ipv6():
