@@ -50,18 +50,19 @@ std::span<std::byte, abi::kHandleBytes> handle_at(void* handle) {
       static_cast<std::byte*>(given(handle, "the handle")), abi::kHandleBytes);
 }
 
-Lane& lane_at(void* comm) { return *static_cast<Lane*>(given(comm, "the comm")); }
+Connection& connection_at(void* comm) { return *static_cast<Connection*>(given(comm, "the comm")); }
 
 template <typename Kind>
 Request* post(void* comm, void* data, std::size_t bytes) {
-  auto* lane = dynamic_cast<Kind*>(&lane_at(comm));
-  if (lane == nullptr) fail(ErrorCode::kInvalidArgument, "the comm is for the other direction");
+  auto* connection = dynamic_cast<Kind*>(&connection_at(comm));
+  if (connection == nullptr)
+    fail(ErrorCode::kInvalidArgument, "the comm is for the other direction");
   if (bytes > kMostMessageBytes) {
     fail(ErrorCode::kInvalidArgument, "a size of ", static_cast<std::int64_t>(bytes),
          " is not from 0 to ", kMostMessageBytes);
   }
   if (bytes != 0) given(data, "the buffer");
-  return lane->post({static_cast<std::byte*>(data), bytes});
+  return connection->post({static_cast<std::byte*>(data), bytes});
 }
 
 Context& context_at(void* context) {
@@ -141,7 +142,7 @@ Result close_listener(void* listener) noexcept {
 
 Result close_comm(void* comm) noexcept {
   return guard("close", [&] {
-    if (comm != nullptr) Closer()(static_cast<Lane*>(comm));
+    if (comm != nullptr) Closer()(static_cast<Connection*>(comm));
   });
 }
 
@@ -159,7 +160,7 @@ Result register_memory(void* comm, void* data, std::size_t bytes, int kind,
 Result deregister_memory(void* comm, void* region) noexcept {
   return guard("deregMr", [&] {
     if (region == nullptr) return;
-    vacate(lane_at(comm), *static_cast<Region*>(region));
+    release_memory(connection_at(comm), *static_cast<Region*>(region));
     delete static_cast<Region*>(region);
   });
 }
@@ -168,7 +169,7 @@ Result send(void* sender, void* data, std::size_t bytes, void** request) noexcep
   return guard("isend", [&] {
     *given(request, "the place for the request") = nullptr;
     Request* posted = post<Sender>(sender, data, bytes);
-    if (posted != nullptr) posted->lane->station->on_send(*posted->lane, bytes);
+    if (posted != nullptr) posted->connection->worker->on_send(*posted->connection, bytes);
     *request = posted;
   });
 }
@@ -182,7 +183,7 @@ Result receive(void* receiver, int count, void** data, const std::size_t* bytes,
       fail(ErrorCode::kInvalidArgument, count, " receives are grouped; the most is 1");
     Request* posted =
         post<Receiver>(receiver, *given(data, "the buffer"), *given(bytes, "the size"));
-    if (posted != nullptr) posted->lane->station->on_receive();
+    if (posted != nullptr) posted->connection->worker->on_receive();
     *request = posted;
   });
 }
@@ -200,11 +201,11 @@ Result test(void* request, int* done, int* bytes) noexcept {
   return guard("test", [&] {
     *given(done, "the place for the answer") = 0;
     Request& pending = *static_cast<Request*>(given(request, "the request"));
-    Lane& lane = *pending.lane;
+    Connection& connection = *pending.connection;
     if (pending.state.load(std::memory_order_relaxed) == Request::State::kPending) {
-      lane.station->help(lane);
+      connection.worker->try_progress(connection);
     }
-    const std::optional<std::size_t> moved = lane.collect(pending);
+    const std::optional<std::size_t> moved = connection.collect(pending);
     *done = moved ? 1 : 0;
     if (moved && bytes != nullptr) *bytes = static_cast<int>(*moved);
   });

@@ -1,52 +1,52 @@
 #include "context.h"
 
-#include "stations.h"
+#include "worker_pool.h"
 
 namespace accl::plugin {
 
 void Closer::operator()(Listener* listener) const {
   const std::unique_ptr<Listener> owned(listener);
-  listener->station->run([&](Switchboard& switchboard) { switchboard.close(*listener); });
+  listener->worker->run([&](ConnectionManager& manager) { manager.close(*listener); });
 }
 
-void Closer::operator()(Lane* lane) const {
-  const std::unique_ptr<Lane> owned(lane);
-  lane->station->run([&](Switchboard& switchboard) { switchboard.close(*lane); });
+void Closer::operator()(Connection* connection) const {
+  const std::unique_ptr<Connection> owned(connection);
+  connection->worker->run([&](ConnectionManager& manager) { manager.close(*connection); });
 }
 
 Open<Listener> listen(std::span<std::byte, abi::kHandleBytes> handle) {
-  const std::uint8_t seat = next_seat();
-  Open<Listener> listener(new Listener{.station = station_at(seat)});
-  listener->station->run([&](Switchboard& switchboard) {
-    Handle own = switchboard.listen(*listener);
-    own.seat = seat;
+  const std::uint8_t index = next_worker_index();
+  Open<Listener> listener(new Listener{.worker = worker_at(index)});
+  listener->worker->run([&](ConnectionManager& manager) {
+    Handle own = manager.listen(*listener);
+    own.worker_index = index;
     own.write(handle);
   });
   return listener;
 }
 
-Open<Lane> accept(Listener& listener) {
+Open<Connection> accept(Listener& listener) {
   listener.is_awaited = true;
-  listener.station->help();
+  listener.worker->try_progress();
   if (!listener.has_news) return nullptr;
-  Open<Lane> receiver;
-  listener.station->run([&](Switchboard&) {
+  Open<Connection> receiver;
+  listener.worker->run([&](ConnectionManager&) {
     listener.is_awaited = false;
     listener.waited = {};
-    listener.has_news = listener.callers.size() > 1;
-    const std::optional<Error> trouble = std::exchange(listener.trouble, {});
-    if (listener.callers.empty()) throw Error(*trouble);
-    receiver.reset(listener.callers.front().release());
-    receiver->station = listener.station;
-    listener.callers.pop_front();
+    listener.has_news = listener.pending.size() > 1;
+    const std::optional<Error> error = std::exchange(listener.error, {});
+    if (listener.pending.empty()) throw Error(*error);
+    receiver.reset(listener.pending.front().release());
+    receiver->worker = listener.worker;
+    listener.pending.pop_front();
   });
   return receiver;
 }
 
-Open<Lane> Context::connect(const Handle& handle) {
-  const std::pair key(handle.station, handle.listener);
+Open<Connection> Context::connect(const Handle& handle) {
+  const std::pair key(handle.worker, handle.listener);
   std::unique_lock lock(mutex_);
-  auto entry = calling_.extract(key);
+  auto entry = connecting_.extract(key);
   lock.unlock();
 
   Open<Sender> sender;
@@ -54,23 +54,23 @@ Open<Lane> Context::connect(const Handle& handle) {
     sender = std::move(entry.mapped());
   } else {
     auto made = std::make_unique<Sender>();
-    made->station = station_at(seat_facing(handle.seat));
+    made->worker = worker_at(index_facing(handle.worker_index));
     sender.reset(made.release());
-    sender->station->run([&](Switchboard& switchboard) { switchboard.connect(*sender, handle); });
+    sender->worker->run([&](ConnectionManager& manager) { manager.connect(*sender, handle); });
   }
-  sender->station->help(*sender);
-  // In this order, because a lane may open and then end at any moment.
+  sender->worker->try_progress(*sender);
+  // In this order, because a connection may open and then end at any moment.
   const bool has_ended = sender->ended();
   if (sender->is_open()) return sender;
   if (has_ended) sender->check();
   lock.lock();
-  calling_.emplace(key, std::move(sender));
+  connecting_.emplace(key, std::move(sender));
   return nullptr;
 }
 
-void vacate(Lane& lane, std::span<const std::byte> memory) {
-  lane.station->run([&](Switchboard& switchboard) {
-    if (lane.uses(memory)) switchboard.close(lane);
+void release_memory(Connection& connection, std::span<const std::byte> memory) {
+  connection.worker->run([&](ConnectionManager& manager) {
+    if (connection.uses(memory)) manager.close(connection);
   });
 }
 

@@ -13,9 +13,9 @@ struct Handle {
   static Handle read(std::span<const std::byte, abi::kHandleBytes> bytes);
   void write(std::span<std::byte, abi::kHandleBytes> bytes) const;
 
-  transport::PeerId station = 0;
+  transport::PeerId worker = 0;
   std::uint32_t listener = 0;
-  std::uint8_t seat = 0;  // Which of its process's stations that is.
+  std::uint8_t worker_index = 0;  // Which of its process's workers that is.
   transport::Contact contact;
 };
 

@@ -8,30 +8,30 @@ namespace accl::plugin {
 Peer::Peer(std::unique_ptr<transport::Link> link, std::string own_name, Admit admit)
     : link_(std::move(link)), own_name_(std::move(own_name)), admit_(std::move(admit)) {}
 
-// Frames for a lane that has been closed here may still be on their way, and are dropped.
+// Frames for a connection that has been closed here may still be on their way, and are dropped.
 template <typename Kind>
 Kind* Peer::find(std::uint64_t number) const {
-  const auto found = lanes_.find(number);
-  return found == lanes_.end() ? nullptr : dynamic_cast<Kind*>(found->second);
+  const auto found = connections_.find(number);
+  return found == connections_.end() ? nullptr : dynamic_cast<Kind*>(found->second);
 }
 
-void Peer::add(Lane& lane) {
-  require(lanes_.size() < Envelope::kLanes, "a link has a free lane number");
+void Peer::add(Connection& connection) {
+  require(connections_.size() < Envelope::kConnections, "a link has a free connection number");
   do {
-    last_number_ = (last_number_ + 1) % Envelope::kLanes;
-  } while (!lanes_.emplace(last_number_, &lane).second);
-  lane.attach(*this, last_number_);
+    last_number_ = (last_number_ + 1) % Envelope::kConnections;
+  } while (!connections_.emplace(last_number_, &connection).second);
+  connection.attach(*this, last_number_);
 }
 
-void Peer::remove(Lane& lane, const Error& cause) {
-  lanes_.erase(lane.number());
-  std::erase(senders_, &lane);
-  lane.end(cause);
+void Peer::remove(Connection& connection, const Error& cause) {
+  connections_.erase(connection.number());
+  std::erase(senders_, &connection);
+  connection.end(cause);
 }
 
-void Peer::say(Word word, Frame frame) {
+void Peer::send_control(ControlKind kind, Frame frame) {
   frame.kind = FrameKind::kControl;
-  frame.tag = word;
+  frame.tag = kind;
   link_->post(frame, std::as_bytes(std::span(own_name_)));
 }
 
@@ -39,40 +39,41 @@ void Peer::open(Sender& sender, std::uint64_t listener) {
   add(sender);
   senders_.push_back(&sender);
   link_->expect();
-  say(kOpen, {.message = sender.number(), .amount = listener});
+  send_control(kOpen, {.message = sender.number(), .amount = listener});
 }
 
-void Peer::close(Lane& lane) {
-  const std::optional<std::uint64_t> far_number = lane.far_number();
-  remove(lane, Error(ErrorCode::kAborted, "the connection is closed"));
+void Peer::close(Connection& connection) {
+  const std::optional<std::uint64_t> far_number = connection.far_number();
+  remove(connection, Error(ErrorCode::kAborted, "the connection is closed"));
   if (far_number) link_->post({.kind = FrameKind::kClosed, .group = *far_number}, {});
 }
 
 void Peer::lose(ErrorCode code, std::string_view what) {
   const Error cause(code, concat(name_, " ", what));
-  while (!lanes_.empty()) remove(*lanes_.begin()->second, cause);
+  while (!connections_.empty()) remove(*connections_.begin()->second, cause);
 }
 
-void Peer::on_closed(Lane& lane) {
+void Peer::on_closed(Connection& connection) {
   // The peer may have had these and be done with them, while later notes are still queued here.
-  if (auto* sender = dynamic_cast<Sender*>(&lane)) sender->on_flushed();
-  remove(lane, Error(ErrorCode::kPeerLost,
-                     concat(name_,
-                            lane.far_number() ? " has closed the connection"
+  if (auto* sender = dynamic_cast<Sender*>(&connection)) sender->on_flushed();
+  remove(connection,
+         Error(ErrorCode::kPeerLost,
+               concat(name_,
+                      connection.far_number() ? " has closed the connection"
                                               : " no longer listens for this connection",
-                            "; its communicator has failed, or was aborted or destroyed")));
+                      "; its communicator has failed, or was aborted or destroyed")));
 }
 
-void Peer::on_word(const Frame& frame, std::span<const std::byte> payload) {
+void Peer::on_control(const Frame& frame, std::span<const std::byte> payload) {
   name_.assign(reinterpret_cast<const char*>(payload.data()), payload.size());
   const Frame refusal{.kind = FrameKind::kClosed, .group = frame.message};
   switch (frame.tag) {
     case kOpen:
       if (Receiver* receiver = admit_(frame.amount, frame.message)) {
         add(*receiver);
-        say(kOpened, {.group = frame.message, .message = receiver->number()});
+        send_control(kOpened, {.group = frame.message, .message = receiver->number()});
       } else {
-        say(kPong);  // So that the caller can name us.
+        send_control(kPong);  // So that the connecting side can name us.
         link_->post(refusal, {});
       }
       return;
@@ -84,7 +85,7 @@ void Peer::on_word(const Frame& frame, std::span<const std::byte> payload) {
       }
       return;
     case kPing:
-      say(kPong);
+      send_control(kPong);
       return;
     case kPong:
       return;
@@ -97,31 +98,32 @@ void Peer::on_note(const Frame& frame, std::span<const std::byte> payload) {
   silence_ = {};
   has_pinged_ = false;
   if (frame.kind == FrameKind::kControl) {
-    on_word(frame, payload);
-  } else if (Lane* lane = find(frame.group); lane != nullptr && frame.kind == FrameKind::kClosed) {
-    on_closed(*lane);
-  } else if (lane != nullptr) {
-    lane->on_note(frame, payload);
+    on_control(frame, payload);
+  } else if (Connection* connection = find(frame.group);
+             connection != nullptr && frame.kind == FrameKind::kClosed) {
+    on_closed(*connection);
+  } else if (connection != nullptr) {
+    connection->on_note(frame, payload);
   }
 }
 
 std::byte* Peer::landing(std::uint64_t message, std::uint64_t offset, std::size_t bytes) {
   const Envelope envelope = Envelope::unpack(message);
-  auto* receiver = find<Receiver>(envelope.lane);
+  auto* receiver = find<Receiver>(envelope.connection);
   return receiver == nullptr ? nullptr : receiver->landing(envelope, offset, bytes);
 }
 
 void Peer::landed(std::uint64_t message, std::size_t bytes) {
   const Envelope envelope = Envelope::unpack(message);
-  if (auto* receiver = find<Receiver>(envelope.lane)) receiver->landed(envelope, bytes);
+  if (auto* receiver = find<Receiver>(envelope.connection)) receiver->landed(envelope, bytes);
 }
 
 bool Peer::progress() {
   bool moved = false;
-  for (auto entry = lanes_.begin(); entry != lanes_.end();) {
-    Lane& lane = *(entry++)->second;
-    moved |= lane.advance();
-    if (lane.fault()) close(lane);
+  for (auto entry = connections_.begin(); entry != connections_.end();) {
+    Connection& connection = *(entry++)->second;
+    moved |= connection.advance();
+    if (connection.fault()) close(connection);
   }
   moved |= link_->progress(*this);
   // Answers to what has just arrived leave now, since NCCL may not call again.
@@ -133,13 +135,13 @@ bool Peer::progress() {
   return moved;
 }
 
-// A station answers even while NCCL does not call it, so a slow rank is never taken for lost.
+// A worker answers even while NCCL does not call it, so a slow rank is never taken for lost.
 void Peer::tick(Clock::duration elapsed, Clock::duration timeout) {
-  if (lanes_.empty()) return;
+  if (connections_.empty()) return;
   silence_ += elapsed;
   if (!has_pinged_ && silence_ > timeout / 4) {
     has_pinged_ = true;
-    say(kPing);
+    send_control(kPing);
   }
   if (silence_ > timeout) {
     const std::string obstacle = link_->obstacle();
@@ -151,7 +153,7 @@ void Peer::tick(Clock::duration elapsed, Clock::duration timeout) {
 
 std::size_t Peer::bulk_bytes() const {
   std::size_t bytes = 0;
-  for (const auto& [number, lane] : lanes_) bytes += lane->bulk_bytes();
+  for (const auto& [number, connection] : connections_) bytes += connection->bulk_bytes();
   return bytes;
 }
 

@@ -10,10 +10,10 @@
 
 namespace accl::plugin {
 
-// The link to another station, and the lanes that run over it in either direction.
+// The link to another worker, and the connections that run over it in either direction.
 class Peer final : public transport::LinkListener {
  public:
-  // Gives a new lane to the listener with this number. Null if there is none.
+  // Gives a new connection to the listener with this number. Null if there is none.
   using Admit = std::function<Receiver*(std::uint64_t listener, std::uint64_t far_number)>;
 
   Peer(std::unique_ptr<transport::Link> link, std::string own_name, Admit admit);
@@ -21,9 +21,9 @@ class Peer final : public transport::LinkListener {
   transport::Link& link() const { return *link_; }
 
   void open(Sender& sender, std::uint64_t listener);
-  // Ends the lane, and tells its other end.
-  void close(Lane& lane);
-  // Ends every lane. `what` follows the peer's name.
+  // Ends the connection, and tells its other end.
+  void close(Connection& connection);
+  // Ends every connection. `what` follows the peer's name.
   void lose(ErrorCode code, std::string_view what);
 
   // Both throw once the peer is lost.
@@ -37,19 +37,19 @@ class Peer final : public transport::LinkListener {
   void landed(std::uint64_t message, std::size_t bytes) override;
 
  private:
-  template <typename Kind = Lane>
+  template <typename Kind = Connection>
   Kind* find(std::uint64_t number) const;
-  void add(Lane& lane);
-  void remove(Lane& lane, const Error& cause);
-  void say(Word word, Frame frame = {});
-  void on_word(const Frame& frame, std::span<const std::byte> payload);
-  void on_closed(Lane& lane);
+  void add(Connection& connection);
+  void remove(Connection& connection, const Error& cause);
+  void send_control(ControlKind kind, Frame frame = {});
+  void on_control(const Frame& frame, std::span<const std::byte> payload);
+  void on_closed(Connection& connection);
 
   std::unique_ptr<transport::Link> link_;
   std::string own_name_;
   std::string name_ = "a peer";
   Admit admit_;
-  std::map<std::uint64_t, Lane*> lanes_;
+  std::map<std::uint64_t, Connection*> connections_;
   std::vector<Sender*> senders_;
   std::uint64_t last_number_ = 0;
   Clock::duration silence_{};

@@ -63,7 +63,7 @@ void Receiver::landed(const Envelope& envelope, std::size_t bytes) {
   arrival.missing -= bytes;
   if (arrival.missing != 0) return;
   bulk_bytes_ -= arrival.bytes;
-  tell({.kind = FrameKind::kAck, .message = sequence, .amount = posted()});
+  send_note({.kind = FrameKind::kAck, .message = sequence, .amount = posted()});
   advance();
 }
 
@@ -95,7 +95,7 @@ bool Receiver::advance() {
   const bool answers = asked_ && end > *asked_;
   if (answers) {
     asked_.reset();
-    tell({.kind = FrameKind::kCredit, .amount = end});
+    send_note({.kind = FrameKind::kCredit, .amount = end});
   }
   return delivered_ != before || answers;
 }

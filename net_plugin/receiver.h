@@ -3,13 +3,13 @@
 #include <map>
 #include <memory>
 
-#include "lane.h"
+#include "connection.h"
 
 namespace accl::plugin {
 
 // A message lands in its receive's buffer, or in a copy if it comes first. Receives finish in
 // order.
-class Receiver final : public Lane {
+class Receiver final : public Connection {
  public:
   explicit Receiver(std::uint64_t far_number) { far_number_ = far_number; }
 

@@ -5,7 +5,8 @@
 namespace accl::plugin {
 
 void Sender::on_opened(std::uint64_t far_number) {
-  if (far_number_ || far_number >= Envelope::kLanes) fail_protocol("a bad answer to a call");
+  if (far_number_ || far_number >= Envelope::kConnections)
+    fail_protocol("a bad answer to a connection request");
   far_number_ = far_number;
   open_.store(true, std::memory_order_release);
 }
@@ -16,7 +17,7 @@ std::uint64_t Sender::envelope_of(std::uint64_t sequence) {
 
 void Sender::transmit(Request& next) {
   if (is_small(next.data.size())) {
-    tell({.kind = FrameKind::kEager, .message = sent_}, next.data);
+    send_note({.kind = FrameKind::kEager, .message = sent_}, next.data);
     unflushed_.push_back(&next);
   } else {
     unacknowledged_.push_back(sent_);
@@ -42,7 +43,7 @@ bool Sender::advance() {
   }
   // Asking at half the window gets the answer here before it is needed.
   const bool asks = !has_asked_ && (sent_ < end || ahead_bytes_ > kWindowBytes / 2);
-  if (asks) tell({.kind = FrameKind::kOffer, .amount = receives_});
+  if (asks) send_note({.kind = FrameKind::kOffer, .amount = receives_});
   has_asked_ |= asks;
   return sent_ != before || asks;
 }

@@ -3,12 +3,12 @@
 #include <deque>
 #include <vector>
 
-#include "lane.h"
+#include "connection.h"
 
 namespace accl::plugin {
 
 // A small send is done when it has left this host, and a large one when it is acknowledged.
-class Sender final : public Lane {
+class Sender final : public Connection {
  public:
   // Whether the listener has answered. Any thread may ask.
   bool is_open() const { return open_.load(std::memory_order_acquire); }

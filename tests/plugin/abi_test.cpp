@@ -137,7 +137,7 @@ TEST_CASE("a bad argument is refused with its cause, and does no harm") {
     CAPTURE(version);
     Nccl nccl(version);
     const auto& raw = nccl.raw;
-    const Nccl::Connection lane = nccl.connect_to_self();
+    const Nccl::Connection connection = nccl.connect_to_self();
     const auto refused = [](Result result, const char* words) {
       return fails(Result::kInvalidArgument, words, [&] { check(result); });
     };
@@ -157,24 +157,25 @@ TEST_CASE("a bad argument is refused with its cause, and does no harm") {
     CHECK(refused(raw.connect(2, handle.data(), &out), "no device 2"));
     CHECK(refused(raw.connect(0, nullptr, &out), "the handle is null"));
     CHECK(refused(raw.same.accept(nullptr, &out, nullptr), "the listener is null"));
-    CHECK(refused(raw.same.register_memory(lane.sender, data.data(), 8, 2, &out), "host memory"));
+    CHECK(refused(raw.same.register_memory(connection.sender, data.data(), 8, 2, &out),
+                  "host memory"));
     CHECK(refused(raw.send(nullptr, data.data(), 8, &out), "the comm is null"));
-    CHECK(refused(raw.send(lane.sender, nullptr, 8, &out), "the buffer is null"));
-    CHECK(refused(raw.send(lane.sender, data.data(), -1, &out), "a size of -1"));
-    CHECK(refused(raw.send(lane.sender, data.data(), 8, nullptr), "null"));
-    CHECK(refused(raw.send(lane.receiver, data.data(), 8, &out), "other direction"));
-    CHECK(refused(raw.receive(lane.sender, 1, buffers.data(), 8, &out), "other direction"));
-    CHECK(refused(raw.receive(lane.receiver, 2, buffers.data(), 8, &out), "2 receives"));
-    CHECK(refused(raw.receive(lane.receiver, 1, nullptr, 8, &out), "the buffer is null"));
+    CHECK(refused(raw.send(connection.sender, nullptr, 8, &out), "the buffer is null"));
+    CHECK(refused(raw.send(connection.sender, data.data(), -1, &out), "a size of -1"));
+    CHECK(refused(raw.send(connection.sender, data.data(), 8, nullptr), "null"));
+    CHECK(refused(raw.send(connection.receiver, data.data(), 8, &out), "other direction"));
+    CHECK(refused(raw.receive(connection.sender, 1, buffers.data(), 8, &out), "other direction"));
+    CHECK(refused(raw.receive(connection.receiver, 2, buffers.data(), 8, &out), "2 receives"));
+    CHECK(refused(raw.receive(connection.receiver, 1, nullptr, 8, &out), "the buffer is null"));
     CHECK(refused(raw.same.test(nullptr, &done, nullptr), "the request is null"));
     CHECK(out == nullptr);
 
-    void* sent = nccl.send(lane.sender, data);
+    void* sent = nccl.send(connection.sender, data);
     CHECK(refused(raw.same.test(sent, nullptr, nullptr), "null"));
     CHECK(nccl.wait(sent) == 8);
     CHECK(refused(raw.same.test(sent, &done, nullptr), "already"));
     Bytes got(8);
-    CHECK(nccl.wait(nccl.receive(lane.receiver, got)) == 8);
+    CHECK(nccl.wait(nccl.receive(connection.receiver, got)) == 8);
     CHECK(got == data);
   }
 }

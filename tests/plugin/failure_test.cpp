@@ -25,27 +25,27 @@ TEST_CASE("a killed peer is a remote error that names it, for sends and receives
     CAPTURE(version);
     Nccl nccl(version);
     PeerProcess peer;
-    const Nccl::Connection lane = peer.join(nccl);
+    const Nccl::Connection connection = peer.join(nccl);
     Bytes got(100);
-    void* received = nccl.receive(lane.receiver, got);
-    void* sent = nccl.send(lane.sender, data);
+    void* received = nccl.receive(connection.receiver, got);
+    void* sent = nccl.send(connection.sender, data);
     peer.signal(SIGKILL);
     CHECK(fails(Result::kRemoteError, name_of(peer), [&] { nccl.wait(received); }));
     CHECK(fails(Result::kRemoteError, name_of(peer), [&] { nccl.wait(sent); }));
     CHECK(fails(Result::kRemoteError, name_of(peer),
-                [&] { nccl.wait(nccl.send(lane.sender, got)); }));
+                [&] { nccl.wait(nccl.send(connection.sender, got)); }));
   }
 }
 
 TEST_CASE("a small send to a peer that has just died is not reported as done") {
   Nccl nccl;
   PeerProcess peer;
-  const Nccl::Connection lane = peer.join(nccl);
+  const Nccl::Connection connection = peer.join(nccl);
   Bytes data(100);
   peer.signal(SIGKILL);
   // The first may leave before the connection is known to be broken.
   CHECK(fails(Result::kRemoteError, name_of(peer), [&] {
-    for (int sends = 0; sends < 3; ++sends) nccl.wait(nccl.send(lane.sender, data));
+    for (int sends = 0; sends < 3; ++sends) nccl.wait(nccl.send(connection.sender, data));
   }));
 }
 
@@ -70,16 +70,16 @@ TEST_CASE("connecting to a dead peer is a remote error that says what was tried"
 TEST_CASE("what a peer sent before it exited is still received") {
   Nccl nccl;
   PeerProcess peer;
-  const Nccl::Connection lane = peer.join(nccl);
+  const Nccl::Connection connection = peer.join(nccl);
   peer.exit_unannounced();
   std::this_thread::sleep_for(milliseconds(200));  // For the loss to be noticed first.
   Bytes got(kMiB);
   for (std::size_t i = 0; i < PeerProcess::kLastWords.size(); ++i) {
-    CHECK(nccl.wait(nccl.receive(lane.receiver, got)) == PeerProcess::kLastWords[i]);
+    CHECK(nccl.wait(nccl.receive(connection.receiver, got)) == PeerProcess::kLastWords[i]);
     CHECK(holds(std::span(got).first(PeerProcess::kLastWords[i]), i));
   }
   CHECK(fails(Result::kRemoteError, name_of(peer),
-              [&] { nccl.wait(nccl.receive(lane.receiver, got)); }));
+              [&] { nccl.wait(nccl.receive(connection.receiver, got)); }));
 }
 
 TEST_CASE("no call waits for a frozen peer, and one that resumes does no harm") {
@@ -88,18 +88,18 @@ TEST_CASE("no call waits for a frozen peer, and one that resumes does no harm") 
   Nccl nccl;
   PeerProcess peer;
   PeerProcess stranger;
-  const Nccl::Connection lane = peer.join(nccl);
+  const Nccl::Connection connection = peer.join(nccl);
   peer.signal(SIGSTOP);
   stranger.signal(SIGSTOP);
-  void* sent = nccl.send(lane.sender, data);
-  void* received = nccl.receive(lane.receiver, got);
+  void* sent = nccl.send(connection.sender, data);
+  void* received = nccl.receive(connection.receiver, got);
   for (int i = 0; i < 200; ++i) {
     REQUIRE(!nccl.test(sent));
     REQUIRE(!nccl.test(received));
     REQUIRE(nccl.connect(stranger.handle) == nullptr);
   }
   for (int i = 0; i < 4; ++i) nccl.connect_to_self();
-  nccl.close(lane.receiver);
+  nccl.close(connection.receiver);
   peer.signal(SIGCONT);
   CHECK(nccl.wait(sent) == data.size());
 }
@@ -126,16 +126,16 @@ TEST_CASE("closing a comm fails its peer's requests, but not those that were ser
   Bytes data = pattern(kBeyondWindow, 1);
   Bytes got(kMiB);
   Nccl nccl;
-  Nccl::Connection lane = nccl.connect_to_self();
-  nccl.wait(nccl.send(lane.sender, std::span(data).first(100)));
-  nccl.close(lane.sender);
-  CHECK(nccl.wait(nccl.receive(lane.receiver, got)) == 100);
+  Nccl::Connection connection = nccl.connect_to_self();
+  nccl.wait(nccl.send(connection.sender, std::span(data).first(100)));
+  nccl.close(connection.sender);
+  CHECK(nccl.wait(nccl.receive(connection.receiver, got)) == 100);
   CHECK(fails(Result::kRemoteError, "has closed the connection",
-              [&] { nccl.wait(nccl.receive(lane.receiver, got)); }));
+              [&] { nccl.wait(nccl.receive(connection.receiver, got)); }));
 
-  lane = nccl.connect_to_self();
-  void* sent = nccl.send(lane.sender, data);
-  nccl.close(lane.receiver);
+  connection = nccl.connect_to_self();
+  void* sent = nccl.send(connection.sender, data);
+  nccl.close(connection.receiver);
   CHECK(fails(Result::kRemoteError, "has closed the connection", [&] { nccl.wait(sent); }));
 }
 
@@ -156,10 +156,12 @@ TEST_CASE("a send that is larger than its receive is an error with both sizes, a
       Bytes data(bytes);
       Bytes got = pattern(200, 1);
       Nccl nccl;
-      const Nccl::Connection lane = nccl.connect_to_self();
-      const auto receive = [&] { return nccl.receive(lane.receiver, std::span(got).first(100)); };
+      const Nccl::Connection connection = nccl.connect_to_self();
+      const auto receive = [&] {
+        return nccl.receive(connection.receiver, std::span(got).first(100));
+      };
       void* received = comes_first ? nullptr : receive();
-      void* sent = nccl.send(lane.sender, data);
+      void* sent = nccl.send(connection.sender, data);
       if (comes_first && bytes != kBeyondWindow) nccl.wait(sent);
       if (comes_first) received = receive();
       CHECK(fails(Result::kInvalidUsage, std::to_string(bytes) + " bytes came for a receive of 100",
@@ -179,8 +181,8 @@ TEST_CASE(
   for (const bool of_sender : {true, false}) {
     CAPTURE(of_sender);
     Nccl nccl;
-    const Nccl::Connection lane = nccl.connect_to_self();
-    void* comm = of_sender ? lane.sender : lane.receiver;
+    const Nccl::Connection connection = nccl.connect_to_self();
+    void* comm = of_sender ? connection.sender : connection.receiver;
     void* memory =
         mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     const std::span mapped(static_cast<std::byte*>(memory), kBytes);
@@ -190,17 +192,18 @@ TEST_CASE(
     const std::span<std::byte> to = of_sender ? kept : mapped;
     from[0] = std::byte{1};
     to[0] = std::byte{0};
-    void* received = nccl.receive(lane.receiver, to);
-    void* sent = nccl.send(lane.sender, from);
+    void* received = nccl.receive(connection.receiver, to);
+    void* sent = nccl.send(connection.sender, from);
     // However quick the first message is, the second has no match, and so is still pending.
-    if (of_sender) nccl.send(lane.sender, from);
-    if (!of_sender) nccl.receive(lane.receiver, to);
+    if (of_sender) nccl.send(connection.sender, from);
+    if (!of_sender) nccl.receive(connection.receiver, to);
     poll_until([&] { return static_cast<volatile std::byte&>(to[0]) == std::byte{1}; });
     check(nccl.raw.same.deregister_memory(comm, region));
     mprotect(memory, kBytes, PROT_NONE);
     CHECK(fails(Result::kRemoteError, "has closed the connection", [&] {
       nccl.wait(of_sender ? received : sent);
-      nccl.wait(of_sender ? nccl.receive(lane.receiver, to) : nccl.send(lane.sender, from));
+      nccl.wait(of_sender ? nccl.receive(connection.receiver, to)
+                          : nccl.send(connection.sender, from));
     }));
     munmap(memory, kBytes);
   }

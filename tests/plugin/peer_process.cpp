@@ -78,13 +78,13 @@ int act_as_peer() {
   void* listener = nccl.listen(handle);
   write_handle(STDIN_FILENO, handle);
   handle = read_handle(STDIN_FILENO);
-  const Nccl::Connection lane = nccl.join(handle, listener);
+  const Nccl::Connection connection = nccl.join(handle, listener);
   write_handle(STDIN_FILENO, {});
 
   read_handle(STDIN_FILENO);
   for (std::size_t i = 0; i < PeerProcess::kLastWords.size(); ++i) {
     Bytes data = pattern(PeerProcess::kLastWords[i], i);
-    nccl.wait(nccl.send(lane.sender, data));
+    nccl.wait(nccl.send(connection.sender, data));
   }
   _exit(0);
 }

@@ -38,7 +38,7 @@ TEST_CASE("connections that are reset at random moments spoil no message") {
   constexpr std::size_t kInFlight = 4;
   std::mt19937 random(1);
   Nccl nccl;
-  const Nccl::Connection lane = nccl.connect_to_self();
+  const Nccl::Connection connection = nccl.connect_to_self();
   std::vector<Bytes> data(kInFlight, Bytes(kMiB));
   std::vector<Bytes> got = data;
   int resets = 0;
@@ -48,8 +48,8 @@ TEST_CASE("connections that are reset at random moments spoil no message") {
     for (std::size_t i = 0; i < kInFlight; ++i) {
       sizes[i] = random() % (kMiB >> (random() % 3 * 5));
       fill(std::span(data[i]).first(sizes[i]), (round * kInFlight) + i);
-      pending.push_back(nccl.receive(lane.receiver, got[i]));
-      pending.push_back(nccl.send(lane.sender, std::span(data[i]).first(sizes[i])));
+      pending.push_back(nccl.receive(connection.receiver, got[i]));
+      pending.push_back(nccl.send(connection.sender, std::span(data[i]).first(sizes[i])));
     }
     poll_until([&, polls = random() % 8]() mutable {
       if (polls-- == 0) resets += reset_some_connections(random);

@@ -23,20 +23,20 @@ void wait_for_both(Nccl& nccl, void* sent, void* received, std::size_t bytes) {
 TEST_CASE("a receive gets its send's bytes and size, and the rest of its buffer is untouched") {
   for (const int version : kVersions) {
     Nccl nccl(version);
-    const Nccl::Connection lane = nccl.connect_to_self();
+    const Nccl::Connection connection = nccl.connect_to_self();
     for (const std::size_t bytes : {0UL, 1UL, 32 * kKiB, (32 * kKiB) + 1, (300 * kKiB) + 7}) {
       CAPTURE(version);
       CAPTURE(bytes);
       Bytes data = pattern(bytes, bytes);
       Bytes got(bytes + 100);
       fill(std::span(got).last(100), 1);
-      void* received = nccl.receive(lane.receiver, got);
+      void* received = nccl.receive(connection.receiver, got);
       CHECK(!nccl.test(received));
-      wait_for_both(nccl, nccl.send(lane.sender, data), received, bytes);
+      wait_for_both(nccl, nccl.send(connection.sender, data), received, bytes);
       CHECK(holds(std::span(got).first(bytes), bytes));
       CHECK(holds(std::span(got).last(100), 1));
       void* flushed = &got;
-      check(nccl.raw.same.flush(lane.receiver, 1, nullptr, nullptr, nullptr, &flushed));
+      check(nccl.raw.same.flush(connection.receiver, 1, nullptr, nullptr, nullptr, &flushed));
       CHECK(flushed == nullptr);
     }
   }
@@ -51,17 +51,18 @@ TEST_CASE("a comm takes 32 requests, and says 'not yet' to more") {
   for (const int version : kVersions) {
     CAPTURE(version);
     Nccl nccl(version);
-    const Nccl::Connection lane = nccl.connect_to_self();
+    const Nccl::Connection connection = nccl.connect_to_self();
     std::vector<Bytes> data;
     std::vector<Bytes> got(abi::kRequestsPerComm, Bytes(40 * kKiB));
     std::vector<std::pair<void*, void*>> requests;
     for (std::size_t i = 0; i < abi::kRequestsPerComm; ++i) {
       data.push_back(pattern(i % 8 == 0 ? 40 * kKiB : i, i));
-      requests.emplace_back(nccl.send(lane.sender, data[i]), nccl.receive(lane.receiver, got[i]));
+      requests.emplace_back(nccl.send(connection.sender, data[i]),
+                            nccl.receive(connection.receiver, got[i]));
       REQUIRE((requests[i].first != nullptr && requests[i].second != nullptr));
     }
-    CHECK(nccl.send(lane.sender, data[0]) == nullptr);
-    CHECK(nccl.receive(lane.receiver, got[0], false) == nullptr);
+    CHECK(nccl.send(connection.sender, data[0]) == nullptr);
+    CHECK(nccl.receive(connection.receiver, got[0], false) == nullptr);
     for (std::size_t i = abi::kRequestsPerComm; i-- > 0;) {
       wait_for_both(nccl, requests[i].first, requests[i].second, data[i].size());
       CHECK(holds(std::span(got[i]).first(data[i].size()), i));
@@ -71,7 +72,7 @@ TEST_CASE("a comm takes 32 requests, and says 'not yet' to more") {
 
 TEST_CASE("a sender runs only 4 MiB ahead of its receiver, and holds up no other comm") {
   Nccl nccl;
-  const Nccl::Connection lane = nccl.connect_to_self();
+  const Nccl::Connection connection = nccl.connect_to_self();
   // The last of these shares a link with the first.
   Nccl::Connection other;
   for (int i = 0; i < 4; ++i) other = nccl.connect_to_self();
@@ -79,10 +80,10 @@ TEST_CASE("a sender runs only 4 MiB ahead of its receiver, and holds up no other
   Bytes data(kMiB);
   for (int i = 0; i < 4; ++i) {
     fill(data, i);
-    nccl.wait(nccl.send(lane.sender, data));
+    nccl.wait(nccl.send(connection.sender, data));
   }
   fill(data, 4);
-  void* held = nccl.send(lane.sender, data);
+  void* held = nccl.send(connection.sender, data);
   Bytes note = pattern(100 * kKiB, 9);
   Bytes got(kMiB);
   wait_for_both(nccl, nccl.send(other.sender, note), nccl.receive(other.receiver, got),
@@ -90,7 +91,7 @@ TEST_CASE("a sender runs only 4 MiB ahead of its receiver, and holds up no other
   CHECK(!nccl.test(held));
 
   for (int i = 0; i < 5; ++i) {
-    CHECK(nccl.wait(nccl.receive(lane.receiver, got)) == kMiB);
+    CHECK(nccl.wait(nccl.receive(connection.receiver, got)) == kMiB);
     CHECK(holds(got, i));
   }
   CHECK(nccl.wait(held) == kMiB);
@@ -98,12 +99,12 @@ TEST_CASE("a sender runs only 4 MiB ahead of its receiver, and holds up no other
 
 TEST_CASE("a message that is larger than that waits for its receive") {
   Nccl nccl;
-  const Nccl::Connection lane = nccl.connect_to_self();
+  const Nccl::Connection connection = nccl.connect_to_self();
   Bytes data = pattern((4 * kMiB) + 1, 5);
   Bytes got(data.size());
-  void* sent = nccl.send(lane.sender, data);
+  void* sent = nccl.send(connection.sender, data);
   for (int i = 0; i < 100; ++i) REQUIRE(!nccl.test(sent));
-  wait_for_both(nccl, sent, nccl.receive(lane.receiver, got), data.size());
+  wait_for_both(nccl, sent, nccl.receive(connection.receiver, got), data.size());
   CHECK(holds(got, 5));
 }
 
@@ -112,7 +113,7 @@ TEST_CASE("large messages keep their place among thousands of small ones") {
   constexpr int kMessages = 8400;
   const auto bytes_of = [](int index) { return index % 700 == 699 ? 33 * kKiB : 4; };
   Nccl nccl;
-  const Nccl::Connection lane = nccl.connect_to_self();
+  const Nccl::Connection connection = nccl.connect_to_self();
   std::vector<Bytes> data(abi::kRequestsPerComm, Bytes(33 * kKiB));
   std::vector<void*> sends(data.size());
   Bytes got(33 * kKiB);
@@ -125,11 +126,11 @@ TEST_CASE("large messages keep their place among thousands of small ones") {
     for (; posted < std::min<int>(kMessages, sent + data.size()); ++posted) {
       const auto message = std::span(data[posted % data.size()]).first(bytes_of(posted));
       fill(message, posted);
-      sends[posted % data.size()] = nccl.send(lane.sender, message);
+      sends[posted % data.size()] = nccl.send(connection.sender, message);
     }
     while (sent < posted && nccl.test(sends[sent % data.size()])) ++sent;
     for (int bytes = 0; received < kMessages && (sent > received + 3500 || sent == kMessages);) {
-      if (receive == nullptr) receive = nccl.receive(lane.receiver, got);
+      if (receive == nullptr) receive = nccl.receive(connection.receiver, got);
       if (!nccl.test(receive, &bytes)) break;
       wrong += bytes != static_cast<int>(bytes_of(received)) ||
                !holds(std::span(got).first(bytes), received);

@@ -11,9 +11,9 @@
 
 namespace accl::plugin {
 
-class Lane;
+class Connection;
 class Peer;
-class Station;
+class Worker;
 
 struct Request {
   enum class State : std::uint8_t { kFree, kPending, kDone };
@@ -23,27 +23,28 @@ struct Request {
     state.store(State::kDone, std::memory_order_release);
   }
 
-  Lane* lane = nullptr;
+  Connection* connection = nullptr;
   std::span<std::byte> data;
   std::size_t bytes = 0;
   std::atomic<State> state = State::kFree;
 };
 
-// One end of a lane. NCCL's thread posts requests and collects them without a lock. All else is for
-// the thread that has the station's turn, until the lane has ended; then it is all NCCL's.
-class Lane {
+// One end of a connection. NCCL's thread posts requests and collects them without a lock. All else
+// is for the thread that holds the worker's lock, until the connection has ended; then it is all
+// NCCL's.
+class Connection {
  public:
-  Lane();
-  Lane(const Lane&) = delete;
-  Lane& operator=(const Lane&) = delete;
-  virtual ~Lane() = default;
+  Connection();
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  virtual ~Connection() = default;
 
   // Null while too many requests are outstanding.
   Request* post(std::span<std::byte> data);
   // The bytes moved, once the request is done, which frees it. Throws if it never will be.
   std::optional<std::size_t> collect(Request& request);
   bool ended() const { return ended_.load(std::memory_order_acquire); }
-  // Throws what ended the lane, if anything has.
+  // Throws what ended the connection, if anything has.
   void check() const;
   // Whether a pending request has its buffer in this memory.
   bool uses(std::span<const std::byte> memory) const;
@@ -53,9 +54,9 @@ class Lane {
   std::uint64_t number() const { return number_; }
   // The other end's number, once it has answered.
   std::optional<std::uint64_t> far_number() const { return far_number_; }
-  // What keeps the lane from going on, though its peer is well.
+  // What keeps the connection from going on, though its peer is well.
   const std::optional<Error>& fault() const { return fault_; }
-  // After this, the link does not touch the lane's buffers.
+  // After this, the link does not touch the connection's buffers.
   void end(const Error& cause);
 
   // Acts on requests that have been posted. Returns whether there was anything to do.
@@ -64,14 +65,14 @@ class Lane {
   // The size of the large messages that are under way.
   virtual std::size_t bulk_bytes() const = 0;
 
-  // Keeps the station in service, from when NCCL is given the lane.
-  std::shared_ptr<Station> station;
+  // Keeps the worker in service, from when NCCL is given the connection.
+  std::shared_ptr<Worker> worker;
 
  protected:
   std::uint64_t posted() const { return posted_.load(); }
   Request& request(std::uint64_t sequence) { return requests_[sequence % requests_.size()]; }
-  // Sends a note to the other end, unless the lane has ended.
-  void tell(Frame frame, std::span<const std::byte> payload = {});
+  // Sends a note to the other end, unless the connection has ended.
+  void send_note(Frame frame, std::span<const std::byte> payload = {});
   virtual void release_buffers() = 0;
 
   std::optional<std::uint64_t> far_number_;

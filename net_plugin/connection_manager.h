@@ -14,25 +14,25 @@ namespace accl::plugin {
 
 struct Listener {
   std::uint32_t number = 0;
-  std::deque<std::unique_ptr<Receiver>> callers;
-  std::optional<Error> trouble;  // Why a caller may have been turned away.
+  std::deque<std::unique_ptr<Receiver>> pending;
+  std::optional<Error> error;  // Why a peer may have failed to connect.
   // Whether there is either of the above. Any thread may ask.
   std::atomic<bool> has_news = false;
   std::atomic<bool> is_awaited = false;  // From when NCCL asks for a caller until it gets one.
   Clock::duration waited{};
-  std::shared_ptr<Station> station;
+  std::shared_ptr<Worker> worker;
 };
 
 // A network endpoint with its listeners and peers. One thread at a time uses it.
-class Switchboard {
+class ConnectionManager {
  public:
-  explicit Switchboard(transport::Poller& poller);
+  explicit ConnectionManager(transport::Poller& poller);
 
-  // The handle lacks its seat.
+  // The handle lacks its `worker_index`.
   Handle listen(Listener& listener);
   void close(Listener& listener);
   void connect(Sender& sender, const Handle& handle);
-  void close(Lane& lane);
+  void close(Connection& connection);
 
   // Moves what it can, and returns whether anything moved.
   bool progress();
@@ -49,7 +49,7 @@ class Switchboard {
  private:
   Peer& add(transport::PeerId id, std::unique_ptr<transport::Link> link);
   Receiver* admit(std::uint64_t listener, std::uint64_t far_number);
-  bool answer_calls();
+  bool accept_links();
   // Drops the peer if `action` throws.
   template <typename Action>
   bool attempt(Peer& peer, const Action& action);

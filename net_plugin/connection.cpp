@@ -1,4 +1,4 @@
-#include "lane.h"
+#include "connection.h"
 
 #include <algorithm>
 #include <functional>
@@ -9,11 +9,11 @@ namespace accl::plugin {
 
 void fail_protocol(const char* what) { fail(ErrorCode::kPeerLost, "sent ", what); }
 
-Lane::Lane() {
-  for (Request& one : requests_) one.lane = this;
+Connection::Connection() {
+  for (Request& one : requests_) one.connection = this;
 }
 
-Request* Lane::post(std::span<std::byte> data) {
+Request* Connection::post(std::span<std::byte> data) {
   Request& next = request(posted());
   if (next.state.load(std::memory_order_relaxed) != Request::State::kFree) return nullptr;
   next.data = data;
@@ -22,7 +22,7 @@ Request* Lane::post(std::span<std::byte> data) {
   return &next;
 }
 
-std::optional<std::size_t> Lane::collect(Request& request) {
+std::optional<std::size_t> Connection::collect(Request& request) {
   const bool is_final = ended();
   if (is_final) advance();  // A message may have arrived before the end, and its receive after.
   switch (request.state.load(std::memory_order_acquire)) {
@@ -38,11 +38,11 @@ std::optional<std::size_t> Lane::collect(Request& request) {
   fail(ErrorCode::kInvalidArgument, "the request has already been reported as done");
 }
 
-void Lane::check() const {
+void Connection::check() const {
   if (ended()) throw Error(*fault_);
 }
 
-bool Lane::uses(std::span<const std::byte> memory) const {
+bool Connection::uses(std::span<const std::byte> memory) const {
   return std::ranges::any_of(requests_, [&](const Request& one) {
     return one.state == Request::State::kPending &&
            std::less()(one.data.data(), memory.data() + memory.size()) &&
@@ -50,19 +50,19 @@ bool Lane::uses(std::span<const std::byte> memory) const {
   });
 }
 
-void Lane::attach(Peer& peer, std::uint64_t number) {
+void Connection::attach(Peer& peer, std::uint64_t number) {
   peer_ = &peer;
   number_ = number;
 }
 
-void Lane::end(const Error& cause) {
+void Connection::end(const Error& cause) {
   release_buffers();
   if (!fault_) fault_ = cause;
   peer_ = nullptr;
   ended_.store(true, std::memory_order_release);
 }
 
-void Lane::tell(Frame frame, std::span<const std::byte> payload) {
+void Connection::send_note(Frame frame, std::span<const std::byte> payload) {
   if (peer_ == nullptr) return;
   frame.group = *far_number_;
   peer_->link().post(frame, payload);

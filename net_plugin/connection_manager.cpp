@@ -1,4 +1,4 @@
-#include "switchboard.h"
+#include "connection_manager.h"
 
 #include <unistd.h>
 
@@ -23,7 +23,7 @@ std::string own_name() {
 
 }  // namespace
 
-Switchboard::Switchboard(transport::Poller& poller)
+ConnectionManager::ConnectionManager(transport::Poller& poller)
     : id_(Token::random().words[0] | 1U),
       name_(own_name()),
       timeout_(duration_setting("ACCL_TIMEOUT").value_or(kDefaultTimeout)),
@@ -36,50 +36,51 @@ Switchboard::Switchboard(transport::Poller& poller)
                   network_.describe()));
 }
 
-Handle Switchboard::listen(Listener& listener) {
+Handle ConnectionManager::listen(Listener& listener) {
   listener.number = ++last_listener_;
-  Handle handle{.station = id_, .listener = listener.number, .contact = network_.contact()};
+  Handle handle{.worker = id_, .listener = listener.number, .contact = network_.contact()};
   listeners_[listener.number] = &listener;
   return handle;
 }
 
-void Switchboard::close(Listener& listener) {
+void ConnectionManager::close(Listener& listener) {
   listeners_.erase(listener.number);
-  for (const auto& receiver : listener.callers) close(*receiver);
+  for (const auto& receiver : listener.pending) close(*receiver);
 }
 
-Receiver* Switchboard::admit(std::uint64_t listener, std::uint64_t far_number) {
+Receiver* ConnectionManager::admit(std::uint64_t listener, std::uint64_t far_number) {
   const auto found = listeners_.find(listener);
   if (found == listeners_.end()) return nullptr;
-  found->second->callers.push_back(std::make_unique<Receiver>(far_number));
+  found->second->pending.push_back(std::make_unique<Receiver>(far_number));
   found->second->has_news = true;
-  return found->second->callers.back().get();
+  return found->second->pending.back().get();
 }
 
-Peer& Switchboard::add(transport::PeerId id, std::unique_ptr<transport::Link> link) {
-  // A caller says itself where it listens. Being listed keeps its link from giving it up early.
+Peer& ConnectionManager::add(transport::PeerId id, std::unique_ptr<transport::Link> link) {
+  // A peer that connects says itself where it listens. Being listed keeps its link from giving it
+  // up early.
   contacts_.try_emplace(id);
   const auto admit = [this](auto listener, auto number) { return this->admit(listener, number); };
   return peers_.try_emplace(id, std::move(link), name_, admit).first->second;
 }
 
-void Switchboard::connect(Sender& sender, const Handle& handle) {
-  contacts_[handle.station] = handle.contact;
-  const auto found = peers_.find(handle.station);
-  Peer& peer = found != peers_.end() ? found->second
-                                     : add(handle.station, network_.make_link(handle.station));
+void ConnectionManager::connect(Sender& sender, const Handle& handle) {
+  contacts_[handle.worker] = handle.contact;
+  const auto found = peers_.find(handle.worker);
+  Peer& peer =
+      found != peers_.end() ? found->second : add(handle.worker, network_.make_link(handle.worker));
   peer.open(sender, handle.listener);
 }
 
-void Switchboard::close(Lane& lane) {
-  Peer* peer = lane.peer();
+void ConnectionManager::close(Connection& connection) {
+  Peer* peer = connection.peer();
   if (peer == nullptr) return;
-  peer->close(lane);
+  peer->close(connection);
   progress(*peer);
 }
 
 template <typename Action>
-bool Switchboard::attempt(Peer& peer, const Action& action) {
+bool ConnectionManager::attempt(Peer& peer, const Action& action) {
   try {
     return action();
   } catch (const Error& error) {
@@ -93,20 +94,20 @@ bool Switchboard::attempt(Peer& peer, const Action& action) {
   return true;
 }
 
-bool Switchboard::answer_calls() {
+bool ConnectionManager::accept_links() {
   try {
     return network_.progress([this](auto id, auto link) { add(id, std::move(link)); });
   } catch (const std::exception& error) {
     for (const auto& [number, listener] : listeners_) {
-      listener->trouble.emplace(ErrorCode::kSystem, error.what());
+      listener->error.emplace(ErrorCode::kSystem, error.what());
       listener->has_news = true;
     }
     return false;
   }
 }
 
-bool Switchboard::progress() {
-  bool moved = answer_calls();
+bool ConnectionManager::progress() {
+  bool moved = accept_links();
   for (auto entry = peers_.begin(); entry != peers_.end();) {
     Peer& peer = (entry++)->second;
     moved |= attempt(peer, [&] { return peer.progress(); });
@@ -114,20 +115,20 @@ bool Switchboard::progress() {
   return moved;
 }
 
-void Switchboard::progress(Peer& peer) {
-  answer_calls();
+void ConnectionManager::progress(Peer& peer) {
+  accept_links();
   attempt(peer, [&] { return peer.progress(); });
 }
 
-void Switchboard::tick(Clock::time_point now) {
+void ConnectionManager::tick(Clock::time_point now) {
   const auto elapsed =
       std::min<Clock::duration>(now - std::exchange(last_tick_, now), kLongestTick);
   // NCCL asks for a caller only once that has the handle. Until it calls, it has no link to lose.
   for (const auto& [number, listener] : listeners_) {
     if (!listener->is_awaited || (listener->waited += elapsed) <= timeout_) continue;
-    listener->trouble.emplace(ErrorCode::kPeerLost,
-                              concat("a peer has not connected in ", to_seconds(timeout_),
-                                     " s (ACCL_TIMEOUT); it has died, or is frozen or cut off"));
+    listener->error.emplace(ErrorCode::kPeerLost,
+                            concat("a peer has not connected in ", to_seconds(timeout_),
+                                   " s (ACCL_TIMEOUT); it has died, or is frozen or cut off"));
     listener->has_news = true;
   }
   for (auto entry = peers_.begin(); entry != peers_.end();) {
@@ -139,13 +140,13 @@ void Switchboard::tick(Clock::time_point now) {
   }
 }
 
-std::size_t Switchboard::bulk_bytes() const {
+std::size_t ConnectionManager::bulk_bytes() const {
   std::size_t bytes = 0;
   for (const auto& [id, peer] : peers_) bytes += peer.bulk_bytes();
   return bytes;
 }
 
-bool Switchboard::delivered() const {
+bool ConnectionManager::delivered() const {
   // With no early end, so that every link asks its peer at once.
   return std::ranges::count(peers_, false,
                             [](const auto& entry) { return entry.second.link().delivered(); }) == 0;
