@@ -81,16 +81,18 @@ def open_ports(pid):
 @with_root
 @across_hosts
 def test_strangers_are_dropped_and_keep_no_rank_out(cell):
-    ticket = cell.place([0, 1], two_hosts(cell)).ticket()
-    cell.start("join", ticket, 0, 2, on=[0])
-    cell.wait_until(
-        lambda: len(open_ports(cell.pid(0))) == 2
-    )  # Its own, and the rendezvous listener's.
-    cell.run(strangers.pester, open_ports(cell.pid(0)), on=[1])
-    cell.run("join", ticket, 1, 2, on=[1], timeout=15)  # Less than a silent caller is given.
-    cell.succeed([0])
+    ticket = cell.place([0, 1, 1], two_hosts(cell)).ticket()
+    # Under torch, the rendezvous opens its port when a rank on another host asks for the id.
+    for rank in (0, 1):
+        cell.start("join", ticket, rank, 3, on=[rank])
+    cell.wait_until(lambda: open_ports(cell.pid(0)))
+    cell.run(strangers.pester, open_ports(cell.pid(0)), on=[2])
+    cell.run("join", ticket, 2, 3, on=[2], timeout=15)  # Less than a silent caller is given.
+    cell.succeed([0, 1])
+    cell.run(strangers.hang_up, on=[2])
+    cell.run(strangers.pester, open_ports(cell.pid(0)), on=[2])  # Now the rank's own.
     cell.run("check_sum", "world", 1 << 20)
-    cell.run(strangers.hang_up, on=[1])
+    cell.run(strangers.hang_up, on=[2])
 
 
 def enter_a_container(me):

@@ -150,6 +150,7 @@ def bad_start_ups(me):
     assert settle(made) == INVALID_ARGUMENT
     assert "not a unique id" in last_error()
     call("CommDestroy", made)
+    unique = Id.from_buffer_copy(unique_id())  # The bad ranks have failed the first id's group.
     call(with_config, place, 1, unique, 0, config(size=24, name=1))  # An old release's has no name.
     for each in [made, *comms]:
         call("CommDestroy", each)

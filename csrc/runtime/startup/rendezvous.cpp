@@ -232,8 +232,9 @@ void decline(const UniqueId& id, int rank, int size, const Error& error, const C
   release_reserved_descriptors();
   try {
     const runtime::Invitation invitation = runtime::Invitation::read(id);
-    const Config brief{.timeout = std::min(config.timeout, runtime::kDeclineTime),
-                       .interrupt = config.interrupt};
+    // A size that no group can have does not say how many ranks to wait for.
+    const auto wait = size > runtime::kMostRanks ? std::chrono::seconds(1) : runtime::kDeclineTime;
+    const Config brief{.timeout = std::min(config.timeout, wait), .interrupt = config.interrupt};
     runtime::Entry entry = runtime::start_entry(
         rank, size, {.host_name = host_name(), .pid = static_cast<std::uint32_t>(getpid())}, brief);
     entry.failure = error;
