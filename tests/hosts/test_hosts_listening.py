@@ -6,6 +6,7 @@ import time
 import pytest
 
 import accl
+from accl.doctor import control
 from places import Place, assert_works, failure_of, world
 from placing import PROMPTLY, place
 from ranks import Ranks
@@ -118,3 +119,13 @@ def test_clones_of_one_machine_are_two_hosts(new_network):
     assert all(outcome.ok for outcome in outcomes), "\n".join(map(str, outcomes))
     assert len({outcome.value for outcome in outcomes}) == 1
     assert outcomes[0].stderr.count("4 ranks on 2 hosts") == 2
+
+
+def where_the_doctor_listens(me):
+    with control.listen_on_port(control.Rendezvous("job", ["198.18.0.1"], [0]), 0) as listener:
+        return listener.getsockname()[0]
+
+
+def test_the_doctor_listens_only_at_rank_0_s_address(ranks_on, plain):
+    ranks = ranks_on(plain, [0], NCCL_SOCKET_IFNAME="eth0")
+    assert ranks.run(where_the_doctor_listens) == ["198.18.0.1"]
