@@ -73,7 +73,8 @@ bool Meeting::hear(Visitor& visitor) {
     visitor.socket.reset();
     if (!visitor.rank) return false;
     if (visitor.is_remote && error.what() != transport::kClosedByPeer) return true;
-    roll_.on_gone(*visitor.rank);
+    // Later on, ranks hang up because they have their answer.
+    if (stage_ == Stage::kGathering) roll_.on_gone(*visitor.rank);
     return false;
   }
 }
