@@ -36,6 +36,7 @@ class Machine:
     # Whether ACCL is told what discovery would find. If not, it has only the driver to ask.
     discovered: bool = True
     one_visible_gpu: bool = False
+    least_gpus: int = 1  # For GPUs that no rank starts on.
     hosts: str = ""  # A letter for each process.
     env: Mapping[str, str] = field(default_factory=dict)
     # All ranks are on the real GPU 0, and act as if they were on the GPUs above.
@@ -43,7 +44,7 @@ class Machine:
 
     @property
     def gpus(self) -> int:
-        return 1 + max(map(max, self.processes))
+        return max(self.least_gpus, 1 + max(map(max, self.processes)))
 
     @property
     def size(self) -> int:
@@ -103,6 +104,11 @@ class Outcome:
     log: str
 
 
+def require_program() -> None:
+    if not PROGRAM.exists():
+        pytest.skip(f"needs {PROGRAM.name}, which tools/check builds if it finds nvcc")
+
+
 def run(
     scenario: str,
     machine: Machine,
@@ -110,8 +116,7 @@ def run(
     env: Mapping[str, str] | None = None,
 ) -> Outcome:
     """`libraries` are folders that come before the simulated driver's."""
-    if not PROGRAM.exists():
-        pytest.skip(f"needs {PROGRAM.name}, which tools/check builds if it finds nvcc")
+    require_program()
     search = [*libraries, *([] if machine.real else [SIM_DRIVER])]
     search += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
     common = {**os.environ, "LD_LIBRARY_PATH": ":".join(map(str, search)), **(env or {})}
@@ -139,9 +144,10 @@ def run(
         return Outcome(statuses, log.read())
 
 
-def run_well(scenario: str, machine: Machine) -> str:
-    """Returns the log of a job in which every rank must succeed."""
+def run_well(scenario: str, machine: Machine, last_status: int = 0) -> str:
+    """Returns the log of a job whose processes must succeed, but perhaps for the last."""
     outcome = run(scenario, machine)
-    assert not any(outcome.statuses), f"{outcome.statuses}\n{outcome.log}"
+    expected = [0] * (len(machine.processes) - 1) + [last_status]
+    assert outcome.statuses == expected, f"{outcome.statuses}\n{outcome.log}"
     assert "simulated GPU" not in outcome.log, outcome.log
     return outcome.log

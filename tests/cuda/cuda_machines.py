@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-
 from cuda_jobs import Machine, processes, threads
 
 EIGHT = range(8)

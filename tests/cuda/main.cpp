@@ -25,6 +25,7 @@ void run_rank(const std::string& scenario, const std::string& job, int rank, int
     cuda(cuInit(0));
     scenarios().at(scenario)(me.emplace(job, rank, size, device));
     if (me->comm && !me->comm->error()) me->free_arrays();
+    me->comm.reset();  // Freeing an array would wait for a stream that a failed group holds.
   } catch (const std::exception& error) {
     (void)std::fprintf(stderr, "rank %d failed: %s\n", rank, error.what());
     std::_Exit(EXIT_FAILURE);

@@ -1,5 +1,6 @@
 #include "rank.h"
 
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -30,6 +31,12 @@ Error expect_error(ErrorCode code, const std::string& words, const std::function
     return error;
   }
   throw std::logic_error(text("expected \"", words, "\", but there was no error"));
+}
+
+void fail_next_call(const char* function, CUresult result) {
+  void* const found = dlsym(RTLD_DEFAULT, "simFailNextCall");
+  expect(found != nullptr, "only the simulated driver fails on request");
+  reinterpret_cast<decltype(&fail_next_call)>(found)(function, result);
 }
 
 Pinned::Pinned(std::size_t bytes) {
@@ -120,9 +127,14 @@ Rank::Rank(std::string job, int rank, int size, int device)
   stream = new_stream();
 }
 
-void Rank::join(Config config) {
+void Rank::join_on_host() {
   comm.reset();
-  comm.emplace(UniqueId::derive(text(job_, "/", groups_++)), rank, size, std::move(config));
+  comm.emplace(UniqueId::derive(text(job_, "/", groups_++)), rank, size,
+               Config{.timeout = std::chrono::seconds(60)});
+}
+
+void Rank::join() {
+  join_on_host();
   comm->attach_device(device);
 }
 

@@ -37,6 +37,9 @@ void cuda(CUresult result, std::source_location where = std::source_location::cu
 // Runs `action`, which must throw an Error of that code whose message holds `words`.
 Error expect_error(ErrorCode code, const std::string& words, const std::function<void()>& action);
 
+// Makes this thread's next call of a driver function, such as "cuLaunchKernel", return `result`.
+void fail_next_call(const char* function, CUresult result);
+
 // Pinned host memory.
 class Pinned {
  public:
@@ -93,8 +96,9 @@ class Rank {
  public:
   Rank(std::string job, int rank, int size, int device);
 
-  // Replaces `comm` with a new group of all ranks, which is attached to their GPUs.
-  void join(Config config = {.timeout = std::chrono::seconds(60)});
+  // Replaces `comm` with a new group of all ranks. join() also attaches it to their GPUs.
+  void join_on_host();
+  void join();
   CUstream new_stream() const;
   void await_stream() const { cuda(cuStreamSynchronize(stream)); }
   CallOptions options() const { return {.stream = stream}; }
@@ -140,10 +144,10 @@ class Graph {
 
 bool add_scenario(const char* name, void (*body)(Rank&));
 
-// Defines a function that every rank of a job runs. test_cuda_scenarios.py says on which machines.
+// Defines a function that every rank of a job runs. A test module says on which machines.
 #define SCENARIO(name)                                                                    \
   void scenario_##name(Rank& me);                                                         \
   [[maybe_unused]] const bool has_scenario_##name = add_scenario(#name, scenario_##name); \
-  void scenario_##name(Rank& me)
+  void scenario_##name([[maybe_unused]] Rank& me)
 
 }  // namespace accl::test

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <limits>
+#include <thread>
 
 #include "calls.h"
 
@@ -26,14 +27,16 @@ SCENARIO(collectives) {
 }
 
 // Small slices and two thread blocks, so that a call of modest size goes round its slots.
-void run_in_slices(Rank& me, Collective collective, std::size_t count, const Candidate& candidate) {
+void run_in_slices(Rank& me, Collective collective, std::size_t count, const Candidate& candidate,
+                   std::chrono::milliseconds delay = {}) {
   const Knobs knobs{.slice_bytes = count / 3, .channels = 2};
   me.comm->set_rules({{collective, true, 0, Rule::kNoLimit, candidate.algorithm, knobs}});
   std::array calls{CheckedCall(me, {collective, count, me.size - 1})};
+  if (me.rank == 0) std::this_thread::sleep_for(delay);
   try {
     run_and_check(me, calls);
   } catch (const std::logic_error& error) {
-    expect(false, error.what(), ", by ", candidate.algorithm);
+    expect(false, error.what(), ", by algorithm \"", candidate.algorithm, "\"");
   }
   me.free_arrays();
 }
@@ -53,6 +56,14 @@ SCENARIO(every_algorithm) {
     for (const Candidate& candidate : me.comm->candidates(collective, 4 * kCount, true)) {
       run_in_slices(me, collective, kCount, candidate);
     }
+  }
+}
+
+// Rank 0 is late, and in a broadcast nothing but the slots holds the root back.
+SCENARIO(slots_in_turn) {
+  me.join();
+  for (const Collective collective : {Collective::kBroadcast, Collective::kAllReduce}) {
+    run_in_slices(me, collective, 400009, {}, std::chrono::milliseconds(200));
   }
 }
 

@@ -1,0 +1,217 @@
+// Scenarios in which the last rank is at fault.
+
+#include <algorithm>
+#include <csignal>
+#include <thread>
+#include <utility>
+
+#include "calls.h"
+
+namespace accl::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kElements = 20011;
+
+bool is_culprit(const Rank& me) { return me.rank == me.size - 1; }
+
+void expect_blame(const Rank& me, ErrorCode code, const std::function<void()>& action) {
+  const Error error = expect_error(code, text("rank ", me.size - 1), action);
+  expect(std::ranges::equal(error.ranks(), std::array{me.size - 1}),
+         "the wrong ranks are at fault in: ", error.what());
+}
+
+// No rank is left in a call of the set-up when the next one fails.
+Buffer prepare_failure(Rank& me) {
+  me.join();
+  me.expect_sum(*me.comm, kElements);
+  const Buffer data = me.array(kElements, values_of(me.rank)).all();
+  me.await_stream();
+  me.comm->barrier();
+  if (is_culprit(me)) std::this_thread::sleep_for(200ms);
+  return data;
+}
+
+bool stays_blocked(const Rank& me) {
+  std::this_thread::sleep_for(300ms);
+  return cuStreamQuery(me.stream) == CUDA_ERROR_NOT_READY;
+}
+
+void await_failure(const Rank& me) {
+  while (!me.comm->failed()) std::this_thread::sleep_for(10ms);
+}
+
+// A second group, for barriers once the first has failed.
+Communicator join_bystanders(Rank& me) {
+  me.join_on_host();
+  return *std::exchange(me.comm, std::nullopt);
+}
+
+// Closing the failed group releases the stream, so the new one can use it.
+void expect_recovery(Rank& me) {
+  me.join();
+  me.expect_sum(*me.comm, kElements);
+}
+
+// It dies with calls on its stream, and never makes the others' last.
+SCENARIO(killed_rank) {
+  const Buffer data = prepare_failure(me);
+  const auto enqueue = [&] { return me.comm->all_reduce(data, data, {}, me.options()); };
+  if (is_culprit(me)) {
+    const Work first = enqueue();
+    for (int call = 0; call < 4; ++call) enqueue();
+    first.wait();
+    (void)std::raise(SIGKILL);
+  }
+  expect_blame(me, ErrorCode::kPeerLost, [&] {
+    for (int call = 0; call < 6; ++call) enqueue();
+    me.comm->synchronize();
+  });
+  expect(stays_blocked(me), "the stream has run past a failed call");
+  me.comm = me.comm->shrink();
+  expect(me.comm->size() == me.size - 1, "the shrunk group has ", me.comm->size(), " ranks");
+  me.expect_sum(*me.comm, kElements);
+}
+
+SCENARIO(killed_sender) {
+  const Buffer data = prepare_failure(me);
+  if (is_culprit(me)) (void)std::raise(SIGKILL);
+  expect_blame(me, ErrorCode::kPeerLost,
+               [&] { me.comm->receive(data, me.size - 1, 0, me.options()).wait(); });
+}
+
+SCENARIO(aborted_call) {
+  const Buffer data = prepare_failure(me);
+  if (is_culprit(me)) {
+    me.comm->abort("the test says so");
+  } else {
+    expect_blame(me, ErrorCode::kAborted,
+                 [&] { me.comm->all_reduce(data, data, {}, me.options()).wait(); });
+  }
+  expect_recovery(me);
+}
+
+SCENARIO(absent_rank) {
+  const Buffer data = prepare_failure(me);
+  if (is_culprit(me)) {
+    while (!me.comm->error()) std::this_thread::sleep_for(10ms);
+  } else {
+    expect_blame(me, ErrorCode::kTimeout, [&] {
+      me.comm->all_reduce(data, data, {}, {.stream = me.stream, .timeout = 500ms}).wait();
+    });
+  }
+  expect_recovery(me);
+}
+
+SCENARIO(mismatched_counts) {
+  Buffer data = prepare_failure(me);
+  if (is_culprit(me)) data.count -= 2;
+  expect_blame(me, ErrorCode::kMismatch,
+               [&] { me.comm->all_reduce(data, data, {}, me.options()).wait(); });
+  expect_recovery(me);
+}
+
+SCENARIO(aborted_replay) {
+  const Buffer data = prepare_failure(me);
+  const Graph graph(me.stream, [&] { me.comm->all_reduce(data, data, {}, me.options()); });
+  if (is_culprit(me)) {
+    std::this_thread::sleep_for(200ms);
+    me.comm->abort("the test says so");
+    return;
+  }
+  graph.replay(me.stream);
+  await_failure(me);
+  expect(stays_blocked(me), "the stream has run past a failed replay");
+  expect_blame(me, ErrorCode::kAborted, [&] { me.comm->synchronize(); });
+}
+
+SCENARIO(unseen_error) {
+  Communicator bystanders = join_bystanders(me);
+  const Buffer data = prepare_failure(me);
+  if (!is_culprit(me)) me.comm->all_reduce(data, data, {}, me.options());
+  bystanders.barrier();
+  if (is_culprit(me)) {
+    me.comm->abort("the test says so");
+  } else {
+    await_failure(me);
+    expect(stays_blocked(me), "the stream has run past a failed call");
+    expect_blame(me, ErrorCode::kAborted, [&] { me.comm->close(); });
+    me.await_stream();
+  }
+  expect_recovery(me);
+}
+
+// The first ranks have no link to the culprit on a mesh. Those between give up and run on, and must
+// not pass on to them what they never received. The culprit either never calls, or aborts at once,
+// when its kernel may be anywhere.
+SCENARIO(failure_beyond_a_neighbour) {
+  using enum Collective;
+  Communicator bystanders = join_bystanders(me);
+  const bool is_far = me.rank < (me.size - 1) / 2;
+  for (const auto& [collective, culprit_calls] : {std::pair{kAllReduce, false},
+                                                  {kBroadcast, false},
+                                                  {kAllGather, true},
+                                                  {kAllReduce, true}}) {
+    me.join();
+    CheckedCall call(me, {collective, kElements, me.size - 1});
+    call.write_input(0, me.stream);
+    me.await_stream();
+    if (!is_culprit(me)) call.enqueue(me.stream);
+    bystanders.barrier();
+    if (is_culprit(me) && culprit_calls) call.enqueue(me.stream);
+    call.fetch_output(me.stream);
+    if (is_culprit(me)) me.comm->abort("the test says so");
+    await_failure(me);
+    if (!is_far) {
+      me.comm->abort();
+      me.await_stream();
+    }
+    bystanders.barrier();
+    if (is_far && !stays_blocked(me)) {
+      expect(culprit_calls, "the stream has run past a failed ", name_of(collective));
+      call.check(0);
+    }
+    me.comm->abort();
+    me.await_stream();
+    bystanders.barrier();
+  }
+  expect_recovery(me);
+}
+
+SCENARIO(refused_launch) {
+  const Buffer data = prepare_failure(me);
+  const auto call = [&] { me.comm->all_reduce(data, data, {}, me.options()).wait(); };
+  if (is_culprit(me)) fail_next_call("cuLaunchKernel", CUDA_ERROR_LAUNCH_FAILED);
+  expect_error(ErrorCode::kSystem, "cannot launch ACCL's kernel", call);
+}
+
+SCENARIO(refused_pinning) {
+  me.join_on_host();
+  me.comm->barrier();
+  if (is_culprit(me)) {
+    std::this_thread::sleep_for(200ms);
+    fail_next_call("cuMemHostRegister", CUDA_ERROR_OUT_OF_MEMORY);
+  }
+  expect_error(ErrorCode::kSystem, "cannot pin", [&] { me.comm->attach_device(me.device); });
+}
+
+SCENARIO(no_room_for_slots) {
+  if (is_culprit(me)) fail_next_call("cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY);
+  me.join();
+  me.expect_sum(*me.comm, kElements);
+}
+
+SCENARIO(buffer_on_another_gpu) {
+  me.join();
+  Buffer data = me.array(1).all();
+  const auto call = [&] { me.comm->all_reduce(data, data, {}, me.options()); };
+  data.device = 99;
+  expect_error(ErrorCode::kInvalidArgument, "no CUDA device 99", call);
+  data.device = 1 - me.device;
+  expect_error(ErrorCode::kInvalidArgument, "has set the group up for GPU", call);
+  me.expect_sum(*me.comm, kElements);
+}
+
+}  // namespace
+}  // namespace accl::test
