@@ -29,7 +29,7 @@ find_package(Threads REQUIRED)
 
 include(cmake/json.cmake)
 include(cmake/sanitizers.cmake)
-include(cmake/rooms.cmake)
+include(cmake/modules.cmake)
 add_subdirectory(csrc)
 add_subdirectory(csrc/bindings/nccl)
 add_subdirectory(net_plugin)

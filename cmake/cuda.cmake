@@ -1,5 +1,5 @@
-# Gives the cuda room its kernels, or makes it host-only if there is no nvcc. Only the driver API is
-# used, so nothing is linked: the kernels are embedded as one image for all architectures.
+# Gives the CUDA modules their kernels, or makes them host-only if there is no nvcc. Only the driver
+# API is used, so nothing is linked: the kernels are embedded as one image for all architectures.
 option(ACCL_WITH_CUDA "Build for GPUs if nvcc is found" ON)
 set(ACCL_CUDA_ARCHITECTURES "" CACHE STRING "As 80;90. Empty: all that nvcc supports, from V100 on")
 option(ACCL_OPTIMIZE_KERNELS "Off compiles slow kernels quickly, where no GPU will run them" ON)
@@ -15,12 +15,13 @@ endif()
 
 if(NOT nvcc_major GREATER_EQUAL 12)
   message(STATUS "ACCL: no nvcc of CUDA 12 or later, so this build is host-only")
-  set_property(TARGET accl_cuda PROPERTY SOURCES ${PROJECT_SOURCE_DIR}/csrc/cuda/absent/feeder.cpp
-               ${PROJECT_SOURCE_DIR}/csrc/cuda/lowering.cpp)
+  set_property(TARGET accl_cuda_driver PROPERTY SOURCES cuda/driver/absent/facts.cpp)
+  set_property(TARGET accl_cuda_kernels PROPERTY SOURCES cuda/kernels/lowering.cpp)
+  set_property(TARGET accl_cuda_staging PROPERTY SOURCES cuda/staging/absent/stream_launcher.cpp)
   return()
 endif()
 
-set(kernel ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels.cu)
+set(kernel ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels/kernels.cu)
 set_property(GLOBAL PROPERTY ACCL_KERNEL_SOURCE ${kernel})
 # nvcc may be a link or a wrapper, so ask it where its headers are.
 execute_process(COMMAND ${ACCL_NVCC} --dryrun -E ${kernel} ERROR_VARIABLE nvcc_steps)
@@ -57,12 +58,14 @@ add_custom_command(
   VERBATIM)
 
 list(JOIN architectures " " architecture_text)
-target_sources(accl_cuda PRIVATE ${image})
-target_include_directories(accl_cuda SYSTEM PRIVATE ${ACCL_CUDA_INCLUDE})
+target_sources(accl_cuda_kernels PRIVATE ${image})
+foreach(module IN ITEMS driver kernels staging)
+  target_include_directories(accl_cuda_${module} SYSTEM PRIVATE ${ACCL_CUDA_INCLUDE})
+endforeach()
 # On one file, so that ccache has the others whatever the architectures.
 set_source_files_properties(
-  ${PROJECT_SOURCE_DIR}/csrc/cuda/driver.cpp
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/driver/driver.cpp
   PROPERTIES COMPILE_DEFINITIONS ACCL_CUDA_ARCHITECTURES="${architecture_text}")
 set_source_files_properties(
-  ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/kernels/device.cpp
   PROPERTIES OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS ACCL_KERNEL_IMAGE="${image}")

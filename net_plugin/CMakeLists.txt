@@ -1,7 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(nccl-net-accl MODULE ${sources})
 target_include_directories(nccl-net-accl PRIVATE .)
-target_link_libraries(nccl-net-accl PRIVATE accl_transport accl_base)
+accl_modules(modules "base|transport_(core|socket|tcp|rdma|network)")
+target_link_libraries(nccl-net-accl PRIVATE ${modules})
 # NCCL unloads a plugin with its last communicator, when our threads may still be saying goodbye.
 target_link_options(nccl-net-accl PRIVATE
   LINKER:--no-undefined,-z,nodelete,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

@@ -8,7 +8,7 @@
 
 #include "handle.h"
 #include "peer.h"
-#include "transport/network.h"
+#include "transport/network/network.h"
 
 namespace accl::plugin {
 

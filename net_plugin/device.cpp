@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/host.h"
-#include "transport/address.h"
+#include "transport/socket/address.h"
 
 namespace accl::plugin {
 namespace {
@@ -24,7 +24,7 @@ Device read_card(const std::string& name) {
   return card;
 }
 
-Device survey() {
+Device inspect_host() {
   const transport::InterfaceFilter filter;
   const std::vector<transport::Interface> interfaces = filter.usable();
   if (interfaces.empty()) fail(ErrorCode::kSystem, "this host ", filter.describe_lack());
@@ -50,7 +50,8 @@ const Device& device() {
   const std::uint64_t place = network_namespace();
   const std::scoped_lock lock(mutex);
   const auto found = devices.find(place);
-  return found != devices.end() ? found->second : devices.emplace(place, survey()).first->second;
+  return found != devices.end() ? found->second
+                                : devices.emplace(place, inspect_host()).first->second;
 }
 
 }  // namespace accl::plugin

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "abi/common.h"
-#include "transport/contact.h"
+#include "transport/socket/contact.h"
 
 namespace accl::plugin {
 

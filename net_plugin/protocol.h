@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "abi/common.h"
-#include "transport/link.h"
+#include "transport/core/link.h"
 
 // The n-th send of one of NCCL's connections goes to its n-th receive. Connections share a link.
 //

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "collectives/packing.h"
+#include "collectives/ntrees/packing.h"
 #include "plan/cost.h"
 #include "plan/plan.h"
 #include "plan/topology.h"

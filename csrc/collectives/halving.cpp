@@ -29,9 +29,9 @@ std::vector<Round> halving_rounds(int members) {
 
 // A power of two of members pair off, so that a round has one peer. Any other number stand in a
 // circle, where a round has a peer on each side.
-class Seats {
+class Positions {
  public:
-  explicit Seats(const Team& team)
+  explicit Positions(const Team& team)
       : team_(team), pairs_off_(std::has_single_bit(static_cast<unsigned>(team.size()))) {}
 
   int ahead(int places) const { return team_.ranks[member(places)]; }
@@ -90,15 +90,16 @@ void add_from(Builder& builder, int peer, std::span<Region> held) {
 
 void halving_reduce_scatter(Builder& builder, const Team& team, Parts parts, const Region& result,
                             plan::Division division) {
-  const Seats seats(team);
+  const Positions positions(team);
   std::vector<Region> sums(parts.begin(), parts.end());
   const std::span held(sums);
   for (const auto [kept, handed] : halving_rounds(team.size())) {
-    for (const Parts run : seats.runs(held, kept, handed)) {
-      builder.send(seats.ahead(kept), as_message(run));
+    for (const Parts run : positions.runs(held, kept, handed)) {
+      builder.send(positions.ahead(kept), as_message(run));
     }
     if (kept == 1) break;
-    for (const auto run : seats.runs(held, 0, handed)) add_from(builder, seats.behind(kept), run);
+    for (const auto run : positions.runs(held, 0, handed))
+      add_from(builder, positions.behind(kept), run);
     if (kept == handed) continue;
     // The odd part gains nothing, but moves along to lie beside the others in the next message.
     Region& odd = held[team.after(handed)];
@@ -107,20 +108,20 @@ void halving_reduce_scatter(Builder& builder, const Team& team, Parts parts, con
     odd = moved;
   }
   const Region theirs = builder.scratch(held[team.me]);
-  builder.receive(seats.behind(1), theirs);
+  builder.receive(positions.behind(1), theirs);
   builder.reduce(std::array{held[team.me], theirs}, result, division);
 }
 
 void halving_all_gather(Builder& builder, const Team& team, Parts parts) {
-  const Seats seats(team);
+  const Positions positions(team);
   std::vector<Round> rounds = halving_rounds(team.size());
   std::ranges::reverse(rounds);
   for (const auto [kept, handed] : rounds) {
-    for (const Parts run : seats.runs(parts, 0, handed)) {
-      builder.send(seats.behind(kept), as_message(run));
+    for (const Parts run : positions.runs(parts, 0, handed)) {
+      builder.send(positions.behind(kept), as_message(run));
     }
-    for (const Parts run : seats.runs(parts, kept, handed)) {
-      builder.receive(seats.ahead(kept), as_message(run));
+    for (const Parts run : positions.runs(parts, kept, handed)) {
+      builder.receive(positions.ahead(kept), as_message(run));
     }
   }
 }

@@ -1,11 +1,11 @@
-// A slice is divided into lanes. On each host one rank carries each lane: it sums the lane over the
-// host's slots, runs a flat algorithm with the lane's carriers on the other hosts, and leaves the
-// result in a slot for its neighbours to copy. So a byte crosses a host's link only as often as in
-// the flat algorithm among hosts, and all of a host's ranks share the summing and the sockets.
+// A slice is divided into shards. On each host one rank carries each shard: it sums the shard over
+// the host's slots, runs a flat algorithm with the shard's carriers on the other hosts, and leaves
+// the result in a slot for its neighbours to copy. So a byte crosses a host's link only as often as
+// in the flat algorithm among hosts, and all of a host's ranks share the summing and the sockets.
 //
 // On one host there is no network stage: that is the direct algorithm, or CPU-Reduce for buffers on
 // a GPU. With every rank taken as a host of its own, only the flat algorithm is left.
-// GPUs that are linked first sum a lane among themselves, and share its result: see IslandStage.
+// GPUs that are linked first sum a shard among themselves, and share its result: see IslandStage.
 //
 // With compression, a host's sum is stored in narrow cells. The flat algorithm runs unchanged among
 // those, and its result is widened.
@@ -27,44 +27,44 @@ namespace {
 using plan::Division;
 
 constexpr int kStaged = 0;  // The signal that a rank's input is in its slot.
-constexpr int kDone = 1;    // The signal that its lanes' results are in slots.
+constexpr int kDone = 1;    // The signal that its shards' results are in slots.
 
-// Where there is a block for each rank, its lane is the rank's place on its host.
+// Where there is a block for each rank, its shard is the rank's place on its host.
 struct Layout {
-  int lanes = 1;
-  int lane_chunks = 1;
+  int shards = 1;
+  int shard_chunks = 1;
   int chunks = 1;
-  int lanes_per_rank = 1;
+  int shards_per_rank = 1;
   int fixed_cells = 1;
   int scratch_cells = 0;
   int sum_cells = 0;          // More scratch, for a compressed call's sums.
-  bool packs_blocks = false;  // Whether a lane's blocks must lie side by side, to share messages.
+  bool packs_blocks = false;  // Whether a shard's blocks must lie side by side, to share messages.
   FlatCost network;
 
   Layout(const plan::Shape& shape, const plan::Topology& topology, const Choice& choice) {
     const Collective collective = shape.collective;
     const int hosts = choice.flat ? topology.size() : topology.host_count();
     if (!choice.flat && (has_blocks(collective) || !choice.one_shot)) {
-      lanes = topology.most_per_host();
-      lanes_per_rank = static_cast<int>(divide_up(lanes, topology.fewest_per_host()));
+      shards = topology.most_per_host();
+      shards_per_rank = static_cast<int>(divide_up(shards, topology.fewest_per_host()));
     }
-    if (collective == Collective::kAllReduce) lane_chunks = all_reduce_parts(choice, hosts);
-    if (!has_blocks(collective)) chunks = lanes * lane_chunks;
+    if (collective == Collective::kAllReduce) shard_chunks = all_reduce_parts(choice, hosts);
+    if (!has_blocks(collective)) chunks = shards * shard_chunks;
     network = network_cost(collective, choice, hosts);
     packs_blocks = has_blocks(collective) && choice.network == Network::kHalving && hosts > 3;
 
     const bool gathers_on_host =
         collective == Collective::kAllGather && hosts == 1 && choice.inner == Inner::kHost;
     fixed_cells = has_blocks(collective) && !gathers_on_host ? topology.size() : chunks;
-    scratch_cells = lanes_per_rank * network.scratch;
-    // Lanes that most hosts have no rank for are nearly empty, and these two take in one cell for
+    scratch_cells = shards_per_rank * network.scratch;
+    // Shards that most hosts have no rank for are nearly empty, and these two take in one cell for
     // each block or host at most.
     if (has_blocks(collective) && choice.network != Network::kHalving) {
       scratch_cells = std::min(scratch_cells, topology.size());
     }
     if (shape.compression == Compression::kNone) return;
-    sum_cells = has_blocks(collective) ? std::min(lanes_per_rank * hosts, topology.size())
-                                       : lanes_per_rank * lane_chunks;
+    sum_cells = has_blocks(collective) ? std::min(shards_per_rank * hosts, topology.size())
+                                       : shards_per_rank * shard_chunks;
   }
 };
 
@@ -73,10 +73,10 @@ std::vector<int> block_cells(const plan::Topology& hosts, const Layout& layout) 
   std::vector<int> cells(hosts.size());
   std::iota(cells.begin(), cells.end(), 0);
   int next = 0;
-  for (int lane = 0; layout.packs_blocks && lane < layout.lanes; ++lane) {
+  for (int shard = 0; layout.packs_blocks && shard < layout.shards; ++shard) {
     for (int host = 0; host < hosts.host_count(); ++host) {
       const std::span<const int> ranks = hosts.ranks_on(host);
-      if (std::cmp_less(lane, ranks.size())) cells[ranks[lane]] = next++;
+      if (std::cmp_less(shard, ranks.size())) cells[ranks[shard]] = next++;
     }
   }
   return cells;
@@ -125,78 +125,78 @@ class Hybrid {
   }
   // Of two ranks, each puts its sum in the cell that it has just read, where the other looks for
   // it.
-  bool passes_back() const { return sums_into_output() && layout_.lanes == 2; }
+  bool passes_back() const { return sums_into_output() && layout_.shards == 2; }
   Division last_division() const { return guards() ? Division::kLate : builder_.last_division(); }
 
-  int carrier(int host, int lane) const {
+  int carrier(int host, int shard) const {
     const std::span<const int> ranks = hosts_.ranks_on(host);
     const bool rooted_here = is_rooted(shape_.collective) && host == hosts_.host_of(shape_.root);
-    return ranks[(lane + (rooted_here ? hosts_.local_index(shape_.root) : 0)) % ranks.size()];
+    return ranks[(shard + (rooted_here ? hosts_.local_index(shape_.root) : 0)) % ranks.size()];
   }
-  int carrier(int lane) const { return carrier(hosts_.host_of(rank_), lane); }
+  int carrier(int shard) const { return carrier(hosts_.host_of(rank_), shard); }
 
-  std::vector<int> my_lanes() const {
-    std::vector<int> lanes;
-    for (int lane = 0; lane < layout_.lanes; ++lane) {
-      if (carrier(lane) == rank_) lanes.push_back(lane);
+  std::vector<int> my_shards() const {
+    std::vector<int> shards;
+    for (int shard = 0; shard < layout_.shards; ++shard) {
+      if (carrier(shard) == rank_) shards.push_back(shard);
     }
-    return lanes;
+    return shards;
   }
 
-  Team team(int lane) const {
+  Team team(int shard) const {
     Team team{.me = hosts_.host_of(rank_)};
     for (int host = 0; host < hosts_.host_count(); ++host)
-      team.ranks.push_back(carrier(host, lane));
+      team.ranks.push_back(carrier(host, shard));
     return team;
   }
 
-  // One part for each host: `region_of` its rank in this lane, if it has that many ranks.
+  // One part for each host: `region_of` its rank in this shard, if it has that many ranks.
   template <typename RegionOf>
-  std::vector<Region> block_parts(int lane, const RegionOf& region_of) const {
+  std::vector<Region> block_parts(int shard, const RegionOf& region_of) const {
     std::vector<Region> parts(hosts_.host_count());
     for (int host = 0; host < hosts_.host_count(); ++host) {
       const std::span<const int> ranks = hosts_.ranks_on(host);
-      if (std::cmp_less(lane, ranks.size())) parts[host] = region_of(ranks[lane]);
+      if (std::cmp_less(shard, ranks.size())) parts[host] = region_of(ranks[shard]);
     }
     return parts;
   }
 
-  int lane_cell(int lane) const { return lane * layout_.lane_chunks; }
-  Region lane_of(const Region& block, int lane) const {
-    return block.part(lane_cell(lane), layout_.lane_chunks);
+  int shard_cell(int shard) const { return shard * layout_.shard_chunks; }
+  Region shard_of(const Region& block, int shard) const {
+    return block.part(shard_cell(shard), layout_.shard_chunks);
   }
 
-  // Where a lane's result is left. For a GPU all lanes meet in one slot, to go back in one copy.
-  Region result_of(int lane) const {
-    const Region output = lane_of(builder_.output(0), lane);
+  // Where a shard's result is left. For a GPU all shards meet in one slot, to go back in one copy.
+  Region result_of(int shard) const {
+    const Region output = shard_of(builder_.output(0), shard);
     const bool only_mine = shape_.collective == Collective::kReduce
-                               ? rank_ == shape_.root && carrier(lane) == rank_
+                               ? rank_ == shape_.root && carrier(shard) == rank_
                                : alone();
     if (only_mine && !shape_.on_device) return output;
-    if (passes_back()) return output.in_cells(rank_, lane_cell(lane));
-    return output.in_cells(shape_.on_device ? local_.front() : carrier(lane), lane_cell(lane));
+    if (passes_back()) return output.in_cells(rank_, shard_cell(shard));
+    return output.in_cells(shape_.on_device ? local_.front() : carrier(shard), shard_cell(shard));
   }
 
-  void offer(const Region& input, int cell, int lane) {
-    if (carrier(lane) != rank_ || builder_.stages_input()) islands_.offer(input, cell, lane);
+  void offer(const Region& input, int cell, int shard) {
+    if (carrier(shard) != rank_ || builder_.stages_input()) islands_.offer(input, cell, shard);
   }
 
   // A carrier waits only for the ranks whose slots it reads.
   void meet_after_staging() {
     if (alone()) return;
     builder_.signal(kStaged);
-    std::set<int> porters;
-    for (const int lane : my_lanes()) {
-      for (const int porter : islands_.porters(lane)) porters.insert(porter);
+    std::set<int> leaders;
+    for (const int shard : my_shards()) {
+      for (const int leader : islands_.leaders(shard)) leaders.insert(leader);
     }
-    for (const int porter : porters) builder_.wait(porter, kStaged);
+    for (const int leader : leaders) builder_.wait(leader, kStaged);
   }
 
   // Sums what this host's ranks offered in `cell`. Returns where the sum is: in `target`, unless
   // there was nothing to do.
-  Region sum_on_host(const Region& input, int cell, int lane, const Region& target) {
+  Region sum_on_host(const Region& input, int cell, int shard, const Region& target) {
     std::vector<Region> sources;
-    for (const int peer : islands_.porters(lane)) {
+    for (const int peer : islands_.leaders(shard)) {
       const bool unstaged = peer == rank_ && !builder_.stages_input();
       sources.push_back(unstaged ? input : input.in_cells(peer, cell));
     }
@@ -206,18 +206,19 @@ class Hybrid {
     return target;
   }
 
-  // In host memory each rank starts at its own lane, so that they do not all read one slot at once.
-  void collect_lanes() {
+  // In host memory each rank starts at its own shard, so that they do not all read one slot at
+  // once.
+  void collect_shards() {
     const int start = shape_.on_device ? 0 : hosts_.local_index(rank_);
-    for (int offset = 0; offset < layout_.lanes; ++offset) {
-      const int lane = (start + offset) % layout_.lanes;
-      if (carrier(lane) == rank_ && sums_into_output()) continue;
-      builder_.wait(carrier(lane), kDone);
-      const Region output = lane_of(builder_.output(0), lane);
+    for (int offset = 0; offset < layout_.shards; ++offset) {
+      const int shard = (start + offset) % layout_.shards;
+      if (carrier(shard) == rank_ && sums_into_output()) continue;
+      builder_.wait(carrier(shard), kDone);
+      const Region output = shard_of(builder_.output(0), shard);
       if (shape_.collective == Collective::kReduce) {
-        builder_.copy(result_of(lane), output);
+        builder_.copy(result_of(shard), output);
       } else {
-        islands_.deliver(result_of(lane), output, lane_cell(lane), lane);
+        islands_.deliver(result_of(shard), output, shard_cell(shard), shard);
       }
     }
   }
@@ -225,30 +226,30 @@ class Hybrid {
   // Both reduce and all_reduce.
   void reduce() {
     const bool to_all = shape_.collective == Collective::kAllReduce;
-    for (int lane = 0; lane < layout_.lanes; ++lane) {
-      offer(lane_of(builder_.input(0), lane), lane_cell(lane), lane);
+    for (int shard = 0; shard < layout_.shards; ++shard) {
+      offer(shard_of(builder_.input(0), shard), shard_cell(shard), shard);
     }
     meet_after_staging();
-    for (const int lane : my_lanes()) {
-      const Region result = compresses() ? builder_.scratch(result_of(lane)) : result_of(lane);
+    for (const int shard : my_shards()) {
+      const Region result = compresses() ? builder_.scratch(result_of(shard)) : result_of(shard);
       const Region sum =
-          sum_on_host(lane_of(builder_.input(0), lane), lane_cell(lane), lane,
-                      sums_into_output() ? lane_of(builder_.output(0), lane) : result);
+          sum_on_host(shard_of(builder_.input(0), shard), shard_cell(shard), shard,
+                      sums_into_output() ? shard_of(builder_.output(0), shard) : result);
       if (!crosses()) {
         builder_.copy(sum,
-                      passes_back() ? sum.in_cells(local_[1 - lane], lane_cell(lane)) : result);
+                      passes_back() ? sum.in_cells(local_[1 - shard], shard_cell(shard)) : result);
         continue;
       }
       if (to_all) {
-        network_all_reduce(builder_, team(lane), choice_, sum, result, last_division());
-        builder_.copy(result, result_of(lane));
+        network_all_reduce(builder_, team(shard), choice_, sum, result, last_division());
+        builder_.copy(result, result_of(shard));
       } else {
-        tree_reduce(builder_, team(lane), tree_of(choice_.network), hosts_.host_of(shape_.root),
+        tree_reduce(builder_, team(shard), tree_of(choice_.network), hosts_.host_of(shape_.root),
                     sum, result, last_division());
       }
     }
     if (!alone()) builder_.signal(kDone);
-    if (to_all || rank_ == shape_.root) collect_lanes();
+    if (to_all || rank_ == shape_.root) collect_shards();
   }
 
   void reduce_scatter() {
@@ -261,22 +262,22 @@ class Hybrid {
     meet_after_staging();
     const Region output = builder_.output(0);
     const Region result = shape_.on_device ? output.in_cells(rank_, cells_[rank_]) : output;
-    for (const int lane : my_lanes()) {
-      const std::vector<Region> sums = block_parts(lane, [&](int block) {
+    for (const int shard : my_shards()) {
+      const std::vector<Region> sums = block_parts(shard, [&](int block) {
         const Region input = builder_.input(block);
         const int cell = cells_[block];
-        if (compresses()) return sum_on_host(input, cell, lane, builder_.scratch(input));
+        if (compresses()) return sum_on_host(input, cell, shard, builder_.scratch(input));
         const Region home = crosses() ? input.in_cells(rank_, cell) : result;
-        const Region sum = sum_on_host(input, cell, lane, home);
+        const Region sum = sum_on_host(input, cell, shard, home);
         if (!layout_.packs_blocks || sum.in_slot()) return sum;
         builder_.copy(sum, home);
         return home;
       });
       if (!crosses()) continue;
-      const Region wanted = lane == hosts_.local_index(rank_) ? result : Region{};
+      const Region wanted = shard == hosts_.local_index(rank_) ? result : Region{};
       const Region total = compresses() ? sums[hosts_.host_of(rank_)] : wanted;
       scatterer_of(choice_.network)
-          .reduce_scatter(builder_, team(lane), sums, total, last_division());
+          .reduce_scatter(builder_, team(shard), sums, total, last_division());
       builder_.copy(total, wanted);
     }
     builder_.copy(result, output);
@@ -292,22 +293,23 @@ class Hybrid {
     };
     builder_.stage(builder_.input(0), home_of(rank_));
     if (crosses()) {
-      for (const int lane : my_lanes()) {
-        scatterer_of(choice_.network).all_gather(builder_, team(lane), block_parts(lane, home_of));
+      for (const int shard : my_shards()) {
+        scatterer_of(choice_.network)
+            .all_gather(builder_, team(shard), block_parts(shard, home_of));
       }
     }
     if (!alone()) builder_.signal(kDone);
-    if (home_of(rank_).in_slot() && !islands_.has_crew()) {
+    if (home_of(rank_).in_slot() && !islands_.has_emitter()) {
       builder_.copy(builder_.input(0), builder_.output(rank_));
     }
-    for (int offset = 0; offset < layout_.lanes; ++offset) {
-      const int lane = (hosts_.local_index(rank_) + offset) % layout_.lanes;
-      builder_.wait(carrier(lane), kDone);
-      for (const Region& home : block_parts(lane, home_of)) {
+    for (int offset = 0; offset < layout_.shards; ++offset) {
+      const int shard = (hosts_.local_index(rank_) + offset) % layout_.shards;
+      builder_.wait(carrier(shard), kDone);
+      for (const Region& home : block_parts(shard, home_of)) {
         const int block = home.extent.first.index;
-        if (home.empty() || (block == rank_ && !islands_.has_crew())) continue;
+        if (home.empty() || (block == rank_ && !islands_.has_emitter())) continue;
         const Region source = block == rank_ ? Region{builder_.input(0).place, home.extent} : home;
-        islands_.deliver(source, builder_.output(block), block, lane);
+        islands_.deliver(source, builder_.output(block), block, shard);
       }
     }
   }
@@ -322,20 +324,20 @@ class Hybrid {
     } else if (on_root_host()) {
       builder_.wait(shape_.root, kStaged);
     }
-    for (const int lane : crosses() ? my_lanes() : std::vector<int>()) {
-      tree_broadcast(builder_, team(lane), tree_of(choice_.network), hosts_.host_of(shape_.root),
-                     on_root_host() ? lane_of(source, lane) : result_of(lane));
+    for (const int shard : crosses() ? my_shards() : std::vector<int>()) {
+      tree_broadcast(builder_, team(shard), tree_of(choice_.network), hosts_.host_of(shape_.root),
+                     on_root_host() ? shard_of(source, shard) : result_of(shard));
     }
-    if (on_root_host() && islands_.has_crew()) {
-      for (int lane = 0; lane < layout_.lanes; ++lane) {
-        islands_.deliver(lane_of(source, lane), lane_of(builder_.output(0), lane), lane_cell(lane),
-                         lane);
+    if (on_root_host() && islands_.has_emitter()) {
+      for (int shard = 0; shard < layout_.shards; ++shard) {
+        islands_.deliver(shard_of(source, shard), shard_of(builder_.output(0), shard),
+                         shard_cell(shard), shard);
       }
     } else if (on_root_host()) {
       builder_.copy(is_root ? builder_.input(0) : source, builder_.output(0));
     } else {
       builder_.signal(kDone);
-      collect_lanes();
+      collect_shards();
     }
   }
 
@@ -387,7 +389,7 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
   const double local = choice.flat ? 1 : topology.most_per_host();
   const double blocks = has_blocks(shape.collective) ? topology.size() : 1;
   // A flat algorithm is charged as if all of a rank's traffic left the host, as it may.
-  double teams_per_host = choice.flat ? topology.most_per_host() : layout.lanes;
+  double teams_per_host = choice.flat ? topology.most_per_host() : layout.shards;
   double hops = layout.network.hops;
   if (choice.flat && choice.network == Network::kRing) {
     const std::vector<int> exits = ring_exits(topology);
@@ -395,15 +397,15 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
     hops *= std::reduce(exits.begin(), exits.end(), 0.0) / topology.size();
   }
   const int cells = layout.fixed_cells + layout.scratch_cells + layout.sum_cells;
-  const double summed = is_reduction(shape.collective) ? local / layout.lanes : 0;
+  const double summed = is_reduction(shape.collective) ? local / layout.shards : 0;
   plan::Load load{.signals = local > 1 ? 2.0 : layout.network.hops - hops,
                   .hops = hops,
-                  .messages = layout.network.messages * layout.lanes_per_rank,
+                  .messages = layout.network.messages * layout.shards_per_rank,
                   .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
                   .pcie_volume = shape.on_device ? blocks : 0,
                   .slot_volume = 1.0 * cells / layout.chunks,
                   .network_volume = on_wire * teams_per_host / layout.chunks,
-                  .socket_volume = on_wire * layout.lanes_per_rank / layout.chunks,
+                  .socket_volume = on_wire * layout.shards_per_rank / layout.chunks,
                   .staged = shape.on_device};
   if (choice.inner != Inner::kHost) add_island_load(load, shape, topology, choice.inner);
   // Each part that arrives to be summed is read, and so is what it is added to.

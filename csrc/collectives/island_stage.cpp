@@ -7,11 +7,11 @@
 namespace accl::collectives {
 namespace {
 
-// A member takes the lane of its own place, and the other lanes are dealt round.
-int porter_in(const plan::Island& island, int lane) {
-  const auto next = std::ranges::lower_bound(island.places, lane);
+// A member takes the shard of its own place, and the other shards are dealt round.
+int leader_in(const plan::Island& island, int shard) {
+  const auto next = std::ranges::lower_bound(island.places, shard);
   const auto below = static_cast<int>(next - island.places.begin());
-  return next != island.places.end() && *next == lane ? below : (lane - below) % island.size();
+  return next != island.places.end() && *next == shard ? below : (shard - below) % island.size();
 }
 
 // One tree from each member, in their order.
@@ -32,49 +32,49 @@ IslandStage::IslandStage(Builder& builder, const plan::Topology& topology, Inner
   const int rank = builder.rank();
   const plan::Fabric* fabric = topology.fabric_of(rank);
   if (fabric != nullptr && topology.island_of(rank).size() > 1) {
-    crew_.emplace(builder, topology.island_of(rank), topology.ranks_beside(rank));
+    emitter_.emplace(builder, topology.island_of(rank), topology.ranks_beside(rank));
     trees_ = island_trees(topology.island_of(rank), inner);
   }
 }
 
-std::vector<int> IslandStage::porters(int lane) const {
+std::vector<int> IslandStage::leaders(int shard) const {
   const std::span<const int> local = topology_.ranks_beside(builder_.rank());
   const plan::Fabric* fabric = topology_.fabric_of(builder_.rank());
   if (inner_ == Inner::kHost || fabric == nullptr) return {local.begin(), local.end()};
   std::vector<int> ranks;
   for (const plan::Island& island : fabric->islands()) {
-    ranks.push_back(local[island.places[porter_in(island, lane)]]);
+    ranks.push_back(local[island.places[leader_in(island, shard)]]);
   }
   return ranks;
 }
 
-Parents IslandStage::tree_for(int lane) const {
-  return trees_[porter_in(topology_.island_of(builder_.rank()), lane)].parent;
+Parents IslandStage::tree_for(int shard) const {
+  return trees_[leader_in(topology_.island_of(builder_.rank()), shard)].parent;
 }
 
-void IslandStage::offer(const Region& input, int cell, int lane) {
+void IslandStage::offer(const Region& input, int cell, int shard) {
   const Region cells = input.in_cells(builder_.rank(), cell);
-  if (crew_) {
-    offers_.push_back({tree_for(lane), input, cells, cell});
+  if (emitter_) {
+    offers_.push_back({tree_for(shard), input, cells, cell});
   } else {
     builder_.stage(input, cells);
   }
 }
 
-void IslandStage::deliver(const Region& home, const Region& output, int cell, int lane) {
-  if (crew_) {
-    deliveries_.push_back({tree_for(lane), home, output, cell});
+void IslandStage::deliver(const Region& home, const Region& output, int cell, int shard) {
+  if (emitter_) {
+    deliveries_.push_back({tree_for(shard), home, output, cell});
   } else {
     builder_.copy(home, output);
   }
 }
 
 void IslandStage::finish() {
-  if (!crew_) return;
+  if (!emitter_) return;
   builder_.use_kernel(plan::Engine::kKernel);
-  crew_->gather(offers_, plan::Division::kNone);
+  emitter_->gather(offers_, plan::Division::kNone);
   builder_.use_kernel(plan::Engine::kLateKernel);
-  crew_->spread(deliveries_);
+  emitter_->spread(deliveries_);
 }
 
 void add_island_load(plan::Load& load, const plan::Shape& shape, const plan::Topology& topology,

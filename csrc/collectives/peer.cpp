@@ -7,7 +7,7 @@
 
 #include "base/types.h"
 #include "collectives/algorithms.h"
-#include "collectives/crew.h"
+#include "collectives/tree_emitter.h"
 
 namespace accl::collectives {
 namespace {
@@ -72,7 +72,7 @@ plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, i
   const bool sums_in_steps = choice.inner == Inner::kTrees;
   if (sums_in_steps) builder.divide_input();
   const plan::Division division = builder.last_division();
-  Crew crew(builder, island, topology.ranks_beside(rank));
+  TreeEmitter tree_emitter(builder, island, topology.ranks_beside(rank));
 
   std::vector<Flow> flows;
   int cell = 0;
@@ -89,14 +89,14 @@ plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, i
 
   const bool sums_elsewhere = collective == Collective::kReduce && trees[0].root != shape.root;
   const bool spreads_sums = collective == Collective::kAllReduce || sums_elsewhere;
-  if (is_reduction(collective)) crew.gather(flows, division, spreads_sums);
+  if (is_reduction(collective)) tree_emitter.gather(flows, division, spreads_sums);
   for (std::size_t index = 0; spreads_sums && index < flows.size(); ++index) {
     Flow& flow = flows[index];
-    flow.source = crew.own_cells(flow.source, flow.cell);
-    if (trees[index].root == crew.me()) flow.target = {};
+    flow.source = tree_emitter.own_cells(flow.source, flow.cell);
+    if (trees[index].root == tree_emitter.me()) flow.target = {};
     if (sums_elsewhere) flow.tree = last_hop(island.size(), trees[index].root, shape.root);
   }
-  if (spreads_sums || !is_reduction(collective)) crew.spread(flows);
+  if (spreads_sums || !is_reduction(collective)) tree_emitter.spread(flows);
   return moved_to_kernel(builder.finish(true));
 }
 

@@ -1,21 +1,22 @@
 find_package(doctest REQUIRED)
 
-get_property(rooms GLOBAL PROPERTY ACCL_ROOMS)
+accl_modules(modules "")
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/conformance_test.cpp$")
 # The RDMA tests run this suite too.
 add_library(accl_conformance OBJECT conformance_test.cpp)
-target_link_libraries(accl_conformance PRIVATE accl_transport doctest::doctest)
+target_link_libraries(accl_conformance PRIVATE accl_transport_network accl_transport_shm doctest::doctest)
 add_executable(accl_tests ${sources})
-target_link_libraries(accl_tests PRIVATE ${rooms} accl_conformance doctest::doctest)
+target_link_libraries(accl_tests PRIVATE ${modules} accl_conformance doctest::doctest)
 # The tests' own code gains nothing from the optimizer but compile time.
 target_compile_options(accl_conformance PRIVATE -O1)
 target_compile_options(accl_tests PRIVATE -O1)
 if(ACCL_SANITIZE)
   target_compile_definitions(accl_tests PRIVATE ACCL_SANITIZED)
-  # A sanitized build is not optimized, but for the rooms in which the tests spend their time.
-  foreach(room IN ITEMS plan collectives reduce)
-    target_compile_options(accl_${room} PRIVATE -O1)
+  # A sanitized build is not optimized, but for the modules in which the tests spend their time.
+  accl_modules(busy "plan|collectives|reduce")
+  foreach(module IN LISTS busy)
+    target_compile_options(${module} PRIVATE -O1)
   endforeach()
 endif()
 if(ACCL_SANITIZE STREQUAL "thread")

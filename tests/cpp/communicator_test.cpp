@@ -11,7 +11,7 @@
 #include <random>
 
 #include "accl/info.h"
-#include "runtime/endpoint.h"
+#include "runtime/comm/worker.h"
 #include "thread_ranks.h"
 
 namespace accl::test {
@@ -191,11 +191,11 @@ TEST_CASE("a caller that comes when no descriptor is left fails a busy group, on
   Values values(1);
   const Work pending = alone.receive(buffer_of(values), 0, 0, {.async = true});
   REQUIRE_FALSE(pending.wait_for(std::chrono::milliseconds(10)));
-  runtime::Endpoint::of_this_thread()->listen(transport::Reach::kLoopback);
+  runtime::Worker::of_this_thread()->listen(transport::Reach::kLoopback);
   const Fd caller = Fd::open("make a socket", [] { return socket(AF_INET, SOCK_STREAM, 0); });
   const sockaddr_in listener{
       .sin_family = AF_INET,
-      .sin_port = htons(runtime::Endpoint::of_this_thread()->card().contact.port),
+      .sin_port = htons(runtime::Worker::of_this_thread()->info().contact.port),
       .sin_addr = {htonl(INADDR_LOOPBACK)}};
 
   rlimit usual{};
@@ -214,7 +214,7 @@ TEST_CASE("groups give back their descriptors and threads") {
     run_ranks(3, [](Communicator& world) {
       for (int round = 0; round < 50; ++round) world.split(world.rank() % 2, 0).value().barrier();
     });
-    // The meeting point's thread ends on its own.
+    // The rendezvous server's thread ends on its own.
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     return std::pair(count_entries("/proc/self/fd"), count_entries("/proc/self/task"));
   };

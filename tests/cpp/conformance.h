@@ -7,9 +7,9 @@
 #include <list>
 #include <map>
 
-#include "transport/messenger.h"
-#include "transport/network.h"
-#include "transport/shm_transport.h"
+#include "transport/core/messenger.h"
+#include "transport/network/network.h"
+#include "transport/shm/shm_transport.h"
 
 // Ranks with real transports and nothing above their Messengers, which one thread turns by hand.
 namespace accl::test {

@@ -1,7 +1,7 @@
 // Packings are judged by counting the load on each link, and limits by trying every cut or
 // partition.
 
-#include "collectives/packing.h"
+#include "collectives/ntrees/packing.h"
 
 #include <doctest/doctest.h>
 

@@ -2,7 +2,7 @@
 
 #include "base/numbers.h"
 #include "base/types.h"
-#include "cuda/lowering.h"
+#include "cuda/kernels/lowering.h"
 #include "plan/machine.h"
 #include "plan_cases.h"
 

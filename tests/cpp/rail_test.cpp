@@ -1,6 +1,6 @@
 // The choice among RDMA ports, on layouts that the soft devices cannot show.
 
-#include "transport/rail.h"
+#include "transport/socket/rail.h"
 
 #include <doctest/doctest.h>
 

@@ -11,9 +11,9 @@
 
 #include "accl/explain.h"
 #include "plan/cost.h"
-#include "runtime/arguments.h"
+#include "runtime/comm/arguments.h"
 #include "thread_ranks.h"
-#include "transport/messenger.h"
+#include "transport/core/messenger.h"
 
 namespace accl::test::scaling {
 namespace {

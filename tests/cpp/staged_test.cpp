@@ -1,5 +1,5 @@
 // The CPU's side of CUDA calls that go through host memory. Each rank's thread plays its stream: it
-// works the gates as a Feeder's stream does, and its buffers are in host memory.
+// works the sync flags as a StreamLauncher's stream does, and its buffers are in host memory.
 
 #include <algorithm>
 #include <barrier>
@@ -10,73 +10,74 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/arguments.h"
-#include "runtime/executor.h"
-#include "thread_members.h"
+#include "runtime/comm/arguments.h"
+#include "runtime/exec/executor.h"
+#include "thread_comms.h"
 
 namespace accl::test::staged {
 namespace {
 
 using collectives::Choice;
 using collectives::Network;
-using runtime::Member;
+using runtime::CommImpl;
 using Values = std::vector<float>;
 
-void await_gate(const runtime::Group& group, std::uint32_t& gate, std::uint32_t value) {
-  while (runtime::read_gate(gate) < value && !group.failed()) {
+void await_flag(const runtime::GroupStatus& status, std::uint32_t& flag, std::uint32_t value) {
+  while (cuda::load_flag(flag) < value && !status.failed()) {
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
 }
 
-void play_stream(runtime::Group& group, const runtime::Layout& layout) {
-  cuda::Gates& gates = group.endpoint().gates();
+void play_stream(const CommImpl& comm, const runtime::Layout& layout) {
+  cuda::SyncFlags& sync_flags = comm.worker()->channel().flags();
   const auto copy = [&](std::uint32_t slice, bool in) {
     cuda::SliceCopies copies;
     layout.list_copies(slice, copies);
     for (const cuda::Copy& one : in ? copies.in : copies.out) {
       std::memcpy(one.target, one.source, one.bytes);
     }
-    runtime::write_gate(in ? gates.copied_in : gates.copied_out, slice + 1);
+    cuda::store_flag(in ? sync_flags.copied_in : sync_flags.copied_out, slice + 1);
   };
   const std::uint32_t depth = layout.slicing().depth;
   for (std::uint32_t step = 0; step <= layout.slicing().slices; ++step) {
     if (step < layout.slicing().slices) {
-      if (step >= depth) await_gate(group, gates.may_copy_out, step + 1);
+      if (step >= depth) await_flag(comm.status(), sync_flags.may_copy_out, step + 1);
       copy(step, false);
     }
     if (step == 0) continue;
-    await_gate(group, gates.may_copy_in, step);
+    await_flag(comm.status(), sync_flags.may_copy_in, step);
     copy(step - 1, true);
   }
 }
 
 // Returns the number of slices.
-std::uint32_t run(Member& member, const plan::Shape& shape, const Choice& choice,
+std::uint32_t run(CommImpl& comm, const plan::Shape& shape, const Choice& choice,
                   runtime::Call& call) {
-  runtime::Group& group = member.group();
+  runtime::ExecContext& context = comm.state().context();
+  const runtime::Membership& group = comm.members();
   const plan::Plan plan = collectives::write_plan(shape, group.topology(), group.rank(), choice);
   call.plan = &plan;
   call.timeout = group.config().timeout;
-  const runtime::Layout layout(group, call, runtime::Staging::kDeviceRing);
-  const auto done = std::make_shared<runtime::Completion>(group.shared_from_this());
-  member.endpoint()->run([&] {
+  const runtime::Layout layout(context.segment, call, runtime::Staging::kDeviceRing);
+  const auto done = std::make_shared<runtime::Completion>(context.status);
+  comm.worker()->engine().run([&] {
     const auto start = [&] {
-      return std::make_unique<runtime::Executor>(group, runtime::Call(call));
+      return std::make_unique<runtime::Executor>(context, runtime::Call(call));
     };
-    member.endpoint()->device_queue().add(1, {.group = group.shared_from_this(),
-                                              .start = start,
-                                              .slices = layout.slicing().slices,
-                                              .completion = done});
+    comm.worker()->channel().queue().add(1, {.context = context.status.share(context),
+                                             .start = start,
+                                             .slices = layout.slicing().slices,
+                                             .completion = done});
   });
-  runtime::write_gate(group.endpoint().gates().holder, 1);
-  play_stream(group, layout);
+  cuda::store_flag(comm.worker()->channel().flags().holder, 1);
+  play_stream(comm, layout);
   Work(done).wait();
   return layout.slicing().slices;
 }
 
-void run(Member& member, const plan::Shape& shape, const Choice& choice, Values& input,
+void run(CommImpl& comm, const plan::Shape& shape, const Choice& choice, Values& input,
          Values& output) {
-  const runtime::Group& group = member.group();
+  const runtime::Membership& group = comm.members();
   const std::array buffers{Buffer{input.data(), input.size(), DataType::kFloat32, 0},
                            Buffer{output.data(), output.size(), DataType::kFloat32, 0}};
   runtime::CallBuilder builder(shape.collective, group.rank(), group.size());
@@ -92,7 +93,7 @@ void run(Member& member, const plan::Shape& shape, const Choice& choice, Values&
   }
   runtime::Call& call = builder.finish();
   call.knobs.slice_bytes = 4 * kKiB;
-  run(member, shape, choice, call);
+  run(comm, shape, choice, call);
 }
 
 // Small enough that bf16 holds every sum.
@@ -112,9 +113,9 @@ Values sum_of(std::size_t count, int ranks, int block = 0) {
   return sum;
 }
 
-void check_blocks(Member& member, const Choice& choice, std::size_t count) {
-  const int rank = member.group().rank();
-  const int ranks = member.group().size();
+void check_blocks(CommImpl& comm, const Choice& choice, std::size_t count) {
+  const int rank = comm.members().rank();
+  const int ranks = comm.members().size();
   Values own = values_of(count, rank);
   Values blocks;
   Values expected;
@@ -123,24 +124,24 @@ void check_blocks(Member& member, const Choice& choice, std::size_t count) {
     std::ranges::copy(values_of(count, block), std::back_inserter(expected));
   }
   Values all(expected.size());
-  run(member, {.collective = Collective::kAllGather, .on_device = true}, choice, own, all);
+  run(comm, {.collective = Collective::kAllGather, .on_device = true}, choice, own, all);
   CHECK(all == expected);
   for (const Compression compression : {Compression::kNone, Compression::kBFloat16}) {
     plan::Shape shape{.on_device = true, .compression = compression};
     Values sum(count);
-    run(member, shape, choice, own, sum);
+    run(comm, shape, choice, own, sum);
     CHECK(sum == sum_of(count, ranks));
     shape.collective = Collective::kReduceScatter;
-    run(member, shape, choice, blocks, sum);
+    run(comm, shape, choice, blocks, sum);
     CHECK(sum == sum_of(count, ranks, rank));
   }
 }
 
 TEST_CASE("staged calls are right between uneven hosts, in one slice and round the ring") {
   for (const std::string_view hosts : {"abacd", "abcdeeba"}) {
-    run_members(hosts, [](Member& member) {
+    run_comms(hosts, [](CommImpl& comm) {
       for (const Network network : {Network::kMesh, Network::kRing, Network::kHalving}) {
-        for (const std::size_t count : {3, 10'007}) check_blocks(member, {network}, count);
+        for (const std::size_t count : {3, 10'007}) check_blocks(comm, {network}, count);
       }
     });
   }
@@ -154,9 +155,9 @@ Values block_between(int from, int to, int seed) {
   return block;
 }
 
-std::uint32_t check_all_to_all(Member& member, const std::function<Values(int, int)>& block) {
-  const int rank = member.group().rank();
-  const int ranks = member.group().size();
+std::uint32_t check_all_to_all(CommImpl& comm, const std::function<Values(int, int)>& block) {
+  const int rank = comm.members().rank();
+  const int ranks = comm.members().size();
   std::vector<Values> sent(ranks);
   std::vector<Values> received(ranks);
   std::vector<Buffer> inputs;
@@ -171,33 +172,32 @@ std::uint32_t check_all_to_all(Member& member, const std::function<Values(int, i
   builder.set_input(inputs);
   builder.set_output(outputs);
   const std::uint32_t slices =
-      run(member, {.collective = Collective::kAllToAll, .on_device = true}, {}, builder.finish());
+      run(comm, {.collective = Collective::kAllToAll, .on_device = true}, {}, builder.finish());
   for (int peer = 0; peer < ranks; ++peer) CHECK((received[peer] == block(peer, rank)));
   return slices;
 }
 
 TEST_CASE("each pair of a staged all_to_all cuts its block alike, whatever its other pairs send") {
-  run_members("aaaa", [](Member& member) {
+  run_comms("aaaa", [](CommImpl& comm) {
     for (int seed = 0; seed < 9; ++seed) {
-      check_all_to_all(member, [&](int from, int to) { return block_between(from, to, seed); });
+      check_all_to_all(comm, [&](int from, int to) { return block_between(from, to, seed); });
     }
     // This fits one cell, and must be pipelined even so.
     const auto even = [](int from, int to) { return values_of(100'000, from, to); };
-    CHECK(check_all_to_all(member, even) > 1);
+    CHECK(check_all_to_all(comm, even) > 1);
   });
 }
 
 TEST_CASE("a call that is refused for lost staging blames whom the first failure did") {
   std::barrier formed(3);
-  run_members("aaa", [&](Member& member) {
+  run_comms("aaa", [&](CommImpl& comm) {
     formed.arrive_and_wait();
-    if (member.group().rank() != 0) return;
-    member.endpoint()->run([&] {
-      runtime::Group& group = member.group();
-      runtime::DeviceQueue& queue = member.endpoint()->device_queue();
-      group.fail(Error(ErrorCode::kTimeout, "rank 2 is silent", {2}));
-      queue.spoil(group);
-      const Error refusal = queue.refusal_for(group);
+    if (comm.members().rank() != 0) return;
+    comm.worker()->engine().run([&] {
+      runtime::DeviceQueue& queue = comm.worker()->channel().queue();
+      comm.status().fail(Error(ErrorCode::kTimeout, "rank 2 is silent", {2}));
+      queue.spoil(comm.status());
+      const Error refusal = queue.refusal_for(comm.state().context());
       CHECK(std::ranges::equal(refusal.ranks(), std::array{2}));
       CHECK(std::string_view(refusal.what()).ends_with("after this error: rank 2 is silent"));
     });
@@ -206,15 +206,16 @@ TEST_CASE("a call that is refused for lost staging blames whom the first failure
 
 TEST_CASE("a broadcast leaves a rank's pinned slots alone until that rank has begun it") {
   std::barrier connected(4);
-  run_members("aabb", [&](Member& member) {
-    const runtime::Group& group = member.group();
+  run_comms("aabb", [&](CommImpl& comm) {
+    const runtime::Membership& group = comm.members();
     const plan::Shape shape{.collective = Collective::kBroadcast, .on_device = true};
     const Values sent = values_of(1000, 0);
     Values values = values_of(1000, group.rank());
-    run(member, shape, {}, values, values);
+    run(comm, shape, {}, values, values);
 
     // As another group's call would use them.
-    const std::span<std::byte> slots = group.arena(group.rank()).device_ring().first(64 * kKiB);
+    const std::span<std::byte> slots =
+        comm.state().context().segment.arena(group.rank()).device_ring().first(64 * kKiB);
     if (group.rank() == 2) std::ranges::fill(slots, std::byte{7});
     connected.arrive_and_wait();
     if (group.rank() == 2) {
@@ -223,7 +224,7 @@ TEST_CASE("a broadcast leaves a rank's pinned slots alone until that rank has be
       std::ranges::fill(slots, std::byte{7});
     }
     values = values_of(1000, group.rank());
-    run(member, shape, {}, values, values);
+    run(comm, shape, {}, values, values);
     CHECK(values == sent);
   });
 }

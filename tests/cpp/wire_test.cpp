@@ -10,11 +10,11 @@
 
 #include "accl/info.h"
 #include "base/settings.h"
-#include "runtime/startup/rendezvous.h"
+#include "runtime/bootstrap/rendezvous.h"
 #include "thread_ranks.h"
-#include "transport/local_socket.h"
-#include "transport/messenger.h"
-#include "transport/tcp_transport.h"
+#include "transport/core/messenger.h"
+#include "transport/socket/local_socket.h"
+#include "transport/tcp/tcp_transport.h"
 
 namespace accl::transport {
 namespace {
@@ -158,11 +158,11 @@ TEST_CASE_FIXTURE(MockedRank, "a message of another size is refused") {
 }
 
 TEST_CASE("a record is not read past its end") {
-  WireWriter card;
-  runtime::Card{.host_name = "b", .contact = {.addresses = {Address{}, Address{}}}}.write(card);
-  for (std::size_t size = 0; size < card.bytes().size(); ++size) {
-    WireReader reader(card.bytes().first(size));
-    CHECK_THROWS_WITH(runtime::Card::read(reader), Contains("cut short"));
+  WireWriter info;
+  runtime::PeerInfo{.host_name = "b", .contact = {.addresses = {Address{}, Address{}}}}.write(info);
+  for (std::size_t size = 0; size < info.bytes().size(); ++size) {
+    WireReader reader(info.bytes().first(size));
+    CHECK_THROWS_WITH(runtime::PeerInfo::read(reader), Contains("cut short"));
   }
   const auto huge = std::numeric_limits<std::uint32_t>::max();
   CHECK_THROWS_WITH(WireReader(bytes_of(huge)).get_text(), Contains("cut short"));
@@ -197,10 +197,10 @@ TEST_CASE("a rank or a size that is out of range fails start-up") {
   SUBCASE("size") { size = runtime::kMostRanks + 1; }
 
   const UniqueId id = UniqueId::create();
-  const auto invitation = runtime::Invitation::read(id);
+  const auto bootstrap_id = runtime::BootstrapId::read(id);
   Poller poller;
-  Dialer dialer(poller, connect_locally(invitation.socket_name(), Framing::kStream),
-                {.token = invitation.token});
+  Dialer dialer(poller, connect_locally(bootstrap_id.socket_name(), Framing::kStream),
+                {.token = bootstrap_id.token});
   std::unique_ptr<Socket> mock;
   turn_until(poller, [&] { return (mock = dialer.progress()) != nullptr; });
   const runtime::Entry entry{

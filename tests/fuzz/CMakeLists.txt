@@ -1,16 +1,18 @@
 # Each NAME_fuzz.cpp is a program: libFuzzer's in a build that has it, and otherwise a replay of
 # the target's seeds.
-get_property(rooms GLOBAL PROPERTY ACCL_ROOMS)
+accl_modules(modules "")
 add_library(accl_fuzz_driver OBJECT driver.cpp)
 target_compile_options(accl_fuzz_driver PUBLIC -O0)
 if(ACCL_LIBFUZZER)
   target_compile_definitions(accl_fuzz_driver PRIVATE ACCL_LIBFUZZER)
-  foreach(room IN ITEMS base transport runtime plan collectives)
-    target_compile_options(accl_${room} PRIVATE -fsanitize=fuzzer-no-link)
+  accl_modules(fuzzed "base|transport|runtime|plan|collectives")
+  foreach(module IN LISTS fuzzed)
+    target_compile_options(${module} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
-  # The C++ tests share these objects, and spend their time in the loops of these two rooms.
-  foreach(room IN ITEMS plan collectives)
-    target_compile_options(accl_${room} PRIVATE -fno-sanitize-coverage=trace-cmp)
+  # The C++ tests share these objects, and spend their time in the loops of these.
+  accl_modules(busy "plan|collectives")
+  foreach(module IN LISTS busy)
+    target_compile_options(${module} PRIVATE -fno-sanitize-coverage=trace-cmp)
   endforeach()
 endif()
 
@@ -20,7 +22,7 @@ foreach(source IN LISTS sources)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   add_dependencies(accl_fuzzers ${name})
-  target_link_libraries(${name} PRIVATE ${rooms} accl_fuzz_driver)
+  target_link_libraries(${name} PRIVATE ${modules} accl_fuzz_driver)
   if(ACCL_LIBFUZZER)
     target_compile_options(${name} PRIVATE -fsanitize=fuzzer)
     target_link_options(${name} PRIVATE -fsanitize=fuzzer)

@@ -7,8 +7,8 @@
 #include <cstdlib>
 
 #include "streams.h"
-#include "transport/messenger.h"
-#include "transport/tcp_transport.h"
+#include "transport/core/messenger.h"
+#include "transport/tcp/tcp_transport.h"
 
 namespace accl::transport {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "streams.h"
-#include "transport/contact.h"
-#include "transport/handshake.h"
-#include "transport/local_socket.h"
+#include "transport/socket/contact.h"
+#include "transport/socket/handshake.h"
+#include "transport/socket/local_socket.h"
 
 namespace accl::transport {
 namespace {
@@ -15,8 +15,8 @@ constexpr std::byte kWelcome{0xac};
 
 void call(Poller& poller, std::span<const std::byte> input) {
   const std::uint64_t name = Token::random().words[0];
-  Doorman doorman(poller, kToken);
-  doorman.guard(listen_locally(name, Framing::kStream));
+  Acceptor acceptor(poller, kToken);
+  acceptor.guard(listen_locally(name, Framing::kStream));
   const Fd caller = connect_locally(name, Framing::kStream);
   // In two parts, since a Hello may come in any.
   const std::size_t split =
@@ -25,7 +25,7 @@ void call(Poller& poller, std::span<const std::byte> input) {
   for (const std::span<const std::byte> part : {input.first(split), input.subspan(split)}) {
     fuzz::feed(caller, part);
     poller.poll({});
-    admitted |= doorman.admit().has_value();
+    admitted |= acceptor.admit().has_value();
   }
   const bool has_token = input.size() >= sizeof(Hello) &&
                          std::ranges::equal(input.first(sizeof kToken), bytes_of(kToken));

@@ -1,9 +1,9 @@
-// What start-up reads: an id, the entries that come to a meeting point, and its answer. Nothing
+// What start-up reads: an id, the entries that come to a rendezvous server, and its answer. Nothing
 // here calls an address that it has read.
 
 #include <algorithm>
 
-#include "runtime/startup/roll.h"
+#include "runtime/bootstrap/roster.h"
 #include "streams.h"
 
 namespace accl::runtime {
@@ -22,31 +22,31 @@ void attempt(const Action& action) {
 void read_id(std::span<const std::byte> input) {
   UniqueId id;
   std::ranges::copy(input.first(std::min(input.size(), id.bytes.size())), id.bytes.begin());
-  const Invitation invitation = Invitation::read(id);
-  fuzz::require(Invitation::read(invitation.write()).group_id() == invitation.group_id());
+  const BootstrapId bootstrap_id = BootstrapId::read(id);
+  fuzz::require(BootstrapId::read(bootstrap_id.write()).group_id() == bootstrap_id.group_id());
 }
 
 // The input is a run of records, each as if from another rank.
-void hold_meeting(std::span<const std::byte> input) {
+void hold_session(std::span<const std::byte> input) {
   transport::Poller poller;
   fuzz::Stream stream;
   transport::Socket socket(poller, std::move(stream.near));
   fuzz::feed(stream.far, input);
   poller.poll({});
-  Roll roll;
+  Roster roster;
   std::vector<std::uint32_t> ranks;
   attempt([&] {
-    while (!roll.is_closed({})) {
+    while (!roster.is_closed({})) {
       RecordReader reader(kMostRecordBytes);
       if (!reader.read(socket)) return;
-      if (const auto rank = roll.enter(reader.record())) ranks.push_back(*rank);
+      if (const auto rank = roster.enter(reader.record())) ranks.push_back(*rank);
     }
   });
-  if (input.size() % 8 == 6 && !ranks.empty()) roll.renew(ranks.front(), input.subspan(4));
-  if (input.size() % 8 == 7 && !ranks.empty()) roll.on_gone(ranks.front());
-  if (!roll.is_closed(Clock::time_point::max())) return;
+  if (input.size() % 8 == 6 && !ranks.empty()) roster.renew(ranks.front(), input.subspan(4));
+  if (input.size() % 8 == 7 && !ranks.empty()) roster.on_gone(ranks.front());
+  if (!roster.is_closed(Clock::time_point::max())) return;
   // A group forms only of ranks 0 to n - 1, once each.
-  const WireWriter answer = roll.answer();
+  const WireWriter answer = roster.answer();
   if (WireReader(answer.bytes()).get<std::uint32_t>() != 0) return;
   std::ranges::sort(ranks);
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) fuzz::require(ranks[rank] == rank);
@@ -59,18 +59,18 @@ void hold_meeting(std::span<const std::byte> input) {
 accl::fuzz::Seeds accl::fuzz::seeds() {
   using namespace runtime;
   const transport::Address address{.bytes = {0xfd}};
-  Seeds seeds{seed_of(Invitation{.port = 1, .host = "b", .addresses = {address}}.write().bytes)};
+  Seeds seeds{seed_of(BootstrapId{.port = 1, .host = "b", .addresses = {address}}.write().bytes)};
   for (const std::uint32_t second : {1, 0}) {
-    Roll roll;
+    Roster roster;
     std::string& entries = seeds.emplace_back();
     for (const std::uint32_t rank : {0U, second}) {
       Entry entry{.version = "1", .rank = rank, .size = 2, .timeout_ms = 1000, .settings = "a=b"};
-      entry.card.contact.addresses = {address};
+      entry.info.contact.addresses = {address};
       entry.ready_for = {1, transport::Reach::kNetwork};
       entries += seed_of(make_record(entry.write()).bytes());
-      roll.enter(entry.write().bytes());
+      roster.enter(entry.write().bytes());
     }
-    seeds.push_back(seed_of(roll.answer().bytes()));
+    seeds.push_back(seed_of(roster.answer().bytes()));
   }
   return seeds;
 }
@@ -81,6 +81,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   attempt([&] { read_id(input); });
   attempt([&] { read_roster(input, 2); });
   attempt([&] { read_terms(input); });
-  hold_meeting(input);
+  hold_session(input);
   return 0;
 }

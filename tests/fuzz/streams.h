@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "fuzz.h"
-#include "transport/poller.h"
+#include "transport/core/poller.h"
 
 namespace accl::fuzz {
 

@@ -11,7 +11,7 @@ NOBODY = 65534
 def has_rendezvous():
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            if (thread / "comm").read_text() == "accl-meeting\n":
+            if (thread / "comm").read_text() == "accl-bootstrap\n":
                 return True
     return False
 

@@ -31,7 +31,7 @@ TEST_CASE_FIXTURE(WarmPair, "a large message takes no registration, and one comp
   CHECK(counts.registrations == 0);
   CHECK(counts.written_bytes == kLarge);
   CHECK(counts.signalled_writes == kPieces);
-  // The offer and the acknowledgement, and one for every 16 pulls on each lane.
+  // The offer and the acknowledgement, and one for every 16 pulls on each data QP.
   CHECK(counts.signalled_sends <= 4 + (kPieces / 16));
   CHECK(counts.sent_bytes < 100 * kPieces);
   for (const Spy::Write& write : spy().writes) {

@@ -15,7 +15,7 @@ TEST_CASE_FIXTURE(WarmPair, "a lane in error is made anew, and its pieces are pu
     const Message& message = start(a, b, {3 * kMiB, place, place});
     turn_until([&] { return message.received.landed_bytes != 0; });
     b.turn();
-    break_lanes();
+    break_data_qps();
     finish(message);
   }
   CHECK(spy().counts.cm_connections >= 4);
@@ -26,7 +26,7 @@ TEST_CASE_FIXTURE(WarmPair, "a lane in error is made anew, and its pieces are pu
 TEST_CASE_FIXTURE(WarmPair, "lanes that cannot be made anew are done without") {
   const Override misdirected(spy().calls_closed_port, true);
   const Log log;
-  break_lanes();
+  break_data_qps();
   deliver(a, b, {600 * kKiB});
   CHECK(spy().counts.sent_bytes > 600 * kKiB);
   CHECK(log.text().c_str() == Contains(("do without an RDMA connection from " + device()).c_str()));

@@ -1,8 +1,8 @@
 // CUDA sends and receives with ACCL_GPUDIRECT, on a stand-in for the GPU.
 
 #include "guest.h"
-#include "runtime/endpoint.h"
-#include "stand_in_feeder.h"
+#include "runtime/comm/worker.h"
+#include "stand_in_launcher.h"
 #include "thread_ranks.h"
 
 namespace accl::test {
@@ -26,10 +26,10 @@ TEST_CASE("CUDA transfers skip host memory once their link is up, on each rank w
 
   run_ranks(2, [&](Communicator& comm) {
     const int peer = 1 - comm.rank();
-    const auto endpoint = runtime::Endpoint::of_this_thread();
-    auto owned = std::make_unique<StandInFeeder>(endpoint->gates(), slots[comm.rank()]);
-    StandInFeeder& feeder = *owned;
-    endpoint->feeding().feeder = std::move(owned);
+    const auto worker = runtime::Worker::of_this_thread();
+    auto owned = std::make_unique<StandInLauncher>(worker->channel().flags(), slots[comm.rank()]);
+    StandInLauncher& launcher = *owned;
+    worker->channel().launcher = std::move(owned);
     const auto bytes_staged_by_swap = [&](std::size_t bytes) {
       std::vector<std::byte> own(bytes);
       std::vector<std::byte> got(bytes);
@@ -43,7 +43,7 @@ TEST_CASE("CUDA transfers skip host memory once their link is up, on each rank w
                                Transfer{Transfer::Direction::kReceive, on_gpu(got), peer}});
       comm.synchronize();
       CHECK(same(got, expected));
-      return std::exchange(feeder.bytes_through_host, 0) / 2;
+      return std::exchange(launcher.bytes_through_host, 0) / 2;
     };
     CHECK(bytes_staged_by_swap(8) == 8);
     CHECK(bytes_staged_by_swap(kTransferBytes) ==

@@ -61,7 +61,7 @@ TEST_CASE_FIXTURE(GpuPair, "GPU memory with no lane to carry it loses the peer")
   REQUIRE(expose(a, of_a));
   const Log quiet;
   const Override misdirected(spy().calls_closed_port, true);
-  break_lanes();
+  break_data_qps();
   Message& message = prepare(a, b, {100 * kKiB});
   message.sent.data = of_a.bytes().first(100 * kKiB);
   b.messenger.receive(message.received);

@@ -102,13 +102,13 @@ class WarmPair : public Cluster {
  public:
   WarmPair() {
     deliver(a, b, {40 * kKiB});
-    // A queue pair for notes and two lanes, at each end.
+    // A queue pair for notes and two data QPs, at each end.
     turn_until([] { return spy().pairs.size() == 6; });
     turn_for(std::chrono::milliseconds(50));
     spy().reset_counts();
   }
 
-  static void break_lanes() {
+  static void break_data_qps() {
     std::for_each(spy().pairs.begin() + 2, spy().pairs.end(), break_pair);
   }
 

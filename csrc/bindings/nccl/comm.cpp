@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 
 // Programs also abort as their usual way to leave. A rank whose calls end within this time leaves
 // in good order, and so does not fail the ranks that are still finishing theirs.
-constexpr auto kAbortPatience = std::chrono::milliseconds(100);
+constexpr auto kAbortTimeout = std::chrono::milliseconds(100);
 
 // Such a program would wait for its stream for ever, and a released one would give it garbage.
 void end_process_unless_told(const Comm::Outcome& outcome) {
@@ -32,9 +32,9 @@ void end_process_unless_told(const Comm::Outcome& outcome) {
 
 }  // namespace
 
-Comm::Comm(Traits traits, std::shared_ptr<Home> home, bool claimed)
+Comm::Comm(Traits traits, std::shared_ptr<RankThread> rank_thread, bool claimed)
     : traits_(std::move(traits)),
-      home_(std::move(home)),
+      rank_thread_(std::move(rank_thread)),
       claimed_(claimed),
       deadline_(std::make_shared<Deadline>(Clock::time_point::max())),
       detour_(traits_.device) {}
@@ -49,7 +49,8 @@ Config Comm::config() const {
                 throw Error(ErrorCode::kAborted, "the communicator was aborted");
               },
           .on_failure =
-              [retired = home_->retired(), outcome = outcome_](const Error& error, bool on_stream) {
+              [retired = rank_thread_->retired(), outcome = outcome_](const Error& error,
+                                                                      bool on_stream) {
                 *retired = true;
                 outcome->error = error.what();
                 // No call is there to return the error, and the program may never poll for it.
@@ -66,7 +67,7 @@ void Comm::form(const std::function<Communicator(Config)>& join) {
     if (!traits_.may_start_failed || !group.error()) throw;
   }
   core_.emplace(std::move(group));
-  if (claimed_) home_->release();
+  if (claimed_) rank_thread_->release();
   stage_ = Stage::kFormed;
   if (aborted_) abort();
 }
@@ -85,7 +86,7 @@ void Comm::agree(Communicator& group) {
 void Comm::give_up(const std::exception_ptr& error) {
   if (stage_ != Stage::kForming) return;
   forming_error_ = error;
-  if (claimed_) home_->release();
+  if (claimed_) rank_thread_->release();
   stage_ = Stage::kStillborn;
 }
 
@@ -147,11 +148,11 @@ void Comm::finalize() {
 }
 
 void Comm::cancel() {
-  *home_->retired() = true;
+  *rank_thread_->retired() = true;
   core().abort();
 }
 
-void Comm::limit_waits(std::chrono::milliseconds patience) { *deadline_ = Clock::now() + patience; }
+void Comm::limit_waits(std::chrono::milliseconds timeout) { *deadline_ = Clock::now() + timeout; }
 
 void Comm::close() {
   closed_ = true;
@@ -169,8 +170,8 @@ void Comm::abort() {
     limit_waits({});  // If the group forms all the same, form() comes back here.
     return;
   }
-  *home_->retired() = true;
-  limit_waits(kAbortPatience);
+  *rank_thread_->retired() = true;
+  limit_waits(kAbortTimeout);
   {
     const std::scoped_lock lock(mutex_);
     for (const auto& adopted : children_) {

@@ -13,8 +13,8 @@
 
 #include "accl/communicator.h"
 #include "gpu.h"
-#include "home.h"
 #include "ops.h"
+#include "rank_thread.h"
 
 namespace accl::nccl {
 
@@ -35,11 +35,11 @@ class Comm {
     std::atomic<bool> told = false;  // Whether the program has asked for it.
   };
 
-  // If `claimed`, the home is released once forming has ended either way.
-  Comm(Traits traits, std::shared_ptr<Home> home, bool claimed);
+  // If `claimed`, the rank thread is released once forming has ended either way.
+  Comm(Traits traits, std::shared_ptr<RankThread> rank_thread, bool claimed);
 
   const Traits& traits() const { return traits_; }
-  const std::shared_ptr<Home>& home() const { return home_; }
+  const std::shared_ptr<RankThread>& rank_thread() const { return rank_thread_; }
   Ops& ops() { return ops_; }
   gpu::Detour& detour() { return detour_; }
 
@@ -77,8 +77,8 @@ class Comm {
   void finalize();
   // Fails the group on all ranks, and ends its calls.
   void cancel();
-  // Aborts whatever is still waiting after `patience`.
-  void limit_waits(std::chrono::milliseconds patience);
+  // Aborts whatever is still waiting after `timeout`.
+  void limit_waits(std::chrono::milliseconds timeout);
   void close();
   // Ends its calls and leaves, from any thread and at any stage.
   void abort();
@@ -91,7 +91,7 @@ class Comm {
   void agree(Communicator& group);
 
   Traits traits_;
-  std::shared_ptr<Home> home_;
+  std::shared_ptr<RankThread> rank_thread_;
   bool claimed_;
   std::shared_ptr<Deadline> deadline_;
   std::shared_ptr<Outcome> outcome_ = std::make_shared<Outcome>();

@@ -48,32 +48,35 @@ void check_size(int size) {
   if (size < 1) refuse("a communicator needs at least one rank, not ", size);
 }
 
-// The chore of joining a group at its meeting point, which runs on the thread of a claimed home.
-Chore joining(Traits traits, std::shared_ptr<Home> home, std::function<Communicator(Config)> join) {
-  const auto comm = std::make_shared<Comm>(std::move(traits), std::move(home), true);
+// The job of joining a group at its rendezvous server, which runs on the thread of a claimed rank
+// thread.
+AsyncJob joining(Traits traits, std::shared_ptr<RankThread> rank_thread,
+                 std::function<Communicator(Config)> join) {
+  const auto comm = std::make_shared<Comm>(std::move(traits), std::move(rank_thread), true);
   return {.comm = comm,
           .child = comm,
           .blocking = comm->traits().blocking,
           .run = [&comm = *comm, join = std::move(join)] {
-            comm.home()->maker().post([&] { comm.form(join); }).get();
+            comm.rank_thread()->maker().post([&] { comm.form(join); }).get();
           }};
 }
 
-Chore joining(Traits traits, std::shared_ptr<Home> home, const UniqueId& id, int rank, int size) {
-  return joining(std::move(traits), std::move(home), [id, rank, size](Config config) {
+AsyncJob joining(Traits traits, std::shared_ptr<RankThread> rank_thread, const UniqueId& id,
+                 int rank, int size) {
+  return joining(std::move(traits), std::move(rank_thread), [id, rank, size](Config config) {
     return Communicator(id, rank, size, std::move(config));
   });
 }
 
 // Hands out the handles first, so that another thread can abort a start-up that blocks.
-Result make(std::vector<Chore> chores, Handle* places) {
+Result make(std::vector<AsyncJob> async_jobs, Handle* places) {
   std::vector<Handle> made;
-  for (const Chore& chore : chores) {
-    made.push_back(chore.child ? handles::add(chore.child) : nullptr);
+  for (const AsyncJob& async_job : async_jobs) {
+    made.push_back(async_job.child ? handles::add(async_job.child) : nullptr);
   }
   std::ranges::copy(made, places);
   try {
-    return group::submit(std::move(chores));
+    return group::submit(std::move(async_jobs));
   } catch (...) {
     std::fill_n(places, made.size(), nullptr);
     for (Handle handle : made) handles::remove(handle);
@@ -91,7 +94,8 @@ Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
   check_rank(rank, size, "rank");
   Traits traits = traits_from(options, default_traits());
   const UniqueId id{ids.front().bytes};
-  // One meeting point serves any number of ranks. Each of the others closes when a rank has come.
+  // One rendezvous server serves any number of ranks. Each of the others closes when a rank has
+  // come.
   const UniqueId spare = std::cmp_less(rank, ids.size()) ? UniqueId{ids[rank].bytes} : id;
   const auto join = [=](Config config) {
     std::optional<Communicator> alone;
@@ -101,8 +105,8 @@ Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
     });
     return Communicator(id, rank, size, std::move(config));
   };
-  std::shared_ptr<Home> home = Home::claim(traits.device);
-  return make({joining(std::move(traits), std::move(home), join)}, place);
+  std::shared_ptr<RankThread> rank_thread = RankThread::claim(traits.device);
+  return make({joining(std::move(traits), std::move(rank_thread), join)}, place);
 }
 
 Traits traits_of_child(const Comm& parent, const Options* options, const std::string& suffix) {
@@ -180,40 +184,41 @@ Result ncclCommInitAll(Handle* comms, int size, const int* devices) {
       chosen.push_back(device);
     }
     const UniqueId id = create_local_id();
-    std::vector<Chore> chores;
+    std::vector<AsyncJob> async_jobs;
     for (int rank = 0; rank < size; ++rank) {
-      chores.push_back(joining({chosen[rank]}, Home::claim(chosen[rank]), id, rank, size));
+      async_jobs.push_back(
+          joining({chosen[rank]}, RankThread::claim(chosen[rank]), id, rank, size));
     }
-    return make(std::move(chores), comms);
+    return make(std::move(async_jobs), comms);
   });
 }
 
 Result ncclCommSplit(Handle comm, int color, int key, Handle* child, const Options* options) {
   return group::member(__func__, [&] {
-    Chore chore{.comm = handles::find(comm), .collective = Collective::kAllGather};
-    Comm& parent = *chore.comm;
+    AsyncJob async_job{.comm = handles::find(comm), .collective = Collective::kAllGather};
+    Comm& parent = *async_job.comm;
     Communicator& core = parent.ready();
     try {
       cleared(child);
       if (color < kNoColor) refuse("the color must be NCCL_SPLIT_NOCOLOR or at least 0: ", color);
       Traits traits = traits_of_child(parent, options, std::to_string(color));
       if (color != kNoColor) {
-        chore.child = std::make_shared<Comm>(std::move(traits), parent.home(), false);
-        parent.adopt(chore.child);
+        async_job.child = std::make_shared<Comm>(std::move(traits), parent.rank_thread(), false);
+        parent.adopt(async_job.child);
       }
     } catch (...) {
-      chore.drop(std::current_exception());
+      async_job.drop(std::current_exception());
       throw;
     }
-    chore.blocking = parent.traits().blocking;
-    chore.run = [&core, made = chore.child.get(), color, key] {
+    async_job.blocking = parent.traits().blocking;
+    async_job.run = [&core, made = async_job.child.get(), color, key] {
       if (made == nullptr) {
         core.split(color, key);
       } else {
         made->form([&](Config config) { return *core.split(color, key, std::move(config)); });
       }
     };
-    return make({std::move(chore)}, child);
+    return make({std::move(async_job)}, child);
   });
 }
 
@@ -232,20 +237,21 @@ Result ncclCommShrink(Handle comm, const int* excluded, int excluded_count, Hand
     } else {
       if (excluded_count != 0) refuse("ACCL_SHRINK_LOST takes no list of ranks to exclude");
       traits.may_start_failed = true;
-      *parent->home()->retired() = true;
+      *parent->rank_thread()->retired() = true;
     }
 
-    std::shared_ptr<Home> home =
-        parent->home()->try_to_claim() ? parent->home() : Home::claim(traits.device);
-    Chore chore =
-        joining(std::move(traits), std::move(home), [&core, shrink](Config config) mutable {
+    std::shared_ptr<RankThread> rank_thread = parent->rank_thread()->try_to_claim()
+                                                  ? parent->rank_thread()
+                                                  : RankThread::claim(traits.device);
+    AsyncJob async_job =
+        joining(std::move(traits), std::move(rank_thread), [&core, shrink](Config config) mutable {
           shrink.config = std::move(config);
           return core.shrink(shrink);
         });
-    chore.comm = parent;
-    chore.blocking = parent->traits().blocking;
-    parent->adopt(chore.child);
-    return make({std::move(chore)}, child);
+    async_job.comm = parent;
+    async_job.blocking = parent->traits().blocking;
+    parent->adopt(async_job.child);
+    return make({std::move(async_job)}, child);
   });
 }
 

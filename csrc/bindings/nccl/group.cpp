@@ -12,7 +12,7 @@ namespace {
 struct OpenGroup {
   int depth = 0;
   std::vector<Call> calls;
-  std::vector<Chore> chores;
+  std::vector<AsyncJob> async_jobs;
   std::exception_ptr error;
 };
 
@@ -40,9 +40,9 @@ void group::submit(Call call) {
   }
 }
 
-Result group::submit(std::vector<Chore> chores) {
-  if (!is_open()) return run_chores(std::move(chores));
-  for (Chore& chore : chores) open_group->chores.push_back(std::move(chore));
+Result group::submit(std::vector<AsyncJob> async_jobs) {
+  if (!is_open()) return run_async_jobs(std::move(async_jobs));
+  for (AsyncJob& async_job : async_jobs) open_group->async_jobs.push_back(std::move(async_job));
   return Result::kSuccess;
 }
 
@@ -70,10 +70,10 @@ Result ncclGroupEnd() {
       if (ended->error) std::rethrow_exception(ended->error);
       launch(std::move(ended->calls));
     } catch (...) {
-      for (const Chore& chore : ended->chores) chore.drop(std::current_exception());
+      for (const AsyncJob& async_job : ended->async_jobs) async_job.drop(std::current_exception());
       throw;
     }
-    return run_chores(std::move(ended->chores));
+    return run_async_jobs(std::move(ended->async_jobs));
   });
 }
 
@@ -83,7 +83,7 @@ Result ncclGroupSimulateEnd(void* /*estimate*/) {
     const auto error =
         std::make_exception_ptr(Failure(Result::kInvalidUsage, "ACCL does not implement this"));
     if (const std::unique_ptr<OpenGroup> ended = end_group()) {
-      for (const Chore& chore : ended->chores) chore.drop(error);
+      for (const AsyncJob& async_job : ended->async_jobs) async_job.drop(error);
     }
     group::spoil(error);
     std::rethrow_exception(error);

@@ -2,8 +2,8 @@
 
 #include <exception>
 
+#include "async_jobs.h"
 #include "call.h"
-#include "chores.h"
 #include "errors.h"
 
 // What a thread has called between ncclGroupStart and ncclGroupEnd.
@@ -12,7 +12,7 @@ namespace accl::nccl::group {
 bool is_open();
 // These run their argument now, unless a group is open.
 void submit(Call call);
-Result submit(std::vector<Chore> chores);
+Result submit(std::vector<AsyncJob> async_jobs);
 // Has the open group, if any, end with this error and run nothing.
 void spoil(const std::exception_ptr& error) noexcept;
 

@@ -18,7 +18,7 @@
 namespace accl::nccl::handles {
 namespace {
 
-constexpr auto kExitPatience = std::chrono::milliseconds(2000);
+constexpr auto kExitTimeout = std::chrono::milliseconds(2000);
 
 struct Table {
   std::shared_mutex mutex;
@@ -37,7 +37,7 @@ void leave_at_exit() {
   std::shared_lock lock(table()->mutex);
   const auto live = table()->live;
   lock.unlock();
-  for (const auto& comm : std::views::values(live)) comm->limit_waits(kExitPatience);
+  for (const auto& comm : std::views::values(live)) comm->limit_waits(kExitTimeout);
   for (const auto& comm : std::views::values(live)) guarded("exit", [&] { comm->close(); });
 }
 

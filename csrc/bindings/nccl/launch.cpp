@@ -14,7 +14,7 @@ namespace {
 
 // One rank's part of a group.
 struct Share {
-  Home* home = nullptr;
+  RankThread* rank_thread = nullptr;
   std::vector<Call*> collectives;
   std::vector<Call*> transfers;
   std::vector<Work> on_host;  // Those that have started.
@@ -56,9 +56,9 @@ bool in_one_batch(const Call& one, const Call& other) {
 std::vector<Share> divide(std::vector<Call>& calls) {
   std::vector<Share> shares;
   for (Call& call : calls) {
-    Home* const home = call.comm->home().get();
-    auto share = std::ranges::find(shares, home, &Share::home);
-    if (share == shares.end()) share = shares.insert(share, {home});
+    RankThread* const rank_thread = call.comm->rank_thread().get();
+    auto share = std::ranges::find(shares, rank_thread, &Share::rank_thread);
+    if (share == shares.end()) share = shares.insert(share, {rank_thread});
     (call.collective ? share->collectives : share->transfers).push_back(&call);
   }
   for (Share& share : shares) {
@@ -86,11 +86,12 @@ std::vector<Share> divide(std::vector<Call>& calls) {
 // On one stream a rank would wait for another behind it, and a thread's own stream is not a
 // worker's.
 void separate_streams(std::vector<Call>& calls, Ties& ties) {
-  std::map<std::pair<int, Stream>, const Home*> only_user;
+  std::map<std::pair<int, Stream>, const RankThread*> only_user;
   for (const Call& call : calls) {
-    const Home* const home = call.comm->home().get();
-    const Home*& user = only_user.try_emplace({call.device, call.stream}, home).first->second;
-    if (user != home || gpu::is_per_thread(call.stream)) user = nullptr;
+    const RankThread* const rank_thread = call.comm->rank_thread().get();
+    const RankThread*& user =
+        only_user.try_emplace({call.device, call.stream}, rank_thread).first->second;
+    if (user != rank_thread || gpu::is_per_thread(call.stream)) user = nullptr;
   }
   for (Call& call : calls) {
     if (call.device != kHostMemory && only_user[{call.device, call.stream}] == nullptr) {
@@ -157,12 +158,12 @@ void launch(std::vector<Call> calls) {
   others.reserve(shares.size() - 1);
   errors.attempt([&] {
     for (Share& share : std::views::drop(shares, 1)) {
-      others.push_back(share.home->caller().post([&share] { start(share); }));
+      others.push_back(share.rank_thread->caller().post([&share] { start(share); }));
     }
     start(shares.front());
   });
   for (std::future<void>& other : others) errors.attempt([&] { other.get(); });
-  // Not on the homes' threads, where another thread's calls would queue behind the wait.
+  // Not on the rank threads' threads, where another thread's calls would queue behind the wait.
   for (const Share& share : shares) {
     for (const Work& work : share.on_host) errors.attempt([&] { work.wait(); });
   }

@@ -49,9 +49,9 @@ Result ncclCommFinalize(Handle comm) {
     if (comm == nullptr) return Result::kSuccess;
     const std::shared_ptr<Comm> found = handles::find(comm);
     found->ready();
-    return group::submit({Chore{.comm = found,
-                                .blocking = found->traits().blocking,
-                                .run = [&ending = *found] { ending.finalize(); }}});
+    return group::submit({AsyncJob{.comm = found,
+                                   .blocking = found->traits().blocking,
+                                   .run = [&ending = *found] { ending.finalize(); }}});
   });
 }
 
@@ -60,18 +60,18 @@ Result ncclCommDestroy(Handle comm) {
     if (comm == nullptr) return Result::kSuccess;
     const std::shared_ptr<Comm> found = handles::find(comm);
     found->check_idle();
-    return group::submit({Chore{.comm = found, .run = [comm, found] {
-                                  // It is gone even if it reports a call that failed unseen.
-                                  std::exception_ptr unseen;
-                                  try {
-                                    found->close();
-                                  } catch (const Error&) {
-                                    unseen = std::current_exception();
-                                  }
-                                  handles::remove(comm);
-                                  handles::dispose(found, true);
-                                  if (unseen) std::rethrow_exception(unseen);
-                                }}});
+    return group::submit({AsyncJob{.comm = found, .run = [comm, found] {
+                                     // It is gone even if it reports a call that failed unseen.
+                                     std::exception_ptr unseen;
+                                     try {
+                                       found->close();
+                                     } catch (const Error&) {
+                                       unseen = std::current_exception();
+                                     }
+                                     handles::remove(comm);
+                                     handles::dispose(found, true);
+                                     if (unseen) std::rethrow_exception(unseen);
+                                   }}});
   });
 }
 

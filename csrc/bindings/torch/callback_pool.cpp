@@ -73,10 +73,10 @@ CallbackPool::Task CallbackPool::take(std::unique_lock<std::mutex>& lock) {
     if (!nested_.empty()) return pop(nested_);
     if (ordered_.empty()) {
       changed_.wait(lock);
-    } else if (running_ == 0 || Clock::now() >= last_start_ + kPatience) {
+    } else if (running_ == 0 || Clock::now() >= last_start_ + kTimeout) {
       return pop(ordered_);
     } else {
-      changed_.wait_until(lock, last_start_ + kPatience);
+      changed_.wait_until(lock, last_start_ + kTimeout);
     }
   }
   return nullptr;

@@ -35,7 +35,7 @@ class CallbackPool {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kPatience{500};
+  static constexpr std::chrono::milliseconds kTimeout{500};
   static constexpr int kMostIdleThreads = 3;
 
   void push(Task task, bool nested);

@@ -22,21 +22,21 @@
 namespace accl {
 
 namespace runtime {
-class Member;
+class CommImpl;
 }
 
 // Tells the ranks of a new group where to meet, and holds the token that admits them.
 struct ACCL_API UniqueId {
   std::array<std::byte, 128> bytes{};
 
-  // Opens a meeting point in this process, good for one group. Hand the id to every rank. Rank 0's
-  // process is the one to call this, since errors blame rank 0 for a lost meeting point.
+  // Opens a rendezvous server in this process, good for one group. Hand the id to every rank. Rank
+  // 0's process is the one to call this, since errors blame rank 0 for a lost rendezvous server.
   static UniqueId create();
 
   // An id that every rank can work out alone, for launchers that offer no way to pass one round.
-  // `job` must be the same on all ranks, and differ between groups. Rank 0 opens the meeting point
-  // when it joins. If `host` is empty, all ranks are on this machine; otherwise they find rank 0
-  // at `host` and `port`.
+  // `job` must be the same on all ranks, and differ between groups. Rank 0 opens the rendezvous
+  // server when it joins. If `host` is empty, all ranks are on this machine; otherwise they find
+  // rank 0 at `host` and `port`.
   static UniqueId derive(std::string_view job, std::string_view host = {}, std::uint16_t port = 0);
 };
 
@@ -57,7 +57,7 @@ struct Config {
   // process: after 10 s, or after a minute if the program has been given the error. Turn this off
   // only in a program that checks for errors before it uses a result.
   bool holds_streams = true;
-  // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what the driver can tell.
+  // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what the engine can tell.
   std::string machine;
   // Takes the place of ending the process. Called, as `on_failure` is, once a failed call has
   // blocked its stream for the timeout, or for ten minutes if that is unlimited.
@@ -190,7 +190,8 @@ class ACCL_API Communicator {
   // local and only a hint: other calls, host memory, and buffers beyond a group's first 48 work as
   // before.
   std::uint64_t register_buffer(const Buffer& buffer);
-  // Waits for pending calls. Call it before freeing the buffer, and after any graph's last replay.
+  // WaitTimer for pending calls. Call it before freeing the buffer, and after any graph's last
+  // replay.
   void deregister_buffer(std::uint64_t id);
 
   // The algorithms that may serve a call: the default first, then the rest by modelled time. It is
@@ -222,9 +223,9 @@ class ACCL_API Communicator {
   void close(const CloseOptions& options = {});
 
  private:
-  Communicator(std::unique_ptr<runtime::Member> member, std::vector<int> parent_ranks);
+  Communicator(std::unique_ptr<runtime::CommImpl> comm, std::vector<int> parent_ranks);
 
-  std::unique_ptr<runtime::Member> member_;
+  std::unique_ptr<runtime::CommImpl> comm_;
   std::vector<int> parent_ranks_;
 };
 

@@ -1,29 +1,16 @@
 #include "runtime/tuning/cluster_shape.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <fstream>
 #include <map>
 #include <set>
 #include <string_view>
 #include <vector>
 
 #include "base/error.h"
-#include "runtime/member.h"
+#include "runtime/core/cpu_model.h"
 
 namespace accl::runtime {
 namespace {
-
-std::string printable_part(std::string_view text) {
-  std::string kept;
-  for (const char letter : text) {
-    const bool repeats_space = letter == ' ' && (kept.empty() || kept.back() == ' ');
-    if (letter >= ' ' && letter <= '~' && !repeats_space) kept += letter;
-  }
-  if (kept.ends_with(' ')) kept.pop_back();
-  return kept;
-}
 
 // As "2 x a, 1 x b", whatever the order.
 std::string tally_words(const std::vector<std::string>& words) {
@@ -36,14 +23,10 @@ std::string tally_words(const std::vector<std::string>& words) {
   return text;
 }
 
-std::string counted_noun(std::size_t count, std::string_view noun) {
-  return concat(count, " ", noun, count == 1 ? "" : "s");
-}
-
-int count_rdma_ranks(const Group& group) {
+int count_rdma_ranks(const Membership& members) {
   int count = 0;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    count += group.card(rank).contact.no_rdma.empty() ? 1 : 0;
+  for (int rank = 0; rank < members.size(); ++rank) {
+    count += members.info(rank).contact.no_rdma.empty() ? 1 : 0;
   }
   return count;
 }
@@ -61,47 +44,30 @@ std::string describe_links(const plan::Fabric* fabric) {
 
 }  // namespace
 
-std::string describe_cpu() {
-  static const auto& described = *new std::string([] {
-    std::string model = "unknown";
-    std::ifstream file("/proc/cpuinfo");
-    // Only the first processor's lines: the kernel is slow to write them all.
-    for (std::string line; std::getline(file, line) && !line.empty();) {
-      if (line.starts_with("model name") || line.starts_with("CPU part")) {
-        model = printable_part(line.substr(line.find(':') + 1));
-      }
-    }
-    return concat(model, " with ", counted_noun(sysconf(_SC_NPROCESSORS_ONLN), "thread"));
-  }());
-  return described;
+bool uses_tcp(const Membership& members) {
+  return members.topology().host_count() > 1 && count_rdma_ranks(members) < members.size();
 }
 
-bool uses_tcp(const Group& group) {
-  return group.topology().host_count() > 1 && count_rdma_ranks(group) < group.size();
-}
-
-ClusterShape host_shape(const Group& group) {
-  const plan::Topology& topology = group.topology();
+ClusterShape host_shape(const Membership& members) {
+  const plan::Topology& topology = members.topology();
   std::vector<std::string> hosts;
   std::map<std::uint64_t, std::string> machines;
   for (int host = 0; host < topology.host_count(); ++host) {
     hosts.push_back(counted_noun(topology.ranks_on(host).size(), "rank"));
-    const Card& card = group.card(topology.ranks_on(host).front());
-    machines[card.machine] = printable_part(card.cpu);
+    const PeerInfo& info = members.info(topology.ranks_on(host).front());
+    machines[info.machine] = printable_part(info.cpu);
   }
   std::vector<std::string> cpus;
   cpus.reserve(machines.size());
   for (const auto& [machine, cpu] : machines) cpus.push_back(cpu);
   ClusterShape shape{.hosts = tally_words(hosts), .cpu = tally_words(cpus), .transport = "shm"};
-  if (topology.host_count() > 1) shape.transport = count_rdma_ranks(group) > 1 ? "rdma" : "tcp";
-  if (shape.transport == "rdma" && uses_tcp(group)) shape.transport = "rdma and tcp";
+  if (topology.host_count() > 1) shape.transport = count_rdma_ranks(members) > 1 ? "rdma" : "tcp";
+  if (shape.transport == "rdma" && uses_tcp(members)) shape.transport = "rdma and tcp";
   return shape;
 }
 
-ClusterShape device_shape(Member& member, const plan::Topology& wired, int device) {
-  cuda::GpuFacts own;
-  if (device != kHostMemory) own = member.with_gpu(device, [](cuda::Feeder& f) { return f.gpu(); });
-  const std::vector<cuda::GpuFacts> all = member.exchange(own);
+ClusterShape device_shape(const Membership& members, const plan::Topology& wired,
+                          std::span<const cuda::GpuFacts> all) {
   std::vector<std::string> hosts;
   for (int host = 0; host < wired.host_count(); ++host) {
     std::set<std::uint64_t> seen{0};
@@ -114,7 +80,7 @@ ClusterShape device_shape(Member& member, const plan::Topology& wired, int devic
     hosts.push_back(concat("(", gpus.empty() ? "no GPU" : tally_words(gpus), "; ",
                            describe_links(wired.fabric_of(wired.ranks_on(host).front())), ")"));
   }
-  ClusterShape shape = host_shape(member.group());
+  ClusterShape shape = host_shape(members);
   shape.gpus = tally_words(hosts);
   return shape;
 }

@@ -7,18 +7,18 @@
 
 // A shape rests only on what all ranks know, and on nothing that differs between a Python job and
 // a plain C++ one. Profiles store its words, so they must not change.
+
+#include "cuda/driver/facts.h"
+#include "runtime/core/membership.h"
+
 namespace accl::runtime {
 
-class Group;
-class Member;
+bool uses_tcp(const Membership& members);
 
-// As "AMD EPYC 7763 64-Core Processor with 128 threads".
-std::string describe_cpu();
-bool uses_tcp(const Group& group);
-
-ClusterShape host_shape(const Group& group);
-// A collective. `wired` has the links that work, and `device` may be kHostMemory.
-ClusterShape device_shape(Member& member, const plan::Topology& wired, int device);
+ClusterShape host_shape(const Membership& members);
+// `wired` has the links that work, and `all` each rank's GPU.
+ClusterShape device_shape(const Membership& members, const plan::Topology& wired,
+                          std::span<const cuda::GpuFacts> all);
 
 std::string describe_shape(const ClusterShape& shape);
 

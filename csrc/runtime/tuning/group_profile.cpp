@@ -13,7 +13,6 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/log.h"
-#include "runtime/group.h"
 #include "runtime/tuning/cluster_shape.h"
 
 namespace accl {
@@ -74,15 +73,15 @@ bool has_same_hosts(const Profile::Cluster& cluster, ClusterShape shape) {
 }
 
 // Whoever tuned would otherwise never learn that the profile is on the wrong host.
-void warn_if_only_here(const std::string& path, const runtime::Group& group) {
+void warn_if_only_here(const std::string& path, const runtime::Membership& members) {
   try {
     const std::string text = read_profile_file(path);
     if (text.empty()) return;
-    const ClusterShape shape = runtime::host_shape(group);
+    const ClusterShape shape = runtime::host_shape(members);
     const auto fits = [&](const Profile::Cluster& one) { return has_same_hosts(one, shape); };
     if (std::ranges::none_of(parse_profile(text).clusters, fits)) return;
-    warn_about_profile(path, concat("is on the host of ", group.describe(group.rank()),
-                                    ", while all ranks follow ", group.describe(0),
+    warn_about_profile(path, concat("is on the host of ", members.describe(members.rank()),
+                                    ", while all ranks follow ", members.describe(0),
                                     ", which has none; copy it there"));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it would not have served anyway.
   }
@@ -128,18 +127,18 @@ std::string GroupProfile::offer() {
   }
 }
 
-GroupProfile::GroupProfile(const Group& group) : job_(job_of_this_thread().lock()) {
-  if (group.size() == 1) return;
-  const std::string& text = group.card(0).profile;
+GroupProfile::GroupProfile(const Membership& members) : job_(job_of_this_thread().lock()) {
+  if (members.size() == 1) return;
+  const std::string& text = members.info(0).profile;
   if (const std::string path = profile_path(); !job_ || job_->path != path) {
-    job_of_this_thread() = job_ = std::make_shared<const Job>(Job{path, group.rank() == 0, text});
+    job_of_this_thread() = job_ = std::make_shared<const Job>(Job{path, members.rank() == 0, text});
     // A job's later groups are parts of the first, and are seldom tuned.
-    warns_ = group.rank() == 0;
-    if (text.empty() && group.local_index() == 0 && !warns_) warn_if_only_here(path, group);
+    warns_ = members.rank() == 0;
+    if (text.empty() && members.local_index() == 0 && !warns_) warn_if_only_here(path, members);
   }
   if (text.empty()) return;
 
-  const ClusterShape shape = host_shape(group);
+  const ClusterShape shape = host_shape(members);
   bool is_foreign = true;
   Profile profile = parse_profile(text);
   for (Profile::Cluster& cluster : profile.clusters) {
@@ -153,8 +152,8 @@ GroupProfile::GroupProfile(const Group& group) : job_(job_of_this_thread().lock(
   }
   if (is_foreign) {
     report_foreign(shape);
-  } else if (group.rank() == 0) {
-    log_info(concat("group \"", group.config().name, "\" uses the profile ", job_->path));
+  } else if (members.rank() == 0) {
+    log_info(concat("group \"", members.config().name, "\" uses the profile ", job_->path));
   }
 }
 

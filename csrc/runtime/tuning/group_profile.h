@@ -5,12 +5,12 @@
 #include <vector>
 
 #include "accl/tuning.h"
+#include "runtime/core/membership.h"
 
 namespace accl::runtime {
 
-class Group;
-
-// The profile that a group uses. Rank 0 reads it, and it reaches the others in that rank's card.
+// The profile that a group uses. Rank 0 reads it, and it reaches the others in that rank's
+// PeerInfo.
 class GroupProfile {
  public:
   // What a new group's rank 0 hands round: a valid profile, or nothing. While this thread is in a
@@ -18,7 +18,7 @@ class GroupProfile {
   static std::string offer();
 
   // For a group that has formed.
-  explicit GroupProfile(const Group& group);
+  explicit GroupProfile(const Membership& members);
 
   const std::vector<Rule>& host_rules() const { return host_rules_; }
   // The same on all ranks.

@@ -12,7 +12,7 @@ constexpr auto kConnectTime = std::chrono::seconds(5);
 // A longer gap between two looks means that this process was stopped, or busy elsewhere.
 constexpr auto kLongestLook = std::chrono::milliseconds(200);
 constexpr int kRouteMilliseconds = 2000;
-// A link can do without lanes, so they leave this much for the notes of links to come.
+// A link can do without data QPs, so they leave this much for the notes of links to come.
 constexpr std::size_t kKeptForNotes = 3 * kMiB / 2;
 
 rdma_conn_param parameters(std::span<const std::byte> private_data) {
@@ -63,14 +63,14 @@ Connection::Connection(Connector& connector, const Opening& opening)
     : connector_(connector),
       opening_(opening),
       calls_(true),
-      port_(connector.station().ports()[opening.rails.own]),
+      port_(connector.context().ports()[opening.rails.own]),
       peer_(connector.their_rails()[opening.rails.theirs]),
       is_by_cm_(port_.rail.cm_port != 0 && peer_.cm_port != 0 &&
                 (fabric() == Fabric::kIwarp || !connector.avoids_cm())) {
   connector_.add(*this);
   attempt([&] {
     if (is_by_cm_) {
-      line_ = connector_.station().switchboard().call(port_, peer_);
+      line_ = connector_.context().connection_manager().call(port_, peer_);
       return;
     }
     make_pair();
@@ -83,7 +83,7 @@ Connection::Connection(Connector& connector, const Opening& opening, std::unique
     : connector_(connector),
       opening_(opening),
       calls_(false),
-      port_(connector.station().ports()[opening.rails.theirs]),
+      port_(connector.context().ports()[opening.rails.theirs]),
       peer_(connector.their_rails()[opening.rails.own]),
       is_by_cm_(line != nullptr),
       line_(std::move(line)) {
@@ -110,10 +110,10 @@ void Connection::make_pair() {
     fail(ErrorCode::kSystem, "the route leads through another device; give each its own subnet");
   }
   if (line_) set_option(*line_, RDMA_OPTION_ID_ACK_TIMEOUT, port_.timeout);
-  Memory& memory = connector_.station().memory();
+  Memory& memory = connector_.context().memory();
   memory.prepare(device());
   claim_ = memory.claim(QueuePair::memory_bytes(opening_.cell_bytes),
-                        opening_.purpose == Opening::kLane ? kKeptForNotes : 0);
+                        opening_.purpose == Opening::kDataQp ? kKeptForNotes : 0);
   pair_.emplace(port_, opening_.cell_bytes, line_ ? line_->id() : nullptr);
 }
 
@@ -187,7 +187,7 @@ bool Connection::progress() {
 
 void Connection::flush(QueuePair::Remote last_byte) {
   // iWARP lands a read only in memory that a peer may write to.
-  Slots& landing = connector_.station().memory().landing();
+  Slots& landing = connector_.context().memory().landing();
   pair_->read(landing.spare(), *landing.region().find(device()), last_byte);
 }
 

@@ -13,7 +13,7 @@ class Connector;
 
 // What a caller tells its peer of a connection that it wants.
 struct Opening {
-  enum Purpose : std::uint8_t { kNotes, kLane };
+  enum Purpose : std::uint8_t { kNotes, kDataQp };
   static constexpr std::uint32_t kLeastCellBytes = 64;
   static constexpr std::uint32_t kMostCellBytes = 4 * kKiB;
 

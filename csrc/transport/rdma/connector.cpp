@@ -4,20 +4,20 @@
 
 namespace accl::transport::rdma {
 
-Connector::Connector(Station& station, bool leads, Courier courier)
-    : station_(station), courier_(std::move(courier)), last_number_(leads ? 0 : 1) {
-  station_.add(*this);
+Connector::Connector(Context& context, bool leads, Courier courier)
+    : context_(context), courier_(std::move(courier)), last_number_(leads ? 0 : 1) {
+  context_.add(*this);
 }
 
 Connector::~Connector() {
   answered_.clear();
-  station_.remove(*this);
+  context_.remove(*this);
 }
 
 void Connector::greet() {
   if (has_greeted()) return;
-  packet_bytes_ = station_.packet_bytes();
-  own_rails_ = station_.advertise();
+  packet_bytes_ = context_.packet_bytes();
+  own_rails_ = context_.advertise();
   WireWriter greeting;
   greeting.put(ticket_).put(packet_bytes_).put(static_cast<std::uint32_t>(own_rails_.size()));
   for (const Rail& rail : own_rails_) rail.write(greeting);
@@ -36,7 +36,7 @@ std::unique_ptr<Connection> Connector::call(Pairing rails, Opening::Purpose purp
 bool Connector::is_sound(const Opening& opening) const {
   return opening.rails.own < their_rails_.size() && opening.rails.theirs < own_rails_.size() &&
          opening.cell_bytes >= Opening::kLeastCellBytes && opening.cell_bytes <= packet_bytes_ &&
-         opening.purpose <= Opening::kLane;
+         opening.purpose <= Opening::kDataQp;
 }
 
 void Connector::on_signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload) {
@@ -116,9 +116,9 @@ std::unique_ptr<Connection> Connector::take_notes(std::uint32_t number) {
   return chosen;
 }
 
-std::unique_ptr<Connection> Connector::take_lane() {
+std::unique_ptr<Connection> Connector::take_data_qp() {
   if (answered_.empty()) return nullptr;
-  return take([](const Opening& one) { return one.purpose == Opening::kLane; });
+  return take([](const Opening& one) { return one.purpose == Opening::kDataQp; });
 }
 
 bool Connector::arm() {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "transport/rdma/connection.h"
-#include "transport/rdma/station.h"
+#include "transport/rdma/context.h"
 
 namespace accl::transport::rdma {
 
@@ -29,7 +29,7 @@ class Connector {
   using Courier = std::function<void(Signal, std::uint32_t number, std::span<const std::byte>)>;
 
   // The two ends pass opposite values of `leads`.
-  Connector(Station& station, bool leads, Courier courier);
+  Connector(Context& context, bool leads, Courier courier);
   Connector(const Connector&) = delete;
   Connector& operator=(const Connector&) = delete;
   ~Connector();
@@ -47,7 +47,7 @@ class Connector {
   std::unique_ptr<Connection> call(Pairing rails, Opening::Purpose purpose);
   // A connection that the peer made and that has been ready, or null.
   std::unique_ptr<Connection> take_notes(std::uint32_t number);
-  std::unique_ptr<Connection> take_lane();
+  std::unique_ptr<Connection> take_data_qp();
   // Whether a call from the peer is still being answered.
   bool is_answering() const { return !answered_.empty(); }
 
@@ -55,12 +55,12 @@ class Connector {
   void on_signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload);
   bool progress();
 
-  // For its station.
+  // For its context.
   void answer(std::unique_ptr<Line>& line, std::span<const std::byte> private_data);
   bool arm();
 
   // For its connections.
-  Station& station() const { return station_; }
+  Context& context() const { return context_; }
   const Token& ticket() const { return ticket_; }
   const Token& their_ticket() const { return their_ticket_; }
   void signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload) const {
@@ -73,7 +73,7 @@ class Connector {
   bool is_sound(const Opening& opening) const;
   std::unique_ptr<Connection> take(const std::function<bool(const Opening&)>& is_wanted);
 
-  Station& station_;
+  Context& context_;
   Courier courier_;
   // Admits callers through rdma_cm. Only the peer learns it.
   Token ticket_ = Token::random();

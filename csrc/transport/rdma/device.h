@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "transport/poller.h"
-#include "transport/rail.h"
+#include "transport/core/poller.h"
 #include "transport/rdma/verbs.h"
+#include "transport/socket/rail.h"
 
 namespace accl::transport::rdma {
 

@@ -9,14 +9,14 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "transport/rdma/connection_manager.h"
 #include "transport/rdma/device.h"
 #include "transport/rdma/queue_pair.h"
-#include "transport/rdma/switchboard.h"
 
 namespace accl::transport::rdma {
 namespace {
 
-struct Survey {
+struct Inventory {
   std::vector<std::shared_ptr<Device>> devices;
   std::string no_cm;  // Why rdma_cm cannot be used, if so.
   std::string faults;
@@ -38,22 +38,22 @@ std::vector<ibv_context*> contexts_of_cm() {
   return contexts;
 }
 
-Survey open_devices(Poller& poller) {
-  Survey survey;
+Inventory open_devices(Poller& poller) {
+  Inventory inventory;
   int count = 0;
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list(verbs().get_device_list(&count),
                                                                   verbs().free_device_list);
   if (!list || count == 0) {
-    survey.note(
+    inventory.note(
         "libibverbs sees none: install ibverbs-providers, and pass /dev/infiniband to the "
         "container");
-    return survey;
+    return inventory;
   }
   std::vector<ibv_context*> shared;
   try {
     shared = contexts_of_cm();
   } catch (const Error& error) {
-    survey.no_cm = error.what();
+    inventory.no_cm = error.what();
   }
   for (ibv_device* device : std::span(list.get(), count)) {
     const auto found = std::ranges::find_if(shared, [&](const ibv_context* context) {
@@ -62,13 +62,13 @@ Survey open_devices(Poller& poller) {
     try {
       ibv_context* context = found != shared.end() ? *found : verbs().open_device(device);
       if (context == nullptr) fail_errno(concat("open ", device->name, " in /dev/infiniband"));
-      survey.devices.push_back(std::make_shared<Device>(poller, context, found == shared.end()));
+      inventory.devices.push_back(std::make_shared<Device>(poller, context, found == shared.end()));
     } catch (const Error& error) {
-      survey.note(error.what());
+      inventory.note(error.what());
     }
   }
-  std::ranges::sort(survey.devices, {}, &Device::name);
-  return survey;
+  std::ranges::sort(inventory.devices, {}, &Device::name);
+  return inventory;
 }
 
 std::optional<Address> gid_at(const Port& port, int index) {
@@ -130,7 +130,7 @@ void locate_by_binding(Port& port) {
 }
 
 // Throws the rest of a sentence that starts with the port's name.
-void inspect(Port& port, const Survey& survey) {
+void inspect(Port& port, const Inventory& inventory) {
   const std::string filter = setting("NCCL_IB_HCA");
   const std::optional<Cabling> cabling = matches_hca(filter, port.rail.device, port.rail.port);
   if (!cabling) fail(ErrorCode::kSystem, "is excluded by NCCL_IB_HCA=", filter);
@@ -155,8 +155,8 @@ void inspect(Port& port, const Survey& survey) {
   port.rail.mtu = state.active_mtu;
   if (kind == IBV_TRANSPORT_IWARP) {
     port.rail.fabric = Fabric::kIwarp;
-    if (!survey.no_cm.empty()) {
-      fail(ErrorCode::kSystem, "is iWARP and needs rdma_cm, but this process ", survey.no_cm);
+    if (!inventory.no_cm.empty()) {
+      fail(ErrorCode::kSystem, "is iWARP and needs rdma_cm, but this process ", inventory.no_cm);
     }
     locate_by_binding(port);
     return;
@@ -171,27 +171,28 @@ void inspect(Port& port, const Survey& survey) {
   port.service_level = std::max(level, 0);
   port.partition_index = partition;
   // rdma_cm would pick both by itself.
-  port.uses_cm &= survey.no_cm.empty() && level < 0 && partition == 0;
+  port.uses_cm &= inventory.no_cm.empty() && level < 0 && partition == 0;
 }
 
 }  // namespace
 
 std::vector<Port> find_ports(Poller& poller) {
-  Survey survey = open_devices(poller);
+  Inventory inventory = open_devices(poller);
   std::vector<Port> ports;
-  for (const std::shared_ptr<Device>& device : survey.devices) {
+  for (const std::shared_ptr<Device>& device : inventory.devices) {
     for (int number = 1; number <= device->limits().phys_port_cnt; ++number) {
       Port port{device, {.device = device->name(), .port = static_cast<std::uint8_t>(number)}};
       try {
-        inspect(port, survey);
+        inspect(port, inventory);
         if (ports.size() < Rail::kMost) ports.push_back(port);
       } catch (const Error& error) {
-        survey.note(concat(port.rail.name(), " ", error.what()));
+        inventory.note(concat(port.rail.name(), " ", error.what()));
       }
     }
   }
-  if (ports.empty()) fail(ErrorCode::kSystem, "has no usable RDMA device (", survey.faults, ")");
-  if (!survey.faults.empty()) log_info(concat("not using some RDMA devices: ", survey.faults));
+  if (ports.empty()) fail(ErrorCode::kSystem, "has no usable RDMA device (", inventory.faults, ")");
+  if (!inventory.faults.empty())
+    log_info(concat("not using some RDMA devices: ", inventory.faults));
   return ports;
 }
 

@@ -10,7 +10,7 @@ namespace accl::transport::rdma {
 namespace {
 
 constexpr std::size_t kWords = 512;
-constexpr auto kPatience = std::chrono::seconds(10);
+constexpr auto kTimeout = std::chrono::seconds(10);
 
 using Pattern = std::array<std::uint64_t, kWords>;
 
@@ -25,28 +25,28 @@ Pattern random_pattern() {
 class Loop {
  public:
   explicit Loop(const std::string& rail) {
-    const std::vector<Port>& ports = station_.ports();
+    const std::vector<Port>& ports = context_.ports();
     const auto port =
         std::ranges::find(ports, rail, [](const Port& one) { return one.rail.name(); });
     if (port == ports.end()) fail(ErrorCode::kSystem, rail, " has gone down");
     const auto index = static_cast<std::uint8_t>(port - ports.begin());
     caller_.greet();
     turn_until([&] { return caller_.has_met(); });
-    near_ = caller_.call({index, index}, Opening::kLane);
-    turn_until([&] { return near_->was_ready() && (far_ = callee_.take_lane()) != nullptr; });
+    near_ = caller_.call({index, index}, Opening::kDataQp);
+    turn_until([&] { return near_->was_ready() && (far_ = callee_.take_data_qp()) != nullptr; });
   }
 
-  Memory& memory() { return station_.memory(); }
+  Memory& memory() { return context_.memory(); }
   Device& device() const { return near_->device(); }
 
-  // As a lane does it. Returns once the notice has arrived.
+  // As a data QP does it. Returns once the Delivery has arrived.
   void write(std::span<const std::byte> source, const ibv_mr& from, std::span<std::byte> target,
              const ibv_mr& to) {
     const QueuePair::Remote remote{reinterpret_cast<std::uintptr_t>(target.data()), to.rkey};
     near_->pair().write(source, from, remote);
     const bool to_gpu = memory().is_gpu(target);
     if (to_gpu) near_->flush({remote.address + source.size() - 1, remote.key});
-    near_->pair().send(bytes_of(Notice::kWritten), to_gpu ? IBV_SEND_FENCE : 0);
+    near_->pair().send(bytes_of(Delivery::kWritten), to_gpu ? IBV_SEND_FENCE : 0);
     turn_until([&] { return far_->pair().peek().has_value(); });
     far_->pair().release();
   }
@@ -63,14 +63,14 @@ class Loop {
   }
 
   void turn_until(const std::function<bool()>& done) {
-    const Clock::time_point deadline = Clock::now() + kPatience;
+    const Clock::time_point deadline = Clock::now() + kTimeout;
     while (!done()) {
       if (near_ && near_->failed()) fail(ErrorCode::kSystem, near_->failure());
       if (Clock::now() > deadline)
         fail(ErrorCode::kTimeout, "a write on ", device().name(), " hangs");
       if (mail_.empty()) poller_.poll(std::chrono::milliseconds(1));
       for (const auto& deliver : std::exchange(mail_, {})) deliver();
-      station_.progress();
+      context_.progress();
       callee_.progress();
       if (near_) near_->progress();
       if (far_) far_->progress();
@@ -78,10 +78,10 @@ class Loop {
   }
 
   Poller poller_;
-  Station station_{poller_};
+  Context context_{poller_};
   std::deque<std::function<void()>> mail_;
-  Connector caller_{station_, true, courier_to(callee_)};
-  Connector callee_{station_, false, courier_to(caller_)};
+  Connector caller_{context_, true, courier_to(callee_)};
+  Connector callee_{context_, false, courier_to(caller_)};
   std::unique_ptr<Connection> near_;
   std::unique_ptr<Connection> far_;
 };

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "transport/rdma.h"
+#include "transport/rdma/transport.h"
 
 namespace accl::transport::rdma {
 

@@ -6,8 +6,9 @@
 namespace accl::transport::rdma {
 namespace {
 
-constexpr std::size_t kLeastLanes = 2;
-// A lane is made anew at once until it has failed this often in a row, and then only now and again.
+constexpr std::size_t kLeastDataQps = 2;
+// A data QP is made anew at once until it has failed this often in a row, and then only now and
+// again.
 constexpr int kMostFailures = 3;
 constexpr auto kRest = std::chrono::seconds(60);
 
@@ -19,11 +20,11 @@ constexpr auto kRest = std::chrono::seconds(60);
 
 Inflow::Inflow(Connector& connector, NoteStream& notes, std::span<const Pairing> rails)
     : connector_(connector),
-      memory_(connector.station().memory()),
+      memory_(connector.context().memory()),
       notes_(notes),
-      lanes_(std::max(kLeastLanes, rails.size())) {
-  for (std::size_t lane = 0; lane < lanes_.size(); ++lane) {
-    lanes_[lane].rails = rails[lane % rails.size()];
+      data_qps_(std::max(kLeastDataQps, rails.size())) {
+  for (std::size_t data_qp = 0; data_qp < data_qps_.size(); ++data_qp) {
+    data_qps_[data_qp].rails = rails[data_qp % rails.size()];
   }
 }
 
@@ -35,24 +36,24 @@ void Inflow::start(std::uint64_t message, std::size_t bytes, bool granted) {
 
 void Inflow::revoke(std::uint64_t message) {
   const auto is_its = [&](const Piece& piece) { return piece.message == message; };
-  for (Lane& lane : lanes_) {
-    if (std::ranges::any_of(lane.flights, is_its, &Flight::piece)) close(lane);
+  for (DataQp& data_qp : data_qps_) {
+    if (std::ranges::any_of(data_qp.flights, is_its, &Flight::piece)) close(data_qp);
   }
   std::erase_if(wanted_, is_its);
   std::erase_if(declined_, is_its);
 }
 
 // The connection goes first: until then the peer may write to the slots.
-void Inflow::close(Lane& lane) {
-  lane.connection.reset();
-  for (; !lane.flights.empty(); lane.flights.pop_back()) {
-    wanted_.push_front(lane.flights.back().piece);
+void Inflow::close(DataQp& data_qp) {
+  data_qp.connection.reset();
+  for (; !data_qp.flights.empty(); data_qp.flights.pop_back()) {
+    wanted_.push_front(data_qp.flights.back().piece);
   }
 }
 
-void Inflow::land(Flight flight, Notice notice, LinkListener& listener) {
+void Inflow::land(Flight flight, Delivery delivery, LinkListener& listener) {
   const Piece& piece = flight.piece;
-  if (notice != Notice::kWritten) {
+  if (delivery != Delivery::kWritten) {
     declined_.push_back(piece);
   } else if (std::byte* target = listener.landing(piece.message, piece.offset, piece.bytes)) {
     if (flight.slot) std::memcpy(target, flight.slot.get(), piece.bytes);
@@ -60,59 +61,62 @@ void Inflow::land(Flight flight, Notice notice, LinkListener& listener) {
   }
 }
 
-bool Inflow::tend(Lane& lane, LinkListener& listener) {
-  if (!lane.connection) return false;
-  bool moved = lane.connection->progress();
-  while (lane.connection && lane.connection->was_ready()) {
-    const auto packet = lane.connection->pair().peek();
+bool Inflow::tend(DataQp& data_qp, LinkListener& listener) {
+  if (!data_qp.connection) return false;
+  bool moved = data_qp.connection->progress();
+  while (data_qp.connection && data_qp.connection->was_ready()) {
+    const auto packet = data_qp.connection->pair().peek();
     if (!packet) break;
-    if (lane.flights.empty()) fail_protocol();
-    const auto notice = WireReader(*packet).get<Notice>();
-    lane.connection->pair().release();
-    Flight flight = std::move(lane.flights.front());
-    lane.flights.pop_front();
-    lane.failures = 0;
-    land(std::move(flight), notice, listener);
+    if (data_qp.flights.empty()) fail_protocol();
+    const auto delivery = WireReader(*packet).get<Delivery>();
+    data_qp.connection->pair().release();
+    Flight flight = std::move(data_qp.flights.front());
+    data_qp.flights.pop_front();
+    data_qp.failures = 0;
+    land(std::move(flight), delivery, listener);
     moved = true;
   }
-  if (!lane.connection || !lane.connection->failed()) return moved;
-  last_failure_ = lane.connection->failure();
-  if (++lane.failures >= kMostFailures) {
-    lane.rests_until = Clock::now() + kRest;
-    connector_.station().report("large messages do without an RDMA connection from ",
+  if (!data_qp.connection || !data_qp.connection->failed()) return moved;
+  last_failure_ = data_qp.connection->failure();
+  if (++data_qp.failures >= kMostFailures) {
+    data_qp.rests_until = Clock::now() + kRest;
+    connector_.context().report("large messages do without an RDMA connection from ",
                                 last_failure_);
   }
-  close(lane);
+  close(data_qp);
   return true;
 }
 
-bool Inflow::open_lanes() {
+bool Inflow::open_data_qps() {
   bool is_promising = false;
-  for (Lane& lane : lanes_) {
-    const bool is_trusted = lane.failures < kMostFailures;
-    if (!lane.connection && (is_trusted || Clock::now() >= lane.rests_until)) {
-      lane.connection = connector_.call(lane.rails, Opening::kLane);
+  for (DataQp& data_qp : data_qps_) {
+    const bool is_trusted = data_qp.failures < kMostFailures;
+    if (!data_qp.connection && (is_trusted || Clock::now() >= data_qp.rests_until)) {
+      data_qp.connection = connector_.call(data_qp.rails, Opening::kDataQp);
     }
-    is_promising |= is_trusted || (lane.connection && lane.connection->was_ready());
+    is_promising |= is_trusted || (data_qp.connection && data_qp.connection->was_ready());
   }
   return is_promising;
 }
 
-// Each lane is thus given pieces as fast as it delivers them.
-Inflow::Lane* Inflow::emptiest_lane() {
-  Lane* best = nullptr;
-  for (Lane& lane : lanes_) {
-    if (!lane.connection || !lane.connection->was_ready() || !lane.connection->pair().has_room()) {
+// Each data QP is thus given pieces as fast as it delivers them.
+Inflow::DataQp* Inflow::emptiest_data_qp() {
+  DataQp* best = nullptr;
+  for (DataQp& data_qp : data_qps_) {
+    if (!data_qp.connection || !data_qp.connection->was_ready() ||
+        !data_qp.connection->pair().has_room()) {
       continue;
     }
-    if (lane.flights.size() < (best != nullptr ? best->flights.size() : kLaneWindow)) best = &lane;
+    if (data_qp.flights.size() < (best != nullptr ? best->flights.size() : kDataQpWindow))
+      best = &data_qp;
   }
   return best;
 }
 
 bool Inflow::holds_slots() const {
-  return std::ranges::any_of(lanes_, [](const Lane& lane) {
-    return std::ranges::any_of(lane.flights, [](const Flight& one) { return one.slot != nullptr; });
+  return std::ranges::any_of(data_qps_, [](const DataQp& data_qp) {
+    return std::ranges::any_of(data_qp.flights,
+                               [](const Flight& one) { return one.slot != nullptr; });
   });
 }
 
@@ -128,36 +132,36 @@ bool Inflow::ask(const Piece& piece) {
 
 bool Inflow::dispatch(Piece piece, std::byte* target) {
   const std::span<std::byte> place(target, piece.bytes);
-  if (memory_.is_gpu(place)) piece.flags |= Piece::kOnGpu | Piece::kLaneOnly;
-  const bool needs_lane = (piece.flags & Piece::kLaneOnly) != 0;
-  const bool has_lanes =
-      std::ranges::any_of(lanes_, [](const Lane& lane) { return lane.connection != nullptr; });
+  if (memory_.is_gpu(place)) piece.flags |= Piece::kOnGpu | Piece::kDataQpOnly;
+  const bool needs_data_qp = (piece.flags & Piece::kDataQpOnly) != 0;
+  const bool has_data_qps = std::ranges::any_of(
+      data_qps_, [](const DataQp& data_qp) { return data_qp.connection != nullptr; });
   const bool is_small = piece.offset == 0 && piece.bytes <= kMostNoteBytes;
-  if (is_small && !has_lanes && !needs_lane) return ask(piece);
-  if (!open_lanes()) {
-    if (!needs_lane) return ask(piece);
+  if (is_small && !has_data_qps && !needs_data_qp) return ask(piece);
+  if (!open_data_qps()) {
+    if (!needs_data_qp) return ask(piece);
     fail(ErrorCode::kPeerLost, "cannot be reached with GPUDirect (", last_failure_,
          "); unset ACCL_GPUDIRECT");
   }
-  Lane* lane = emptiest_lane();
-  if (lane == nullptr) return false;
+  DataQp* data_qp = emptiest_data_qp();
+  if (data_qp == nullptr) return false;
 
   Flight flight{piece};
-  Device& device = lane->connection->device();
+  Device& device = data_qp->connection->device();
   const ibv_mr* region = memory_.find(device, place);
   if (region == nullptr) {
     const bool holds = holds_slots();
     flight.slot = memory_.landing().take(holds);
     if (!flight.slot) {
-      return !holds && for_slot_.has_lasted(Slots::kPatience) && !needs_lane && ask(piece);
+      return !holds && for_slot_.has_lasted(Slots::kTimeout) && !needs_data_qp && ask(piece);
     }
     target = flight.slot.get();
     region = memory_.landing().region().find(device);
   }
   for_slot_.end();
   const Pull pull{piece, reinterpret_cast<std::uintptr_t>(target), region->rkey};
-  lane->connection->pair().send(bytes_of(pull), 0);
-  lane->flights.push_back(std::move(flight));
+  data_qp->connection->pair().send(bytes_of(pull), 0);
+  data_qp->flights.push_back(std::move(flight));
   return true;
 }
 
@@ -182,8 +186,8 @@ void Inflow::on_refusal(Errand refusal) {
   if (asked_.empty()) fail_protocol();
   Piece piece = asked_.front();
   asked_.pop_front();
-  if (refusal == Errand::kUseLane) {
-    piece.flags |= Piece::kLaneOnly;
+  if (refusal == Errand::kUseDataQp) {
+    piece.flags |= Piece::kDataQpOnly;
     wanted_.push_front(piece);
   } else {
     std::erase_if(wanted_, [&](const Piece& one) { return one.message == piece.message; });
@@ -192,7 +196,7 @@ void Inflow::on_refusal(Errand refusal) {
 
 bool Inflow::progress(LinkListener& listener) {
   bool moved = false;
-  for (Lane& lane : lanes_) moved |= tend(lane, listener);
+  for (DataQp& data_qp : data_qps_) moved |= tend(data_qp, listener);
   while (!declined_.empty()) {
     // A piece for a GPU is declined only if its message is gone.
     if ((declined_.front().flags & Piece::kOnGpu) == 0 && !ask(declined_.front())) break;
@@ -215,8 +219,8 @@ bool Inflow::progress(LinkListener& listener) {
 }
 
 Attention Inflow::attention() const {
-  const bool is_busy = std::ranges::any_of(lanes_, [](const Lane& lane) {
-    return !lane.flights.empty() || (lane.connection && !lane.connection->was_ready());
+  const bool is_busy = std::ranges::any_of(data_qps_, [](const DataQp& data_qp) {
+    return !data_qp.flights.empty() || (data_qp.connection && !data_qp.connection->was_ready());
   });
   return is_busy || !wanted_.empty() || !asked_.empty() ? Attention::kOnEvent : Attention::kNone;
 }

@@ -30,7 +30,7 @@ class Inflow {
     Piece piece;
     Slots::Slot slot;  // Null if it lands in place.
   };
-  struct Lane {
+  struct DataQp {
     Pairing rails;
     std::deque<Flight> flights;
     std::unique_ptr<Connection> connection;
@@ -38,12 +38,12 @@ class Inflow {
     Clock::time_point rests_until;
   };
 
-  bool tend(Lane& lane, LinkListener& listener);
-  void land(Flight flight, Notice notice, LinkListener& listener);
-  void close(Lane& lane);
-  // Opens the lanes that are due, and returns whether any is worth waiting for.
-  bool open_lanes();
-  Lane* emptiest_lane();
+  bool tend(DataQp& data_qp, LinkListener& listener);
+  void land(Flight flight, Delivery delivery, LinkListener& listener);
+  void close(DataQp& data_qp);
+  // Opens the data QPs that are due, and returns whether any is worth waiting for.
+  bool open_data_qps();
+  DataQp* emptiest_data_qp();
   bool holds_slots() const;
   // Each returns false if the piece must wait.
   bool dispatch(Piece piece, std::byte* target);
@@ -52,7 +52,7 @@ class Inflow {
   Connector& connector_;
   Memory& memory_;
   NoteStream& notes_;
-  std::vector<Lane> lanes_;
+  std::vector<DataQp> data_qps_;
   std::string last_failure_;
   std::deque<Piece> wanted_;    // What is left of each message.
   std::deque<Piece> declined_;  // To be asked for by note.

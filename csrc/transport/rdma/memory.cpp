@@ -31,7 +31,7 @@ const ibv_mr& Region::on(Device& device) {
   int access = IBV_ACCESS_LOCAL_WRITE;
   if (kind_ != Kind::kLocal) access |= IBV_ACCESS_REMOTE_WRITE;
   if (kind_ == Kind::kGpu) access |= IBV_ACCESS_REMOTE_READ;  // For the flush.
-  // A write's notice lands in local memory, whose strict order keeps it behind the data.
+  // A write's Delivery lands in local memory, whose strict order keeps it behind the data.
   const bool is_relaxed = kind_ != Kind::kLocal && device.relaxes_ordering();
   if (is_relaxed) access |= kRelaxedOrdering;
   ibv_pd* domain = device.domain();

@@ -41,7 +41,7 @@ class Slots {
   static constexpr std::size_t kBytes = 256 * kKiB;
   static constexpr std::size_t kCount = 8;
   // How long a link that holds none waits for one, before it does without.
-  static constexpr auto kPatience = std::chrono::milliseconds(500);
+  static constexpr auto kTimeout = std::chrono::milliseconds(500);
 
   struct GiveBack {
     Slots* slots;

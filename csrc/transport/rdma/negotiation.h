@@ -15,7 +15,7 @@ class Negotiation {
  public:
   struct Outcome {
     std::unique_ptr<Connection> notes;  // Null if there is no way.
-    std::vector<Pairing> rails;         // For lanes.
+    std::vector<Pairing> rails;         // For data QPs.
     std::string failure;
   };
 

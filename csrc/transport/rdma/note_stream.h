@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "transport/link.h"
+#include "transport/core/link.h"
 #include "transport/rdma/connection.h"
 
 namespace accl::transport::rdma {

@@ -5,7 +5,7 @@
 namespace accl::transport::rdma {
 
 Outflow::Outflow(Connector& connector, NoteStream& notes)
-    : connector_(connector), memory_(connector.station().memory()), notes_(notes) {}
+    : connector_(connector), memory_(connector.context().memory()), notes_(notes) {}
 
 void Outflow::write(std::uint64_t message, std::span<const std::byte> data) {
   messages_[message] = data;
@@ -16,13 +16,14 @@ void Outflow::write(std::uint64_t message, std::span<const std::byte> data) {
   notes_.post(have, {});
 }
 
-// Only closing its lane stops the device from reading a piece, and from vouching for what it read.
+// Only closing its data QP stops the device from reading a piece, and from vouching for what it
+// read.
 void Outflow::withdraw(std::uint64_t message) {
   messages_.erase(message);
-  for (Lane& lane : lanes_) {
+  for (DataQp& data_qp : data_qps_) {
     const bool is_read = std::ranges::any_of(
-        lane.flights, [&](const Flight& one) { return one.message == message && !one.slot; });
-    if (is_read) lane.connection.reset();
+        data_qp.flights, [&](const Flight& one) { return one.message == message && !one.slot; });
+    if (is_read) data_qp.connection.reset();
   }
 }
 
@@ -45,7 +46,7 @@ std::span<const std::byte> Outflow::find(const Piece& piece, LinkListener& liste
 void Outflow::on_ask(const Piece& piece, LinkListener& listener) {
   const std::span<const std::byte> data = find(piece, listener);
   if (data.empty() || memory_.is_gpu(data)) {
-    notes_.post(errand(data.empty() ? Errand::kGone : Errand::kUseLane), {});
+    notes_.post(errand(data.empty() ? Errand::kGone : Errand::kUseDataQp), {});
     return;
   }
   for (std::size_t done = 0; done < data.size(); done += kMostNoteBytes) {
@@ -55,79 +56,81 @@ void Outflow::on_ask(const Piece& piece, LinkListener& listener) {
 }
 
 bool Outflow::holds_slots() const {
-  return std::ranges::any_of(lanes_, [](const Lane& lane) {
-    return std::ranges::any_of(lane.flights, [](const Flight& one) { return one.slot != nullptr; });
+  return std::ranges::any_of(data_qps_, [](const DataQp& data_qp) {
+    return std::ranges::any_of(data_qp.flights,
+                               [](const Flight& one) { return one.slot != nullptr; });
   });
 }
 
-std::optional<Notice> Outflow::serve(Lane& lane, const Pull& pull,
-                                     std::span<const std::byte> data) {
-  if (data.empty()) return Notice::kDeclined;
+std::optional<Delivery> Outflow::serve(DataQp& data_qp, const Pull& pull,
+                                       std::span<const std::byte> data) {
+  if (data.empty()) return Delivery::kDeclined;
   Flight flight{pull.piece.message};
-  Device& device = lane.connection->device();
+  Device& device = data_qp.connection->device();
   const ibv_mr* region = memory_.find(device, data);
   if (region == nullptr) {
     const bool holds = holds_slots();
     flight.slot = memory_.sending().take(holds);
     if (!flight.slot) {
-      const bool does_without = !holds && for_slot_.has_lasted(Slots::kPatience) &&
-                                (pull.piece.flags & Piece::kLaneOnly) == 0;
-      return does_without ? std::optional(Notice::kDeclined) : std::nullopt;
+      const bool does_without = !holds && for_slot_.has_lasted(Slots::kTimeout) &&
+                                (pull.piece.flags & Piece::kDataQpOnly) == 0;
+      return does_without ? std::optional(Delivery::kDeclined) : std::nullopt;
     }
     std::ranges::copy(data, flight.slot.get());
     data = {flight.slot.get(), data.size()};
     region = memory_.sending().region().find(device);
   }
   for_slot_.end();
-  QueuePair& pair = lane.connection->pair();
+  QueuePair& pair = data_qp.connection->pair();
   const auto key = static_cast<std::uint32_t>(pull.key);
   flight.ticket = pair.write(data, *region, {pull.address, key});
-  lane.flights.push_back(std::move(flight));
+  data_qp.flights.push_back(std::move(flight));
   if ((pull.piece.flags & Piece::kOnGpu) != 0) {
-    lane.connection->flush({pull.address + data.size() - 1, key});
+    data_qp.connection->flush({pull.address + data.size() - 1, key});
   }
-  return Notice::kWritten;
+  return Delivery::kWritten;
 }
 
-bool Outflow::tend(Lane& lane, LinkListener& listener) {
-  if (!lane.connection) return false;
-  bool moved = lane.connection->progress();
-  if (lane.connection->failed()) {
-    lane.connection.reset();
+bool Outflow::tend(DataQp& data_qp, LinkListener& listener) {
+  if (!data_qp.connection) return false;
+  bool moved = data_qp.connection->progress();
+  if (data_qp.connection->failed()) {
+    data_qp.connection.reset();
     return true;
   }
-  QueuePair& pair = lane.connection->pair();
-  while (!lane.flights.empty() && pair.completed(lane.flights.front().ticket)) {
-    lane.flights.pop_front();
+  QueuePair& pair = data_qp.connection->pair();
+  while (!data_qp.flights.empty() && pair.completed(data_qp.flights.front().ticket)) {
+    data_qp.flights.pop_front();
     moved = true;
   }
   while (pair.has_room()) {
     const auto packet = pair.peek();
     if (!packet) break;
     const auto pull = WireReader(*packet).get<Pull>();
-    const std::optional<Notice> notice = serve(lane, pull, find(pull.piece, listener));
-    if (!notice) break;
+    const std::optional<Delivery> delivery = serve(data_qp, pull, find(pull.piece, listener));
+    if (!delivery) break;
     pair.release();
-    pair.send(bytes_of(*notice), (pull.piece.flags & Piece::kOnGpu) != 0 ? IBV_SEND_FENCE : 0);
+    pair.send(bytes_of(*delivery), (pull.piece.flags & Piece::kOnGpu) != 0 ? IBV_SEND_FENCE : 0);
     moved = true;
   }
   return moved;
 }
 
 bool Outflow::progress(LinkListener& listener) {
-  while (std::unique_ptr<Connection> connection = connector_.take_lane()) {
-    lanes_.push_back({.connection = std::move(connection)});
+  while (std::unique_ptr<Connection> connection = connector_.take_data_qp()) {
+    data_qps_.push_back({.connection = std::move(connection)});
   }
   bool moved = false;
-  for (Lane& lane : lanes_) moved |= tend(lane, listener);
-  moved |= lanes_.remove_if([](const Lane& lane) { return !lane.connection; }) != 0;
+  for (DataQp& data_qp : data_qps_) moved |= tend(data_qp, listener);
+  moved |= data_qps_.remove_if([](const DataQp& data_qp) { return !data_qp.connection; }) != 0;
   if (messages_.empty()) for_slot_.end();
   return moved;
 }
 
 Attention Outflow::attention() const {
-  const bool is_busy = std::ranges::any_of(
-      lanes_, [](const Lane& lane) { return !lane.connection || !lane.flights.empty(); });
+  const bool is_busy = std::ranges::any_of(data_qps_, [](const DataQp& data_qp) {
+    return !data_qp.connection || !data_qp.flights.empty();
+  });
   return is_busy || !messages_.empty() ? Attention::kOnEvent : Attention::kNone;
 }
 

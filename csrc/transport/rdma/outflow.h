@@ -33,16 +33,16 @@ class Outflow {
     QueuePair::Ticket ticket = 0;
     Slots::Slot slot;  // Null if it is written from where it lies.
   };
-  struct Lane {
+  struct DataQp {
     std::deque<Flight> flights;
     std::unique_ptr<Connection> connection;  // Null once it is closed.
   };
 
   // Empty if the message has been withdrawn.
   std::span<const std::byte> find(const Piece& piece, LinkListener& listener);
-  bool tend(Lane& lane, LinkListener& listener);
+  bool tend(DataQp& data_qp, LinkListener& listener);
   // Nothing if the pull must wait.
-  std::optional<Notice> serve(Lane& lane, const Pull& pull, std::span<const std::byte> data);
+  std::optional<Delivery> serve(DataQp& data_qp, const Pull& pull, std::span<const std::byte> data);
   bool holds_slots() const;
 
   Connector& connector_;
@@ -50,7 +50,7 @@ class Outflow {
   NoteStream& notes_;
   std::unordered_map<std::uint64_t, std::span<const std::byte>> messages_;
   bool is_granting_ = false;
-  std::list<Lane> lanes_;
+  std::list<DataQp> data_qps_;
   Wait for_slot_;
 };
 

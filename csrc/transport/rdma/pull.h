@@ -2,27 +2,27 @@
 
 #include <cstdint>
 
-#include "transport/link.h"
+#include "transport/core/link.h"
 #include "transport/rdma/queue_pair.h"
 
 // How large messages move. The receiver cuts a message into pieces, and pulls each over one of its
-// lanes: connections that it opens for this alone. The sender answers with an RDMA write and then
-// a notice, which arrives after the data. So only the receiver decides where data may land, and it
-// can end all writes at once by closing a lane.
+// data QPs: connections that it opens for this alone. The sender answers with an RDMA write and
+// then a Delivery, which arrives after the data. So only the receiver decides where data may land,
+// and it can end all writes at once by closing a data QP.
 //
-// A piece that no lane or slot can take is asked for by note instead, and comes back in notes. That
-// is slow, but needs nothing that another peer could be holding.
+// A piece that no data QP or slot can take is asked for by note instead, and comes back in notes.
+// That is slow, but needs nothing that another peer could be holding.
 namespace accl::transport::rdma {
 
-// The pulls that a lane may have unanswered.
-inline constexpr std::size_t kLaneWindow = 4;
-static_assert(kLaneWindow <= QueuePair::kCells);
+// The pulls that a data QP may have unanswered.
+inline constexpr std::size_t kDataQpWindow = 4;
+static_assert(kDataQpWindow <= QueuePair::kCells);
 
 struct Piece {
   enum Flag : std::uint8_t {
-    kGranted = 1,   // The pull stands for the receiver's grant, which is not sent.
-    kOnGpu = 2,     // It lands in GPU memory.
-    kLaneOnly = 4,  // One end's CPU cannot touch it.
+    kGranted = 1,     // The pull stands for the receiver's grant, which is not sent.
+    kOnGpu = 2,       // It lands in GPU memory.
+    kDataQpOnly = 4,  // One end's CPU cannot touch it.
   };
 
   std::uint64_t message = 0;
@@ -37,16 +37,16 @@ struct Pull {
   std::uint64_t key = 0;
 };
 
-// Answers a lane's oldest pull.
-enum class Notice : std::uint8_t { kWritten, kDeclined };
+// Answers a data QP's oldest pull.
+enum class Delivery : std::uint8_t { kWritten, kDeclined };
 
 // The notes of this protocol: frames of kind kLink, with these in link_bits.
 enum class Errand : std::uint8_t {
   kHave,  // Here is a message, of `amount` bytes, that was not granted.
   kAsk,   // Send the Piece in the payload by note.
   // These answer the oldest kAsk, unless kData frames do.
-  kGone,     // Its message has been withdrawn.
-  kUseLane,  // It is in GPU memory.
+  kGone,       // Its message has been withdrawn.
+  kUseDataQp,  // It is in GPU memory.
 };
 
 inline Frame errand(Errand kind) {

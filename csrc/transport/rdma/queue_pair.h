@@ -7,8 +7,8 @@
 #include <string>
 
 #include "base/token.h"
+#include "transport/rdma/connection_manager.h"
 #include "transport/rdma/memory.h"
-#include "transport/rdma/switchboard.h"
 
 namespace accl::transport::rdma {
 

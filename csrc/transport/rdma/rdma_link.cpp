@@ -8,16 +8,16 @@ namespace accl::transport::rdma {
 namespace {
 
 // Data waits this long for RDMA before it takes TCP, which opens connections of its own for it.
-constexpr auto kDataPatience = std::chrono::seconds(1);
+constexpr auto kDataTimeout = std::chrono::seconds(1);
 // After RDMA fails, how long TCP has to say why: that the peer has died, or what its end saw.
 constexpr auto kLastWordsTime = std::chrono::milliseconds(300);
 
 }  // namespace
 
-RdmaLink::RdmaLink(Station& station, std::unique_ptr<Link> tcp, bool leads, bool required)
+RdmaLink::RdmaLink(Context& context, std::unique_ptr<Link> tcp, bool leads, bool required)
     : tcp_(std::move(tcp)),
       required_(required),
-      connector_(station, leads,
+      connector_(context, leads,
                  [this](Signal signal, std::uint32_t number, std::span<const std::byte> payload) {
                    tcp_->post({.kind = FrameKind::kLink,
                                .tag = static_cast<std::uint64_t>(signal),
@@ -97,7 +97,7 @@ bool RdmaLink::negotiate() {
   const bool moved = negotiation_.progress();
   std::optional<Negotiation::Outcome> outcome = negotiation_.take_outcome();
   if (!outcome) {
-    if (required_ || held_writes_.empty() || !for_rdma_.has_lasted(kDataPatience)) return moved;
+    if (required_ || held_writes_.empty() || !for_rdma_.has_lasted(kDataTimeout)) return moved;
     release_held();
     return true;
   }
@@ -110,7 +110,7 @@ bool RdmaLink::negotiate() {
     refusal_ = outcome->failure;
     return true;
   } else {
-    connector_.station().report("using TCP, because RDMA cannot connect: ", outcome->failure);
+    connector_.context().report("using TCP, because RDMA cannot connect: ", outcome->failure);
   }
   release_held();
   return true;
@@ -181,9 +181,9 @@ Attention RdmaLink::attention() const {
 }
 
 bool RdmaLink::reaches_gpu() const {
-  Station& station = connector_.station();
+  Context& context = connector_.context();
   return flows_ && std::ranges::all_of(flows_->rails, [&](Pairing rails) {
-           return station.memory().reaches_gpu(*station.ports()[rails.own].device);
+           return context.memory().reaches_gpu(*context.ports()[rails.own].device);
          });
 }
 

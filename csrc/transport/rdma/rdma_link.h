@@ -19,7 +19,7 @@ namespace accl::transport::rdma {
 class RdmaLink final : public Link, private LinkListener {
  public:
   // If `required`, a call's frames wait for RDMA, and the link fails if there is none.
-  RdmaLink(Station& station, std::unique_ptr<Link> tcp, bool leads, bool required);
+  RdmaLink(Context& context, std::unique_ptr<Link> tcp, bool leads, bool required);
 
   void post(const Frame& frame, std::span<const std::byte> payload) override;
   void write(std::uint64_t message, std::span<const std::byte> data) override;
@@ -47,7 +47,7 @@ class RdmaLink final : public Link, private LinkListener {
     NoteStream notes;
     Inflow in;
     Outflow out;
-    std::vector<Pairing> rails;  // Of both ends' lanes.
+    std::vector<Pairing> rails;  // Of both ends' data QPs.
   };
 
   // What the TCP link delivers.

@@ -1,7 +1,8 @@
+#include "transport/rdma/transport.h"
+
 #include <algorithm>
 
 #include "base/log.h"
-#include "transport/rdma.h"
 #include "transport/rdma/gpu_check.h"
 #include "transport/rdma/rdma_link.h"
 
@@ -11,34 +12,34 @@ namespace {
 class Transport final : public Rdma {
  public:
   Transport(Poller& poller, PeerId id, bool required)
-      : station_(poller), id_(id), required_(required) {}
+      : context_(poller), id_(id), required_(required) {}
 
   std::string describe() const override {
     std::string text;
-    for (const rdma::Port& port : station_.ports()) {
+    for (const rdma::Port& port : context_.ports()) {
       text += concat(text.empty() ? "" : ", ", port.rail.describe());
     }
     return text;
   }
 
-  void prefer(const std::vector<std::string>& nics) override { station_.prefer(nics); }
-  void expose(std::span<std::byte> memory) override { station_.memory().expose(memory); }
+  void prefer(const std::vector<std::string>& nics) override { context_.prefer(nics); }
+  void expose(std::span<std::byte> memory) override { context_.memory().expose(memory); }
 
   bool expose_gpu(const GpuMemory& memory, const Runner& run) override {
     std::vector<rdma::Port> ports;
-    run([&] { ports = station_.ports(); });
+    run([&] { ports = context_.ports(); });
     const auto is_preferred = [](const rdma::Port& port) { return port.rail.preferred; };
     if (std::ranges::any_of(ports, is_preferred)) std::erase_if(ports, std::not_fn(is_preferred));
     bool works = false;
     for (const rdma::Port& port : ports) {
       try {
         rdma::check_gpu(port.rail.name(), memory);
-        run([&] { station_.memory().expose_gpu(*port.device, memory.bytes, memory.dma_buf); });
+        run([&] { context_.memory().expose_gpu(*port.device, memory.bytes, memory.dma_buf); });
         works = true;
         log_info(concat("GPUDirect works on ", port.rail.name()));
       } catch (const Error& error) {
         run([&] {
-          station_.report("staging through host memory, because GPUDirect fails: ", error.what());
+          context_.report("staging through host memory, because GPUDirect fails: ", error.what());
         });
       }
     }
@@ -46,13 +47,13 @@ class Transport final : public Rdma {
   }
 
   std::unique_ptr<Link> upgrade(PeerId peer, std::unique_ptr<Link> tcp) override {
-    return std::make_unique<rdma::RdmaLink>(station_, std::move(tcp), id_ < peer, required_);
+    return std::make_unique<rdma::RdmaLink>(context_, std::move(tcp), id_ < peer, required_);
   }
 
-  bool progress() override { return station_.progress(); }
+  bool progress() override { return context_.progress(); }
 
  private:
-  rdma::Station station_;
+  rdma::Context context_;
   PeerId id_;
   bool required_;
 };

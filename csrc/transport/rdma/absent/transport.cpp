@@ -1,5 +1,6 @@
+#include "transport/rdma/transport.h"
+
 #include "base/error.h"
-#include "transport/rdma.h"
 
 namespace accl::transport {
 

@@ -1,0 +1,200 @@
+#pragma once
+
+#include "handshake.cuh"
+#include "tiles.cuh"
+
+// The device executor: an interpreter for a plan's kernel steps. See plan_kernel.h.
+namespace accl::cuda {
+
+struct BlockMemory {
+  // A wait empties the L1 cache, so a script that fits is read from here.
+  alignas(Instruction) std::uint64_t script[1024];
+  std::uint64_t addresses[kPlanThreads / kWarp][2 * kMostPeers];  // Of each warp's operands.
+  std::uint64_t offers[2][kMostPeers];
+};
+
+inline __device__ std::uint64_t least(std::uint64_t a, std::uint64_t b) { return a < b ? a : b; }
+
+inline __device__ std::uint64_t column_width(std::uint64_t chunk_bytes) {
+  const std::uint64_t units = (chunk_bytes + kColumnUnit - 1) / kColumnUnit;
+  return std::uint64_t{(static_cast<unsigned>(units) + gridDim.x - 1) / gridDim.x} * kColumnUnit;
+}
+
+class Interpreter {
+ public:
+  __device__ Interpreter(const PlanArguments& arguments, const Pass& pass, BlockMemory& memory)
+      : arguments_(arguments), pass_(pass), memory_(memory), cell_bytes_(column_width(pass.chunk_bytes)) {}
+
+  __device__ bool run(Handshake& handshake) {
+    const Instruction* instructions = load_script();
+    operands_ = reinterpret_cast<const Operand*>(instructions + pass_.instructions);
+    for (slice_ = 0; slice_ < pass_.slices; ++slice_) {
+      const std::uint32_t start = slice_ * Handshake::kChannels;
+      if (slice_ >= 1) handshake.retire(start);
+      // Slices take two slots in turn.
+      if (slice_ >= 2 && !handshake.wait(arguments_.peers, start - Handshake::kChannels)) return false;
+      offset_ = pass_.offset + slice_ * pass_.slice_bytes;
+      chunk_bytes_ = slice_ + 1 == pass_.slices ? pass_.last_chunk_bytes : pass_.chunk_bytes;
+      width_ = column_width(chunk_bytes_);
+      for (std::uint32_t next = pass_.begin; next < pass_.end; ++next) {
+        const Instruction instruction = instructions[next];
+        const std::uint32_t progress = start + instruction.channel + 1;
+        if (instruction.code == Code::kSignal) {
+          if (!handshake.signal(progress)) return false;
+        } else if (instruction.code == Code::kWait) {
+          if (!handshake.wait(instruction.peers, progress)) return false;
+        } else if (instruction.code == Code::kBarrier) {
+          __syncthreads();
+        } else {
+          move(instruction);
+        }
+      }
+    }
+    return true;
+  }
+
+ private:
+  __device__ const Instruction* load_script() {
+    const auto* script = reinterpret_cast<const std::uint64_t*>(pass_.script);
+    if (pass_.words * sizeof(std::uint64_t) <= sizeof memory_.script) {
+      for (unsigned i = threadIdx.x; i < pass_.words; i += blockDim.x) memory_.script[i] = script[i];
+      __syncthreads();
+      script = memory_.script;
+    }
+    return reinterpret_cast<const Instruction*>(script);
+  }
+
+  static __device__ std::uint64_t start_of(const Side& side, unsigned block) {
+    if (side.list == 0) return side.address + block * side.stride;
+    return reinterpret_cast<const ListedBlock*>(side.list)[block].address;
+  }
+
+  __device__ std::uint64_t address(Operand operand, std::uint32_t step, std::uint64_t column) const {
+    const std::uint64_t chunk = operand.chunk + step;
+    const std::uint64_t within = chunk * chunk_bytes_ + column;
+    switch (operand.where) {
+      case Where::kInput:
+        return start_of(arguments_.input, operand.block) + offset_ + within;
+      case Where::kOutput:
+        return start_of(arguments_.output, operand.block) + offset_ + within;
+      case Where::kPeerInput:
+      case Where::kPeerOutput:
+        return memory_.offers[operand.where == Where::kPeerOutput][operand.place] +
+               operand.block * arguments_.block_bytes + offset_ + within;
+      case Where::kHostSlot:
+        return arguments_.host_slots[operand.place] + within;
+      case Where::kGpuSlot:
+        break;
+    }
+    const std::uint64_t slot = 2 * blockIdx.x + slice_ % 2;
+    return arguments_.gpu_slots[operand.place] + (slot * pass_.cells + chunk) * cell_bytes_;
+  }
+
+  // Tiles are dealt to the warps in turn, and the turn carries over from one instruction to the
+  // next, so that small ones run side by side.
+  __device__ void move(const Instruction& instruction) {
+    const Operand* operands = operands_ + instruction.first_operand;
+    const Operand extent = operands[0];
+    const std::uint32_t tile_bytes =
+        (instruction.code == Code::kCopy ? kCopyWords : kReduceWords) * kWarp * kWord;
+    std::uint64_t block_bytes = arguments_.block_bytes;
+    std::uint64_t width = width_;
+    if (arguments_.uneven) {
+      block_bytes = bytes_of(extent.where == Where::kInput ? arguments_.input : arguments_.output, extent.block);
+      if (block_bytes <= offset_) return;
+      width = column_width(least(chunk_bytes_, block_bytes - offset_));
+    }
+    const std::uint64_t column = blockIdx.x * width;
+    if (column >= chunk_bytes_) return;
+
+    const unsigned warps = blockDim.x / kWarp;
+    for (std::uint32_t step = 0; step < instruction.chunks; ++step) {
+      const std::uint64_t begin = offset_ + (extent.chunk + step) * chunk_bytes_ + column;
+      if (begin >= block_bytes) return;
+      const auto bytes =
+          static_cast<std::uint32_t>(least(least(width, chunk_bytes_ - column), block_bytes - begin));
+      const unsigned first_tile = (threadIdx.x / kWarp - turn_) & (warps - 1);
+      turn_ += (bytes + tile_bytes - 1) / tile_bytes;
+      if (first_tile * tile_bytes >= bytes) continue;
+
+      std::uint64_t* addresses = memory_.addresses[threadIdx.x / kWarp];
+      bool aligned = true;
+      __syncwarp();
+      for (unsigned i = threadIdx.x % kWarp; i < instruction.sources + instruction.targets; i += kWarp) {
+        addresses[i] = address(operands[1 + i], step, column);
+        aligned &= addresses[i] % kWord == 0;
+      }
+      __syncwarp();
+      const std::uint32_t whole = __all_sync(~0U, aligned) ? bytes / kWord * kWord : 0;
+      for (std::uint32_t at = first_tile * tile_bytes; at < bytes; at += warps * tile_bytes) {
+        const std::uint32_t end = min(at + tile_bytes, bytes);
+        if (at < whole) run_tile<true>({addresses, instruction, at, min(end, whole)}, arguments_.arithmetic);
+        if (end > whole) run_tile<false>({addresses, instruction, max(at, whole), end}, arguments_.arithmetic);
+      }
+    }
+  }
+
+  const PlanArguments& arguments_;
+  const Pass& pass_;
+  BlockMemory& memory_;
+  const Operand* operands_ = nullptr;
+  std::uint64_t cell_bytes_;
+  std::uint32_t slice_ = 0;
+  std::uint64_t offset_ = 0;
+  std::uint64_t chunk_bytes_ = 0;
+  std::uint64_t width_ = 0;
+  unsigned turn_ = 0;
+};
+
+// Both run on one thread, which is not one that speaks to a peer. They only post writes to the CPU.
+inline __device__ void log_start(const PlanArguments& arguments) {
+  LogCounters& counters = *reinterpret_cast<LogCounters*>(arguments.counters);
+  volatile SyncFlags& sync_flags = *reinterpret_cast<SyncFlags*>(arguments.sync_flags);
+  const std::uint32_t logged = counters.logged;
+  if (logged - counters.taken >= kLogEntries) {
+    spin_until(arguments, false, [&] { return logged - sync_flags.log_taken < kLogEntries; });
+    counters.taken = sync_flags.log_taken;
+  }
+  sync_flags.log[logged % kLogEntries] = arguments.call;
+}
+
+inline __device__ void log_end(const PlanArguments& arguments) {
+  LogCounters& counters = *reinterpret_cast<LogCounters*>(arguments.counters);
+  if (gridDim.x > 1) {
+    __threadfence();
+    if (atomicInc(&counters.ended_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+  }
+  volatile SyncFlags& sync_flags = *reinterpret_cast<SyncFlags*>(arguments.sync_flags);
+  const std::uint32_t ended = ++counters.logged;
+  __threadfence();
+  sync_flags.log_ended = ended;
+}
+
+extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
+    accl_plan(const __grid_constant__ PlanArguments arguments) {
+  __shared__ BlockMemory memory;
+  const bool logs = arguments.call != 0 && threadIdx.x == blockDim.x - 1;
+  Handshake handshake(arguments);
+  if (logs && blockIdx.x == 0) log_start(arguments);
+  if (!handshake.has_given_up()) {
+    const bool offers = arguments.registered.slices != 0;
+    bool registered = false;
+    handshake.greet(offers);
+    bool sound = !offers || handshake.hear_offers(memory.offers, registered);
+    sound = sound && Interpreter(arguments, registered ? arguments.registered : arguments.pass, memory).run(handshake);
+    handshake.end(sound);
+  }
+  if (logs) log_end(arguments);
+}
+
+extern "C" __global__ void accl_store(const __grid_constant__ StoreArguments arguments) {
+  const auto* source = reinterpret_cast<const volatile std::uint64_t*>(arguments.source);
+  for (unsigned i = threadIdx.x; i < arguments.count; i += blockDim.x) {
+    // Not one conditional expression: that makes the read of an argument volatile, which faults.
+    std::uint64_t word = arguments.words[i];
+    if (source != nullptr) word = source[i];
+    reinterpret_cast<std::uint64_t*>(arguments.target)[i] = word;
+  }
+}
+
+}  // namespace accl::cuda

@@ -1,0 +1,117 @@
+// The one-kernel path: one block copies a call's input to its slots, waits for the CPU, and copies
+// the result back. It replaces at least six stream operations a slice, each of which costs as much
+// to enqueue.
+
+#pragma once
+
+#include "primitives.cuh"
+#include "relay_kernel.h"
+
+namespace accl::cuda {
+namespace {
+
+// Copies whole Words among `threads` threads, and returns the bytes that they cover. Several loads
+// are in flight before the first store, to hide the bus's latency.
+template <typename Word>
+__device__ std::uint32_t copy_words(const RelayCopy& copy, std::uint32_t from, unsigned thread,
+                                    unsigned threads) {
+  constexpr unsigned kDepth = 6;
+  const auto* source = reinterpret_cast<const Word*>(copy.source + from);
+  auto* target = reinterpret_cast<Word*>(copy.target + from);
+  const unsigned count = (static_cast<std::uint32_t>(copy.bytes) - from) / sizeof(Word);
+  for (unsigned first = thread; first < count; first += kDepth * threads) {
+    Word held[kDepth];
+#pragma unroll
+    for (unsigned i = 0; i < kDepth; ++i) {
+      // Not from the cache: the CPU wrote these while the kernel ran.
+      if (first + i * threads < count) held[i] = __ldcv(source + first + i * threads);
+    }
+#pragma unroll
+    for (unsigned i = 0; i < kDepth; ++i) {
+      if (first + i * threads < count) target[first + i * threads] = held[i];
+    }
+  }
+  return from + count * sizeof(Word);
+}
+
+// The warps that copy one way. All of their threads call each method.
+struct CopyWarps {
+  unsigned thread;
+  unsigned threads;
+  unsigned barrier;
+
+  __device__ void meet() const { sync_barrier(barrier, threads); }
+
+  // The CPU opens every flag even when a call fails. The bound is for a CPU side that has stopped,
+  // and ends in a fault, never in a wrong result.
+  template <typename Open>
+  __device__ void await(std::uint64_t timeout_ns, const Open& is_open) const {
+    if (thread == 0) {
+      const std::uint64_t start = now_ns();
+      while (!is_open()) {
+        if (now_ns() > start + timeout_ns) __trap();
+      }
+      __threadfence_system();
+    }
+    meet();
+  }
+
+  // Each copy has its own warps, so that small ones wait for the bus together.
+  __device__ void copy(const RelayCopy* batch, unsigned count) const {
+    if (count == 0) return;
+    const unsigned each = threads / kWarp / count * kWarp;
+    if (thread / each >= count) return;
+    const RelayCopy own = batch[thread / each];
+    const std::uint64_t alignment = own.source | own.target;
+    std::uint32_t done = 0;
+    if (alignment % 16 == 0) done = copy_words<uint4>(own, done, thread % each, each);
+    if (alignment % 4 == 0) done = copy_words<unsigned>(own, done, thread % each, each);
+    copy_words<unsigned char>(own, done, thread % each, each);
+  }
+
+  __device__ void publish(volatile std::uint32_t& word, std::uint32_t slices) const {
+    meet();
+    if (thread == 0) {
+      __threadfence_system();
+      word = slices;
+    }
+  }
+};
+
+__device__ __forceinline__ void relay(const RelayCall& call, const RelayCopy* copies) {
+  volatile SyncFlags& sync_flags = *call.sync_flags;
+  CopyWarps warps{threadIdx.x, kRelayThreads, 0};
+  warps.await(call.timeout_ns, [&] { return sync_flags.holder == 0; });
+  if (threadIdx.x == 0) sync_flags.holder = call.number;
+
+  // With several slices, half of the block copies out while the other half copies in.
+  unsigned batch = 0;
+  unsigned stride = 1;
+  if (call.slices > 1) {
+    constexpr unsigned kHalf = kRelayThreads / 2;
+    batch = threadIdx.x / kHalf;
+    stride = 2;
+    warps = {threadIdx.x % kHalf, kHalf, 1 + batch};
+  }
+  for (; batch < 2 * call.slices; batch += stride) {
+    const bool comes_in = batch % 2 != 0;
+    const std::uint32_t slice = batch / 2;
+    if (comes_in) warps.await(call.timeout_ns, [&] { return sync_flags.may_copy_in > slice; });
+    warps.copy(copies + call.starts[batch], call.starts[batch + 1] - call.starts[batch]);
+    warps.publish(comes_in ? sync_flags.copied_in : sync_flags.copied_out, slice + 1);
+  }
+}
+
+}  // namespace
+
+extern "C" __global__ void __launch_bounds__(kRelayThreads)
+    accl_relay(const __grid_constant__ RelayArguments<kFewRelayCopies> arguments) {
+  relay(arguments.call, arguments.copies);
+}
+
+extern "C" __global__ void __launch_bounds__(kRelayThreads)
+    accl_long_relay(const __grid_constant__ RelayArguments<kMostRelayCopies> arguments) {
+  relay(arguments.call, arguments.copies);
+}
+
+}  // namespace accl::cuda

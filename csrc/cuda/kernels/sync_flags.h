@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+namespace accl::cuda {
+
+inline constexpr std::uint32_t kLogEntries = 1024;
+inline constexpr int kPages = 192;  // A rank's groups that can have peer access at once.
+
+// The words in pinned memory through which a rank's streams and its CPU hand slots back and forth.
+// One call at a time holds them. They count that call's slices from zero, and the CPU resets them
+// afterwards, so a call behaves the same when a graph replays it.
+struct SyncFlags {
+  // A stream waits for zero, then writes its call's number, which announces the call to the CPU.
+  alignas(128) std::uint32_t holder;
+  alignas(128) std::uint32_t may_copy_out;  // CPU: slices whose slot is free.
+  alignas(128) std::uint32_t copied_out;    // Stream: slices that are in their slot.
+  alignas(128) std::uint32_t may_copy_in;   // CPU: slices whose results are ready.
+  alignas(128) std::uint32_t copied_in;     // Stream: slices whose results are on the GPU.
+  // CPU: how many uncaptured calls have ended. Never reset. It orders calls across streams.
+  alignas(128) std::uint32_t ended;
+
+  // A call that one kernel runs alone takes no flag, and never waits for the CPU. It enters its
+  // number in this ring, and the CPU follows behind to check it, and clears the entry.
+  alignas(128) std::uint32_t log[kLogEntries];
+  alignas(128) std::uint32_t log_ended;  // Kernel: how many of those calls have ended.
+  alignas(128) std::uint32_t log_taken;  // CPU: how many entries it has cleared.
+  // CPU: for each page, whether its group has failed. A waiting kernel then gives up.
+  alignas(128) std::uint32_t aborted[kPages];
+};
+
+}  // namespace accl::cuda

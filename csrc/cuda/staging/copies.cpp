@@ -1,0 +1,157 @@
+#include "cuda/staging/copies.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "base/numbers.h"
+
+namespace accl::cuda {
+namespace {
+
+using Way = Copy::Way;
+
+// Between GPU buffers, copy engines are much quicker than the kernel.
+constexpr std::size_t kMostRelayBytesOnDevice = 512 * kKiB;
+
+std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
+
+// How many of the first copies are the rows of a rectangle.
+std::size_t count_rows(std::span<const Copy> copies) {
+  const Copy& first = copies.front();
+  if (first.way == Way::kOnDevice) return 1;
+  const auto is_pitch = [&](std::ptrdiff_t pitch) {
+    return std::cmp_greater_equal(pitch, first.bytes) && pitch <= std::numeric_limits<int>::max();
+  };
+  std::size_t rows = 1;
+  for (; rows < copies.size(); ++rows) {
+    const Copy& row = copies[rows];
+    if (!row.shares_buffers || row.way != first.way || row.bytes != first.bytes) break;
+    const std::ptrdiff_t target_pitch = row.target - copies[rows - 1].target;
+    const std::ptrdiff_t source_pitch = row.source - copies[rows - 1].source;
+    if (!is_pitch(target_pitch) || target_pitch != copies[1].target - first.target ||
+        !is_pitch(source_pitch) || source_pitch != copies[1].source - first.source) {
+      break;
+    }
+  }
+  return rows;
+}
+
+CUresult enqueue_rows(std::span<const Copy> rows, CUstream stream) {
+  const Copy& first = rows.front();
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): both branches set the types.
+  CUDA_MEMCPY2D rectangle{};
+  if (first.way == Way::kToHost) {
+    rectangle.srcMemoryType = CU_MEMORYTYPE_DEVICE;
+    rectangle.srcDevice = address_of(first.source);
+    rectangle.dstMemoryType = CU_MEMORYTYPE_HOST;
+    rectangle.dstHost = first.target;
+  } else {
+    rectangle.srcMemoryType = CU_MEMORYTYPE_HOST;
+    rectangle.srcHost = first.source;
+    rectangle.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    rectangle.dstDevice = address_of(first.target);
+  }
+  rectangle.srcPitch = rows[1].source - first.source;
+  rectangle.dstPitch = rows[1].target - first.target;
+  rectangle.WidthInBytes = first.bytes;
+  rectangle.Height = rows.size();
+  return driver().cuMemcpy2DAsync(&rectangle, stream);
+}
+
+CUresult enqueue_one(const Copy& copy, CUstream stream) {
+  const Driver& cu = driver();
+  if (copy.way == Way::kToHost) {
+    return cu.cuMemcpyDtoHAsync(copy.target, address_of(copy.source), copy.bytes, stream);
+  }
+  if (copy.way == Way::kToDevice) {
+    return cu.cuMemcpyHtoDAsync(address_of(copy.target), copy.source, copy.bytes, stream);
+  }
+  return cu.cuMemcpyDtoDAsync(address_of(copy.target), address_of(copy.source), copy.bytes, stream);
+}
+
+bool takes_batches(CUstream stream, bool captured) {
+  const bool is_default =
+      stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+  return driver().copy_batch != nullptr && !is_default && !captured;
+}
+
+CUresult enqueue_batch(std::span<const Copy> copies, CUstream stream) {
+  std::vector<CUdeviceptr> targets;
+  std::vector<CUdeviceptr> sources;
+  std::vector<std::size_t> sizes;
+  for (const Copy& copy : copies) {
+    targets.push_back(address_of(copy.target));
+    sources.push_back(address_of(copy.source));
+    sizes.push_back(copy.bytes);
+  }
+  BatchAttributes attributes;
+  std::size_t first = 0;
+  return driver().copy_batch(targets.data(), sources.data(), sizes.data(), copies.size(),
+                             &attributes, &first, 1, stream);
+}
+
+// How many of the first copies cross the bus in one direction.
+std::size_t count_alike(std::span<const Copy> copies) {
+  const Way way = copies.front().way;
+  const auto differs = [&](const Copy& copy) { return copy.way != way; };
+  return way == Way::kOnDevice ? 1 : std::ranges::find_if(copies, differs) - copies.begin();
+}
+
+}  // namespace
+
+void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured) {
+  constexpr std::array kActions{"copy from a GPU buffer", "copy to a GPU buffer",
+                                "copy a GPU buffer"};
+  while (!copies.empty()) {
+    const char* action = kActions[static_cast<std::size_t>(copies.front().way)];
+    const std::size_t rows = count_rows(copies);
+    const std::size_t alike = takes_batches(stream, captured) ? count_alike(copies) : 0;
+    if (alike > rows) {
+      check(enqueue_batch(copies.first(alike), stream), action);
+    } else if (rows > 1) {
+      check(enqueue_rows(copies.first(rows), stream), action);
+    } else {
+      check(enqueue_one(copies.front(), stream), action);
+    }
+    copies = copies.subspan(std::max(alike, rows));
+  }
+}
+
+void Relay::begin(SyncFlags& sync_flags, std::uint32_t call, std::uint64_t timeout_ns) {
+  arguments_.call = {.sync_flags = reinterpret_cast<SyncFlags*>(mapped_(&sync_flags)),
+                     .timeout_ns = timeout_ns,
+                     .number = call};
+  batches_ = 0;
+  bytes_ = {};
+}
+
+bool Relay::add(const SliceCopies& slice) {
+  return !slice.out_kernel && !slice.in_kernel && ++arguments_.call.slices <= kMostRelaySlices &&
+         add(slice.out) && add(slice.in);
+}
+
+bool Relay::add(std::span<const Copy> batch) {
+  std::size_t next = arguments_.call.starts[batches_];
+  if (batch.size() > kMostRelayBatch || next + batch.size() > kMostRelayCopies) return false;
+  for (const Copy& copy : batch) {
+    std::size_t& total = bytes_[static_cast<std::size_t>(copy.way)];
+    total += copy.bytes;
+    if (total > (copy.way == Way::kOnDevice ? kMostRelayBytesOnDevice : kMostRelayBytes)) {
+      return false;
+    }
+    arguments_.copies[next++] = {
+        copy.way == Way::kToHost ? mapped_(copy.target) : address_of(copy.target),
+        copy.way == Way::kToDevice ? mapped_(copy.source) : address_of(copy.source), copy.bytes};
+  }
+  arguments_.call.starts[++batches_] = static_cast<std::uint8_t>(next);
+  return true;
+}
+
+// The short kernel's arguments are the start of the long one's.
+void Relay::launch(const Device& device, CUstream stream) const {
+  const bool few = arguments_.call.starts[batches_] <= kFewRelayCopies;
+  cuda::launch(few ? device.relay : device.long_relay, 1, kRelayThreads, &arguments_, stream);
+}
+
+}  // namespace accl::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <utility>
+
+#include "cuda/kernels/device.h"
+#include "cuda/kernels/relay_kernel.h"
+#include "cuda/staging/stream_launcher.h"
+
+// The two ways in which a call's copies reach a stream.
+namespace accl::cuda {
+
+// For the copy engines, which idle for microseconds between two copies. So evenly spaced ones
+// become one, and others a batch where CUDA allows it. No copy may depend on another.
+void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured);
+
+// All of a call's copies, for one kernel.
+class Relay {
+ public:
+  // Where a kernel finds pinned memory.
+  using Mapper = std::function<std::uint64_t(const void*)>;
+
+  explicit Relay(Mapper mapper) : mapped_(std::move(mapper)) {}
+
+  void begin(SyncFlags& sync_flags, std::uint32_t call, std::uint64_t timeout_ns);
+  // False if the call has turned out to be one for the copy engines.
+  bool add(const SliceCopies& slice);
+  void launch(const Device& device, CUstream stream) const;
+
+ private:
+  bool add(std::span<const Copy> batch);
+
+  Mapper mapped_;
+  RelayArguments<kMostRelayCopies> arguments_{};
+  std::size_t batches_ = 0;
+  std::array<std::size_t, 3> bytes_{};  // By Copy::Way.
+};
+
+}  // namespace accl::cuda

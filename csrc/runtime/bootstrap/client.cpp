@@ -1,0 +1,144 @@
+// A rank's side of the rendezvous.
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "runtime/bootstrap/roster.h"
+#include "transport/socket/local_socket.h"
+
+namespace accl::runtime {
+namespace {
+
+constexpr std::size_t kMostRosterBytes = 64 * kMiB;
+constexpr auto kLongestWait = std::chrono::milliseconds(20);
+constexpr auto kRedialAfter = std::chrono::milliseconds(1500);
+// For a rendezvous server that is known to have been open: only a full queue, or a network that is
+// coming up or resetting connections, is worth a retry.
+constexpr auto kRetryTime = std::chrono::milliseconds(500);
+// The rendezvous server keeps the time, and names who is missing. This lets its word arrive.
+constexpr auto kVerdictTime = std::chrono::milliseconds(3000);
+
+class Visit {
+ public:
+  Visit(const BootstrapId& bootstrap_id, const Config& config)
+      : bootstrap_id_(bootstrap_id), config_(config), deadline_(Clock::now() + config.timeout) {}
+
+  std::vector<PeerInfo> make(Entry entry, const Prepare& prepare) {
+    for (std::unique_ptr<transport::Socket> socket;;) {
+      if (!socket) socket = call();
+      if (!std::exchange(has_come_, true)) deadline_ += kVerdictTime;
+      RecordReader answer(kMostRosterBytes);
+      if (!exchange(*socket, make_record(entry.write()).bytes(), answer)) {
+        socket.reset();
+        continue;
+      }
+      const std::optional<Terms> terms = entry.failure ? std::nullopt : read_terms(answer.record());
+      if (!terms) return read_roster(answer.record(), entry.size);
+      try {
+        entry.info = prepare(*terms);
+        entry.ready_for = *terms;
+      } catch (const Error& error) {
+        entry.failure = error;
+      }
+    }
+  }
+
+ private:
+  // Returns false if the connection was reset. The rendezvous server then waits for another call.
+  bool exchange(transport::Socket& socket, std::span<const std::byte> rest, RecordReader& answer) {
+    for (;; pause()) {
+      try {
+        rest = rest.subspan(transport::send_some(socket, rest));
+        if (answer.read(socket)) return true;
+      } catch (const Error& error) {
+        if (error.code() == ErrorCode::kPeerLost && error.what() != transport::kClosedByPeer &&
+            Clock::now() < deadline_) {
+          return false;
+        }
+        fail_for({0}, ErrorCode::kPeerLost, "rank 0 has died or given up (", error.what(), ")");
+      }
+      if (Clock::now() > deadline_) {
+        fail_for({0}, ErrorCode::kTimeout, "rank 0 has stopped answering");
+      }
+    }
+  }
+
+  void pause() {
+    poller_.poll(kLongestWait);
+    if (config_.interrupt) config_.interrupt();
+  }
+
+  std::unique_ptr<transport::Socket> dial() {
+    std::optional<transport::Dialer> dialer;
+    was_refused_ = true;
+    if (Fd local = connect_locally(bootstrap_id_.socket_name(), transport::Framing::kStream)) {
+      dialer.emplace(poller_, std::move(local), hello_);
+    } else if (bootstrap_id_.port == 0) {
+      fail(ErrorCode::kPeerLost, "it is not listening on this host");
+    } else {
+      const std::vector<transport::Address> addresses =
+          bootstrap_id_.host.empty() ? bootstrap_id_.addresses
+                                     : transport::resolve(bootstrap_id_.host);
+      dialer.emplace(poller_,
+                     transport::plan_routes(
+                         transport::InterfaceFilter(bootstrap_id_.for_gloo).usable(), addresses),
+                     bootstrap_id_.port, hello_);
+    }
+    for (;; pause()) {
+      try {
+        if (auto socket = dialer->progress()) return socket;
+        // A route that swallows packets must not keep us from trying again one that was too early.
+        if ((bootstrap_id_.derived || has_come_ || dialer->refused()) &&
+            dialer->silence() > kRedialAfter) {
+          fail(ErrorCode::kPeerLost, dialer->report());
+        }
+        if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
+      } catch (const Error&) {
+        was_refused_ = dialer->refused();
+        throw;
+      }
+    }
+  }
+
+  std::unique_ptr<transport::Socket> call() {
+    const bool may_be_early = bootstrap_id_.derived && !has_come_;
+    std::optional<Clock::time_point> give_up;
+    for (;; pause()) {
+      try {
+        return dial();
+      } catch (const Error& error) {
+        if (is_lack_of_descriptors(error)) throw;
+        const Clock::time_point now = Clock::now();
+        if (!give_up || may_be_early || (has_come_ && !was_refused_)) give_up = now + kRetryTime;
+        if (error.code() != ErrorCode::kTimeout && now < std::min(*give_up, deadline_)) continue;
+        if (has_come_) {
+          fail_for({0}, error.code(), "rank 0 has died or given up (", error.what(), ")");
+        }
+        fail_for({0}, bootstrap_id_.derived ? ErrorCode::kTimeout : error.code(),
+                 "cannot reach rank 0 (", error.what(),
+                 "). It has died or not started, or the group has already formed",
+                 bootstrap_id_.port == 0
+                     ? ""
+                     : "; or the network is at fault: see NCCL_SOCKET_IFNAME and ACCL_PORT_RANGE");
+      }
+    }
+  }
+
+  const BootstrapId& bootstrap_id_;
+  const Config& config_;
+  const transport::Hello hello_{.token = bootstrap_id_.token, .sender = Token::random().words[0]};
+  Clock::time_point deadline_;
+  transport::Poller poller_;
+  bool has_come_ = false;
+  bool was_refused_ = false;
+};
+
+}  // namespace
+
+std::vector<PeerInfo> visit(const BootstrapId& bootstrap_id, Entry entry, const Config& config,
+                            const Prepare& prepare) {
+  return Visit(bootstrap_id, config).make(std::move(entry), prepare);
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "runtime/bootstrap/rendezvous.h"
+
+namespace accl::runtime {
+
+// Who has come to a rendezvous server, and whether they agree. It touches no socket.
+class Roster {
+ public:
+  // Takes a rank's entry, whatever it holds. Returns the rank that it claims, if it is that
+  // legible.
+  std::optional<std::uint32_t> enter(std::span<const std::byte> record);
+  // These are for a rank that has entered. It hands in its entry again after terms, or a reset.
+  void renew(std::uint32_t rank, std::span<const std::byte> record);
+  // The terms that it has yet to meet, as read_terms() takes them.
+  std::optional<WireWriter> terms_for(std::uint32_t rank) const;
+  void on_gone(std::uint32_t rank);
+  void on_error(const Error& error);
+
+  bool has_failed() const { return failure_.has_value(); }
+  // Whether there is an answer: everyone's PeerInfos, or what went wrong.
+  bool is_closed(Clock::time_point now);
+  // As read_roster() takes it.
+  WireWriter answer() const;
+
+ private:
+  void read_rest(WireReader& reader, Entry& entry);
+  void enrol(const Entry& entry);
+  void set_terms();
+  void check_ready(const Entry& entry);
+  void watch_missing(Clock::time_point now);
+
+  std::optional<Entry> first_;
+  std::map<int, Entry> entries_;
+  // Once all have come:
+  Terms terms_;
+  std::vector<int> hosts_;  // For each rank, the lowest that it can share memory with.
+  std::set<int> unready_;
+  std::size_t entered_ = 0;
+  std::size_t most_ranks_ = 1;
+  std::optional<Error> failure_;
+  Clock::time_point deadline_ = Clock::time_point::max();
+  Clock::time_point first_came_;
+  Clock::duration next_warning_{};
+};
+
+// Nothing if the answer is the final one.
+std::optional<Terms> read_terms(std::span<const std::byte> answer);
+// Throws the error that the answer holds, if it is not the PeerInfos of `size` ranks.
+std::vector<PeerInfo> read_roster(std::span<const std::byte> answer, std::size_t size);
+
+}  // namespace accl::runtime

@@ -1,0 +1,75 @@
+#include "runtime/comm/join.h"
+
+#include <utility>
+
+#include "accl/rendezvous.h"
+#include "base/settings.h"
+#include "runtime/bootstrap/rendezvous.h"
+#include "runtime/comm/comm_impl.h"
+
+namespace accl::runtime {
+namespace {
+
+void check_place(int rank, int size) {
+  if (size < 1 || size > kMostRanks) {
+    fail(ErrorCode::kInvalidArgument, "a group has 1 to ", kMostRanks, " ranks, not ", size);
+  }
+  if (rank < 0 || rank >= size) {
+    fail(ErrorCode::kInvalidArgument, "rank ", rank, " is out of range for a group of ", size);
+  }
+}
+
+// The news of a failure goes over links, which the ranks of a host may not have yet.
+void tell_neighbours(const Membership& group, transport::ShmTransport& shm, const Error& error) {
+  if (group.size() == 0) return;
+  for (const int rank : group.local_ranks()) {
+    if (rank == group.rank()) continue;
+    const PeerInfo& info = group.info(rank);
+    shm.report_failure(info.worker, info.secret, group.id(), error);
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Config& config) {
+  // Outlives the group, so that what it sets aside is still there for decline().
+  const std::shared_ptr<void> reserve = reserve_descriptors();
+  std::unique_ptr<CommImpl> comm;
+  std::vector<PeerInfo> infos;
+  bool is_bootstrapping = false;
+  try {
+    check_place(rank, size);
+    const BootstrapId bootstrap_id = BootstrapId::read(id);
+    check_settings();
+    const std::shared_ptr<Worker> worker = Worker::of_this_thread(nullptr, bootstrap_id.for_gloo);
+    comm = std::make_unique<CommImpl>(worker, bootstrap_id.group_id(), config);
+    PeerInfo info = worker->info();
+    if (rank == 0 && size > 1) info.profile = GroupProfile::offer();
+    const Config settled = comm->members().config();
+    is_bootstrapping = true;
+    infos = meet(bootstrap_id, rank, size, info, settled, [&](const Terms& terms) {
+      if (terms.group != comm->members().id())
+        comm = std::make_unique<CommImpl>(worker, terms.group, config);
+      worker->listen(terms.reach);
+      info.contact = worker->info().contact;
+      return info;
+    });
+  } catch (const Error& error) {
+    // Any other error of the session either came from it, or says that it cannot be reached.
+    if (!is_bootstrapping || is_lack_of_descriptors(error)) decline(id, rank, size, error, config);
+    throw;
+  }
+  try {
+    comm->form(rank, std::move(infos));
+  } catch (const Error& error) {
+    try {
+      comm->worker()->engine().run(
+          [&] { tell_neighbours(comm->members(), comm->worker()->shm(), error); });
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error says more.
+    }
+    throw;
+  }
+  return comm;
+}
+
+}  // namespace accl::runtime

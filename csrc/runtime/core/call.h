@@ -1,0 +1,89 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "accl/tuning.h"
+#include "accl/types.h"
+#include "plan/plan.h"
+
+namespace accl::runtime {
+
+// Host calls and CUDA calls are numbered apart, because a CUDA call gets its number only when its
+// stream reaches it.
+enum class MemoryType : std::uint8_t { kHost, kDevice };
+inline constexpr std::size_t kMemoryTypes = 2;
+
+// What all ranks must agree on for a collective.
+struct Signature {
+  std::uint64_t count = 0;  // Elements in a block. Zero for all_to_all, which has a balance.
+  std::int16_t root = 0;
+  Collective collective = Collective::kBarrier;
+  DataType type = DataType::kUInt8;
+  ReduceOp op = ReduceOp::kSum;
+  std::uint8_t rejected = 0;
+  Compression compression = Compression::kNone;
+  std::uint8_t unused = 0;  // Leaves no padding, since signatures travel as bytes.
+
+  // The root of the allgathers in which ranks set up for CUDA calls.
+  static constexpr std::int16_t kSetUp = -1;
+  // And of the one in which they compare their rules.
+  static constexpr std::int16_t kSetRules = -2;
+
+  bool operator==(const Signature&) const = default;
+  std::uint64_t hash() const;
+};
+
+// A call's blocks, without an allocation for the usual single buffer.
+class BlockList {
+ public:
+  BlockList() = default;
+  BlockList(void* first, std::size_t block_bytes)
+      : first_(static_cast<std::byte*>(first), block_bytes) {}
+  explicit BlockList(std::span<const Buffer> buffers);
+
+  std::span<std::byte> operator[](std::size_t block) const {
+    if (!listed_.empty()) return listed_[block];
+    return {first_.data() + (block * first_.size()), first_.size()};
+  }
+
+  // Empty if the blocks are equal, and follow each other.
+  std::span<const std::span<std::byte>> listed() const { return listed_; }
+
+ private:
+  std::span<std::byte> first_;
+  std::vector<std::span<std::byte>> listed_;
+};
+
+// A checked collective call.
+struct Call {
+  Signature signature;
+  BlockList input;
+  BlockList output;
+  std::size_t block_bytes = 0;  // The longest block, for all_to_all.
+  Factor factor = 1;
+  bool wraps = false;
+  // For all_to_all: hashes of what this rank sends, less those of what it expects. The sum over all
+  // ranks is zero if every pair agrees.
+  std::uint64_t balance = 0;
+  std::string rejection;
+  int device = kHostMemory;
+  bool in_place = false;
+  const plan::Plan* plan = nullptr;
+  Knobs knobs;
+  std::chrono::milliseconds timeout{};
+
+  bool uneven() const { return signature.collective == Collective::kAllToAll; }
+  MemoryType memory() const {
+    return device == kHostMemory ? MemoryType::kHost : MemoryType::kDevice;
+  }
+};
+
+// As "all_reduce #412", or "CUDA all_reduce #7".
+std::string describe_call(const Signature& signature, MemoryType memory, std::uint64_t number);
+
+}  // namespace accl::runtime

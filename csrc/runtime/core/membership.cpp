@@ -1,0 +1,45 @@
+#include "runtime/core/membership.h"
+
+#include <utility>
+
+namespace accl::runtime {
+
+void Membership::assign(int rank, std::vector<PeerInfo> infos) {
+  rank_ = rank;
+  infos_ = std::move(infos);
+  std::vector<std::uint64_t> hosts;
+  for (const PeerInfo& info : infos_) {
+    ranks_.emplace(info.worker, static_cast<int>(hosts.size()));
+    hosts.push_back(info.host);
+  }
+  local_ranks_ = topology_.emplace(hosts).ranks_beside(rank);
+}
+
+std::optional<int> Membership::rank_of(transport::PeerId worker) const {
+  const auto found = ranks_.find(worker);
+  return found == ranks_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<int> Membership::ranks_of(std::span<const transport::PeerId> workers) const {
+  std::vector<int> ranks;
+  for (const transport::PeerId worker : workers) {
+    if (const auto found = rank_of(worker)) ranks.push_back(*found);
+  }
+  return ranks;
+}
+
+bool Membership::note_departure(int rank, const std::string& loss) {
+  return departures_.try_emplace(rank, Departure{Clock::now(), loss}).second;
+}
+
+std::string Membership::place(std::string_view what) const {
+  return concat(what, " in group \"", config_.name, "\"");
+}
+
+Error Membership::own_failure(std::string_view what, const Error& cause) const {
+  return {cause.code(),
+          concat(place(what), " failed on ", describe(rank_), ": ", cause.what()),
+          {rank_}};
+}
+
+}  // namespace accl::runtime

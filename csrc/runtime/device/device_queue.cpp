@@ -1,0 +1,212 @@
+#include "runtime/device/device_queue.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "base/log.h"
+
+namespace accl::runtime {
+namespace {
+
+// How long a failed call holds the ring for neighbours that have not yet noticed.
+constexpr auto kQuarantine = std::chrono::milliseconds(1000);
+// How long a failed call may block its stream before a warning, and before the process ends.
+constexpr auto kQuietHold = std::chrono::milliseconds(1000);
+constexpr auto kUnseenHold = std::chrono::milliseconds(10'000);
+constexpr auto kSeenHold = std::chrono::milliseconds(60'000);
+// By then a stream has done all that it can without the rank that is awaited.
+constexpr auto kSettled = std::chrono::milliseconds(200);
+
+}  // namespace
+
+void DeviceQueue::add(std::uint32_t call, DeviceJob job) {
+  const ExecContext& context = *job.context;
+  job.rejections_before = context.calls.rejections();
+  if (context.status.failed()) {
+    context.status.report_late_cuda_call();
+    end_with_error(job);
+  }
+  jobs_.emplace(call, std::move(job));
+  count_ = jobs_.size();
+}
+
+// A call cannot give the sync flags up without us, so whatever is in the log came before their
+// holder.
+std::uint32_t DeviceQueue::next_announced() const {
+  const std::uint32_t holder = pipe_.holder();
+  const std::uint32_t logged = log_.front();
+  return logged != 0 ? logged : holder;
+}
+
+bool DeviceQueue::is_announced(std::uint32_t call) const {
+  return log_.contains(call) || call == pipe_.holder();
+}
+
+void DeviceQueue::remove(std::uint32_t call) {
+  const auto job = jobs_.find(call);
+  if (job == jobs_.end()) return;
+  job->second.removed = true;
+  if (!is_announced(call)) jobs_.erase(job);
+  count_ = jobs_.size();
+}
+
+void DeviceQueue::end_with_error(const DeviceJob& job) {
+  const ExecContext& context = *job.context;
+  if (job.completion) {
+    context.status.note_lost_call(MemoryType::kDevice);
+    job.completion->finish(context.status, context.status.error());
+  }
+  if (job.abort != nullptr && !context.status.holds_streams()) cuda::store_flag(*job.abort, 1);
+}
+
+void DeviceQueue::fail(const CallQueue& calls) {
+  for (const DeviceJob& job : std::views::values(jobs_)) {
+    if (&job.context->calls == &calls) end_with_error(job);
+  }
+}
+
+bool DeviceQueue::awaits_rank() const {
+  const Operation* running =
+      current_ == 0 ? nullptr : jobs_.at(current_).context->calls.running(MemoryType::kDevice);
+  return running != nullptr && !running->moved && Clock::now() - running->still_since > kSettled &&
+         running->awaited().rank >= 0;
+}
+
+bool DeviceQueue::holds(const CallQueue& calls) const {
+  return std::ranges::any_of(std::views::values(jobs_),
+                             [&](const DeviceJob& job) { return &job.context->calls == &calls; });
+}
+
+// A rejected call is numbered in the host memory type. If the other ranks made theirs on the GPU,
+// the next CUDA call would pair with it, so that waits until all ranks are known to have rejected
+// it.
+bool DeviceQueue::must_wait(const DeviceJob& job) {
+  const std::uint32_t before =
+      job.completion ? job.rejections_before : job.context->calls.rejections();
+  return job.context->calls.settled_rejections() < before;
+}
+
+bool DeviceQueue::may_start(const CallQueue& calls) const {
+  return std::ranges::any_of(std::views::values(jobs_), [&](const DeviceJob& job) {
+    return &job.context->calls == &calls && !must_wait(job);
+  });
+}
+
+bool DeviceQueue::is_unfinished(const CallQueue& calls) const {
+  return std::ranges::any_of(jobs_, [&](const auto& entry) {
+    return &entry.second.context->calls == &calls &&
+           (entry.second.completion || is_announced(entry.first));
+  });
+}
+
+void DeviceQueue::for_each_queued(const CallQueue& calls, const CallQueue::Visitor& visit) const {
+  for (const auto& [call, job] : jobs_) {
+    if (&job.context->calls != &calls || !job.completion || call == current_) continue;
+    if (!visit(*job.start())) return;
+  }
+}
+
+void DeviceQueue::spoil(const GroupStatus& failed) {
+  if (spoiled_) return;
+  spoiled_by_ = failed.as_cause(failed.failure());
+  spoiled_ = true;
+}
+
+Error DeviceQueue::refusal_for(const ExecContext& context) const {
+  const Error loss(ErrorCode::kAborted, "it has lost its staging memory, and needs new groups");
+  return context.status.follow(spoiled_by_, context.members.own_failure("a CUDA call", loss));
+}
+
+bool DeviceQueue::begin(DeviceJob& job) {
+  const ExecContext& context = *job.context;
+  if (spoiled_ && !context.status.failed()) context.status.fail(refusal_for(context));
+  if (!context.status.failed() && must_wait(job)) return false;
+  started_ = !context.status.failed();
+  if (started_) {
+    std::unique_ptr<Operation> operation = job.start();
+    operation->replayed = !job.completion;
+    operation->lone_kernel = job.slices == 0;
+    context.calls.run_on_device(std::move(operation));
+  }
+  return true;
+}
+
+// A call may have run to its end in spite of the failure.
+bool DeviceQueue::blocks_stream(const DeviceJob& job) const {
+  return job.slices == 0 ? !log_.front_has_ended() : pipe_.released() < job.slices;
+}
+
+// The program may be waiting for the stream, and would then do so for ever.
+void DeviceQueue::watch_held(const ExecContext& context) {
+  if (!hold_) hold_ = Hold{Clock::now()};
+  const Config& config = context.members.config();
+  const Clock::duration held = Clock::now() - hold_->since;
+  if (held > kQuietHold && !std::exchange(hold_->has_warned, true)) {
+    log_warning(concat(context.status.failure().what(),
+                       "; its stream stays blocked until the group is aborted, shrunk or closed"));
+  }
+  if (config.on_held) {
+    const auto limit = config.timeout < kNoTimeout ? config.timeout : kLastResort;
+    if (held > limit && !std::exchange(hold_->has_run_out, true)) config.on_held();
+  } else if (held > (context.status.is_seen() ? kSeenHold : kUnseenHold)) {
+    context.status.end_process(
+        "that call still blocks its stream. To go on after such an error, catch it, "
+        "and abort, shrink or close the group.");
+  }
+}
+
+// Lets a failed call's stream run to its end. Returns whether the ring can go to the next call.
+bool DeviceQueue::release(const DeviceJob& job) {
+  if (blocks_stream(job)) {
+    job.context->status.note_lost_call(MemoryType::kDevice);
+    if (job.context->status.holds_streams()) {
+      watch_held(*job.context);
+      return false;
+    }
+  }
+  if (job.slices == 0) return log_.front_has_ended();
+  if (!failed_at_) failed_at_ = Clock::now();
+  if (!pipe_.flush(job.slices)) return false;
+  const bool quiet = !started_ || job.context->segment.neighbours_have_stopped();
+  if (!quiet && Clock::now() - *failed_at_ < kQuarantine) return false;
+  if (!quiet) spoil(job.context->status);
+  return true;
+}
+
+void DeviceQueue::reset() {
+  const DeviceJob& job = jobs_.at(current_);
+  const std::shared_ptr<Completion> completion = job.completion;
+  const std::shared_ptr<ExecContext> context = job.context;
+  if (job.slices == 0) {
+    log_.pop();
+  } else {
+    pipe_.reset();
+  }
+  if (completion) cuda::store_flag(ended_, ended_ + 1);
+  if (completion || (job.removed && !is_announced(current_))) jobs_.erase(current_);
+  count_ = jobs_.size();
+  current_ = 0;
+  failed_at_.reset();
+  hold_.reset();
+  if (completion) completion->finish(context->status);
+}
+
+bool DeviceQueue::advance() {
+  if (jobs_.empty()) return false;
+  if (current_ == 0) {
+    // A job that is not found yet is in the engine's inbox.
+    const auto announced = jobs_.find(next_announced());
+    if (announced == jobs_.end() || !begin(announced->second)) return false;
+    current_ = announced->first;
+    return true;
+  }
+  const DeviceJob& job = jobs_.at(current_);
+  const bool over = job.context->status.failed()
+                        ? release(job)
+                        : job.context->calls.running(MemoryType::kDevice) == nullptr;
+  if (over) reset();
+  return over;
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "runtime/core/operation.h"
+#include "runtime/exec/context.h"
+
+namespace accl::runtime {
+
+// The CPU's side of a CUDA call that has been enqueued, or captured in a graph.
+struct DeviceJob {
+  std::shared_ptr<ExecContext> context;
+  std::function<std::unique_ptr<Operation>()> start;
+  std::array<std::shared_ptr<const void>, 2> keeps;  // What its plan and its kernels refer to.
+  std::uint32_t* abort = nullptr;                    // Tells its kernels to give up.
+  std::uint32_t slices = 1;                          // Zero if it takes no flag, and is logged.
+  std::shared_ptr<Completion> completion;  // Null if it is captured, and so may run many times.
+  std::uint32_t rejections_before = 0;
+  bool removed = false;  // Its graph is gone, but a replay has yet to end here.
+};
+
+// Starts whichever job a stream announces through the sync flags, and resets them when it has
+// ended. It never calls CUDA. Only the engine uses it, but for empty() and spoiled().
+class DeviceQueue final : public CallQueue::Enqueued {
+ public:
+  explicit DeviceQueue(cuda::SyncFlags& flags) : pipe_(flags), log_(flags), ended_(flags.ended) {}
+
+  void add(std::uint32_t call, DeviceJob job);
+  // For a graph that is gone, or a call that could not be enqueued.
+  void remove(std::uint32_t call);
+  // Ends the group's jobs with its error. Their streams are released as they arrive.
+  void fail(const CallQueue& calls);
+  bool advance();
+
+  // Whether the running call has long waited for another rank, which will wake this one.
+  bool awaits_rank() const;
+  // Whether it has a job of the group with these calls.
+  bool holds(const CallQueue& calls) const;
+  bool may_start(const CallQueue& calls) const override;
+  bool is_unfinished(const CallQueue& calls) const override;
+  void for_each_queued(const CallQueue& calls, const CallQueue::Visitor& visit) const override;
+
+  bool empty() const { return count_ == 0; }
+  // Whether a rank that did not learn of a failure may yet write into the ring.
+  bool spoiled() const { return spoiled_; }
+  void spoil(const GroupStatus& failed);
+  // The error for any group's call once it is spoiled. It blames those whom the first error did.
+  Error refusal_for(const ExecContext& context) const;
+
+ private:
+  static bool must_wait(const DeviceJob& job);
+  static void end_with_error(const DeviceJob& job);
+  std::uint32_t next_announced() const;
+  bool is_announced(std::uint32_t call) const;
+  bool begin(DeviceJob& job);
+  bool blocks_stream(const DeviceJob& job) const;
+  void watch_held(const ExecContext& context);
+  bool release(const DeviceJob& job);
+  void reset();
+
+  cuda::SlicePipe pipe_;
+  cuda::KernelLog log_;
+  std::uint32_t& ended_;  // SyncFlags::ended.
+  std::map<std::uint32_t, DeviceJob> jobs_;
+  std::uint32_t current_ = 0;
+  bool started_ = false;
+  std::optional<Clock::time_point> failed_at_;
+  struct Hold {
+    Clock::time_point since;
+    bool has_warned = false;
+    bool has_run_out = false;
+  };
+  std::optional<Hold> hold_;
+  Finding spoiled_by_;
+  std::atomic<std::size_t> count_{0};
+  std::atomic<bool> spoiled_{false};
+};
+
+}  // namespace accl::runtime

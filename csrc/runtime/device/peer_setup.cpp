@@ -1,0 +1,303 @@
+#include "runtime/device/peer_setup.h"
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <map>
+#include <thread>
+
+#include "accl/info.h"
+#include "base/log.h"
+#include "base/settings.h"
+
+namespace accl::runtime {
+namespace {
+
+using cuda::Page;
+using cuda::PeerMemory;
+using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
+using Row = std::array<plan::Wire, plan::kMostGpus>;
+
+constexpr auto kHangTime = std::chrono::seconds(20);
+constexpr int kSpareMultiprocessors = 4;
+
+struct RankGpu {
+  cuda::GpuFacts gpu;  // Its id is zero for none.
+  int assumed = -1;    // Its GPU in an assumed machine.
+  int switch_lanes = 0;
+  int ranks_in_process = 1;
+  int forbids_peers = 0;  // By NCCL_P2P_DISABLE, which then holds for the group.
+};
+
+struct Offer {
+  cuda::Export memory;
+  int page = -1;
+};
+
+plan::Topology wired(const Membership& members, const std::vector<Row>& rows) {
+  plan::Topology topology = members.topology();
+  topology.wire([&](int host) {
+    const std::span<const int> ranks = topology.ranks_on(host);
+    plan::Wiring wiring;
+    for (const int rank : ranks)
+      wiring.emplace_back(rows[rank].begin(), rows[rank].begin() + std::ssize(ranks));
+    return wiring;
+  });
+  return topology;
+}
+
+int assumed_gpu_index(const Placement& placement, int rank) {
+  const plan::Machine& machine = placement.machine;
+  if (!machine.assumed()) return -1;
+  if (placement.gpu_index < std::ssize(machine.gpus())) return placement.gpu_index;
+  log_warning(concat("ACCL_TOPO_FILE lists ", machine.gpus().size(),
+                     " GPUs, which leaves none for rank ", rank));
+  return -1;
+}
+
+bool has_assumed(const plan::Machine& machine, int gpu_index) {
+  return machine.assumed() && gpu_index >= 0 && gpu_index < std::ssize(machine.gpus());
+}
+
+class Setup {
+ public:
+  Setup(const ExecContext& context, Channel& channel, const Placement& placement, int device,
+        const AllGather& all_gather)
+      : members_(context.members),
+        status_(context.status),
+        channel_(channel),
+        placement_(placement),
+        all_gather_(all_gather),
+        device_(device),
+        place_(members_.local_index()) {}
+
+  PeerSetup run(int ranks_in_process) {
+    RankGpu own{.assumed = assumed_gpu_index(placement_, members_.rank()),
+                .ranks_in_process = ranks_in_process,
+                .forbids_peers = flag_setting("NCCL_P2P_DISABLE") ? 1 : 0};
+    if (device_ != kHostMemory)
+      own.gpu = channel_.with_gpu(device_, [](cuda::StreamLauncher& f) { return f.gpu(); });
+    if (const auto found = placement_.machine.find(own.gpu.bus.data())) {
+      own.switch_lanes = placement_.machine.gpus()[*found].switch_lanes;
+    }
+    gpus_ = all_gather_(own);
+    access_->time_sliced = is_time_sliced();
+    if (!is_wanted()) return {members_.topology(), nullptr};
+
+    const Offer offer = make_offer();
+    // This may queue behind a call of another group, which is no sign of trouble.
+    if (!settle(members_.config().timeout))
+      fail(ErrorCode::kTimeout, "its GPU is still busy with earlier calls");
+    offers_ = all_gather_(offer);
+    if (access_->page)
+      channel_.with_gpu(device_, [&](cuda::StreamLauncher&) { visit_neighbours(); });
+    hangs_ = !settle(kHangTime);
+    all_gather_(0);  // After this, all that neighbours wrote should have arrived.
+    Row row{};
+    if (access_->page)
+      channel_.with_gpu(device_, [&](cuda::StreamLauncher& launcher) { judge(launcher, row); });
+    plan::Topology topology = wired(members_, all_gather_(row));
+    // Kernels that cannot wait for each other run only plans that have no other stage.
+    if (access_->time_sliced && !topology.is_one_island()) return {members_.topology(), nullptr};
+    const bool has_peers = keep_linked(topology);
+    return {std::move(topology), has_peers ? access_ : nullptr};
+  }
+
+ private:
+  int rank_at(int place) const { return members_.local_ranks()[place]; }
+  int places() const { return static_cast<int>(members_.local_ranks().size()); }
+  const RankGpu& own() const { return gpus_[members_.rank()]; }
+
+  bool is_time_sliced() const {
+    std::map<std::uint64_t, std::uint64_t> process_on;
+    for (int rank = 0; rank < members_.size(); ++rank) {
+      const RankGpu& theirs = gpus_[rank];
+      if (theirs.gpu.id == 0 || theirs.assumed >= 0) continue;
+      const std::uint64_t process = members_.info(rank).process;
+      if (process_on.try_emplace(theirs.gpu.id, process).first->second != process) return true;
+    }
+    return false;
+  }
+
+  // Among time-sliced ranks every kernel costs a switch of context, and copy engines do not.
+  bool is_wanted() const {
+    const std::string algorithm = setting("ACCL_ALGO");
+    const auto forbids = [](const RankGpu& theirs) { return theirs.forbids_peers != 0; };
+    if (std::ranges::any_of(gpus_, forbids) || algorithm == "cpu_reduce") return false;
+    return (!access_->time_sliced || algorithm == "direct") &&
+           std::ranges::count_if(gpus_, [](const RankGpu& theirs) { return theirs.gpu.id != 0; }) >
+               1;
+  }
+
+  Pattern pattern(int from, int to) const {
+    Pattern words;
+    for (std::size_t i = 0; i < words.size(); ++i) words[i] = hash_of(members_.id(), from, to, i);
+    return words;
+  }
+  std::uint64_t page_at(int place) const {
+    return *access_->bases[place] + PeerMemory::page_offset(offers_[rank_at(place)].page);
+  }
+
+  Offer make_offer() {
+    if (device_ == kHostMemory || places() == 1 || places() > plan::kMostGpus) return {};
+    return channel_.with_gpu(device_, [&](cuda::StreamLauncher& launcher) -> Offer {
+      PeerMemory* memory = launcher.peer_memory(members_.info(members_.rank()).process);
+      std::shared_ptr<const int> page = memory != nullptr ? memory->take_page() : nullptr;
+      if (!page) return {};
+      cuda::store_flag(channel_.flags().aborted[*page], 0);
+      const std::uint64_t start = memory->exported().address + PeerMemory::page_offset(*page);
+      memory->write({start + offsetof(Page, shown), pattern(place_, place_)});
+      access_->memory = memory;
+      access_->page = page;
+      return {memory->exported(), *page};
+    });
+  }
+
+  void visit_neighbours() {
+    PeerMemory& memory = *access_->memory;
+    access_->bases.resize(places());
+    access_->bases[place_] = std::make_shared<const std::uint64_t>(memory.exported().address);
+    for (int place = 0; place < places(); ++place) {
+      const Offer& offer = offers_[rank_at(place)];
+      if (place == place_ || offer.page < 0 || offer.page >= cuda::kPages) continue;
+      access_->bases[place] = memory.import(offer.memory);
+      if (!access_->bases[place]) continue;
+      memory.copy(page_at(place_) + offsetof(Page, fetched) + (place * sizeof(Pattern)),
+                  page_at(place) + offsetof(Page, shown), cuda::kProbeWords);
+      memory.write({page_at(place) + offsetof(Page, received) + (place_ * sizeof(Pattern)),
+                    pattern(place_, place)});
+    }
+  }
+
+  // Returns whether the work given to the GPU has ended within `limit`.
+  bool settle(std::chrono::milliseconds limit) {
+    const auto is_idle = [&] {
+      if (status_.failed()) std::rethrow_exception(status_.show_error());
+      return channel_.with_gpu(device_,
+                               [&](cuda::StreamLauncher&) { return access_->memory->is_idle(); });
+    };
+    return !access_->page || await_idle(is_idle, limit, &status_);
+  }
+
+  void judge(const cuda::StreamLauncher& launcher, Row& row) const {
+    std::array<Pattern, 2 * std::size_t{cuda::kMostPeers}> found{};  // Fetched, then received.
+    const std::span words(found[0].data(), found.size() * cuda::kProbeWords);
+    if (!hangs_) access_->memory->read(page_at(place_) + offsetof(Page, fetched), words);
+    for (int place = 0; place < places(); ++place) {
+      if (place == place_ || !access_->bases[place]) continue;
+      if (found[place] == pattern(place, place) &&
+          found[cuda::kMostPeers + place] == pattern(place, place_)) {
+        row[place] = wire_to(launcher, gpus_[rank_at(place)]);
+      } else {
+        log_warning(concat("peer access between the GPUs of rank ", members_.rank(), " and ",
+                           members_.describe(rank_at(place)), hangs_ ? " hangs" : " loses data",
+                           ", and is not used; check the IOMMU and PCIe ACS"));
+      }
+    }
+  }
+
+  plan::Wire wire_to(const cuda::StreamLauncher& launcher, const RankGpu& other) const {
+    const plan::Machine& machine = placement_.machine;
+    if (has_assumed(machine, own().assumed) && has_assumed(machine, other.assumed)) {
+      return machine.wire(own().assumed, other.assumed);
+    }
+    if (own().gpu.id == other.gpu.id) return {true, plan::kMostLanes, true};
+    const std::optional<int> here = machine.find(own().gpu.bus.data());
+    const std::optional<int> there = machine.find(other.gpu.bus.data());
+    if (here && there) return machine.wire(*here, *there);
+    // CUDA_VISIBLE_DEVICES may hide the other GPU from this process.
+    const int lanes = std::min({own().switch_lanes, other.switch_lanes, plan::kMostLanes});
+    if (lanes > 0) return {true, static_cast<std::uint8_t>(lanes), true};
+    return {true, static_cast<std::uint8_t>(launcher.has_nvlink_to(other.gpu) ? 1 : 0)};
+  }
+
+  // Returns whether any neighbour is linked.
+  bool keep_linked(const plan::Topology& topology) {
+    if (!access_->page) return false;
+    cuda::PlanArguments& arguments = access_->arguments;
+    arguments = {.first_number = members_.id(),
+                 .counters = access_->memory->exported().address + PeerMemory::kLogCounters,
+                 .page = static_cast<std::uint16_t>(*access_->page),
+                 .place = static_cast<std::uint8_t>(place_),
+                 .one_gpu = true};
+    int blocks = cuda::kMostBlocks;
+    for (int place = 0; place < places(); ++place) {
+      const RankGpu& theirs = gpus_[rank_at(place)];
+      if (theirs.gpu.id == 0) continue;
+      arguments.one_gpu &= theirs.gpu.id == own().gpu.id && theirs.assumed < 0;
+      // Blocks wait for each other, so all that may run on a GPU at once must fit it, with some to
+      // spare.
+      blocks = std::min(blocks, (theirs.gpu.multiprocessors - kSpareMultiprocessors) /
+                                    std::max(1, theirs.ranks_in_process));
+      for (int other = 0; other < place; ++other) {
+        arguments.forwards |= !topology.linked(rank_at(other), rank_at(place));
+      }
+      const bool linked = topology.linked(members_.rank(), rank_at(place));
+      if (!linked && place != place_) {
+        access_->bases[place].reset();
+        continue;
+      }
+      if (linked) arguments.peers |= 1U << place;
+      arguments.pages[place] = page_at(place);
+      arguments.gpu_slots[place] = *access_->bases[place];
+    }
+    // Half as many fill any link, and leave more of the GPU to the user's kernels.
+    access_->most_blocks =
+        std::clamp(blocks, 1, arguments.one_gpu ? blocks + 1 : cuda::kMostBlocks / 2);
+    access_->device = device_;
+    return arguments.peers != 0;
+  }
+
+  const Membership& members_;
+  GroupStatus& status_;
+  Channel& channel_;
+  const Placement& placement_;
+  const AllGather& all_gather_;
+  int device_;
+  int place_;
+  std::vector<RankGpu> gpus_;
+  std::vector<Offer> offers_;
+  std::shared_ptr<PeerAccess> access_ = std::make_shared<PeerAccess>();
+  bool hangs_ = false;
+};
+
+}  // namespace
+
+bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds limit,
+                GroupStatus* status) {
+  const Clock::time_point start = Clock::now();
+  const std::atomic<bool> never = false;
+  while (!is_idle()) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited > limit) return false;
+    if (status == nullptr || waited < ProgressEngine::kTick) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    } else {
+      status->wait(never, 2 * ProgressEngine::kTick);
+    }
+  }
+  return true;
+}
+
+PeerSetup set_up_peers(const ExecContext& context, Channel& channel, const Placement& placement,
+                       int device, int ranks_in_process, const AllGather& all_gather) {
+  const plan::Topology& topology = context.members.topology();
+  if (topology.most_per_host() == 1) return {topology, nullptr};
+  return Setup(context, channel, placement, device, all_gather).run(ranks_in_process);
+}
+
+plan::Topology assume_links(const Membership& members, const Placement& placement,
+                            const AllGather& all_gather) {
+  const std::span<const int> local = members.local_ranks();
+  const std::vector<int> gpu_indices = all_gather(assumed_gpu_index(placement, members.rank()));
+  const int own = gpu_indices[members.rank()];
+  Row row{};
+  for (std::size_t place = 0; place < std::min(local.size(), row.size()); ++place) {
+    const int other = gpu_indices[local[place]];
+    if (own >= 0 && has_assumed(placement.machine, other))
+      row[place] = placement.machine.wire(own, other);
+  }
+  return wired(members, all_gather(row));
+}
+
+}  // namespace accl::runtime

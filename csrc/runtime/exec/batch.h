@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "runtime/exec/context.h"
+
+namespace accl::runtime {
+
+// Sends and receives that start together: what those on host and on GPU memory have in common.
+class Batch : public Operation {
+ public:
+  Batch(ExecContext& context, std::chrono::milliseconds limit, transport::RequestListener* listener)
+      : Operation(limit), context_(context), listener_(listener) {}
+
+  std::string describe() const override;
+  std::vector<int> needed() const override;
+  std::vector<int> unmatched() const override;
+  std::size_t pulses() const override;
+
+ protected:
+  using Request = transport::Request;
+
+  virtual void for_each_request(const std::function<void(const Request&)>& visit) const = 0;
+
+  void post(Request& request, const Transfer& transfer, std::span<std::byte> data);
+  // Throws if the two sides disagree.
+  bool is_done(const Request& request) const;
+  int source_of(const Request& request) const;
+  Awaited first_pending(std::span<const Request> requests) const;
+
+  ExecContext& context_;
+
+ private:
+  void add_needed(const Request& request, std::vector<int>& ranks) const;
+
+  transport::RequestListener* listener_;
+};
+
+}  // namespace accl::runtime

@@ -1,0 +1,78 @@
+#include "runtime/exec/compute.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/copy.h"
+#include "base/types.h"
+#include "reduce/reduce.h"
+
+namespace accl::runtime {
+namespace {
+
+// Whether an output's lines would have to come from memory, only to be overwritten and evicted.
+bool is_output_cold(const Call& call, int ranks) {
+  constexpr std::size_t kBeyondCaches = 8 * kMiB;
+  const Collective collective = call.signature.collective;
+  const bool has_all_blocks =
+      collective == Collective::kAllGather || collective == Collective::kGather || call.uneven();
+  if (call.block_bytes * (has_all_blocks ? ranks : 1) < kBeyondCaches) return false;
+  return !call.in_place &&
+         (!is_reduction(collective) || call.input[0].data() != call.output[0].data());
+}
+
+}  // namespace
+
+void compute(ExecContext& context, const Call& call, const Layout& layout, const plan::Step& step,
+             std::uint32_t slice, std::size_t bytes) {
+  const plan::Plan& plan = *call.plan;
+  const Signature& signature = call.signature;
+  const std::span<const plan::Ref> sources = plan.sources_of(step);
+  const Compression from = plan.narrow.storage_of(sources[0]);
+  const Compression to = plan.narrow.storage_of(step.target);
+
+  if (step.action == plan::Action::kScale) {
+    reduce::scale(signature.type, layout.address(sources[0], slice),
+                  layout.address(step.target, slice), bytes / size_of(signature.type), call.factor);
+    return;
+  }
+  if (step.action == plan::Action::kCopy && from == to) {
+    const std::span<std::byte> target = layout.stored(step.target, bytes, slice);
+    const std::byte* source = layout.address(sources[0], slice);
+    if (target.data() == source) return;
+    const bool for_peer = step.target.space == plan::Space::kSlot && !plan.passes_cells_on &&
+                          context.members.local_ranks().size() > 1;
+    if (for_peer) {
+      copy_for_peer(target.data(), source, target.size());
+    } else if (step.target.space == plan::Space::kOutput &&
+               is_output_cold(call, context.members.size())) {
+      copy_to_memory(target.data(), source, target.size());
+    } else {
+      copy_bytes(target.data(), source, target.size());
+    }
+    return;
+  }
+
+  // Each narrow cell starts a run of its own, so those go a chunk at a time.
+  const bool wide = from == Compression::kNone && to == Compression::kNone;
+  const std::size_t stride = wide ? bytes : layout.slicing().slice(slice).chunk_bytes;
+  const bool averages = signature.op == ReduceOp::kAverage;
+  std::vector<const std::byte*>& inputs = context.reduce_inputs;
+  for (int chunk = 0; chunk * stride < bytes; ++chunk) {
+    inputs.clear();
+    for (const plan::Ref& source : sources) {
+      inputs.push_back(layout.address(advanced(source, chunk), slice));
+    }
+    reduce::combine({.type = signature.type,
+                     .op = signature.op,
+                     .inputs = inputs,
+                     .output = layout.address(advanced(step.target, chunk), slice),
+                     .count = std::min(stride, bytes - (chunk * stride)) / size_of(signature.type),
+                     .divisor = averages ? divisor_of(step.division, context.members.size()) : 1,
+                     .wraps = call.wraps,
+                     .from = from,
+                     .to = to});
+  }
+}
+
+}  // namespace accl::runtime

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "transport/rdma/device.h"
+
+// A rank's use of rdma_cm.
+namespace accl::transport::rdma {
+
+// One end of a connection, and the events that have come for it.
+class Line {
+ public:
+  struct Event {
+    rdma_cm_event_type type;
+    int status;
+  };
+
+  explicit Line(rdma_cm_id* id) : id_(id) { id->context = this; }
+  Line(const Line&) = delete;
+  Line& operator=(const Line&) = delete;
+
+  rdma_cm_id* id() const { return id_.get(); }
+
+  std::deque<Event> events;
+
+ private:
+  Owned<rdma_cm_id> id_;
+};
+
+class ConnectionManager {
+ public:
+  // Given a caller and its private data. If it leaves the line where it is, the call is rejected.
+  using Answer = std::function<void(std::unique_ptr<Line>&, std::span<const std::byte>)>;
+
+  // It must outlive its lines.
+  explicit ConnectionManager(Poller& poller);
+
+  // Returns the port number. Throws if it cannot listen.
+  std::uint16_t listen(const Port& port);
+  // Starts to resolve the address.
+  std::unique_ptr<Line> call(const Port& from, const Rail& to);
+  // Deals the events to their lines.
+  bool progress(const Answer& answer);
+
+ private:
+  std::unique_ptr<Line> make_line();
+
+  Owned<rdma_event_channel> channel_;
+  Socket watch_;
+  std::vector<std::unique_ptr<Line>> listeners_;
+};
+
+// Whether rdma_cm finds this port at one of the host's own addresses.
+bool leads_to(const Address& address, const Port& port);
+
+}  // namespace accl::transport::rdma
