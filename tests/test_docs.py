@@ -37,7 +37,7 @@ def broken_links(page: Path) -> list[str]:
     return [link for link in links(page) if not resolves(link)]
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *PAGES], ids=lambda page: page.name)
 def test_links_and_anchors_resolve(page):
     assert broken_links(page) == []
 
@@ -49,6 +49,12 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
         "[1](#accls-set-up) [2](a.md#accls-set-up) [3](b.md) [4](a.md#other) [5](#code)"
     )
     assert broken_links(page) == ["b.md", "a.md#other", "#code"]
+
+
+def test_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+/\w+\.(?:h|cpp|cuh))`", prose(ROOT / "docs/architecture.md"))
+    assert named
+    assert [path for path in named if not (ROOT / "csrc" / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
