@@ -24,7 +24,9 @@ MUTANTS = {
         "switch",
     ),
     "stream_drops_a_wait": Mutant(
-        {"apply(in, {wait(gates_.may_copy_in,": "if (!MUTANT) apply(in, {wait(gates_.may_copy_in,"},
+        {
+            "apply(in, {wait(sync_flags_.may_copy_in,": "if (!MUTANT) apply(in, {wait(sync_flags_.may_copy_in,"
+        },
         "slots_in_turn",
         "shared_by_processes",
     ),
