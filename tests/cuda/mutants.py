@@ -25,7 +25,8 @@ MUTANTS = {
     ),
     "stream_drops_a_wait": Mutant(
         {
-            "apply(in, {wait(sync_flags_.may_copy_in,": "if (!MUTANT) apply(in, {wait(sync_flags_.may_copy_in,"
+            "apply(in, {wait(sync_flags_.may_copy_in,": "if (!MUTANT) apply(in, "
+            "{wait(sync_flags_.may_copy_in,"
         },
         "slots_in_turn",
         "shared_by_processes",
