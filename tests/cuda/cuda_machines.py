@@ -1,5 +1,6 @@
 """The machines that scenarios run on."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -66,10 +67,20 @@ MACHINES = {
 
 def on(quick: str, slow: str = "") -> list:
     """Parameters for the machines of those names. A simulated shared GPU brings the real one."""
-    parameters = []
+    parameters = {}
     for names, marks in ((quick, []), (slow, [pytest.mark.slow])):
         for name in names.split():
-            for twin in dict.fromkeys([name, name.replace("shared_by_", "real_")]):
+            for twin in (name, name.replace("shared_by_", "real_")):
                 own = [pytest.mark.gpu] if MACHINES[twin].real else marks
-                parameters.append(pytest.param(MACHINES[twin], id=twin, marks=own))
-    return parameters
+                parameters.setdefault(twin, pytest.param(MACHINES[twin], id=twin, marks=own))
+    return list(parameters.values())
+
+
+def on_all(quick: str, slow: str = "", never: str = "") -> list:
+    """As on(), with every real machine too. TEST_MACHINES='*' adds the other simulated ones."""
+    wants_all = os.environ.get("TEST_MACHINES") == "*"
+    named = {parameter.id: parameter for parameter in on(quick, slow)}
+    others = [name for name, machine in MACHINES.items() if machine.real or wants_all]
+    parameters = {parameter.id: parameter for parameter in on("", " ".join(others))} | named
+    left_out = {parameter.id for parameter in on(never)}
+    return [parameter for name, parameter in parameters.items() if name not in left_out]

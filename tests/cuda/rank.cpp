@@ -121,8 +121,8 @@ void make_current(int device) {
   cuda(cuCtxSetCurrent(context));
 }
 
-Rank::Rank(std::string job, int rank, int size, int device)
-    : rank(rank), size(size), device(device), job_(std::move(job)) {
+Rank::Rank(std::string job, int rank, int size, int device, bool shares_context)
+    : rank(rank), size(size), device(device), shares_context(shares_context), job_(std::move(job)) {
   make_current(device);
   stream = new_stream();
 }

@@ -94,7 +94,7 @@ class Array {
 // One rank of a job, on its own thread, with its GPU current.
 class Rank {
  public:
-  Rank(std::string job, int rank, int size, int device);
+  Rank(std::string job, int rank, int size, int device, bool shares_context);
 
   // Replaces `comm` with a new group of all ranks. join() also attaches it to their GPUs.
   void join_on_host();
@@ -117,6 +117,7 @@ class Rank {
   const int rank;
   const int size;
   const int device;
+  const bool shares_context;  // With another rank: a thread of this process, on this GPU.
   CUstream stream = nullptr;
   std::optional<Communicator> comm;
 

@@ -8,7 +8,9 @@ namespace {
 // Nothing but ACCL orders the calls among themselves.
 SCENARIO(several_streams) {
   me.join();
-  const std::array<CUstream, 4> streams{me.stream, me.new_stream(), nullptr, CU_STREAM_PER_THREAD};
+  // A context has one legacy stream, on which one rank's call would wait behind another's.
+  CUstream legacy = me.shares_context ? me.stream : nullptr;
+  const std::array<CUstream, 4> streams{me.stream, me.new_stream(), legacy, CU_STREAM_PER_THREAD};
   std::vector<CheckedCall> calls;
   for (const Collective collective : kDataCollectives) {
     calls.emplace_back(me, CallShape{collective, 2003});

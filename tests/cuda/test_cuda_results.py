@@ -1,53 +1,62 @@
 """CUDA calls that must succeed. Each test runs the scenario of its name, from a .cpp file here."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from cuda_jobs import run_well
-from cuda_machines import MACHINES, on
+from cuda_machines import MACHINES, on, on_all
 
 EVERY = " ".join(name for name, machine in MACHINES.items() if not machine.real)
-ASSUMED = "real_mesh real_pairs real_ipc"
+# Kernels alone, kernels and the CPU together, the CPU alone, and two hosts.
+EACH_PATH = "switch bridged_pairs three_without_peers two_hosts"
+# Transfers and replays are not paced, so threads need hardware queues of their own.
+UNPACED = "shared_by_threads_on_one_queue"
 
 
-@pytest.mark.parametrize("machine", on(f"{EVERY} {ASSUMED}"))
+@pytest.mark.parametrize("machine", on_all("pcie_pair three_without_peers", slow=EVERY))
 def test_collectives(machine):
     run_well("collectives", machine)
 
 
-@pytest.mark.parametrize("machine", on(ASSUMED, slow=EVERY))
+@pytest.mark.parametrize(
+    "machine", on_all("", slow=f"{EACH_PATH} dgx_1v two_sockets one_visible_gpu")
+)
 def test_large_all_reduce(machine):
     log = run_well("large_all_reduce", machine)
     assert re.search(f"all_reduce from .* uses .*{machine.algorithm}", log), log
 
 
-@pytest.mark.parametrize("machine", on(ASSUMED, slow=EVERY))
+@pytest.mark.parametrize(
+    "machine", on_all("", slow="bridged_pairs two_hosts shared_by_time_sliced_kernels")
+)
 def test_every_algorithm(machine):
     run_well("every_algorithm", machine)
 
 
-@pytest.mark.parametrize("machine", on("switch shared_by_processes real_ipc"))
+@pytest.mark.parametrize("machine", on("real_ipc", slow="switch shared_by_processes"))
 def test_slots_in_turn(machine):
     run_well("slots_in_turn", machine)
 
 
-@pytest.mark.parametrize("machine", on(ASSUMED, slow=EVERY))
+@pytest.mark.parametrize("machine", on_all("", slow=f"{EACH_PATH} undiscovered_mesh"))
 def test_uneven_blocks(machine):
     run_well("uneven_blocks", machine)
 
 
 @pytest.mark.parametrize("machine", on("pcie_pair", slow="shared_by_threads"))
 def test_types_and_ops(machine):
-    run_well("types_and_ops", machine)
+    # The sign of a zero in a complex product depends on the order of the ranks.
+    run_well("types_and_ops", replace(machine, env={"ACCL_DETERMINISTIC": "1"}))
 
 
-@pytest.mark.parametrize("machine", on("switch real_ipc", slow="one_visible_gpu shared_by_threads"))
+@pytest.mark.parametrize("machine", on("real_ipc real_threads", slow="switch"))
 def test_registered_buffers(machine):
     run_well("registered_buffers", machine)
 
 
 @pytest.mark.parametrize(
-    "machine", on(ASSUMED, slow=EVERY.replace("shared_by_threads_on_one_queue", ""))
+    "machine", on_all("switch", slow=f"{EACH_PATH} one_queue shared_by_processes", never=UNPACED)
 )
 def test_transfers(machine):
     run_well("transfers", machine)
@@ -58,23 +67,28 @@ def test_late_peer_of_a_batch(machine):
     run_well("late_peer_of_a_batch", machine)
 
 
-@pytest.mark.parametrize("machine", on(ASSUMED, slow=EVERY))
+@pytest.mark.parametrize(
+    "machine", on_all("", slow=f"{EACH_PATH} one_queue shared_by_threads_on_one_queue")
+)
 def test_several_streams(machine):
     run_well("several_streams", machine)
 
 
-@pytest.mark.parametrize("machine", on(ASSUMED, slow=EVERY))
+@pytest.mark.parametrize("machine", on_all("", slow=f"{EACH_PATH} one_queue dgx_1v"))
 def test_several_groups(machine):
     run_well("several_groups", machine)
 
 
-@pytest.mark.parametrize("machine", on("", slow="pcie_pair shared_by_threads"))
+@pytest.mark.parametrize("machine", on("real_threads", slow="pcie_pair"))
 def test_many_calls(machine):
     run_well("many_calls", machine)
 
 
 @pytest.mark.parametrize(
-    "machine", on(ASSUMED, slow=EVERY.replace("shared_by_threads_on_one_queue", ""))
+    "machine",
+    on_all(
+        "switch", slow=f"{EACH_PATH} one_queue one_visible_gpu shared_by_threads", never=UNPACED
+    ),
 )
 def test_graphs(machine):
     run_well("graphs", machine)
