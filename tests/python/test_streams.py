@@ -146,7 +146,9 @@ def test_abort_releases_the_stream(ranks):
 
 
 def warm_up_two_groups(me):
-    me.state["groups"] = [accl.Communicator.from_env(timeout=2) for _ in range(2)]
+    me.state["groups"] = [
+        accl.Communicator.from_env(timeout=2, hold_streams=False) for _ in range(2)
+    ]
     for group in me.state["groups"]:
         assert_works(group, Place("cuda"))
 

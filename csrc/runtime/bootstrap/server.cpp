@@ -65,7 +65,7 @@ class Server {
                                    std::uint16_t port) {
     std::string key = concat("tcp ", network_namespace(), " ", port, " ",
                              port == 0 ? setting("ACCL_PORT_RANGE") : "");
-    for (const transport::Address& address : addresses) key += " " + address.text();
+    for (const transport::Address& address : addresses) key += concat(" ", address.text());
     if (std::shared_ptr<Listener> known = find(key)) return known;
     transport::TcpListener made = transport::listen_on_tcp(addresses, port);
     return made.fds.empty() ? nullptr
