@@ -32,7 +32,8 @@ Lock& driver_lock();
 
 // Ends the current entry point with `result`.
 inline void refuse_if(bool condition, CUresult result) {
-  if (condition) throw result;  // NOLINT(misc-throw-by-value-catch-by-reference)
+  // NOLINTNEXTLINE(bugprone-std-exception-baseclass,misc-throw-by-value-catch-by-reference)
+  if (condition) throw result;
 }
 
 // Runs an entry point's `body` under the lock.
