@@ -15,6 +15,10 @@ from typing import Any
 NAME = "accl"
 SWITCH = "ACCL_ENABLE"
 FOR_DDP = ("ACCL_COMPRESSION", "ACCL_AUTOTUNE")
+ACCELERATE = "ACCL_ACCELERATE"
+ACCELERATIONS = ("compile", "fused_optimizer", "recompute", "unpad", "diffusion")
+
+_accelerating = False
 
 
 def register() -> None:
@@ -23,6 +27,35 @@ def register() -> None:
         _register()
     except Exception as error:
         warnings.warn(f'ACCL could not register backend="{NAME}": {error!r}', stacklevel=2)
+    try:
+        _accelerate()
+    except Exception as error:
+        warnings.warn(f"ACCL applies no {ACCELERATE}: {error}", stacklevel=2)
+
+
+def accelerations() -> list[str]:
+    """The parts of accl.train that ACCL_ACCELERATE asks for."""
+    text = os.environ.get(ACCELERATE, "")
+    words = text.lower().replace(",", " ").split()
+    if words in ([], ["none"], ["all"]):
+        return list(ACCELERATIONS) if words == ["all"] else []
+    if not set(words) <= set(ACCELERATIONS):
+        from accl import InvalidArgumentError
+
+        raise InvalidArgumentError(
+            f"{ACCELERATE}={text} is not valid; it takes: none, all, or a list from "
+            + ", ".join(ACCELERATIONS)
+        )
+    return [part for part in ACCELERATIONS if part in words]
+
+
+def _accelerate() -> None:
+    global _accelerating
+    if not _accelerating and (parts := accelerations()):
+        _accelerating = True
+        from accl.train.auto import Accelerator
+
+        Accelerator(parts)
 
 
 def _register() -> None:

@@ -16,7 +16,7 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-FOLDERS = {"accl": "comm", "accl.bench": "bench", "accl.topo": "topo"}
+FOLDERS = {"accl": "comm", "accl.bench": "bench", "accl.topo": "topo", "accl.train": "train"}
 # An editable install reads these from csrc/, so that they never go stale: see comm/_paths.py.
 SOURCE_COPIES = ("include", "torch_src")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from accl._paths import lib_dir
 from accl.errors import UnsupportedError
-from accl_torch_autoload import SWITCH
+from accl_torch_autoload import SWITCH, accelerations
 
 DROP_IN = "libnccl.so.2"
 PLUGIN = "libnccl-net-accl.so"
@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not command or not command[0]:
         arguments.refuse("name a command, as in: accl run torchrun --nproc-per-node 8 train.py")
     environment = dict(os.environ)
+    if accelerations():  # Torch applies them as it loads ACCL, whichever way the job communicates.
+        _check_autoload(environment, "call accl.train")
     WAYS[arguments.via](environment)
     if arguments.via == "torch":
         _check_python_has_accl(command[0])
@@ -70,13 +72,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def via_torch(environment: Environment) -> None:
+    _check_autoload(environment, "call accl.enable()")
+    environment[SWITCH] = "1"
+
+
+def _check_autoload(environment: Environment, remedy: str) -> None:
     # Any other value turns it off, and the job would run without ACCL and without a word.
     if (autoload := environment.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1")) != "1":
         raise UnsupportedError(
             f"with TORCH_DEVICE_BACKEND_AUTOLOAD={autoload}, torch does not load ACCL. Unset it, "
-            "or call accl.enable() in the script."
+            f"or {remedy} in the script."
         )
-    environment[SWITCH] = "1"
 
 
 def via_libnccl(environment: Environment) -> None:

@@ -68,6 +68,9 @@ constexpr std::array kRows{
         "The widest instruction set that reductions may use. Read once in a process."},
     Row{"ACCL_ENABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
         "Torch groups that ask for nccl, gloo or nothing get ACCL. `accl run` sets it."},
+    Row{"ACCL_ACCELERATE", Form::kText, Scope::kRank,
+        "none, all, or a list from compile, fused_optimizer, recompute, unpad, diffusion", "none",
+        "The parts of accl.train to apply to an unedited torch job. Read when torch is imported."},
     Row{"ACCL_CACHE_DIR", Form::kText, Scope::kRank, "a folder", "",
         "Where the compiled torch adapter and the tuning profile are kept. Unset: "
         "$XDG_CACHE_HOME/accl or ~/.cache/accl."},

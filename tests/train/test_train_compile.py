@@ -1,0 +1,275 @@
+"""train.compile on one rank. Most tests use a backend that generates no code."""
+
+import copy
+import inspect
+import io
+import json
+import random
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import accl
+from accl import train
+from tiny_models import Counting, Net, assert_same_state, batch, broken, fit, slow_in_eager_mode
+
+
+def modes(model):
+    return list(train.compile_status(model).modes.values())
+
+
+def test_it_keeps_the_quicker_mode_and_trains_as_eager_mode_does(device, capfd):
+    plain, backend = Net(slow=True).to(device), Counting()
+    model = train.compile(Net(slow=True).to(device), backend=backend)
+    assert torch.equal(fit(model), fit(plain))
+    assert_same_state(model, plain, rtol=0, atol=0)
+    assert (modes(model), backend.graphs) == (["default"], 1)
+    calls = backend.calls
+    fit(model, 2)
+    assert backend.calls == calls + 2
+    assert capfd.readouterr().err.count("Net runs in mode default") == 1
+
+
+def test_it_stays_eager_where_that_is_quicker():
+    def sluggish(graph, inputs):
+        return lambda *arguments: time.sleep(0.02) or graph(*arguments)
+
+    model = train.compile(Net(), backend=sluggish)
+    fit(model)
+    assert modes(model) == ["eager"] and train.compile_status(model).reason is None
+
+
+def test_trials_leave_no_trace():
+    class Busy(Net):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.draws.append(random.random())
+            return super().forward(x.mul_(2))
+
+    def run(wrap):
+        model, hooked = Busy(), []
+        model.draws = []
+        model.head.weight.register_hook(hooked.append)
+        random.seed(0)
+        losses = fit(wrap(model), 4)
+        return (
+            model.calls,
+            model.draws,
+            len(hooked),
+            losses.tolist(),
+            torch.rand(1),
+            random.random(),
+        )
+
+    assert run(lambda model: train.compile(model, backend="eager")) == run(lambda model: model)
+
+
+def test_a_compiler_error_costs_one_line_and_is_not_remembered(capfd):
+    for _ in range(2):
+        model = train.compile(Net(slow=True), backend=broken)
+        assert torch.equal(fit(model), fit(Net()))
+        assert capfd.readouterr().err.splitlines() == [
+            "ACCL warning: compile: Net stays in eager mode: mode default failed: "
+            "OSError: no compiler here"
+        ]
+
+
+@pytest.mark.parametrize("wrong", ["output 0", "the gradient"])
+def test_a_mode_with_other_numbers_is_refused(wrong):
+    def miscompile(graph, inputs):
+        def run(*arguments):
+            outputs = graph(*arguments)
+            return [1.01 * each - (wrong != "output 0") * 0.01 * each.detach() for each in outputs]
+
+        return run
+
+    model = train.compile(Net(depth=1, slow=True), backend=miscompile)
+    assert torch.equal(fit(model), fit(Net(depth=1)))
+    assert f"failed: {wrong}" in train.compile_status(model).reason
+
+
+def test_a_model_that_breaks_its_graph_gets_its_blocks_compiled_once():
+    backend = Counting()
+    model = train.compile(Net(depth=3, slow=True, breaks=True), backend=backend)
+    assert torch.equal(fit(model), fit(Net(depth=3)))
+    assert train.compile_status(model).blocks and modes(model) == ["default"]
+    assert backend.graphs == 2  # The first block's input needs no gradient.
+
+
+def test_blocks_compile_inside_the_jobs_own_checkpoints():
+    class Checkpointed(Net):
+        def forward(self, x):
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=False)
+            return self.head(x) if x.sum().isfinite() else None
+
+    shape = {"norm": nn.LayerNorm, "breaks": True}
+    model = train.compile(Checkpointed(slow=True, **shape), backend="aot_eager")
+    torch.testing.assert_close(fit(model), fit(Net(**shape)))
+    assert modes(model) == ["default"]
+
+
+def test_a_rare_shape_runs_eagerly_and_frequent_ones_get_dynamic_shapes():
+    def rows(step):
+        return 5 if step == 5 else 8 if step < 8 else step
+
+    backend = Counting()
+    model = train.compile(Net(slow=True), backend=backend)
+    fit(model, 8, rows=rows)
+    assert (backend.graphs, train.compile_status(model).dynamic) == (1, False)
+    fit(model, 12, rows=lambda step: 9 + step)
+    assert (backend.graphs, train.compile_status(model).dynamic) == (2, True)
+    assert modes(model) == ["default"]
+
+
+def test_endless_recompiling_ends_in_eager_mode(capfd):
+    class Tagged(nn.Linear):
+        def forward(self, x, tag):
+            slow_in_eager_mode()
+            return super().forward(x) * len(tag)
+
+    backend = Counting()
+    model = train.compile(Tagged(16, 1), backend=backend)
+    for step in range(24):
+        model(batch(0, rows=2 + step), "x" * step).sum().backward()
+    assert modes(model) == ["eager"] and backend.graphs <= 7
+    assert "keeps recompiling" in capfd.readouterr().err
+
+
+def test_a_later_compiler_error_falls_back_but_the_models_own_is_raised(capfd):
+    class Picky(nn.Linear):
+        def forward(self, x, factor=None):
+            slow_in_eager_mode()
+            return super().forward(x) * (factor or 1)
+
+    graphs = []
+
+    def once(graph, inputs):
+        graphs.append(graph)
+        return graph if len(graphs) == 1 else broken(graph, inputs)
+
+    model = train.compile(Picky(16, 1), backend=once)
+    fit(model, rows=lambda step: 2 + step)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        model(batch(0, width=3))
+    assert modes(model) == ["default"]
+    assert torch.equal(model(batch(0), 3), nn.Linear.forward(model, batch(0)) * 3)
+    assert modes(model) == ["eager"]
+    assert capfd.readouterr().err.count("goes back to eager mode: OSError") == 1
+
+
+def test_a_gradient_penalty_keeps_the_model_eager():
+    model = train.compile(Net(slow=True), backend="aot_eager")
+    for step in range(5):
+        x = batch(step).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert "gradients of gradients" in train.compile_status(model).reason
+
+
+def test_a_model_that_changes_its_weights_is_not_run_on_the_side():
+    def run(wrap):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(nn.Embedding(9, 4, max_norm=0.5)))
+        for step in range(5):
+            model(torch.tensor([step])).sum().backward()
+        return model
+
+    model = run(lambda model: train.compile(model, backend="eager"))
+    assert_same_state(model, run(lambda model: model), rtol=0, atol=0)
+    assert "changes its weights" in train.compile_status(model).reason
+
+
+def test_the_choice_is_remembered_for_the_same_job_only(tmp_path):
+    def run(**shape):
+        backend = Counting()
+        both = ["default", "max-autotune-no-cudagraphs"]
+        model = train.compile(Net(depth=1, slow=True, **shape), backend=backend, modes=both)
+        fit(model, 4)
+        return train.compile_status(model).remembered, backend.graphs, modes(model)
+
+    _, graphs, chosen = run()
+    assert graphs == 2 and run() == (True, 1, chosen)
+    (file,) = (tmp_path / "cache/accl/compile").iterdir()
+    assert not run(inner=8)[0]
+    stored = json.loads(file.read_text())
+    file.write_text(json.dumps(stored | {"modes": dict.fromkeys(stored["modes"], "eager")}))
+    assert run() == (True, 0, [])
+    file.write_text(json.dumps(stored | {"version": 2}))
+    assert not run()[0]
+
+
+def test_the_model_still_copies_pickles_and_shows_its_signature():
+    model = train.compile(Net(slow=True), backend="eager")
+    fit(model, 4)
+    assert type(model) is Net and list(inspect.signature(model.forward).parameters) == ["x"]
+    torch.save(model, file := io.BytesIO())
+    assert b"accl.train" not in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    expected = model.eval()(batch(0))
+    twins = [copy.deepcopy(model), loaded.eval()]
+    nn.init.zeros_(model.head.weight)
+    assert all(torch.equal(twin(batch(0)), expected) for twin in twins)
+
+
+def test_images_are_tried_in_the_other_layout():
+    class Convolution(nn.Conv2d):
+        def forward(self, x):
+            time.sleep(0.02 * x.is_contiguous())
+            return super().forward(x)
+
+    model, x = train.compile(Convolution(3, 4, 3), modes=["channels-last"]), torch.rand(2, 3, 8, 8)
+    for _ in range(5):
+        (y := model(x)).sum().backward()
+    assert modes(model) == ["channels-last"] and y.is_contiguous() and model.weight.is_contiguous()
+    torch.testing.assert_close(y, nn.Conv2d.forward(model, x))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": len}, "torch.nn.Module"),
+        ({"modes": "default"}, "a list from"),
+        ({"modes": ["fast"]}, "reduce-overhead"),
+        ({"backend": "none"}, "backend takes"),
+        ({"seconds": 0}, "above 0"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(accl.InvalidArgumentError, match=message):
+        train.compile(**{"model": Net()} | arguments)
+
+
+@pytest.mark.slow
+def test_inductor_draws_eager_modes_dropout(device):
+    model = train.compile(Net(depth=1, slow=True).to(device), modes=["default"])
+    plain = Net(depth=1).to(device)
+    torch.testing.assert_close(fit(model), fit(plain), rtol=1e-3, atol=1e-5)
+    assert modes(model) == ["default"]
+    # Two passes, of which one is eager, before one backward pass that is then repeated.
+    loss = model(batch(0, 5, device)).sum() + model(batch(1, 8, device)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_allow_accumulation_and_kept_outputs():
+    def run(model):
+        optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.02), []
+        torch.manual_seed(1)
+        for step in range(18):
+            outputs.append(model(batch(step, device="cuda")))
+            outputs[-1].square().mean().backward()
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return torch.stack(outputs)
+
+    model = train.compile(Net(slow=True).cuda(), modes=["reduce-overhead"])
+    torch.testing.assert_close(run(model), run(Net().cuda()), rtol=1e-3, atol=1e-4)
+    assert modes(model) == ["reduce-overhead"]

@@ -1,0 +1,112 @@
+"""train.recompute on one rank."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import profile
+
+import accl
+from accl import train
+from tiny_models import Block, Net, assert_same_state, batch, fit
+
+ROWS, DEPTH = 2048, 8
+
+
+def job(device, model=None):
+    model = (model or Net(DEPTH, inner=128, norm=nn.LayerNorm)).to(device)
+    x = batch(0, ROWS, device)
+    return model, lambda: model(x).square().mean().backward()
+
+
+def measured_peak(model, step, device):
+    """By the allocator's own record, which on the CPU is not what recompute reads."""
+    model.zero_grad()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated()
+    with profile(profile_memory=True) as record:
+        step()
+    changes = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
+    live = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).cumsum(0)
+    return int(live.max()) + sum(weight.nbytes for weight in model.parameters())
+
+
+def test_it_recomputes_the_fewest_blocks_that_fit_and_predicts_the_peak(device, capfd):
+    model, step = job(device)
+    roomy = train.recompute(model, step, "1TiB")
+    assert roomy.blocks == () and len(roomy.options) >= DEPTH
+    assert measured_peak(model, step, device) == pytest.approx(roomy.peak, rel=0.1)
+    for share in (0.7, 0.4):
+        budget = int(roomy.resting + share * (roomy.peak - roomy.resting))
+        advice = train.recompute(model, step, budget)
+        count = len(advice.blocks)
+        assert advice.blocks == tuple(f"blocks.{index}" for index in range(count))
+        assert advice.peak <= budget < advice.options[count - 1].peak
+        peak = measured_peak(model, step, device)
+        assert peak <= budget and peak == pytest.approx(advice.peak, rel=0.1)
+    assert re.search(rf"{count} +[\d.]+ MiB +[\d.]+ ms +chosen", capfd.readouterr().err)
+
+
+def test_a_budget_that_cannot_be_met_gives_the_least_that_can(device):
+    model, step = job(device)
+    before = measured_peak(model, step, device)
+    with pytest.raises(accl.InvalidArgumentError, match="cannot fit in 1 KiB") as caught:
+        train.recompute(model, step, "1KiB")
+    assert measured_peak(model, step, device) == before
+    model.zero_grad()
+    least = int(re.search(r"\((\d+) bytes", str(caught.value))[1])
+    assert train.recompute(model, step, least).peak == least
+
+
+def test_unlike_blocks_are_chosen_by_what_they_save():
+    model = Net(4, inner=8, norm=nn.LayerNorm)
+    model.blocks[1] = Block(inner=256, norm=nn.LayerNorm)
+    model.blocks.append(Block(inner=256, norm=nn.LayerNorm))
+    model, step = job("cpu", model)
+    peak = train.recompute(model, step).peak
+    assert train.recompute(model, step, int(0.8 * peak)).blocks == ("blocks.1",)
+
+
+def test_training_is_unchanged_even_with_batch_norm_and_dropout(device):
+    (model, step), (plain, _) = job(device, Net(4)), job(device, Net(4))
+    model.head.weight.grad = torch.ones_like(model.head.weight)
+    torch.manual_seed(5)
+    least = train.recompute(model, step, "1TiB").options[-1].peak
+    assert len(train.recompute(model, step, least).blocks) >= 2
+    assert torch.rand(3, device=device).equal(
+        torch.rand(3, device=device, generator=torch.Generator(device).manual_seed(5))
+    )
+    assert model.head.weight.grad.eq(1).all() and model.head.bias.grad is None
+    model.zero_grad()
+    assert torch.equal(fit(model), fit(plain))
+    assert_same_state(model, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("breaks", [False, True], ids=["whole", "blocks"])
+def test_it_goes_with_compile(breaks):
+    model, step = job("cpu", train.compile(Net(3, slow=True, breaks=breaks), backend="aot_eager"))
+    least = train.recompute(model, step).options[-1].peak
+    assert train.recompute(model, step, least).blocks
+    plain = Net(3)
+    torch.testing.assert_close(fit(model), fit(plain))
+    assert_same_state(model, plain)
+    assert list(train.compile_status(model).modes.values()) == ["default"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"memory": "lots"}, "20GiB"),
+        ({"memory": -1}, "20GiB"),
+        ({"step": 3}, "must be a function"),
+        ({"step": lambda: None}, "did not run any"),
+        ({"model": nn.Linear(2, 2)}, "no list of repeated blocks"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    model, step = job("cpu")
+    with pytest.raises(accl.Error, match=message):
+        train.recompute(**{"model": model, "step": step} | arguments)

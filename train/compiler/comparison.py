@@ -1,0 +1,54 @@
+"""Holds a mode's outputs and gradients against eager mode's.
+
+How far rounding moves them depends on the model: in a deep network with ReLUs, by far more than the
+type's precision. So the yardstick is how far eager mode's own numbers move when the weights and
+inputs change by a rounding error.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+SAMPLE = 4096  # Elements of each tensor. All of them would take as much memory as the gradients.
+NOISES, ROUNDINGS = 4, 8  # How many of each a difference may be.
+
+Numbers = dict[str, torch.Tensor]
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced elements, and the root mean square of all."""
+    flat = tensor.detach().reshape(-1)
+    flat = torch.view_as_real(flat).reshape(-1) if flat.is_complex() else flat
+    wide = torch.promote_types(flat.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(flat, dtype=wide) / math.sqrt(max(flat.numel(), 1))
+    return torch.cat([flat[:: flat.numel() // SAMPLE | 1].to(wide), norm[None]])
+
+
+def first_difference(got: Numbers, eager: Numbers, nudged: Numbers, rounding: float) -> str | None:
+    """Describes it. A tensor that is absent, as an unused weight's gradient, counts as zeros."""
+    rows = {}
+    for name in {**eager, **got}:
+        zeros = torch.zeros_like(eager.get(name, got.get(name)))  # type: ignore[arg-type]
+        theirs, noisy, ours = (each.get(name, zeros) for each in (eager, nudged, got))
+        if ours.shape != theirs.shape:
+            return f"{name} has another shape than in eager mode"
+        # Where eager mode itself overflows, there is nothing to compare.
+        known = theirs.isfinite() & noisy.isfinite()
+        parts = torch.stack([theirs, noisy - theirs, ours - theirs])
+        rows[name] = parts.where(known, 0).double().square().mean(dim=1).sqrt().tolist()
+    gradients = [row for name, row in rows.items() if name.startswith("the gradient")]
+    usual_size, usual_noise = (_root_mean_square([row[i] for row in gradients]) for i in (0, 1))
+    share = NOISES * usual_noise / usual_size if usual_size else 0
+    for name, (size, noise, error) in rows.items():
+        allowed = NOISES * noise + ROUNDINGS * rounding * size
+        if name.startswith("the gradient"):
+            # One tensor's noise may be small by chance, and some gradients are nothing but noise.
+            allowed += share * size + rounding * usual_size
+        if not error <= allowed:
+            return f"{name} differs from eager mode's by {error / max(size, 1e-30):.2g} of its size"
+    return None
+
+
+def _root_mean_square(values: Sequence[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values) or 1)

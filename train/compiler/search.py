@@ -1,0 +1,136 @@
+"""One rank's trials of every mode, on the whole model or else on its blocks."""
+
+import gc
+import time
+from typing import Any
+
+import torch
+from torch import nn
+
+from accl.train import _models, _stages
+from accl.train.compiler import cuda_graphs, regions
+from accl.train.compiler.modes import CHANNELS_LAST, EAGER, ChannelsLast, Compiled, Runner, Settings
+from accl.train.compiler.regions import Block, Kind
+from accl.train.compiler.trial import Trial, Unfit
+
+Choice = dict[str, str]  # A mode for each kind of region.
+
+
+class Search:
+    def __init__(self, settings: Settings, dynamic: bool, graphs: bool, known: Choice | None):
+        """With `known`, which an earlier run chose, it tries only that."""
+        self._settings, self._dynamic, self._graphs, self._known = settings, dynamic, graphs, known
+        self._deadline = time.monotonic() + settings.seconds
+        self._last_mode_seconds = 0.0
+        self.kinds: dict[str, Kind] = {}
+        self.whole: Kind | None = None
+        self.faults: list[str] = []  # Why modes were ruled out.
+        self.split_because: str | None = None
+
+    def run(self, model: nn.Module, forward: _stages.Forward, args: Any, kwargs: Any) -> Any:
+        """Returns the outputs of the job's own pass, which is eager."""
+        blocks = [
+            block
+            for block in _models.repeated_blocks(model).values()
+            if not _models.gathers_inside(block)
+        ]
+        if self._known is not None and set(self._known.values()) <= {EAGER}:
+            return forward(*args, **kwargs)
+        if _models.gathers_inside(model):
+            self.split_because = "the model is sharded"
+            self.faults += [] if blocks else ["its weights are gathered layer by layer as it runs"]
+        elif self._known and regions.name_kind(model) not in self._known:
+            self.split_because = "an earlier run did so"
+        else:
+            kind = self._try(model, forward, args, kwargs, whole=True, fullgraph=bool(blocks))
+            if blocks and self.faults and kind.candidates.keys() <= {CHANNELS_LAST}:
+                self.split_because = f"as a whole: {self.faults[0].split(' failed: ')[-1]}"
+                self.kinds, self.faults = {}, []
+            else:
+                self.whole, blocks = kind, []
+        stages = [Block() for _ in blocks]
+        for block, stage in zip(blocks, stages, strict=True):
+            stage.try_out = self._try
+            _stages.add(block, stage)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for stage in stages:
+                stage.try_out = None
+
+    def report(self) -> dict[str, dict[str, float]]:
+        """A step's seconds in each kind of region, by mode."""
+        return {
+            name: {mode: seconds * kind.count for mode, seconds in kind.seconds.items()}
+            for name, kind in self.kinds.items()
+        }
+
+    def _try(
+        self,
+        module: nn.Module,
+        forward: _stages.Forward,
+        args: Any,
+        kwargs: Any,
+        whole: bool = False,
+        fullgraph: bool = False,
+    ) -> Kind:
+        name = regions.name_kind(module)
+        kind = self.kinds.setdefault(name, Kind(name, self._dynamic))
+        kind.count += 1
+        kind.signatures.add(regions.signature(module, args, kwargs))
+        if kind.count > 1 or (self._known is not None and self._known.get(name, EAGER) == EAGER):
+            return kind
+        try:
+            trial = Trial(module, forward, args, kwargs)
+            graphs = whole and self._graphs and self._suits_graphs(module, trial, (args, kwargs))
+            modes = self._settings.modes_for(module, whole, trial.device.type == "cuda", graphs)
+            for mode in modes:
+                if self._known is None or self._known[name] == mode:
+                    self._try_mode(kind, trial, mode, whole, fullgraph)
+            if kind.candidates:
+                kind.seconds = trial.time({EAGER: None, **kind.candidates})
+        except Exception as error:
+            self.faults.append(regions.describe(error))
+            kind.choose(EAGER)
+        return kind
+
+    def _try_mode(self, kind: Kind, trial: Trial, mode: str, whole: bool, fullgraph: bool) -> None:
+        start = time.monotonic()
+        if mode == CHANNELS_LAST:
+            runner: Runner = ChannelsLast()
+        else:
+            # The later modes are variants of the first, and would fail as it did.
+            if kind.cannot_compile:
+                return
+            has_compiled = bool(kind.candidates.keys() - {CHANNELS_LAST})
+            if has_compiled and start + self._last_mode_seconds > self._deadline:
+                return
+            runner = Compiled(self._settings, mode, whole, fullgraph, self._dynamic)
+        try:
+            trial.check(runner)
+            if isinstance(runner, Compiled) and runner.compilations != 1:
+                raise Unfit(
+                    "it compiles anew at each call" if runner.compilations else "Dynamo is off"
+                )
+            kind.candidates[mode] = runner
+            self._last_mode_seconds = time.monotonic() - start
+            return
+        except Exception as error:
+            # A model that views its images cannot take another layout, and that is no fault.
+            if mode != CHANNELS_LAST:
+                self.faults.append(f"mode {mode} failed: {regions.describe(error)}")
+                kind.cannot_compile = mode == "default"
+        runner.close()
+        gc.collect()  # The error's frames held the pass's tensors.
+
+    def _suits_graphs(self, module: nn.Module, trial: Trial, inputs: Any) -> bool:
+        """Only if no tensors leave the model but its outputs and its weights' gradients."""
+        return (
+            trial.device.type == "cuda"
+            and not self._dynamic
+            and not trial.changes_attributes
+            and not any(each.requires_grad for each in _models.tensors_in(inputs))
+            and not any(each._forward_hooks for each in list(module.modules())[1:])
+            and not torch._C._autograd._top_saved_tensors_default_hooks(False)
+            and cuda_graphs.fit(trial.device, trial.held_bytes)
+        )
