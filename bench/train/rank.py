@@ -29,6 +29,9 @@ from accl.launcher import Launch
 from accl.torch import autotune, autotune_status
 from accl.tuning import COLLECTIVES, Rule
 
+# Compilers have then chosen a mode and recorded their graphs, and every batch has come up twice.
+SETTLING_STEPS = 10
+
 
 class Rank:
     def __init__(
@@ -101,11 +104,15 @@ class Rank:
         alone = self.alone(case.model) if self.run.backend == SILENT else None
         mesh = self.mesh(case.strategy)
         self._set_rules(mesh)
-        steps = Steps(options, case.model, rank, self.device, case.strategy, mesh)
+        steps = Steps(
+            options, case.model, rank, self.device, case.strategy, mesh, parts=self.run.parts
+        )
         tuned = self._warm_up(steps, case)
         gc.collect()
         self.exchange(None)
-        before = self._bytes_sent()
+        before, on_gpu = self._bytes_sent(), self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
         self._take(steps, options.steps)
         self.exchange(None)
         sent = (self._bytes_sent() - before) / options.steps
@@ -122,12 +129,16 @@ class Rank:
             sent=max(each_sent),
             alone=alone,
             tuned=tuned,
+            notes=steps.notes(),
+            peak_bytes=torch.cuda.max_memory_allocated() if on_gpu else None,
         )
 
     def _warm_up(self, steps: Steps, case: Case) -> dict[str, int | str] | None:
         """Goes on until compression has begun and tuning is over. Returns what tuning chose."""
         ddp: Any = steps.trainee.model
         count, backend = self.options.warmups, self.run.backend
+        if self.options.times_the_step:
+            count = max(count, SETTLING_STEPS)
         if case.strategy == "ddp" and backend == SILENT:
             ddp.register_comm_hook(None, noop_hook)  # That backend's futures hold no result.
         if case.strategy != "ddp" or backend != "accl":

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from accl._spawn.processes import Record
 from accl.bench import nccl
-from accl.bench.train.options import Case, Options
+from accl.bench.train.catalog import MODELS
+from accl.bench.train.options import COMPILED_PEERS, PARTS, Case, Options
 
 # Torch's backend that sends nothing. With it, a step is all compute.
 SILENT = "fake"
@@ -26,6 +27,8 @@ class Outcome:
     sent: float  # Bytes a step, from the busiest host.
     alone: float | None  # Seconds a step for one rank of the bare model, while the others idle.
     tuned: dict[str, int | str] | None = None  # What tuning while training chose.
+    notes: str | None = None  # What compile or recompute chose.
+    peak_bytes: int | None = None  # Of GPU memory, in the timed steps.
 
     @property
     def seconds(self) -> float:
@@ -41,6 +44,8 @@ class Run:
     only_ddp: bool = False
     one_connection: bool = False
     tunes: bool = False
+    parts: tuple[str, ...] = ()  # Of accl.train, or what a user of torch would do in their place.
+    family: str | None = None  # Of the only models that it trains.
     outcomes: dict[Case, Outcome] = field(default_factory=dict)
     facts: Record = field(default_factory=dict)
     failure: str | None = None
@@ -48,10 +53,16 @@ class Run:
     @property
     def is_lossy(self) -> bool:
         compression = (os.environ | self.setting).get("ACCL_COMPRESSION", "").strip().lower()
-        return self.backend == "accl" and compression not in ("", "none")
+        compresses = self.backend == "accl" and compression not in ("", "none")
+        return compresses or "lamb" in self.parts  # Another optimizer takes other steps.
 
     def cases(self, options: Options) -> list[Case]:
-        return [case for case in options.cases if case.strategy == "ddp" or not self.only_ddp]
+        return [
+            case
+            for case in options.cases
+            if case.strategy == "ddp" or not self.only_ddp
+            if self.family in (None, MODELS[case.model].family)
+        ]
 
     def take(self, record: Record) -> None:
         self.facts = record.get("facts", self.facts)
@@ -67,12 +78,18 @@ def plan(options: Options) -> list[Run]:
         name = " ".join([backend, *(f"{name}={value}" for name, value in values.items())])
         if all(name != run.name for run in runs):
             runs.append(Run(name, backend, "other", _with_plugin(values)))
-    if options.ablate:
+    if options.ablate in ("communication", "all"):
         runs += _features()
+    if options.ablate in ("step", "all"):
+        runs += _step_features(options)
+    if options.accelerate:
+        runs.append(Run("accelerated", "accl", "feature", parts=options.accelerate))
     return [run for run in runs if run.cases(options)]
 
 
 def _peer(name: str) -> Run:
+    if name in COMPILED_PEERS:
+        return Run(name, "accl", "other", parts=("fused_optimizer", name))
     values = {"nccl-tuned": nccl.TUNED_SOCKETS, "nccl-plugin": {"NCCL_NET_PLUGIN": "accl"}}
     return Run(name, name.partition("-")[0], "other", _with_plugin(values.get(name, {})))
 
@@ -100,4 +117,20 @@ def _features() -> list[Run]:
         feature("+ autotune", given, only_ddp=True, tunes=True),
         feature("or + bf16", given | {"ACCL_COMPRESSION": "bf16"}, only_ddp=True),
         feature("or + PowerSGD", given | powersgd, only_ddp=True),
+    ]
+
+
+def _step_features(options: Options) -> list[Run]:
+    """Those that build on each other from `accl`, then three that each build on the first."""
+    names = ("fused optimizer", "unpad", "balance", "diffusion", "compile", "O2")
+    families = {"unpad": "sft", "balance": "sft", "diffusion": "dreambooth"}
+    runs = [
+        Run(f"+ {name}", "accl", "feature", parts=PARTS[: index + 1], family=families.get(name))
+        for index, name in enumerate(names)
+        if name != "balance" or options.ranks > 1
+    ]
+    others = {"checkpoint all": "checkpoint", "recompute half": "recompute", "Lamb": "lamb"}
+    return runs + [
+        Run(f"or + {name}", "accl", "feature", parts=(PARTS[0], part))
+        for name, part in others.items()
     ]

@@ -41,11 +41,12 @@ def _result(options: Options, runs: list[Run], case: Case) -> Row:
     compute, ours = runs[0].outcomes.get(case), runs[1].outcomes.get(case)
     done = [run for run in runs[1:] if case in run.outcomes]
     # Losses are held against those of a run that loses nothing, and a peer's if there is one.
-    reference = min(done, key=lambda run: (run.is_lossy, run.backend == "accl"))
+    reference = min(done, key=lambda run: (run.is_lossy, bool(run.parts), run.backend == "accl"))
     rows = {}
     for run in done:
         outcome = run.outcomes[case]
-        rows[run.name] = _speed(options, outcome, compute, ours)
+        # A run that changes the compute has no step without communication to be held against.
+        rows[run.name] = _speed(options, outcome, None if run.parts else compute, ours)
         rows[run.name] |= _soundness(outcome, reference.outcomes[case], run.is_lossy)
     return {
         "model": case.model,
@@ -73,6 +74,8 @@ def _speed(
         "sent_bytes": outcome.sent if options.netns else None,
         "wire_busy": rate and outcome.sent / rate / seconds,
         "tuned": outcome.tuned,
+        "notes": outcome.notes,
+        "peak_bytes": outcome.peak_bytes,
         "phases": outcome.phases,
         "steps": outcome.steps,
     }

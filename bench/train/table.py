@@ -50,6 +50,8 @@ def _case(summary: Summary, result: Row) -> Iterator[str]:
         if (tuned := row["tuned"]) is not None:
             chosen = ", ".join(f"{knob}={value}" for knob, value in tuned.items())
             yield f"  {name} chose {chosen or 'to change nothing'}"
+        if row["notes"]:
+            yield f"  {name} chose {row['notes']}"
     if {"accl", "nccl", "nccl-plugin"} <= result["runs"].keys():
         gain, rest = (result["runs"][name]["ratio"] for name in ("nccl", "nccl-plugin"))
         shared = summary["runs"]["accl"]["ranks_on_a_gpu"] > 1
@@ -70,6 +72,8 @@ def _cells(summary: Summary, name: str, row: Row) -> dict[str, str]:
         "efficiency": text_of(row["efficiency"], "{:.0%}"),
         "ratio": text_of(row["ratio"], "{:.2f}"),
     }
+    if row["peak_bytes"] is not None:
+        cells["peak GiB"] = f"{row['peak_bytes'] / 2**30:.2f}"
     if row["sent_bytes"] is not None:
         cells["sent MB"] = f"{row['sent_bytes'] / 1e6:.1f}"
     if summary["config"]["wire_rate"]:

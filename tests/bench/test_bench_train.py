@@ -90,6 +90,29 @@ def test_a_setting_that_names_the_plugin_cannot_run_without_it():
     assert peer.setting["NCCL_NET_PLUGIN"].endswith("/libnccl-net-accl.so")
 
 
+def test_each_part_of_the_step_is_ablated_on_the_models_that_it_suits():
+    options = parse("--np 2 --model bert-tiny,sft-tiny --ablate step --against compile-default")
+    runs = {run.name: run for run in plan(options)}
+    assert "+ diffusion" not in runs and "flat ring" not in runs
+    assert [case.model for case in runs["+ unpad"].cases(options)] == ["sft-tiny"]
+    assert runs["+ O2"].parts == plan(parse("--accelerate all"))[-1].parts
+    summary = summary_of("--against compile-default")
+    assert summary["results"][0]["loss_reference"] == "accl"
+    assert summary["results"][0]["runs"]["compile-default"]["exposed_seconds"] is None
+
+
+@pytest.mark.slow
+def test_the_parts_of_the_step_keep_the_loss(tmp_path):
+    parts = "fused_optimizer,unpad,balance,diffusion,mixed_precision,recompute"
+    done, summary = train(
+        tmp_path, f"--np 2 --model sft-tiny,dreambooth-tiny -n 2 --accelerate {parts}"
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    for result in summary["results"]:
+        assert 0 < result["runs"]["accelerated"]["loss_gap"] < 0.01
+    assert done.stdout.count("accelerated chose") == 2
+
+
 def test_hsdp_shards_within_a_host():
     assert parse("--parallel hsdp --np 6 --netns a,b,c").shard == 2
     assert parse("--parallel hsdp --np 8").shard == 4
@@ -150,7 +173,7 @@ def test_under_a_launcher_a_failed_run_costs_only_its_own_results(tmp_path):
     plot = tmp_path / "train.svg"
     done, summary = train(
         tmp_path,
-        f"--model llama-tiny -w 2 -n 2 --ablate --tuning-steps 8 --plot {plot} "
+        f"--model llama-tiny -w 2 -n 2 --ablate communication --tuning-steps 8 --plot {plot} "
         "--setting accl:ACCL_ALGO=none --setting accl:TEXT=$x^<b>$",
         under=("mpirun", "-n", "2"),
     )

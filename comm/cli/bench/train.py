@@ -1,20 +1,22 @@
 """The flags of `accl bench train`, and those that cannot go together."""
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 
 from accl import setting
 from accl.bench.train.catalog import MODELS
-from accl.bench.train.options import Options
+from accl.bench.train.options import COMPILED_PEERS, PARTS, PARTS_APART, Options
 from accl.cli.arguments import new_file, rank_count, refuse, seconds, some_of, whole
 from accl.cli.bench import flags as kinds
 from accl.launcher import Launch
 
 STRATEGIES = ("ddp", "fsdp2", "hsdp")
 BACKENDS = ("accl", "gloo", "nccl")
-PEERS = ("gloo", "nccl", "nccl-tuned", "nccl-plugin")
+PEERS = ("gloo", "nccl", "nccl-tuned", "nccl-plugin", *COMPILED_PEERS)
 BATCH = {"cpu": 2, "cuda": 32}
+TIMEOUT, COMPILING_TIMEOUT = 300.0, 1800.0
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +37,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--shard", type=whole(1), metavar="N", help="ranks that share a copy in hsdp (a host's)")
     add("--batch", type=whole(1), metavar="N", help="samples a rank (2, or 32 on CUDA)")
-    add("--sequence", type=whole(2), metavar="N", help="tokens a sample (BERT 128, Llama 256)")
-    add("--image", type=whole(32), metavar="N", help="an image's side (224)")
-    add("--precision", choices=("fp32", "bf16"), help="of the compute (fp32, or bf16 on CUDA)")
+    add("--sequence", type=whole(2), metavar="N", help="tokens a sample (by the model)")
+    add("--image", type=whole(32), metavar="N", help="an image's side (by the model)")
+    add(
+        "--precision",
+        choices=("fp32", "bf16", "fp16"),
+        help="of the compute (fp32, or bf16 on CUDA)",
+    )
     add("--seed", type=whole(0), default=0, metavar="N", help="of the weights and the data (0)")
 
     add = parser.add_argument_group("ranks and timing").add_argument
@@ -46,7 +52,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("-n", "--steps", type=whole(1), default=10, metavar="N", help="timed steps (10)")
     # DDP lays its buckets out anew in the second step.
     add("-w", "--warmup", type=whole(0), default=3, metavar="N", help="untimed steps first (3)")
-    add("-T", "--timeout", type=seconds, default=300.0, metavar="S", help="for a step (300)")
+    add(
+        "-T",
+        "--timeout",
+        type=seconds,
+        metavar="S",
+        help="for a step (300, or 1800 if it compiles)",
+    )
     kinds.add_host_flags(add)
 
     add = parser.add_argument_group("comparisons and output").add_argument
@@ -65,7 +77,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="'BACKEND:NAME=VALUE ...'",
         help="also run accl, gloo or nccl in this environment",
     )
-    add("--ablate", action="store_true", help="turn on ACCL's features one at a time")
+    add(
+        "--ablate",
+        nargs="?",
+        const="all",
+        choices=("communication", "step", "all"),
+        help="turn on ACCL's features one at a time (all)",
+    )
+    add(
+        "--accelerate",
+        type=some_of(("all", *PARTS, *PARTS_APART)),
+        default=(),
+        metavar="LIST",
+        help=f"also run with any of {', '.join(PARTS + PARTS_APART)}; all is the first six",
+    )
     add("--tuning-steps", type=whole(1), default=100, metavar="N", help="for its autotune (100)")
     add("-J", "--output_file", type=new_file, metavar="FILE", help="also write JSON")
     add("--plot", type=kinds.picture, metavar="FILE", help="also draw a .png, .svg or .pdf")
@@ -84,6 +109,8 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         "under `accl run` or ACCL_ENABLE=1 the peers would be ACCL too: run this without it",
     )
     kinds.check_hosts(flags.netns, flags.wire_rate, ranks, launch)
+    parts = [part for part in flags.accelerate if part != "all"]
+    parts += PARTS * ("all" in flags.accelerate)
     options = Options(
         models=flags.model,
         strategies=flags.parallel,
@@ -99,21 +126,25 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         against=flags.against,
         settings=tuple(flags.setting),
         ablate=flags.ablate,
+        accelerate=tuple(parts),
         tuning_steps=flags.tuning_steps,
         launch=launch,
         ranks=ranks,
         netns=flags.netns,
         wire_rate=flags.wire_rate,
-        timeout=flags.timeout,
+        timeout=flags.timeout or TIMEOUT,
         json_file=flags.output_file,
         plot_file=flags.plot,
     )
+    if options.times_the_step and not flags.timeout:
+        options = dataclasses.replace(options, timeout=COMPILING_TIMEOUT)
     for name in options.models:
         refuse(
             MODELS[name].family == "resnet" and options.batch == 1 and options.extent(name) == 32,
             "batch normalization needs more than one value: raise --batch or --image",
         )
-    for package in ("torch", "transformers"):
+    diffuses = any(MODELS[name].family == "dreambooth" for name in options.models)
+    for package in ["torch", "transformers"] + ["diffusers"] * diffuses:
         refuse(not importlib.util.find_spec(package), f"this needs {package} installed")
     return options
 
