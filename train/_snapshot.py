@@ -34,6 +34,11 @@ class RandomState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
 
+    def seed_torch(self, seed: int) -> None:
+        """Only the generators that restore() puts back."""
+        for generator in self._generators:
+            generator.manual_seed(seed)
+
     def torch_has_drawn(self) -> bool:
         states = (generator.get_state() for generator in self._generators)
         return not all(map(torch.equal, states, self._states))

@@ -42,10 +42,12 @@ class Stage:
 class _Stages:
     def __init__(self, inner: Forward | None):
         self.inner = inner  # Another library's wrapper, or None for the class's own forward.
+        self.outer: Forward | None = None  # The function that runs the stages.
         self.all: tuple[Stage, ...] = ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Stages":
         twin = _Stages(copy.deepcopy(self.inner, memo))
+        twin.outer = self.outer
         twin.all = tuple(filter(None, (stage.for_copy() for stage in self.all)))
         return twin
 
@@ -64,6 +66,11 @@ def add(module: nn.Module, stage: Stage) -> None:
 def remove(module: nn.Module, kind: type[Stage]) -> None:
     if stages := vars(module).get(ATTRIBUTE):
         stages.all = tuple(stage for stage in stages.all if not isinstance(stage, kind))
+        # Unless another library has wrapped ours since.
+        if not stages.all and getattr(module.forward, "__func__", None) is stages.outer:
+            del vars(module)[ATTRIBUTE], vars(module)["forward"]
+            if stages.inner:
+                module.forward = stages.inner
 
 
 def find(module: nn.Module, kind: type[_Stage]) -> _Stage | None:
@@ -87,6 +94,7 @@ def _install(module: nn.Module) -> _Stages:
         return _run(self, self._accl_stages.all, *args, **kwargs)  # type: ignore[union-attr,arg-type]
 
     forward.__name__ = "forward"
+    stages.outer = forward
     module.forward = types.MethodType(forward, module)
     return stages
 

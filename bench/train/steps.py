@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from accl import train
+from accl._text import count
 from accl.bench.train import models
 from accl.bench.train.options import Options
 from accl.sizes import format_bytes
@@ -64,8 +65,8 @@ class Steps:
 
     def notes(self) -> str | None:
         if self.advice:
-            blocks, budget = len(self.advice.blocks), format_bytes(self.advice.memory)
-            return f"{blocks} of {len(self.advice.options) - 1} blocks, for {budget}"
+            modules = count(len(self.advice.blocks), "module")
+            return f"{modules}, for {format_bytes(self.advice.memory)}"
         if not (status := train.compile_status(self.trainee.model)):
             return None
         modes = " and ".join(sorted(set(status.modes.values()) or {"eager"}))

@@ -93,6 +93,20 @@ def test_a_mode_with_other_numbers_is_refused(wrong):
     assert f"failed: {wrong}" in train.compile_status(model).reason
 
 
+@pytest.mark.parametrize(("factor", "mode"), [(1, "default"), (1.5, "eager")])
+def test_other_dropout_masks_are_allowed_for_and_hide_no_large_error(factor, mode):
+    def other_masks(graph, inputs):
+        def run(*arguments):
+            torch.rand(1)
+            return [factor * each for each in graph(*arguments)]
+
+        return run
+
+    model = train.compile(Net(depth=1, slow=True), backend=other_masks)
+    fit(model, 4, rows=lambda step: 128)
+    assert modes(model) == [mode]
+
+
 def test_a_model_that_breaks_its_graph_gets_its_blocks_compiled_once():
     backend = Counting()
     model = train.compile(Net(depth=3, slow=True, breaks=True), backend=backend)

@@ -128,7 +128,7 @@ def recomputed(rank, device, strategy):
 @strategies
 def test_recompute_fits_the_fullest_rank(run, strategy):
     one, other = run(recomputed, strategy)
-    assert one == other and 2 <= len(one.blocks) <= 4
+    assert one == other and one.blocks and one.peak > one.options[-1].peak
 
 
 def make_mixed(rank, device, strategy, **options):

@@ -43,8 +43,9 @@ def test_it_recomputes_the_fewest_blocks_that_fit_and_predicts_the_peak(device, 
         budget = int(roomy.resting + share * (roomy.peak - roomy.resting))
         advice = train.recompute(model, step, budget)
         count = len(advice.blocks)
-        assert advice.blocks == tuple(f"blocks.{index}" for index in range(count))
-        assert advice.peak <= budget < advice.options[count - 1].peak
+        assert advice.peak <= budget and count < DEPTH * 3
+        assert advice.seconds <= min(each.seconds for each in advice.options if each.peak <= budget)
+        assert budget - advice.peak < (roomy.peak - roomy.resting) / DEPTH
         peak = measured_peak(model, step, device)
         assert peak <= budget and peak == pytest.approx(advice.peak, rel=0.1)
     assert re.search(rf"{count} +[\d.]+ MiB +[\d.]+ ms +chosen", capfd.readouterr().err)
@@ -67,7 +68,49 @@ def test_unlike_blocks_are_chosen_by_what_they_save():
     model.blocks.append(Block(inner=256, norm=nn.LayerNorm))
     model, step = job("cpu", model)
     peak = train.recompute(model, step).peak
-    assert train.recompute(model, step, int(0.8 * peak)).blocks == ("blocks.1",)
+    assert train.recompute(model, step, int(0.8 * peak)).blocks[0].startswith("blocks.1")
+
+
+def test_a_part_that_holds_much_for_its_time_goes_before_its_block(device):
+    class Lopsided(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slow = Block(inner=2, norm=nn.LayerNorm, slow=True)
+            self.large = Block(inner=128, norm=nn.LayerNorm)
+
+        def forward(self, x):
+            return self.large(self.slow(x))
+
+    model, step = job(device, nn.Sequential(*(Lopsided() for _ in range(4))))
+    roomy = train.recompute(model, step, "1TiB")
+    advice = train.recompute(model, step, int(0.4 * roomy.resting + 0.6 * roomy.peak))
+    assert [name.partition(".")[2] for name in advice.blocks] == ["large", "large"]
+    assert measured_peak(model, step, device) == pytest.approx(advice.peak, rel=0.1)
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["by the model", "by the block"])
+def test_a_block_whose_input_changes_in_place_is_not_recomputed(inside):
+    class Changing(Block):
+        def forward(self, x):
+            branch = self.down(self.up(x + 1).tanh())
+            return x.add_(branch) if inside else branch
+
+    class Model(Net):
+        def forward(self, x):
+            x = self.blocks[0](x)
+            for block in self.blocks[1:]:
+                x = block(x) if inside else x.add_(block(x))
+            return self.head(x)
+
+    def make():
+        model = Model(1, norm=nn.LayerNorm)
+        model.blocks.extend([Changing(norm=nn.Identity), Changing(norm=nn.Identity)])
+        return job("cpu", model)
+
+    (model, step), (plain, _) = make(), make()
+    least = train.recompute(model, step).options[-1].peak
+    assert {"blocks.1", "blocks.2"}.isdisjoint(train.recompute(model, step, least).blocks)
+    assert torch.equal(fit(model), fit(plain))
 
 
 def test_training_is_unchanged_even_with_batch_norm_and_dropout(device):
@@ -87,10 +130,12 @@ def test_training_is_unchanged_even_with_batch_norm_and_dropout(device):
 
 @pytest.mark.parametrize("breaks", [False, True], ids=["whole", "blocks"])
 def test_it_goes_with_compile(breaks):
-    model, step = job("cpu", train.compile(Net(3, slow=True, breaks=breaks), backend="aot_eager"))
+    norm = nn.BatchNorm1d if breaks else nn.LayerNorm
+    model = train.compile(Net(3, slow=True, breaks=breaks, norm=norm), backend="aot_eager")
+    model, step = job("cpu", model)
     least = train.recompute(model, step).options[-1].peak
     assert train.recompute(model, step, least).blocks
-    plain = Net(3)
+    plain = Net(3, norm=norm)
     torch.testing.assert_close(fit(model), fit(plain))
     assert_same_state(model, plain)
     assert list(train.compile_status(model).modes.values()) == ["default"]

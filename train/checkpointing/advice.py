@@ -1,7 +1,7 @@
-"""Chooses the blocks to recompute, from what the ranks measured."""
+"""Chooses the blocks, and parts of blocks, to recompute, from what the ranks measured."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ class Profile(NamedTuple):
     """One rank's step, with every block checkpointed."""
 
     peaks: Any  # Bytes, in each span of the step.
-    dropped: Any  # Bytes that each block would add to each span, if it were not checkpointed.
-    seconds: Any  # Of each block's forward passes.
+    dropped: Any  # Bytes that checkpointing each block or part takes from each span.
+    seconds: Any  # Of the forward passes of each.
     resting: int
     budget: int
 
@@ -32,7 +32,7 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True)
 class Advice:
-    blocks: tuple[str, ...]  # The names of those that are recomputed.
+    blocks: tuple[str, ...]  # The names of those that are recomputed, or of their parts.
     peak: int  # The predicted bytes at a step's fullest, weights included.
     seconds: float  # What recomputing adds to a step.
     memory: int  # The budget.
@@ -52,56 +52,78 @@ class Advice:
 
     def __str__(self) -> str:
         chosen = Option(len(self.blocks), self.peak, self.seconds)
-        others = [option for option in self.options if option.blocks != chosen.blocks]
+        others = [option for option in self.options if option.peak != chosen.peak]
         shown = {chosen, *others[:: math.ceil(len(others) / MOST_ROWS) or 1], *others[-1:]}
-        rows = [["blocks", "peak", "added time", ""]]
-        for option in sorted(shown):
+        rows = [["modules", "peak", "added time", ""]]
+        for option in sorted(shown, key=lambda each: -each.peak):
             note = "chosen" if option == chosen else "too large" * (option.peak > self.memory)
             time = f"{option.seconds * 1e3:.1f} ms"
             rows.append([str(option.blocks), format_bytes(option.peak), time, note])
-        title = f"recompute: {count(chosen.blocks, 'block')}, for {format_bytes(self.memory)}"
+        title = f"recompute: {count(chosen.blocks, 'module')}, for {format_bytes(self.memory)}"
         return "\n".join([title, *(f"  {line}" for line in aligned(rows, right=range(3)))])
 
 
-def advise(names: Sequence[str], profiles: Sequence[Profile]) -> Advice:
-    """If nothing fits, the choice with the lowest peak."""
-    dropped = np.concatenate([profile.dropped for profile in profiles])
-    unaided = np.concatenate([profile.peaks for profile in profiles]) + dropped.sum(axis=1)
-    seconds = np.maximum(np.mean([profile.seconds for profile in profiles], axis=0), 1e-9)
+def advise(names: Sequence[str], owners: Sequence[int], profiles: Sequence[Profile]) -> Advice:
+    """`owners` has the place of each one's block. If nothing fits, the lowest peak is chosen."""
+    costs = _Costs(np.array(owners), profiles)
     budget = min(profile.budget for profile in profiles)
-
-    def option(blocks: Collection[int]) -> Option:
-        peak = (unaided - dropped[:, list(blocks)].sum(axis=1)).max()
-        return Option(len(blocks), int(peak), float(seconds[list(blocks)].sum()))
-
-    order = _by_yield(unaided, dropped, seconds)
-    options = [option(order[:length]) for length in range(len(order) + 1)]
+    path = costs.by_yield()
+    options = [costs.option(chosen) for chosen in path]
     aim = max(budget, options[-1].peak)
-    chosen = order[: next(each.blocks for each in options if each.peak <= aim)]
-    # The last block need only close the gap, and may make an earlier one needless.
-    if chosen:
-        endings = ([*chosen[:-1], last] for last in order[len(chosen) - 1 :])
-        fitting = (blocks for blocks in endings if option(blocks).peak <= aim)
-        chosen = min(fitting, key=lambda blocks: option(blocks).seconds)
-    for block in sorted(chosen, key=lambda block: -seconds[block]):
-        if option(fewer := [other for other in chosen if other != block]).peak <= aim:
-            chosen = fewer
-    _, peak, added = option(chosen)
-    blocks = tuple(names[block] for block in sorted(chosen))
+    first = next(place for place, option in enumerate(options) if option.peak <= aim)
+    chosen = path[first]
+    # The last choice need only close the gap, and may make an earlier one needless.
+    if first:
+        endings = (costs.adding(path[first - 1], last) for last in range(len(names)))
+        fitting = (each for each in endings if costs.option(each).peak <= aim)
+        chosen = min(fitting, key=lambda each: costs.option(each).seconds)
+    for unit in sorted(chosen, key=lambda unit: (-costs.seconds[unit], -unit)):
+        if costs.option(chosen - {unit}).peak <= aim:
+            chosen -= {unit}
+    _, peak, added = costs.option(chosen)
+    blocks = tuple(names[unit] for unit in sorted(chosen))
     resting = max(profile.resting for profile in profiles)
     return Advice(blocks, peak, added, budget, resting, tuple(options))
 
 
-def _by_yield(peaks: Any, dropped: Any, seconds: Any) -> list[int]:
-    """Next is always the block that takes most from the fullest span, for its time.
+class _Costs:
+    """Of any set of blocks and parts. A set never has both a block and a part of it."""
 
-    Among equals it is the earliest, whose activations are held the longest.
-    """
-    order: list[int] = []
-    while True:
-        savings = dropped[peaks.argmax()] / seconds
-        savings[order] = 0
-        if savings.max() <= 0:
-            return order
-        order.append(int(np.argmax(savings >= 0.98 * savings.max())))
-        peaks = peaks - dropped[:, order[-1]]
+    def __init__(self, owners: Any, profiles: Sequence[Profile]):
+        self._owners = owners
+        self._dropped = np.concatenate([profile.dropped for profile in profiles])
+        peaks = np.concatenate([profile.peaks for profile in profiles])
+        self._unaided = peaks + self._dropped[:, np.unique(owners)].sum(axis=1)
+        self.seconds = np.mean([profile.seconds for profile in profiles], axis=0)
+
+    def option(self, chosen: frozenset[int]) -> Option:
+        seconds = math.fsum(self.seconds[list(chosen)])
+        return Option(len(chosen), int(self._peaks(chosen).max()), seconds)
+
+    def adding(self, chosen: frozenset[int], unit: int) -> frozenset[int]:
+        if self._owners[unit] in chosen:
+            return chosen
+        return frozenset(other for other in chosen if self._owners[other] != unit) | {unit}
+
+    def by_yield(self) -> list[frozenset[int]]:
+        """From none on, always adding what takes most from the fullest span, for its time.
+
+        Among equals that is the earliest, whose activations are held the longest.
+        """
+        path: list[frozenset[int]] = [frozenset()]
+        while True:
+            chosen = list(path[-1])
+            dropped = self._dropped[self._peaks(path[-1]).argmax()]
+            savings, seconds = dropped.astype(float), self.seconds.copy()
+            # A block adds only what its chosen parts have not.
+            np.subtract.at(savings, self._owners[chosen], dropped[chosen])
+            np.subtract.at(seconds, self._owners[chosen], self.seconds[chosen])
+            savings[chosen] = 0
+            savings[np.isin(self._owners, chosen)] = 0
+            yields = savings / np.maximum(seconds, 1e-9)
+            if yields.max() <= 0:
+                return path
+            path.append(self.adding(path[-1], int(np.argmax(yields >= 0.98 * yields.max()))))
+
+    def _peaks(self, chosen: frozenset[int]) -> Any:
+        return self._unaided - self._dropped[:, list(chosen)].sum(axis=1)

@@ -22,11 +22,16 @@ class Checkpoint(_stages.Stage):
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if torch.compiler.is_compiling():  # The compiler recomputes values, and no side effects.
-            return checkpoint(lambda *given: forward(*given, **kwargs), *args, use_reentrant=False)
-        if not can_repeat(args, kwargs):
-            return forward(*args, **kwargs)
-        return run(module, forward, args, kwargs, self.stateful)
+        if not torch.compiler.is_compiling():
+            repeats = can_repeat(args, kwargs)
+            return (
+                run(module, forward, args, kwargs, self.stateful)
+                if repeats
+                else forward(*args, **kwargs)
+            )
+        if self.stateful:  # Where Dynamo gives up on a checkpoint, side effects happen twice.
+            return torch.compiler.disable(self.__call__)(module, forward, *args, **kwargs)  # type: ignore[no-untyped-call]
+        return checkpoint(lambda *given: forward(*given, **kwargs), *args, use_reentrant=False)
 
     def for_copy(self) -> "Checkpoint":
         return Checkpoint(self.stateful)

@@ -1,13 +1,13 @@
 """Measures steps in which every block is checkpointed, since a step without might not fit.
 
-Each block also runs once on the side, to show what it would keep. Memory is cut into spans at the
-blocks' edges. To keep a block is to add its activations to every span between its forward pass and
-its recomputation.
+Each kind of block also runs on the side, to show what it would keep. Memory is cut into spans at
+the blocks' edges. To keep a block is to add its activations to every span between its forward pass
+and its recomputation.
 """
 
 import contextlib
-import time
-from collections.abc import Iterator
+import gc
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,13 @@ from torch.utils._pytree import tree_map_only
 from accl.errors import InvalidArgumentError
 from accl.train import _models, _stages
 from accl.train._kv_cache import skip_kv_cache
-from accl.train._snapshot import preserved
-from accl.train.checkpointing import meters, stage
+from accl.train.checkpointing import meters, probe, stage
 from accl.train.checkpointing.advice import Advice, Profile, advise
+from accl.train.checkpointing.probe import Probe, Timing
 from accl.train.checkpointing.stage import Checkpoint
-from accl.train.compiler.regions import name_kind
+from accl.train.compiler.regions import name_kind, signature
 
-TIMED_PASSES = 2  # The first pays for whatever is set up lazily.
+TIMED_PASSES = 3  # The first pays for whatever is set up lazily.
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -46,19 +46,28 @@ class Survey:
 
     def __init__(self, model: nn.Module):
         self._model = model
-        self._blocks = _models.repeated_blocks(model)
-        self._earlier = [_stages.find(block, Checkpoint) for block in self._blocks.values()]
+        blocks = _models.repeated_blocks(model)
+        # What may be checkpointed: each block, and each part of one. A part is named within it.
+        self._units = [
+            (block, name, unit)
+            for block, whole in blocks.items()
+            for name, unit in {"": whole, **probe.parts_of(whole)}.items()
+        ]
+        self._places = {(block, name): place for place, (block, name, _) in enumerate(self._units)}
+        self._earlier = [_stages.find(unit, Checkpoint) for *_, unit in self._units]
         self._device = _models.device_of(model)
         self._meter: meters.Meter | None = None
         self._groups: list[Any] = []
-        self._seconds = np.zeros(len(self._blocks))
-        self._stateful = [False] * len(self._blocks)
-        self._dropped = np.zeros(len(self._blocks), np.int64)  # Bytes, at this point of the step.
+        self._timings: dict[Hashable, Timing] = {}  # By kind of block, and its input.
+        self._weights: dict[Hashable, dict[str, int]] = {}
+        self._seconds = np.zeros(len(self._units))
+        self._stateful: set[str] = set()
+        self._unfit: set[tuple[str, str]] = set()
+        self._dropped = np.zeros(len(self._units), np.int64)  # Bytes, at this point of the step.
         self._spans: list[tuple[int, Any]] = []  # Each one's peak, and what was dropped.
         self.resting = 0
         skip_kv_cache(model)
-        for index, block in enumerate(self._blocks.values()):
-            _stages.add(block, _Measured(self, index))
+        self._install([None if name else _Measured(self, block) for block, name, _ in self._units])
 
     @contextlib.contextmanager
     def measuring_memory(self) -> Iterator[None]:
@@ -72,6 +81,7 @@ class Survey:
     def begin_step(self) -> None:
         """Only the last step that is begun counts."""
         assert self._meter
+        gc.collect()  # Or garbage would count.
         self._meter.take_peak()
         self._spans, self._dropped[:], self.resting = [], 0, self._meter.live()
 
@@ -86,72 +96,95 @@ class Survey:
                 "the step did not run any of the model's blocks with gradients"
             )
         peaks, dropped = zip(*self._spans, strict=True)
-        kinds = np.array([name_kind(block) for block in self._blocks.values()])
-        # Like blocks differ only by noise, which should not pick among them.
-        seconds = np.array([np.median(self._seconds[kinds == kind]) for kind in kinds])
-        profiles = [Profile(np.array(peaks), np.array(dropped), seconds, self.resting, budget)]
+        profiles = [
+            Profile(np.array(peaks), np.array(dropped), self._seconds, self.resting, budget)
+        ]
         for group in self._groups or _mesh_groups(self._model):
             gathered: list[Any] = [None] * group.size()
             dist.all_gather_object(gathered, profiles, group)
             profiles = [profile for theirs in gathered for profile in theirs]
-        return advise(list(self._blocks), profiles)
+        names = [f"{block}.{name}".rstrip(".") for block, name, _ in self._units]
+        return advise(names, [self._places[block, ""] for block, *_ in self._units], profiles)
 
     def apply(self, advice: Advice) -> None:
-        for (name, block), stateful in zip(self._blocks.items(), self._stateful, strict=True):
-            _stages.remove(block, _Measured)
-            if name in advice.blocks:
-                _stages.add(block, Checkpoint(stateful))
+        self._install(
+            [
+                Checkpoint(block in self._stateful)
+                if f"{block}.{name}".rstrip(".") in advice.blocks
+                else None
+                for block, name, _ in self._units
+            ]
+        )
 
     def abandon(self) -> None:
-        for block, earlier in zip(self._blocks.values(), self._earlier, strict=True):
-            _stages.remove(block, _Measured)
-            if earlier:
-                _stages.add(block, earlier)
+        self._install(self._earlier)
 
-    def run(self, index: int, module: Any, forward: _stages.Forward, args: Any, kwargs: Any) -> Any:
+    def _install(self, stages: list[Any]) -> None:
+        for (*_, unit), each in zip(self._units, stages, strict=True):
+            _stages.remove(unit, _Measured)
+            _stages.remove(unit, Checkpoint)
+            if each:
+                _stages.add(unit, each)
+
+    def run(self, block: str, module: Any, forward: _stages.Forward, args: Any, kwargs: Any) -> Any:
         if ddp := _models.running_ddp():
             self._groups = [ddp.process_group]
-        self.end_span()
-        passes = [
-            self._run_aside(index, module, forward, (args, kwargs))
-            for _ in range(1 if self._meter else TIMED_PASSES)
-        ]
-        seconds, kept = min(passes)
-        if self._meter:
-            self._meter.take_peak()
-        else:
-            self._seconds[index] += seconds
+        kind = name_kind(module), signature(module, args, kwargs)
+        aside = Probe(module, forward, args, kwargs)
+        if not self._meter:
+            self._time(block, kind, aside)
+            if (block, "") in self._unfit:
+                return forward(*args, **kwargs)
+            # The job may yet change the block's inputs in place. This step shows whether it does.
+            before = probe.versions((args, kwargs))
 
-        def shift(change: int) -> None:
-            self.end_span()
-            self._dropped[index] += change
+            def check_inputs() -> None:
+                if probe.versions((args, kwargs)) != before:
+                    self._unfit |= {place for place in self._places if place[0] == block}
+
+            copies = tree_map_only(
+                torch.Tensor,
+                lambda each: each.clone() if each.requires_grad else each,
+                (args, kwargs),
+            )
+            return stage.run(
+                module, forward, copies[0], copies[1], block in self._stateful, check_inputs
+            )
+
+        if (block, "") in self._unfit:
+            return forward(*args, **kwargs)
+        self.end_span()
+        if kind not in self._weights:
+            unfit = [name for owner, name in self._unfit if owner == block]
+            self._weights[kind] = aside.weigh(self._meter, unfit)
+            self._meter.take_peak()
+        kept = np.zeros_like(self._dropped)
+        for name, size in self._weights[kind].items():
+            kept[self._places[block, name]] = size
 
         def on_recompute() -> None:
-            nonlocal kept
-            shift(-kept)
-            kept = 0  # With retain_graph there may be another.
+            self.end_span()
+            self._dropped -= kept
+            kept[:] = 0  # With retain_graph there may be another.
 
-        outputs = stage.run(module, forward, args, kwargs, self._stateful[index], on_recompute)
-        shift(kept)
+        outputs = stage.run(module, forward, args, kwargs, block in self._stateful, on_recompute)
+        self.end_span()
+        self._dropped += kept
         return outputs
 
-    def _run_aside(
-        self, index: int, module: nn.Module, forward: _stages.Forward, inputs: Any
-    ) -> tuple[float, int]:
-        """Its seconds, and the bytes that it keeps for the backward pass."""
-        with preserved(module) as snapshot, stage.no_autocast_cache():
-            before = self._meter.live() if self._meter else 0
-            _models.synchronize(self._device)
-            start = time.perf_counter()
-            outputs = forward(*inputs[0], **inputs[1])
-            _models.synchronize(self._device)
-            seconds = time.perf_counter() - start
-            self._stateful[index] |= snapshot.anything_changed()
-            if not self._meter:
-                return seconds, 0
-            with_graph = self._meter.live()
-            outputs = tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
-            return seconds, with_graph - max(self._meter.live(), before)
+    def _time(self, block: str, kind: Hashable, aside: Probe) -> None:
+        """Like blocks share one time, so that noise does not pick among them."""
+        if kind not in self._timings:
+            timings = [aside.time() for _ in range(TIMED_PASSES)]
+            self._timings[kind] = timing = timings[-1]
+            for name in timing.seconds:
+                timing.seconds[name] = min(each.seconds.get(name, np.inf) for each in timings)
+        timing = self._timings[kind]
+        for name, seconds in timing.seconds.items():
+            self._seconds[self._places[block, name]] += seconds
+        self._unfit |= {(block, name) for name in timing.unfit}
+        if timing.stateful:
+            self._stateful.add(block)
 
     def end_span(self) -> None:
         if self._meter:
@@ -161,13 +194,13 @@ class Survey:
 class _Measured(_stages.Stage):
     order = _stages.Order.CHECKPOINT
 
-    def __init__(self, survey: Survey, index: int):
-        self._survey, self._index = survey, index
+    def __init__(self, survey: Survey, block: str):
+        self._survey, self._block = survey, block
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or not stage.can_repeat(args, kwargs):
             return forward(*args, **kwargs)
-        return torch.compiler.disable(self._survey.run)(self._index, module, forward, args, kwargs)
+        return torch.compiler.disable(self._survey.run)(self._block, module, forward, args, kwargs)
 
 
 def _mesh_groups(model: nn.Module) -> list[Any]:

@@ -2,16 +2,20 @@
 
 How far rounding moves them depends on the model: in a deep network with ReLUs, by far more than the
 type's precision. So the yardstick is how far eager mode's own numbers move when the weights and
-inputs change by a rounding error.
+inputs change by a rounding error. Where a mode draws other dropout masks, it is how far they move
+with the seed.
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 
 import torch
 
 SAMPLE = 4096  # Elements of each tensor. All of them would take as much memory as the gradients.
 NOISES, ROUNDINGS = 4, 8  # How many of each a difference may be.
+FEW_ELEMENTS = 64  # With fewer, how far two draws lie apart is largely chance.
+SIZE_SHARE = 0.1  # By which other masks may change the size of an output, or of the whole gradient.
 
 Numbers = dict[str, torch.Tensor]
 
@@ -48,6 +52,44 @@ def first_difference(got: Numbers, eager: Numbers, nudged: Numbers, rounding: fl
         if not error <= allowed:
             return f"{name} differs from eager mode's by {error / max(size, 1e-30):.2g} of its size"
     return None
+
+
+def is_another_draw(got: Numbers, eager: Numbers, others: Sequence[Numbers]) -> bool:
+    """Whether `got` differs from eager mode as eager mode differs from itself, with other seeds.
+
+    A compiled model may pick another attention kernel, which has its own way to draw masks.
+    """
+    if any(name not in got or got[name].shape != each.shape for name, each in eager.items()):
+        return False
+    draws = [got, *others]
+    gaps, sizes = {}, {}
+    for name, theirs in eager.items():
+        stack = torch.stack([draw[name] for draw in draws]).double()
+        known = theirs.isfinite() & stack[1:].isfinite().all(dim=0)
+        gaps[name] = (stack - theirs).where(known, 0).square().mean(dim=1).sqrt().tolist()
+        sizes[name] = stack.where(known, 0)[:, -1].tolist()
+    gradients = [name for name in eager if name.startswith("the gradient")]
+    usual_gap, *usual_noise = _in_all([gaps[name] for name in gradients])
+    # A smaller difference is no matter of masks, so it is an error.
+    if not min(usual_noise) / 4 <= usual_gap <= 2 * max(usual_noise):
+        return False
+    for name, (gap, *noise) in gaps.items():
+        is_few = len(eager[name]) < FEW_ELEMENTS
+        slack = SIZE_SHARE * (
+            max(usual_noise) if name in gradients else is_few * max(sizes[name][1:])
+        )
+        if not gap <= (2 + 6 * is_few) * max(noise) + slack + 2.0**-7 * max(sizes[name][1:]):
+            return False
+    outputs = [sizes[name] for name in eager if name.startswith("output")]
+    return all(
+        abs(ours - statistics.fmean(theirs))
+        <= SIZE_SHARE * max(theirs) + 2 * (max(theirs) - min(theirs))
+        for ours, *theirs in [*outputs, _in_all([sizes[name] for name in gradients])]
+    )
+
+
+def _in_all(rows: Sequence[Sequence[float]]) -> list[float]:
+    return [_root_mean_square(column) for column in zip(*rows, strict=True)]
 
 
 def _root_mean_square(values: Sequence[float]) -> float:

@@ -14,6 +14,7 @@ from accl.train.compiler.regions import Block, Kind
 from accl.train.compiler.trial import Trial, Unfit
 
 Choice = dict[str, str]  # A mode for each kind of region.
+AUTOTUNING_COST = 3  # Its compilation takes about this many times as long as another mode's.
 
 
 class Search:
@@ -21,7 +22,7 @@ class Search:
         """With `known`, which an earlier run chose, it tries only that."""
         self._settings, self._dynamic, self._graphs, self._known = settings, dynamic, graphs, known
         self._deadline = time.monotonic() + settings.seconds
-        self._last_mode_seconds = 0.0
+        self._longest_mode = 0.0
         self.kinds: dict[str, Kind] = {}
         self.whole: Kind | None = None
         self.faults: list[str] = []  # Why modes were ruled out.
@@ -103,7 +104,8 @@ class Search:
             if kind.cannot_compile:
                 return
             has_compiled = bool(kind.candidates.keys() - {CHANNELS_LAST})
-            if has_compiled and start + self._last_mode_seconds > self._deadline:
+            expected = self._longest_mode * (AUTOTUNING_COST if "autotune" in mode else 1)
+            if has_compiled and start + expected > self._deadline:
                 return
             runner = Compiled(self._settings, mode, whole, fullgraph, self._dynamic)
         try:
@@ -113,7 +115,7 @@ class Search:
                     "it compiles anew at each call" if runner.compilations else "Dynamo is off"
                 )
             kind.candidates[mode] = runner
-            self._last_mode_seconds = time.monotonic() - start
+            self._longest_mode = max(self._longest_mode, time.monotonic() - start)
             return
         except Exception as error:
             # A model that views its images cannot take another layout, and that is no fault.

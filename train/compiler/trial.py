@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import statistics
 import time
@@ -21,6 +22,7 @@ from accl.train.compiler.modes import Runner
 
 WARM_UPS = 3  # CUDA graphs are recorded in the second pass.
 ROUNDS = 5
+OTHER_SEEDS = (101, 102, 103, 104)
 LEAST_ROUND_SECONDS = 0.02
 FLOAT32_ROUNDING = 2.0**-16  # What long sums in another order add up to.
 TF32_ROUNDING = 2.0**-10
@@ -47,6 +49,7 @@ class Trial:
         with self._isolated() as snapshot, guard:
             self._call(None)
             self.changes_attributes = snapshot.attributes_changed()
+            self._draws = snapshot.random.torch_has_drawn()
         self._loss_scale = FP16_LOSS_SCALE if torch.float16 in guard.dtypes else 1
         # Convolutions on a GPU round their float32 inputs to TF32.
         least = TF32_ROUNDING if self.device.type == "cuda" else FLOAT32_ROUNDING
@@ -60,8 +63,15 @@ class Trial:
             with self._isolated():
                 self._step(runner)
         got = self._numbers(runner)
-        if fault := comparison.first_difference(got, self._eager, self._nudged, self._rounding):
+        fault = comparison.first_difference(got, self._eager, self._nudged, self._rounding)
+        if fault and not (
+            self._draws and comparison.is_another_draw(got, self._eager, self._reseeded)
+        ):
             raise Unfit(fault)
+
+    @functools.cached_property
+    def _reseeded(self) -> list[Numbers]:
+        return [self._numbers(None, self._rounding, seed) for seed in OTHER_SEEDS]
 
     def time(self, runners: Mapping[str, Runner | None]) -> dict[str, float]:
         """Seconds for a step. The runners take turns, so that a busy spell slows all alike."""
@@ -81,8 +91,10 @@ class Trial:
             _models.synchronize(self.device)
             return (time.perf_counter() - start) / passes
 
-    def _numbers(self, runner: Runner | None, nudge: float = 0) -> Numbers:
-        with self._isolated(nudge):
+    def _numbers(self, runner: Runner | None, nudge: float = 0, seed: int = 0) -> Numbers:
+        with self._isolated(nudge) as snapshot:
+            if seed:
+                snapshot.random.seed_torch(seed)
             outputs, gradients = self._step(runner, nudge)
             named = {f"output {index}": output for index, output in enumerate(outputs)}
             named |= {f"the gradient of {name}": each for name, each in gradients.items()}
