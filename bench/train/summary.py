@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+from accl.bench.train.catalog import MODELS
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import Outcome, Run
 
 FORMAT, VERSION = "accl bench train", 1
 # Backends sum in different orders and GPU kernels need not repeat, and training amplifies both.
 SAME_LOSS = 0.01
+# Compiled BERT may draw other dropout masks, and those move its loss as another seed would.
+SAME_LOSS_WITH_OTHER_MASKS = 0.1
 
 Summary = dict[str, Any]
 Row = dict[str, Any]
@@ -47,7 +50,7 @@ def _result(options: Options, runs: list[Run], case: Case) -> Row:
         outcome = run.outcomes[case]
         # A run that changes the compute has no step without communication to be held against.
         rows[run.name] = _speed(options, outcome, None if run.parts else compute, ours)
-        rows[run.name] |= _soundness(outcome, reference.outcomes[case], run.is_lossy)
+        rows[run.name] |= _soundness(outcome, reference.outcomes[case], _allowed_gap(run, case))
     return {
         "model": case.model,
         "parallel": case.strategy,
@@ -81,7 +84,18 @@ def _speed(
     }
 
 
-def _soundness(outcome: Outcome, reference: Outcome, is_lossy: bool) -> Row:
+def _allowed_gap(run: Run, case: Case) -> float:
+    compiles = any(part.startswith("compile") for part in run.parts)
+    if run.is_lossy:
+        return math.inf
+    return (
+        SAME_LOSS_WITH_OTHER_MASKS
+        if compiles and MODELS[case.model].family == "bert"
+        else SAME_LOSS
+    )
+
+
+def _soundness(outcome: Outcome, reference: Outcome, allowed_gap: float) -> Row:
     # A run that tunes itself takes more steps before it is timed.
     pairs = list(zip(outcome.losses, reference.losses, strict=False))
     gaps = [abs(own - theirs) / max(abs(theirs), 1e-6) for own, theirs in pairs]
@@ -91,7 +105,7 @@ def _soundness(outcome: Outcome, reference: Outcome, is_lossy: bool) -> Row:
         fault = "the loss is not finite"
     elif not outcome.copies_agree:
         fault = "ranks ended with different weights"
-    elif gap and gap > SAME_LOSS and not is_lossy:
+    elif gap and gap > allowed_gap:
         fault = "the loss differs"
     return {
         "losses": [_finite(loss) for loss in outcome.losses],

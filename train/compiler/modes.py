@@ -20,8 +20,6 @@ WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 MODES = (CHANNELS_LAST, "default", *WITH_CUDA_GRAPHS, "max-autotune-no-cudagraphs")
 
 INDUCTOR_OPTIONS = {
-    # Dropout then draws eager mode's masks, so numbers can be compared, and a seed means the same.
-    "fallback_random": True,
     "max_autotune_report_choices_stats": False,
     "autotune_num_choices_displayed": 0,
 }
@@ -71,8 +69,19 @@ class ChannelsLast(Runner):
 
 
 class Compiled(Runner):
-    def __init__(self, settings: Settings, mode: str, whole: bool, fullgraph: bool, dynamic: bool):
+    def __init__(
+        self,
+        settings: Settings,
+        mode: str,
+        *,
+        whole: bool,
+        fullgraph: bool,
+        dynamic: bool,
+        eager_masks: bool,
+    ):
+        """With `eager_masks`, dropout draws as in eager mode, so that a seed means the same."""
         self._settings, self._mode, self._whole = settings, mode, whole
+        self._options = INDUCTOR_OPTIONS | {"fallback_random": eager_masks}
         self._graphs = 0
         # Dynamo keeps its cache, its limit and its guesses about shapes by code object and name.
         self._code = _enter.__code__.replace(co_name=f"accl_compiled_{next(_numbers)}")
@@ -104,7 +113,7 @@ class Compiled(Runner):
         with _safe_backward():
             if not self._settings.is_inductor:
                 return self._settings.backend(graph, inputs)
-            options = torch._inductor.list_mode_options(self._mode) | INDUCTOR_OPTIONS
+            options = torch._inductor.list_mode_options(self._mode) | self._options
             return self._settings.backend(graph, inputs, config_patches=options)
 
 

@@ -8,12 +8,12 @@ from accl._ownership import FOLDER_MODE
 from accl.errors import Error
 from accl.torch.build import cache_dir
 from accl.train.compiler.modes import EAGER, MODES
-from accl.train.compiler.search import Choice
+from accl.train.compiler.search import Known
 
 VERSION = 1
 
 
-def load(key: str) -> Choice | None:
+def load(key: str) -> Known | None:
     """None for a file that is missing, damaged or of another version: trials will replace it."""
     try:
         stored = _files.parse_json(_files.read_text(_path(key), most_bytes=1 << 20))
@@ -23,15 +23,15 @@ def load(key: str) -> Choice | None:
         return None
     choice = stored.get("modes")
     is_valid = isinstance(choice, dict) and all(each in (EAGER, *MODES) for each in choice.values())
-    return choice if is_valid else None
+    return Known(choice, bool(stored.get("eager_masks"))) if is_valid else None
 
 
-def save(key: str, choice: Choice) -> None:
+def save(key: str, known: Known) -> None:
     """A cache that cannot be written only costs the next run its trials."""
     with contextlib.suppress(OSError, Error):
         for folder in (cache_dir(), _path(key).parent):
             folder.mkdir(FOLDER_MODE, parents=True, exist_ok=True)
-        _files.write_json(_path(key), {"version": VERSION, "modes": choice})
+        _files.write_json(_path(key), {"version": VERSION, **known._asdict()})
 
 
 def _path(key: str) -> Path:

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,10 +17,18 @@ Choice = dict[str, str]  # A mode for each kind of region.
 AUTOTUNING_COST = 3  # Its compilation takes about this many times as long as another mode's.
 
 
+class Known(NamedTuple):
+    modes: Choice
+    eager_masks: bool
+
+
 class Search:
-    def __init__(self, settings: Settings, dynamic: bool, graphs: bool, known: Choice | None):
+    def __init__(self, settings: Settings, dynamic: bool, graphs: bool, known: Known | None):
         """With `known`, which an earlier run chose, it tries only that."""
-        self._settings, self._dynamic, self._graphs, self._known = settings, dynamic, graphs, known
+        self._settings, self._dynamic, self._graphs = settings, dynamic, graphs
+        self._known = known.modes if known else None
+        # Once a mode has drawn other masks anyway, the rest may use the compiler's quicker way.
+        self.eager_masks = known.eager_masks if known else True
         self._deadline = time.monotonic() + settings.seconds
         self._longest_mode = 0.0
         self.kinds: dict[str, Kind] = {}
@@ -107,13 +115,23 @@ class Search:
             expected = self._longest_mode * (AUTOTUNING_COST if "autotune" in mode else 1)
             if has_compiled and start + expected > self._deadline:
                 return
-            runner = Compiled(self._settings, mode, whole, fullgraph, self._dynamic)
+            runner = Compiled(
+                self._settings,
+                mode,
+                whole=whole,
+                fullgraph=fullgraph,
+                dynamic=self._dynamic,
+                eager_masks=self.eager_masks,
+            )
         try:
-            trial.check(runner)
+            same_masks = trial.check(runner)
             if isinstance(runner, Compiled) and runner.compilations != 1:
                 raise Unfit(
                     "it compiles anew at each call" if runner.compilations else "Dynamo is off"
                 )
+            if mode == CHANNELS_LAST and not same_masks:
+                raise Unfit("masks follow the layout")
+            self.eager_masks &= same_masks
             kind.candidates[mode] = runner
             self._longest_mode = max(self._longest_mode, time.monotonic() - start)
             return

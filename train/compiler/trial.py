@@ -57,8 +57,11 @@ class Trial:
         self._eager = self._numbers(None)
         self._nudged = self._numbers(None, nudge=self._rounding)
 
-    def check(self, runner: Runner) -> None:
-        """Compiles and warms up. Raises unless it then gives eager mode's numbers."""
+    def check(self, runner: Runner) -> bool:
+        """Compiles and warms up. Returns whether it has eager mode's dropout masks.
+
+        Raises unless it gives eager mode's numbers, or those of other masks.
+        """
         for _ in range(WARM_UPS - 1):
             with self._isolated():
                 self._step(runner)
@@ -68,6 +71,7 @@ class Trial:
             self._draws and comparison.is_another_draw(got, self._eager, self._reseeded)
         ):
             raise Unfit(fault)
+        return not fault
 
     @functools.cached_property
     def _reseeded(self) -> list[Numbers]:

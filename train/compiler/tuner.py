@@ -18,7 +18,7 @@ from accl.train import _models, _stages
 from accl.train.compiler import cuda_graphs, regions, remembered
 from accl.train.compiler.agreement import Agreement, Decision, Report
 from accl.train.compiler.modes import EAGER, WITH_CUDA_GRAPHS, Settings
-from accl.train.compiler.search import Search
+from accl.train.compiler.search import Known, Search
 
 # By then the optimizer has its memory, DDP has its buckets, and varying shapes have shown.
 WATCHED_STEPS = 2
@@ -115,7 +115,9 @@ class Tuner(_stages.Stage):
         self._agreement = agreement = Agreement(regions.digest(names))
         known = agreement.first("known", remembered.load(self._key))
         self._was_known = known is not None
-        self._search = search = Search(self._settings, self._dynamic, self._graphs, known)
+        self._search = search = Search(
+            self._settings, self._dynamic, self._graphs, known and Known(*known)
+        )
         try:
             return search.run(module, forward, args, kwargs)
         finally:
@@ -153,7 +155,7 @@ class Tuner(_stages.Stage):
         self._seconds, self._reason = decision.seconds, decision.fault
         # A fault may be mended by the next run, and should be reported again if it is not.
         if not decision.fault and not self._was_known:
-            remembered.save(self._key, decision.choice)
+            remembered.save(self._key, Known(decision.choice, search.eager_masks))
         if rank == decision.speaker:
             text = f"compile: {_models.kind_of(module)} {self._summarize(search, decision)}"
             log(text, "warning" if decision.fault else "info")
