@@ -24,6 +24,8 @@ class NoKvCache(_stages.Stage):
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
         if module.training and torch.is_grad_enabled() and len(args) <= self.position:
+            if kwargs.get("return_dict") is False:  # The cache has its place in the tuple.
+                return forward(*args, **kwargs)
             asked = [
                 name for name in ("use_cache", *CACHE_ARGUMENTS) if kwargs.get(name) is not None
             ]

@@ -100,6 +100,17 @@ def test_what_cannot_be_exact_is_left_with_a_message(model, change, message, cap
     assert capfd.readouterr().err.count(message) == 1
 
 
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_loss_of_the_jobs_own_is_watched_for_reading_the_padding(masked, capfd):
+    model, batch = train.unpad(language_model("bert", "")), padded()
+    seen, weights = tokens_seen(model), batch["attention_mask"] if masked else torch.ones(1, 1)
+    del batch["labels"]
+    for _ in range(2):
+        (model(**batch).last_hidden_state * weights[..., None]).sum().backward()
+    assert seen == [25, 25 if masked else 48]
+    assert ("reads the outputs at the padding" in capfd.readouterr().err) != masked
+
+
 @pytest.mark.gpu
 @sides
 @pytest.mark.parametrize("family", ["llama", "qwen2", "bert"])

@@ -22,9 +22,8 @@ class Packing:
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
         padded = packed.new_zeros(self.shape.numel(), *packed.shape[2:])
-        return padded.index_copy_(0, self.places.to(packed.device), packed[0]).unflatten(
-            0, self.shape
-        )
+        padded.index_copy_(0, self.places.to(packed.device), packed[0])
+        return padded.view(*self.shape, *packed.shape[2:])
 
 
 def leading_pads(real: torch.Tensor) -> torch.Tensor:

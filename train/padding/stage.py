@@ -1,6 +1,7 @@
 """Packs a transformers model's inputs, and pads its outputs again."""
 
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -14,6 +15,7 @@ from accl.train.padding.packing import NO_LABEL, Packing
 
 BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "labels")
 HARMLESS = ("attention_mask", "num_items_in_batch", "output_hidden_states", "return_dict")
+WATCHED_GRADIENTS = 16  # To look at one makes the CPU wait for the GPU.
 
 
 class _StaysPadded(Exception):
@@ -28,7 +30,8 @@ class Unpad(_stages.Stage):
         self._causal, self._has_head, self._only_with_labels = causal, has_head, only_with_labels
         # Whether the label at one place is for the output at the place before.
         self._predicts_next = causal and has_head and model.get_output_embeddings() is not None
-        self._has_packed = False
+        self._has_packed = self._job_reads_padding = False
+        self._watched = 0
         self._said: set[str] = set()
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,11 +44,12 @@ class Unpad(_stages.Stage):
             return forward(*args, **kwargs)
         layout, packed = prepared
         outputs = forward(**packed)
+        unpack = functools.partial(self._unpack, layout)
         for name in ("logits", "last_hidden_state"):
             if name in outputs:
-                outputs[name] = layout.unpack(outputs[name])
+                outputs[name] = unpack(outputs[name])
         if "hidden_states" in outputs:
-            outputs["hidden_states"] = tuple(map(layout.unpack, outputs["hidden_states"]))
+            outputs["hidden_states"] = tuple(map(unpack, outputs["hidden_states"]))
         if "pooler_output" in outputs:
             outputs["pooler_output"] = module.pooler(outputs["last_hidden_state"])
         wants_dict = given.get("return_dict")
@@ -55,10 +59,32 @@ class Unpad(_stages.Stage):
     def for_copy(self) -> "Unpad":
         return copy.deepcopy(self)
 
+    def _unpack(self, layout: Packing, packed: torch.Tensor) -> torch.Tensor:
+        """It also notices if the job's own loss depends on the zeros that it fills in."""
+        padded = layout.unpack(packed)
+
+        def watch(gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                self._watched += 1
+                used = gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=1)
+                self._job_reads_padding |= bool(
+                    used.index_fill(0, layout.places.to(used.device), False).any()
+                )
+
+        if (
+            not torch.compiler.is_compiling()
+            and padded.requires_grad
+            and self._watched < WATCHED_GRADIENTS
+        ):
+            padded.register_hook(watch)  # type: ignore[no-untyped-call]
+        return padded
+
     def _prepare(self, module: Any, given: dict[str, Any]) -> tuple[Packing, dict[str, Any]] | None:
         given = {name: value for name, value in given.items() if value is not None}
         mask, has_labels = given.get("attention_mask"), "labels" in given
-        generates = given.get("use_cache") or any(name in given for name in CACHE_ARGUMENTS)
+        generates = bool(given.get("use_cache")) or any(name in given for name in CACHE_ARGUMENTS)
+        if self._causal and given.get("return_dict") is False:  # A cache has its place in a tuple.
+            generates |= given.get("use_cache", module.config.use_cache)
         if generates or (self._causal and not (module.training or has_labels)):
             return None
         if not isinstance(mask, torch.Tensor) or mask.dim() != 2:
@@ -82,7 +108,9 @@ class Unpad(_stages.Stage):
             given["labels"] = labels.to(given["labels"].device)
         if "position_ids" not in given:
             given["position_ids"] = _positions(module, given, mask)
-        packed = {name: layout.pack(given[name]) for name in BY_TOKEN if name in given}
+        packed: dict[str, Any] = {
+            name: layout.pack(given[name]) for name in BY_TOKEN if name in given
+        }
         packed |= {name: given[name] for name in HARMLESS if name in given}
         # Transformers passes a mask of four axes on as it is, where it would build a square one.
         packed["attention_mask"] = mask.new_ones(1, 1, 1, 1, dtype=torch.bool)
@@ -96,6 +124,8 @@ class Unpad(_stages.Stage):
                     raise _StaysPadded(f"{name} and attention_mask differ in shape")
             elif name not in HARMLESS and not (isinstance(value, int) and not value):
                 raise _StaysPadded(f"it is given {name}")
+        if self._job_reads_padding:
+            raise _StaysPadded("the job's loss reads the outputs at the padding")
         if self._only_with_labels and "labels" not in given:
             raise _StaysPadded("it has no labels, and the job's own loss may count the padding")
         if module.config.output_attentions:
