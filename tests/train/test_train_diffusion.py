@@ -1,5 +1,9 @@
 """train.diffusion, and the reuse of frozen encoders' outputs."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -97,3 +101,35 @@ def test_dreambooth_keeps_its_losses_and_encodes_each_image_once(device):
     assert (few, many) == (4 + 2, 24)
     assert {type(each).__name__ for each in unet.attn_processors.values()} == {"AttnProcessor2_0"}
     assert [*map(list, train.compile_status(unet).seconds.values())] == [["eager", "channels-last"]]
+
+
+@pytest.mark.slow
+def test_the_example_saves_what_the_plain_script_would(tmp_path, monkeypatch):
+    from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from PIL import Image
+    from transformers import CLIPTokenizer
+
+    from accl.bench.train.catalog import MODELS
+    from accl.bench.train.dreambooth import DreamBooth
+
+    booth = DreamBooth(MODELS["dreambooth-tiny"].config, torch.float32)
+    words = {"<|startoftext|>": 0, "a</w>": 1, "<|endoftext|>": 2}
+    tokenizer = CLIPTokenizer(vocab=words, merges=[], model_max_length=8)
+    scheduler = DDIMScheduler(steps_offset=1, clip_sample=False)
+    StableDiffusionPipeline(
+        booth.vae, booth.text_encoder, tokenizer, booth.unet, scheduler, None, None, None, False
+    ).save_pretrained(tmp_path / "model")
+    for color in ("red", "blue", "gray"):
+        Image.new("RGB", (24, 20), color).save(tmp_path / f"{color}.png")
+
+    def tuned(flag):
+        flags = f"--side 16 --batch 2 --steps 4 --lr 1e-4 --prompt a {flag}".split()
+        folders = ["--model", tmp_path / "model", "--images", tmp_path, "--output", tmp_path / flag]
+        monkeypatch.setattr(sys, "argv", ["dreambooth.py", *flags, *map(str, folders)])
+        runpy.run_path(
+            str(Path(__file__).parents[2] / "examples/dreambooth.py"), run_name="__main__"
+        )
+        return UNet2DConditionModel.from_pretrained(tmp_path / flag / "unet").conv_out.weight
+
+    ours, plain, start = tuned("--no-compile"), tuned("--plain"), booth.unet.conv_out.weight
+    assert (ours - plain).norm() < 0.05 * (plain - start).norm()
