@@ -91,7 +91,7 @@ def _install(module: nn.Module) -> _Stages:
     # A bound method with the class's signature, which Trainer and Accelerate both look into.
     @functools.wraps(type(module).forward, updated=())
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, self._accl_stages.all, *args, **kwargs)  # type: ignore[union-attr,arg-type]
+        return _run(self, self._accl_stages.all, *args, **kwargs)  # type: ignore[arg-type]
 
     forward.__name__ = "forward"
     stages.outer = forward

@@ -29,7 +29,7 @@ def fuse(optimizer: Any) -> str | None:
     """Returns why no group could be fused, or None."""
     while "optimizer" in vars(optimizer):  # Accelerate's wrapper.
         optimizer = optimizer.optimizer
-    if not isinstance(optimizer, tuple(DEVICES)):
+    if not any(isinstance(optimizer, kind) for kind in DEVICES):
         return "torch has no fused kernel for it"
     if ATTRIBUTE not in vars(optimizer):
         if all(group.get("fused") for group in optimizer.param_groups):
@@ -117,6 +117,5 @@ def _layout(tensor: torch.Tensor) -> tuple[int, ...]:
 def _is_dense(weight: torch.Tensor) -> bool:
     """Whether it fills a stretch of memory, in any order."""
     held = _models.local(weight).detach()
-    return held.permute(
-        sorted(range(held.dim()), key=lambda axis: -held.stride(axis))
-    ).is_contiguous()
+    strides = held.stride()
+    return held.permute(sorted(range(held.dim()), key=lambda axis: -strides[axis])).is_contiguous()

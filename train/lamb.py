@@ -138,7 +138,7 @@ def _with_gradients(group: dict[str, Any]) -> list[torch.Tensor]:
 
 def _norms(parts: Sequence[torch.Tensor], weights: Sequence[Any]) -> list[float]:
     """Of the whole tensors that `parts` belong to, each of which is sharded as its weight is."""
-    alike = collections.defaultdict(list)
+    alike: dict[Any, list[int]] = collections.defaultdict(list)
     for index, weight in enumerate(weights):
         layout = (weight.device_mesh, weight.placements) if is_sharded(weight) else (None, ())
         alike[weight.device, weight.dtype, layout].append(index)

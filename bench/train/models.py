@@ -48,6 +48,7 @@ class Trainee:
         device: torch.device,
         strategy: str | None = None,
         mesh: DeviceMesh | None = None,
+        *,
         parts: Collection[str] = (),
     ):
         family, dtype = MODELS[name].family, DTYPES[options.precision]
@@ -156,7 +157,7 @@ def _padded_batches(options: Options, name: str, rank: int, balanced: bool) -> I
     tokens = torch.randint(MODELS[name].config["vocab_size"], (samples, longest), generator=random)
     mine = list(range(rank, samples, options.ranks))
     if balanced:
-        place = {"num_replicas": options.ranks, "rank": rank}
+        place: dict[str, Any] = {"num_replicas": options.ranks, "rank": rank}
         mine = list(train.BalancedSampler(lengths.tolist(), options.batch, shuffle=False, **place))
     for rows in torch.tensor(mine).split(options.batch):  # type: ignore[no-untyped-call]
         real = torch.arange(int(lengths[rows].max())) < lengths[rows, None]

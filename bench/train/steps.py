@@ -48,7 +48,7 @@ class Steps:
         marks = [self._mark()]
         loss = self._loss(batch)
         marks.append(self._mark())
-        self.scaler.scale(loss).backward()
+        self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
         marks.append(self._mark())
         self.scaler.step(self.trainee.optimizer)
         self.scaler.update()

@@ -60,6 +60,7 @@ def several_models(me):
     return [train.compile_status(model) is not None for model in (first, second, theirs)]
 
 
+@pytest.mark.slow
 def test_each_model_and_optimizer_is_found_and_rank_0_says_what_it_did(monkeypatch):
     monkeypatch.undo()  # So that the ranks are forked.
     with Ranks(2) as ranks:

@@ -115,6 +115,7 @@ def test_a_model_that_breaks_its_graph_gets_its_blocks_compiled_once():
     assert backend.graphs == 2  # The first block's input needs no gradient.
 
 
+@pytest.mark.slow
 def test_blocks_compile_inside_the_jobs_own_checkpoints():
     class Checkpointed(Net):
         def forward(self, x):
@@ -128,6 +129,7 @@ def test_blocks_compile_inside_the_jobs_own_checkpoints():
     assert modes(model) == ["default"]
 
 
+@pytest.mark.slow
 def test_a_rare_shape_runs_eagerly_and_frequent_ones_get_dynamic_shapes():
     def rows(step):
         return 5 if step == 5 else 8 if step < 8 else step
@@ -141,6 +143,7 @@ def test_a_rare_shape_runs_eagerly_and_frequent_ones_get_dynamic_shapes():
     assert modes(model) == ["default"]
 
 
+@pytest.mark.slow
 def test_endless_recompiling_ends_in_eager_mode(capfd):
     class Tagged(nn.Linear):
         def forward(self, x, tag):

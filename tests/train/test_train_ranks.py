@@ -18,6 +18,7 @@ from accl import train
 from ranks import Ranks
 from tiny_models import Counting, Net, batch, broken, fit
 
+pytestmark = pytest.mark.slow
 strategies = pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 
 
@@ -232,7 +233,6 @@ def unpadded(rank, device, strategy):
     assert status.done and status.reason is None and all(status.seconds.values())
 
 
-@pytest.mark.slow
 @strategies
 def test_unpad_and_compile_on_llama(run, strategy):
     run(unpadded, strategy)

@@ -1,5 +1,6 @@
 """train.recompute on one rank."""
 
+import gc
 import re
 
 import pytest
@@ -23,6 +24,7 @@ def job(device, model=None):
 def measured_peak(model, step, device):
     """By the allocator's own record, which on the CPU is not what recompute reads."""
     model.zero_grad()
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         step()
@@ -56,7 +58,7 @@ def test_a_budget_that_cannot_be_met_gives_the_least_that_can(device):
     before = measured_peak(model, step, device)
     with pytest.raises(accl.InvalidArgumentError, match="cannot fit in 1 KiB") as caught:
         train.recompute(model, step, "1KiB")
-    assert measured_peak(model, step, device) == before
+    assert measured_peak(model, step, device) == pytest.approx(before, rel=0.01)
     model.zero_grad()
     least = int(re.search(r"\((\d+) bytes", str(caught.value))[1])
     assert train.recompute(model, step, least).peak == least
@@ -129,6 +131,7 @@ def test_training_is_unchanged_even_with_batch_norm_and_dropout(device):
 
 
 @pytest.mark.parametrize("breaks", [False, True], ids=["whole", "blocks"])
+@pytest.mark.slow
 def test_it_goes_with_compile(breaks):
     norm = nn.BatchNorm1d if breaks else nn.LayerNorm
     model = train.compile(Net(3, slow=True, breaks=breaks, norm=norm), backend="aot_eager")

@@ -11,7 +11,7 @@ WIDTH = 16
 def slow_in_eager_mode():
     """So that a backend which compiles nothing still wins, however busy the machine is."""
     if not torch.compiler.is_compiling():
-        time.sleep(0.02)
+        time.sleep(0.01)
 
 
 class Block(nn.Module):

@@ -29,7 +29,7 @@ def parts_of(block: nn.Module) -> dict[str, nn.Module]:
         for name, child in block.named_children()
         if next(child.parameters(), None) is not None
     }
-    parts = {}
+    parts: dict[str, nn.Module] = {}
     for name, child in children.items():
         if len(children) == 1 or isinstance(child, nn.ModuleList | nn.ModuleDict):
             parts |= {f"{name}.{inner}": part for inner, part in parts_of(child).items()}

@@ -51,6 +51,7 @@ def run(
     on_recompute: Callable[[], None] = lambda: None,
 ) -> Any:
     before = Snapshot(module) if stateful else None
+    calls = 0
 
     @contextlib.contextmanager
     def again() -> Iterator[None]:
@@ -67,7 +68,6 @@ def run(
         with again() if calls > 1 else contextlib.nullcontext(), no_autocast_cache():
             return forward(*args, **kwargs)
 
-    calls = 0
     return checkpoint(call, *_models.tensors_in((args, kwargs)), use_reentrant=False)
 
 

@@ -200,7 +200,8 @@ class _Measured(_stages.Stage):
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or not stage.can_repeat(args, kwargs):
             return forward(*args, **kwargs)
-        return torch.compiler.disable(self._survey.run)(self._block, module, forward, args, kwargs)
+        run = torch.compiler.disable(self._survey.run)  # type: ignore[no-untyped-call]
+        return run(self._block, module, forward, args, kwargs)
 
 
 def _mesh_groups(model: nn.Module) -> list[Any]:

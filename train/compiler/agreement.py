@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from accl.train import _models
 from accl.train.compiler.modes import EAGER
@@ -52,7 +53,7 @@ class Agreement:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._prefix = f"accl.train/{attempt}/{members[0]}/{subject}/{_uses[subject]}"
         self._store: Any = (
-            dist.distributed_c10d._get_default_store() if self._size > 1 else dist.HashStore()
+            dist.distributed_c10d._get_default_store() if self._size > 1 else HashStore()
         )
 
     def first(self, name: str, proposal: Any) -> Any:

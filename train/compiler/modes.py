@@ -106,7 +106,7 @@ class Compiled(Runner):
             self.compilations += self._graphs != before
 
     def close(self) -> None:
-        torch._dynamo.reset_code(self._code)
+        torch._dynamo.reset_code(self._code)  # type: ignore[attr-defined]
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         self._graphs += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from accl import _files
 from accl._ownership import FOLDER_MODE
@@ -21,7 +22,7 @@ def load(key: str) -> Known | None:
         return None
     if not isinstance(stored, dict) or stored.get("version") != VERSION:
         return None
-    choice = stored.get("modes")
+    choice: Any = stored.get("modes")
     is_valid = isinstance(choice, dict) and all(each in (EAGER, *MODES) for each in choice.values())
     return Known(choice, bool(stored.get("eager_masks"))) if is_valid else None
 

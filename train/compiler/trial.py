@@ -100,7 +100,9 @@ class Trial:
             if seed:
                 snapshot.random.seed_torch(seed)
             outputs, gradients = self._step(runner, nudge)
-            named = {f"output {index}": output for index, output in enumerate(outputs)}
+            named: dict[str, Any] = {
+                f"output {index}": output for index, output in enumerate(outputs)
+            }
             named |= {f"the gradient of {name}": each for name, each in gradients.items()}
             named |= {f"buffer {name}": each for name, each in self._module.named_buffers()}
             return {

@@ -76,7 +76,7 @@ class Gradients:
                 weight.grad = new = torch.empty_like(old, dtype=dtype)
                 pairs.append((new, old))
         if pairs:
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([new for new, _ in pairs], [old for _, old in pairs])
 
 
 def _grouped(tensors: Iterable[torch.Tensor]) -> Iterable[list[torch.Tensor]]:

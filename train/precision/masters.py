@@ -26,13 +26,14 @@ from accl.train.precision.scaler import Scaler
 ATTRIBUTE = "_accl_masters"
 SCALES_KEY = "accl_loss_scales"  # In the first parameter group, which any optimizer will load.
 
-_owners: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # Of each weight's master.
+_owners: Any = WeakIdKeyDictionary()  # Of each weight's master.
 
 
 def masters_of(optimizer: Any) -> "Masters | None":
     while ATTRIBUTE not in vars(optimizer) and "optimizer" in vars(optimizer):
         optimizer = optimizer.optimizer  # Accelerate's and Lightning's wrappers.
-    return vars(optimizer).get(ATTRIBUTE)
+    masters: Masters | None = vars(optimizer).get(ATTRIBUTE)
+    return masters
 
 
 class Masters:
@@ -55,7 +56,7 @@ class Masters:
         self._versions = {weight: weight._version for weight in self._masters}
         self._adopt_new_weights()
         vars(optimizer)[ATTRIBUTE] = self
-        optimizer.__class__ = _with_masters(type(optimizer))
+        optimizer.__class__ = _with_masters(optimizer.__class__)
         if "step" in vars(optimizer):  # A scheduler has wrapped the old class's method.
             optimizer.step = functools.wraps(optimizer.step)(
                 functools.partial(self.step, optimizer.step)
@@ -289,7 +290,7 @@ def _with_masters(base: Any) -> type:
 
         @param_groups.setter
         def param_groups(self, groups: Any) -> None:
-            vars(self)["param_groups"] = groups
+            self.__dict__["param_groups"] = groups
 
         @functools.wraps(base.step)
         def step(self, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from accl.bench.train.options import COMPILED_PEERS, PARTS, PARTS_APART, Options
 from accl.cli.arguments import new_file, rank_count, refuse, seconds, some_of, whole
 from accl.cli.bench import flags as kinds
 from accl.launcher import Launch
+from accl_torch_autoload import accelerations
 
 STRATEGIES = ("ddp", "fsdp2", "hsdp")
 BACKENDS = ("accl", "gloo", "nccl")
@@ -108,6 +109,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         others and setting("ACCL_ENABLE") == "1",
         "under `accl run` or ACCL_ENABLE=1 the peers would be ACCL too: run this without it",
     )
+    refuse(accelerations(), "ACCL_ACCELERATE would change every run: give --accelerate instead")
     kinds.check_hosts(flags.netns, flags.wire_rate, ranks, launch)
     parts = [part for part in flags.accelerate if part != "all"]
     parts += PARTS * ("all" in flags.accelerate)
