@@ -126,6 +126,18 @@ def test_the_flash_kernel_is_as_close_to_float32_as_the_padded_model_is(family, 
     assert (ours - exact).norm() < min(2 * (theirs - exact).norm(), 0.1 * exact.norm())
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_model_with_its_own_gradient_checkpointing_compiles_whole():
+    model = language_model(num_hidden_layers=1)
+    model.gradient_checkpointing_enable()
+    train.compile(model, backend="aot_eager")
+    for _ in range(4):
+        gradients(model, padded())
+    status = train.compile_status(model)
+    assert not status.blocks and [*map(list, status.seconds.values())] == [["eager", "default"]]
+
+
 def test_blocks_are_found():
     config = transformers.ResNetConfig(depths=[2, 1], hidden_sizes=[8, 16], embedding_size=8)
     assert list(repeated_blocks(transformers.ResNetModel(config))) == [

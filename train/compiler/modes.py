@@ -80,7 +80,12 @@ class Compiled(Runner):
         eager_masks: bool,
     ):
         """With `eager_masks`, dropout draws as in eager mode, so that a seed means the same."""
-        self._settings, self._mode, self._whole = settings, mode, whole
+        self._settings, self._mode = settings, mode
+        # Or a block that notes anything on the side could not be compiled inside a checkpoint.
+        tracing = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+        if not whole:  # Dynamo cuts graphs so that DDP can send early. Blocks are small already.
+            tracing["optimize_ddp"] = False
+        self._tracing = torch._dynamo.config.patch(tracing)
         self._options = INDUCTOR_OPTIONS | {"fallback_random": eager_masks}
         self._graphs = 0
         # Dynamo keeps its cache, its limit and its guesses about shapes by code object and name.
@@ -95,12 +100,9 @@ class Compiled(Runner):
     def __call__(self, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
         before = self._graphs
         try:
-            if self._mode in WITH_CUDA_GRAPHS:
-                return cuda_graphs.run(lambda: self._run(forward, args, kwargs))
-            if self._whole:
-                return self._run(forward, args, kwargs)
-            # Dynamo cuts graphs so that DDP can send early. Blocks are small enough already.
-            with torch._dynamo.config.patch(optimize_ddp=False):
+            with self._tracing:
+                if self._mode in WITH_CUDA_GRAPHS:
+                    return cuda_graphs.run(lambda: self._run(forward, args, kwargs))
                 return self._run(forward, args, kwargs)
         finally:
             self.compilations += self._graphs != before

@@ -127,7 +127,9 @@ class Search:
             same_masks = trial.check(runner)
             if isinstance(runner, Compiled) and runner.compilations != 1:
                 raise Unfit(
-                    "it compiles anew at each call" if runner.compilations else "Dynamo is off"
+                    "it compiles anew at each call"
+                    if runner.compilations
+                    else "none of it was compiled"
                 )
             if mode == CHANNELS_LAST and not same_masks:
                 raise Unfit("masks follow the layout")
