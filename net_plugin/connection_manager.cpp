@@ -125,7 +125,9 @@ void ConnectionManager::tick(Clock::time_point now) {
       std::min<Clock::duration>(now - std::exchange(last_tick_, now), kLongestTick);
   // NCCL asks for a caller only once that has the handle. Until it calls, it has no link to lose.
   for (const auto& [number, listener] : listeners_) {
-    if (!listener->is_awaited || (listener->waited += elapsed) <= timeout_) continue;
+    if (!listener->is_awaited) continue;
+    listener->waited += elapsed;
+    if (listener->waited <= timeout_) continue;
     listener->error.emplace(ErrorCode::kPeerLost,
                             concat("a peer has not connected in ", to_seconds(timeout_),
                                    " s (ACCL_TIMEOUT); it has died, or is frozen or cut off"));
