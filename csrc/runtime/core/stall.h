@@ -31,6 +31,9 @@ inline Clock::duration first_warning(Clock::duration timeout) {
 // are zero.
 using Origins = std::array<std::uint64_t, 16>;
 
+// In a circle of waits, a cause that has passed would otherwise go round for ever.
+inline constexpr std::uint32_t kMostHops = 8;
+
 // Why a call stands still.
 struct Finding {
   enum class Kind : std::uint8_t {
@@ -48,6 +51,8 @@ struct Finding {
   std::string cause;
   std::uint32_t hops = 0;  // The calls between this one and the cause.
   Origins origins{};       // Unless `ranks` are known to be those.
+  // Who waits in which call along that chain, from the rank that is behind.
+  std::vector<std::string> waits;
 };
 
 // Renumbers the ranks that a finding of one group blames, for another.

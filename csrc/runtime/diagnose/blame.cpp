@@ -18,8 +18,6 @@ constexpr auto kTroubleMemory = std::chrono::minutes(10);
 constexpr int kMostRanksToCall = 32;
 constexpr auto kLeavingTime = std::chrono::seconds(10);
 constexpr auto kHindersAfter = std::chrono::milliseconds(200);
-// In a circle of waits, a cause that has passed would otherwise go round for ever.
-constexpr std::uint32_t kMostHops = 8;
 
 }  // namespace
 
@@ -162,6 +160,13 @@ Finding Blame::own_hindrance() const {
     return trouble;
   }
   Finding hindrance{.text = "is waiting in " + its_group->place(oldest->describe())};
+  hindrance.waits = {describe_wait(*its_group, *oldest)};
+  if (oldest->stall) {
+    for (const std::string& wait : oldest->stall->finding.waits) {
+      if (wait == hindrance.waits.front() || hindrance.waits.size() == kMostHops) break;
+      hindrance.waits.push_back(wait);
+    }
+  }
   if (oldest->stall && oldest->stall->finding.hops < kMostHops) {
     const Finding& finding = oldest->stall->finding;
     hindrance.hops = finding.hops + 1;

@@ -150,16 +150,21 @@ void write_finding(WireWriter& writer, const Finding& finding) {
       .put_ranks(finding.ranks)
       .put(static_cast<std::uint32_t>(finding.kind));
   writer.put_text(clipped(finding.cause)).put(finding.hops).put(finding.origins);
+  writer.put(static_cast<std::uint32_t>(finding.waits.size()));
+  for (const std::string& wait : finding.waits) writer.put_text(wait);
 }
 
 Finding read_finding(WireReader& reader, int size) {
   constexpr std::size_t kKinds = static_cast<std::size_t>(Finding::Kind::kSilent) + 1;
-  return {reader.get_text(),
-          reader.get_ranks(size),
-          static_cast<Finding::Kind>(reader.get_below(kKinds)),
-          reader.get_text(),
-          reader.get<std::uint32_t>(),
-          reader.get<Origins>()};
+  Finding finding{reader.get_text(),
+                  reader.get_ranks(size),
+                  static_cast<Finding::Kind>(reader.get_below(kKinds)),
+                  reader.get_text(),
+                  reader.get<std::uint32_t>(),
+                  reader.get<Origins>()};
+  finding.waits.resize(reader.get_below(kMostHops + 1));
+  for (std::string& wait : finding.waits) wait = reader.get_text();
+  return finding;
 }
 
 RankStatus RankStatus::read(WireReader& reader, int size) {

@@ -84,6 +84,8 @@ Finding read_finding(WireReader& reader, int size);
 
 // In order, and each once.
 std::vector<int> awaited_by(const Operation& operation);
+// An entry of Finding::waits, for a call of this rank's.
+std::string describe_wait(const Membership& members, const Operation& operation);
 // As "rank 3 (host b, pid 911)", or "ranks 0-2".
 std::string name_ranks(const Membership& members, const std::vector<int>& ranks);
 

@@ -46,9 +46,13 @@ class Suspects {
   Finding finding(std::string otherwise) const {
     if (silent_.empty() && at_fault_.empty()) {
       if (chain_ == nullptr) return {.text = otherwise, .cause = std::move(otherwise)};
-      return {list_actions(members_, held_up_), {behind_.begin(), behind_.end()},
-              Finding::Kind::kBehind,           chain_->cause,
-              std::max(chain_->hops, 1U),       chain_->origins};
+      return {list_actions(members_, held_up_),
+              {behind_.begin(), behind_.end()},
+              Finding::Kind::kBehind,
+              chain_->cause,
+              std::max(chain_->hops, 1U),
+              chain_->origins,
+              chain_->waits};
     }
     const std::string text =
         concat(describe_silent(), silent_.empty() || at_fault_.empty() ? "" : ", ",
@@ -124,6 +128,11 @@ std::vector<int> awaited_by(const Operation& operation) {
   std::ranges::sort(awaited);
   awaited.erase(std::ranges::unique(awaited).begin(), awaited.end());
   return awaited;
+}
+
+std::string describe_wait(const Membership& members, const Operation& operation) {
+  return std::string(clipped(
+      concat(members.describe(members.rank()), " waits in ", members.place(operation.describe()))));
 }
 
 std::optional<MissedCall> find_call_not_made(const Membership& members, const Statuses& statuses) {

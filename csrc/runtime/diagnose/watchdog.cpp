@@ -148,6 +148,11 @@ std::string Watchdog::explain(const Operation& operation) const {
     text += concat(" to ", name_ranks(members_, awaited));
   }
   if (finding.hops != 0 && !finding.cause.empty()) text += "; the cause is " + finding.cause;
+  const auto own = std::ranges::find(finding.waits, describe_wait(members_, operation));
+  if (own != finding.waits.end()) {
+    text += "; this is a deadlock: " + *own;
+    for (const std::string& wait : std::span(finding.waits.begin(), own)) text += ", while " + wait;
+  }
   const auto obstacle_to = [&](int rank) {
     return control_.messenger().obstacle(members_.info(rank).worker);
   };
