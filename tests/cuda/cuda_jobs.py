@@ -79,8 +79,8 @@ class Machine:
             env["NCCL_HOSTID"] = self.hosts[process]
         if not self.real:
             env["SIM_CUDA_LINKS"] = self.links()
-            # Three thread blocks for a call: ACCL spares four, and shares out the rest.
-            env["SIM_CUDA_SMS"] = str(4 + 3 * len(gpus))
+            # Three thread blocks for a call: ACCL spares four, and a first group gets a third.
+            env["SIM_CUDA_SMS"] = str(4 + 9 * max(map(gpus.count, gpus)))
             visible = gpus if self.one_visible_gpu else range(self.gpus)
             env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, visible))
         return env | dict(self.env)

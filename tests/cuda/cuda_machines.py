@@ -40,6 +40,9 @@ SIMULATED = {
     "pcie_pair": Machine(threads(0, 1), "direct"),
     "one_queue": Machine(processes(0, 1, 2, 3), "inside islands", PAIRS, env=ONE_QUEUE),
     "three_without_peers": Machine(threads(0, 1, 2), "cpu_reduce", pcie=nowhere),
+    "one_queue_without_peers": Machine(
+        processes(0, 1, 2), "cpu_reduce", pcie=nowhere, env=ONE_QUEUE
+    ),
     "two_hosts": Machine(
         processes(0, 1, 2), "hybrid", {(0, 1): 4}, hosts="aab", env={"ACCL_ALGO": "ntrees"}
     ),

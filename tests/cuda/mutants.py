@@ -39,6 +39,11 @@ MUTANTS = {
         "slots_in_turn",
         "shared_by_processes",
     ),
+    "stage_kernel_drops_a_wait": Mutant(
+        {"comes_in() ? flags_.may_copy_in": "comes_in() && !MUTANT ? flags_.may_copy_in"},
+        "slots_in_turn",
+        "one_queue_without_peers",
+    ),
     "kernel_goes_on_after_an_abort": Mutant(
         {"greeted_ = true;": "greeted_ = true; sound = sound || MUTANT;"},
         "failure_beyond_a_neighbour",

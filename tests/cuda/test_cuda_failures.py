@@ -6,8 +6,8 @@ import pytest
 from cuda_jobs import Machine, processes, run_well
 from cuda_machines import on
 
-# A kernel that waits for peers, one that waits for its CPU, and a stream that does.
-PROCESSES = "bridged_pairs one_visible_gpu shared_by_processes"
+# A kernel that waits for peers, two that wait for their CPU, and a stream that does.
+PROCESSES = "bridged_pairs one_visible_gpu one_queue_without_peers shared_by_processes"
 ANY = f"{PROCESSES} undiscovered_mesh three_without_peers shared_by_threads"
 
 

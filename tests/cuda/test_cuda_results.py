@@ -20,7 +20,8 @@ def test_collectives(machine):
 
 
 @pytest.mark.parametrize(
-    "machine", on_all("", slow=f"{EACH_PATH} dgx_1v two_sockets one_visible_gpu")
+    "machine",
+    on_all("", slow=f"{EACH_PATH} dgx_1v two_sockets one_visible_gpu shared_by_staging_threads"),
 )
 def test_large_all_reduce(machine):
     log = run_well("large_all_reduce", machine)
@@ -34,7 +35,9 @@ def test_every_algorithm(machine):
     run_well("every_algorithm", machine)
 
 
-@pytest.mark.parametrize("machine", on("real_ipc", slow="switch shared_by_processes"))
+@pytest.mark.parametrize(
+    "machine", on("real_ipc", slow="switch shared_by_processes one_queue_without_peers")
+)
 def test_slots_in_turn(machine):
     run_well("slots_in_turn", machine)
 

@@ -10,7 +10,7 @@ namespace {
 constexpr auto kSend = Transfer::Direction::kSend;
 constexpr auto kReceive = Transfer::Direction::kReceive;
 
-// A batch has four pieces in flight, of 8 MiB over the number of ranks at most.
+// More than a direction has in flight.
 std::size_t count_of_many_pieces(const Rank& me) { return (std::size_t{9} << 20) / me.size; }
 
 SCENARIO(transfers) {
@@ -48,7 +48,7 @@ SCENARIO(transfers) {
 }
 
 // Rank 0 sends to ranks 1 and 2 in one batch, and then receives from both. Rank 2 takes part only
-// once rank 1 is done, so pieces have to wait outside the slots.
+// once rank 1 is done.
 SCENARIO(late_peer_of_a_batch) {
   me.join();
   const std::size_t count = count_of_many_pieces(me);

@@ -1,6 +1,5 @@
 """CUDA calls are ordered by a stream, and replay from graphs."""
 
-import re
 import signal
 import time
 
@@ -146,29 +145,26 @@ def test_abort_releases_the_stream(ranks):
 
 
 def warm_up_two_groups(me):
-    me.state["groups"] = [
-        accl.Communicator.from_env(timeout=2, hold_streams=False) for _ in range(2)
-    ]
+    pair = world(me).split(color=int(me.rank == 2), key=me.rank)
+    me.state["groups"] = accl.Communicator.from_env(timeout=2, hold_streams=False), pair
     for group in me.state["groups"]:
         assert_works(group, Place("cuda"))
 
 
 def fail_in_one_group_and_call_the_other(me):
-    first, second = me.state["groups"]
-    array = Place("cuda").full(LARGE, 1)
-    failure_of(first.all_reduce(array, async_op=True).wait)
-    with pytest.raises(accl.AbortedError) as caught:
-        second.all_reduce(array, async_op=True).wait()
-    return str(caught.value), caught.value.ranks
+    whole, pair = me.state["groups"]
+    with pytest.raises(accl.Error) as caught:
+        whole.all_reduce(Place("cuda").full(LARGE, 1), async_op=True).wait()
+    assert_works(pair, Place("cuda"))
+    return caught.value.ranks
 
 
-def test_a_frozen_rank_is_blamed_in_the_groups_that_it_costs_their_staging():
-    with Ranks(2) as ranks:
+def test_a_frozen_rank_spares_the_groups_that_it_is_not_in():
+    with Ranks(3) as ranks:
         ranks.run(warm_up_two_groups)
-        ranks.signal(1, signal.SIGSTOP)
-        ((message, blamed),) = ranks.run(fail_in_one_group_and_call_the_other, on=[0])
-        assert re.search(f"lost its staging memory.*pid {ranks.pid(1)}", message), message
-        assert blamed == (1,)
+        ranks.signal(2, signal.SIGSTOP)
+        blamed = ranks.run(fail_in_one_group_and_call_the_other, on=[0, 1])
+        assert list(blamed) == [(2,), (2,)]
 
 
 def pass_a_bad_stream(me):

@@ -65,12 +65,13 @@ TEST_CASE("a rank registers at most 64 MiB, and stages what does not fit") {
   const Setting only_rdma("ACCL_TRANSPORT", "rdma");
   const Log log;
   Cluster cluster;
+  const Mapping large(create_shared_memory("large", 32 * kMiB), 32 * kMiB);
   const Mapping extra(create_shared_memory("extra", 8 * kMiB), 8 * kMiB);
   Node& a = cluster.add();
   Node& b = cluster.add();
-  a.network.expose(a.shm.arena().device_ring());
+  a.network.expose(large.bytes());
   a.network.expose(extra.bytes());
-  for (const auto memory : {a.shm.arena().device_ring(), a.shm.arena().pool(), extra.bytes()}) {
+  for (const auto memory : {large.bytes(), a.shm.arena().pool(), extra.bytes()}) {
     Message& message = cluster.prepare(a, b, {100 * kKiB});
     fill(message.sent.data = memory.first(100 * kKiB), 1);
     b.messenger.receive(message.received);

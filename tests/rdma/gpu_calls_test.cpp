@@ -8,15 +8,15 @@
 namespace accl::test {
 namespace {
 
-// With two ranks, a whole piece and a remainder that is sent eagerly.
+// Whole pieces, and a remainder that is sent eagerly.
 constexpr std::size_t kRemainder = 1000;
 constexpr std::size_t kTransferBytes = (2 * kMiB) + kRemainder;
 
 TEST_CASE("CUDA transfers skip host memory once their link is up, on each rank whose GPU allows") {
   const Setting only_rdma("ACCL_TRANSPORT", "rdma");
   const Setting direct("ACCL_GPUDIRECT", "1");
-  const std::array<StandIn, 2> slots{StandIn(cuda::PeerMemory::kSlotBytes),
-                                     StandIn(cuda::PeerMemory::kSlotBytes)};
+  const std::array<StandIn, 2> slots{StandIn(runtime::GpuDirect::kLayout.slot_bytes),
+                                     StandIn(runtime::GpuDirect::kLayout.slot_bytes)};
   int refused_rank = -1;
   SUBCASE("both") {}
   SUBCASE("one") { refused_rank = 1; }
@@ -27,9 +27,9 @@ TEST_CASE("CUDA transfers skip host memory once their link is up, on each rank w
   run_ranks(2, [&](Communicator& comm) {
     const int peer = 1 - comm.rank();
     const auto worker = runtime::Worker::of_this_thread();
-    auto owned = std::make_unique<StandInLauncher>(worker->channel().flags(), slots[comm.rank()]);
+    auto owned = std::make_unique<StandInLauncher>(slots[comm.rank()]);
     StandInLauncher& launcher = *owned;
-    worker->channel().launcher = std::move(owned);
+    worker->channels().launcher = std::move(owned);
     const auto bytes_staged_by_swap = [&](std::size_t bytes) {
       std::vector<std::byte> own(bytes);
       std::vector<std::byte> got(bytes);

@@ -49,9 +49,7 @@ Config Comm::config() const {
                 throw Error(ErrorCode::kAborted, "the communicator was aborted");
               },
           .on_failure =
-              [retired = rank_thread_->retired(), outcome = outcome_](const Error& error,
-                                                                      bool on_stream) {
-                *retired = true;
+              [outcome = outcome_](const Error& error, bool on_stream) {
                 outcome->error = error.what();
                 // No call is there to return the error, and the program may never poll for it.
                 if (on_stream) warn(error.what());
@@ -119,14 +117,19 @@ Result Comm::state() const {
   std::rethrow_exception(error);
 }
 
+// Transfers end in any order. The list is swept when it has doubled, so a call costs the same.
 void Comm::note_cuda_call(Work work) {
   const std::scoped_lock lock(mutex_);
-  latest_cuda_call_ = std::move(work);
+  if (cuda_calls_.size() >= sweep_at_) {
+    std::erase_if(cuda_calls_, std::mem_fn(&Work::done));
+    sweep_at_ = 2 * cuda_calls_.size();
+  }
+  cuda_calls_.push_back(std::move(work));
 }
 
 bool Comm::has_pending_cuda_call() {
   const std::scoped_lock lock(mutex_);
-  return !latest_cuda_call_.done();
+  return !std::ranges::all_of(cuda_calls_, &Work::done);
 }
 
 void Comm::reject(Collective collective, const std::exception_ptr& cause) noexcept {
@@ -147,10 +150,7 @@ void Comm::finalize() {
   core().synchronize();
 }
 
-void Comm::cancel() {
-  *rank_thread_->retired() = true;
-  core().abort();
-}
+void Comm::cancel() { core().abort(); }
 
 void Comm::limit_waits(std::chrono::milliseconds timeout) { *deadline_ = Clock::now() + timeout; }
 
@@ -170,7 +170,6 @@ void Comm::abort() {
     limit_waits({});  // If the group forms all the same, form() comes back here.
     return;
   }
-  *rank_thread_->retired() = true;
   limit_waits(kAbortTimeout);
   {
     const std::scoped_lock lock(mutex_);

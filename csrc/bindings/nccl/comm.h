@@ -111,7 +111,8 @@ class Comm {
   std::atomic<bool> closed_ = false;
 
   std::mutex mutex_;
-  Work latest_cuda_call_;
+  std::vector<Work> cuda_calls_;
+  std::size_t sweep_at_ = 0;
   std::vector<std::weak_ptr<Comm>> children_;
 };
 

@@ -237,7 +237,6 @@ Result ncclCommShrink(Handle comm, const int* excluded, int excluded_count, Hand
     } else {
       if (excluded_count != 0) refuse("ACCL_SHRINK_LOST takes no list of ranks to exclude");
       traits.may_start_failed = true;
-      *parent->rank_thread()->retired() = true;
     }
 
     std::shared_ptr<RankThread> rank_thread = parent->rank_thread()->try_to_claim()

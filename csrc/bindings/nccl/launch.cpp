@@ -51,8 +51,8 @@ bool in_one_batch(const Call& one, const Call& other) {
   return one.comm == other.comm && one.device == other.device;
 }
 
-// A rank runs its CUDA calls one after another, so all ranks must list them in one order. Calls
-// that were made earlier have lower addresses.
+// Threads that share a GPU run their calls one after another, so all must list them in one order.
+// Calls that were made earlier have lower addresses.
 std::vector<Share> divide(std::vector<Call>& calls) {
   std::vector<Share> shares;
   for (Call& call : calls) {

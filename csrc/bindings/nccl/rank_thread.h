@@ -37,8 +37,7 @@ class TaskThread {
 //
 // The core tells ranks apart by the thread that makes their groups, while an NCCL program may make
 // many ranks on one thread, and need not wait for them. So a rank thread's thread makes them
-// instead. The communicators of one rank thread share staging memory, connections and the order of
-// their CUDA calls.
+// instead. The communicators of one rank thread share staging memory and connections.
 class RankThread {
  public:
   // A rank thread that this thread has used for `device` and that is not forming a communicator, or
@@ -48,11 +47,8 @@ class RankThread {
 
   explicit RankThread(int device);
 
-  bool try_to_claim() { return !*retired_ && !claimed_.exchange(true); }
+  bool try_to_claim() { return !claimed_.exchange(true); }
   void release() { claimed_ = false; }
-  // Once set, no new communicator comes here: a failed call may still hold the staging memory.
-  const std::shared_ptr<std::atomic<bool>>& retired() const { return retired_; }
-
   TaskThread& maker() { return maker_; }
   // Makes this rank's calls when a group has several ranks', which block until all have enqueued.
   TaskThread& caller() { return caller_; }
@@ -61,7 +57,6 @@ class RankThread {
   int device_;
   pid_t process_;
   std::atomic<bool> claimed_ = true;
-  std::shared_ptr<std::atomic<bool>> retired_ = std::make_shared<std::atomic<bool>>();
   TaskThread maker_;
   TaskThread caller_;
 };

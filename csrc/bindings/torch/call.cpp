@@ -34,7 +34,7 @@ void Call::enter(c10::Device device) {
   if (options_.async) {
     c10::Event inputs_ready(c10::kCUDA);
     inputs_ready.record(*stream_);
-    stream_ = group_.side_stream(device);
+    stream_ = group_.side_stream(device, peer_);
     inputs_ready.block(*stream_);
   }
   // Stand-ins are made, filled and freed on this stream, so the allocator orders their reuse.
@@ -146,7 +146,7 @@ void Call::note_splits(const std::vector<std::int64_t>& inputs,
 
 void Call::add(Work work) {
   started_ = true;
-  if (stream_) group_.note_cuda_call(work);
+  if (stream_) group_.note_cuda_call(work, peer_.has_value());
   if (stream_ || options_.async) {
     works_.push_back(std::move(work));
   } else {

@@ -32,6 +32,8 @@ class Call {
   // Comes before the buffers of a call that only moves data. In a group that asked for Gloo, ranks
   // then need to agree only on the number of bytes.
   void moves_only() { as_bytes_ = group_.config().like_gloo; }
+  // Comes before the buffer of a send or receive that is in no batch.
+  void is_with(int peer) { peer_ = peer; }
   // Comes before the inputs, which it may have to scale.
   Reduction reduction(const c10d::ReduceOp& op, const at::Tensor& data);
 
@@ -82,6 +84,7 @@ class Call {
   bool started_ = false;
   bool as_bytes_ = false;
   std::optional<c10::Device> device_;
+  std::optional<int> peer_;
   std::optional<c10::Stream> stream_;
   c10::OptionalStreamGuard stream_guard_;
   at::Tensor device_factor_;

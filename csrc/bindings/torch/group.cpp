@@ -107,19 +107,26 @@ std::optional<std::chrono::milliseconds> Group::timeout_for(
   return timeout.count() > 0 ? std::optional(timeout) : std::nullopt;
 }
 
-c10::Stream Group::side_stream(c10::Device device) {
-  const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(side_streams_, device, &c10::Stream::device);
-  if (found != side_streams_.end()) return *found;
+c10::Stream Group::side_stream(c10::Device device, std::optional<int> peer) {
   // Torch deals its streams out in turn. Those of high priority are seldom shared with compute.
-  const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
-  return side_streams_.emplace_back(cuda.getStreamFromGlobalPool(device, /*isHighPriority=*/true));
+  const auto take = [&] {
+    return c10::impl::VirtualGuardImpl(c10::kCUDA)
+        .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+  };
+  const std::lock_guard lock(mutex_);
+  if (peer) {
+    const std::pair key(device.index(), *peer);
+    if (!peer_streams_.contains(key)) peer_streams_.emplace(key, take());
+    return peer_streams_.at(key);
+  }
+  const auto found = std::ranges::find(side_streams_, device, &c10::Stream::device);
+  return found != side_streams_.end() ? *found : side_streams_.emplace_back(take());
 }
 
-void Group::note_cuda_call(const Work& work) {
+void Group::note_cuda_call(const Work& work, bool is_with_peer) {
   has_cuda_calls_ = true;
   // A captured call is done from the start, and must not hide an eager one that is not.
-  if (work.done()) return;
+  if (is_with_peer || work.done()) return;
   const std::lock_guard lock(mutex_);
   last_cuda_call_ = work;
 }

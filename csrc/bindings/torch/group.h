@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -58,12 +59,13 @@ class Group {
   // `requested` if it is set, or else the last set_timeout().
   std::optional<std::chrono::milliseconds> timeout_for(std::chrono::milliseconds requested) const;
 
-  // Where asynchronous calls on `device` run.
-  c10::Stream side_stream(c10::Device device);
+  // Where asynchronous calls on `device` run. As with torch's NCCL backend, the sends and receives
+  // with a `peer` that are in no batch have a stream of their own.
+  c10::Stream side_stream(c10::Device device, std::optional<int> peer);
 
-  void note_cuda_call(const Work& work);
+  void note_cuda_call(const Work& work, bool is_with_peer);
   void note_copy_back(const std::shared_ptr<HostState>& state);
-  // Blocks until the group's CUDA calls, and the current stream of `device`, have run.
+  // Blocks until the group's collectives and batches, and the current stream of `device`, have run.
   void finish_cuda_calls(std::optional<c10::Device> device);
   // Writes the outputs of finished host calls that nobody has waited for.
   void finish_copy_backs();
@@ -78,7 +80,8 @@ class Group {
   std::atomic<bool> has_cuda_calls_ = false;
   std::mutex mutex_;
   std::vector<c10::Stream> side_streams_;
-  Work last_cuda_call_;  // CUDA calls run in one order, so it stands for all of them.
+  std::map<std::pair<c10::DeviceIndex, int>, c10::Stream> peer_streams_;
+  Work last_cuda_call_;  // A barrier gives its error, and then waits for the streams.
   std::vector<std::weak_ptr<HostState>> copy_backs_;
   std::size_t sweep_at_ = 0;
 };

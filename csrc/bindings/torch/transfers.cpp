@@ -38,6 +38,7 @@ c10::intrusive_ptr<TorchWork> Backend::start(const std::vector<TensorTransfer>& 
   const int shown = transfers.size() == 1 ? transfers.front().peer.value_or(kAnySource) : rank_;
   Call call(*group_, /*async=*/true, c10d::kUnsetTimeout,
             {*this, options_->global_ranks_in_group, type, std::nullopt, ++transfers_, shown});
+  if (type != c10d::OpType::COALESCED) call.is_with(shown);
   std::vector<Transfer> converted;
   Tensors results;
   try {

@@ -1,7 +1,5 @@
 #include "cuda/driver/handles.h"
 
-#include <utility>
-
 namespace accl::cuda {
 
 CurrentDevice::CurrentDevice(CUcontext context) {
@@ -28,8 +26,14 @@ Event make_event() {
   return Event(event);
 }
 
-Pinned::Pinned(CUcontext context, std::span<std::byte> memory, std::shared_ptr<const void> owner)
-    : context_(context), memory_(memory), owner_(std::move(owner)) {
+std::uint64_t stream_id(CUstream stream) {
+  unsigned long long id = 0;
+  check(driver().cuStreamGetId(stream, &id), "use the stream");
+  return id;
+}
+
+Pinned::Pinned(CUcontext context, std::span<std::byte> memory)
+    : context_(context), memory_(memory) {
   const RelaxedCapture relaxed;
   check(driver().cuMemHostRegister(memory.data(), memory.size(),
                                    CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
@@ -41,14 +45,6 @@ Pinned::~Pinned() {
   const RelaxedCapture relaxed;
   const CurrentDevice current(context_);
   driver().cuMemHostUnregister(memory_.data());
-}
-
-bool Pinned::holds(const void* address) const {
-  return address >= memory_.data() && address < memory_.data() + memory_.size();
-}
-
-CUdeviceptr Pinned::on_device(const void* address) const {
-  return start_ + (static_cast<const std::byte*>(address) - memory_.data());
 }
 
 }  // namespace accl::cuda

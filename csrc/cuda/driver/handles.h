@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <type_traits>
@@ -41,23 +42,21 @@ using Event = std::unique_ptr<std::remove_pointer_t<CUevent>, Destroy>;
 
 Stream make_stream();
 Event make_event();
+std::uint64_t stream_id(CUstream stream);
 
 // Host memory that every GPU can reach.
 class Pinned {
  public:
-  Pinned(CUcontext context, std::span<std::byte> memory, std::shared_ptr<const void> owner);
+  Pinned(CUcontext context, std::span<std::byte> memory);
   Pinned(const Pinned&) = delete;
   Pinned& operator=(const Pinned&) = delete;
   ~Pinned();
 
-  bool holds(const void* address) const;
-  CUdeviceptr on_device(const void* address) const;
-  bool abandoned() const { return owner_.use_count() == 1; }
+  CUdeviceptr start() const { return start_; }
 
  private:
   CUcontext context_;
   std::span<std::byte> memory_;
-  std::shared_ptr<const void> owner_;
   CUdeviceptr start_ = 0;
 };
 

@@ -47,6 +47,8 @@ Device open_device(int ordinal) {
   for (const auto& [name, kernel] : {std::pair{"accl_relay", &device.relay},
                                      {"accl_long_relay", &device.long_relay},
                                      {"accl_plan", &device.plan},
+                                     {"accl_stage", &device.stage},
+                                     {"accl_stage_plan", &device.stage_plan},
                                      {"accl_store", &device.store}}) {
     check(cu.cuModuleGetFunction(kernel, module, name), "find ACCL's kernel");
     // Asking about a kernel loads it now, and not lazily at a launch.

@@ -25,6 +25,8 @@ struct Device {
   CUfunction relay = nullptr;
   CUfunction long_relay = nullptr;
   CUfunction plan = nullptr;
+  CUfunction stage = nullptr;
+  CUfunction stage_plan = nullptr;
   CUfunction store = nullptr;
   GpuFacts facts;
 };

@@ -6,7 +6,8 @@
 namespace accl::cuda {
 
 inline __device__ std::uint64_t bytes_of(const Side& side, unsigned block) {
-  return side.list != 0 ? reinterpret_cast<const ListedBlock*>(side.list)[block].bytes : side.stride;
+  return side.list != 0 ? reinterpret_cast<const ListedBlock*>(side.list)[block].bytes
+                        : side.stride;
 }
 
 // Spins until `ready`, and returns false if the CPU aborts the group first. The bound is for a CPU
@@ -17,8 +18,9 @@ __device__ bool spin_until(const PlanArguments& arguments, bool heeds_abort, con
   std::uint64_t start = 0;
   for (unsigned spins = 1; !ready(); ++spins) {
     if (spins % kSpinsPerLook != 0) continue;
-    const volatile SyncFlags& sync_flags = *reinterpret_cast<const SyncFlags*>(arguments.sync_flags);
-    if (heeds_abort && sync_flags.aborted[arguments.page] != 0) return false;
+    const volatile SyncFlags& sync_flags =
+        *reinterpret_cast<const SyncFlags*>(arguments.sync_flags);
+    if (heeds_abort && sync_flags.aborted != 0) return false;
     if (start == 0) start = now_ns();
     if (now_ns() > start + arguments.timeout_ns) __trap();
   }
@@ -32,8 +34,8 @@ class Handshake {
   static constexpr std::uint32_t kChannels = 64;
   static constexpr std::uint32_t kEnded = (1U << 28) - 1;
 
-  __device__ explicit Handshake(const PlanArguments& arguments)
-      : arguments_(arguments), block_(arguments.bank * kMostBlocks + blockIdx.x) {
+  __device__ Handshake(const PlanArguments& arguments, unsigned bank, unsigned block)
+      : arguments_(arguments), block_(bank * kMostBlocks + block) {
     if (arguments.peers != 0) calls_ = page(arguments.place).calls[block_];
   }
 
@@ -112,7 +114,8 @@ class Handshake {
     sound = sound && wait(arguments_.peers, kEnded);
     // The next kernel may overwrite slots that a slow peer is reading, so that peer must not end.
     if (!sound) {
-      for_each(arguments_.peers, [&](unsigned peer) { store_relaxed(outbox(peer).progress, gave_up()); });
+      for_each(arguments_.peers,
+               [&](unsigned peer) { store_relaxed(outbox(peer).progress, gave_up()); });
     }
     if (threadIdx.x == 0) page(arguments_.place).calls[block_] = sound ? calls_ + 1 : kGivenUp;
   }
@@ -133,8 +136,12 @@ class Handshake {
   __device__ Page& page(unsigned place) const {
     return *reinterpret_cast<Page*>(arguments_.pages[place]);
   }
-  __device__ Inbox& inbox(unsigned peer) const { return page(arguments_.place).inboxes[block_][peer]; }
-  __device__ Inbox& outbox(unsigned peer) const { return page(peer).inboxes[block_][arguments_.place]; }
+  __device__ Inbox& inbox(unsigned peer) const {
+    return page(arguments_.place).inboxes[block_][peer];
+  }
+  __device__ Inbox& outbox(unsigned peer) const {
+    return page(peer).inboxes[block_][arguments_.place];
+  }
 
   __device__ std::uint64_t stamp(std::uint32_t progress) const {
     return (arguments_.first_number + calls_) << 28 | progress;

@@ -2,3 +2,4 @@
 
 #include "plan_kernel.cuh"
 #include "relay_kernel.cuh"
+#include "stage_kernel.cuh"

@@ -15,15 +15,23 @@ struct BlockMemory {
 
 inline __device__ std::uint64_t least(std::uint64_t a, std::uint64_t b) { return a < b ? a : b; }
 
-inline __device__ std::uint64_t column_width(std::uint64_t chunk_bytes) {
-  const std::uint64_t units = (chunk_bytes + kColumnUnit - 1) / kColumnUnit;
-  return std::uint64_t{(static_cast<unsigned>(units) + gridDim.x - 1) / gridDim.x} * kColumnUnit;
-}
+// A block's share of a pass, and how far the pass's slots lie past those in the arguments.
+struct Column {
+  unsigned block;
+  unsigned blocks;
+  std::uint64_t host_offset;
+  std::uint64_t gpu_offset;
+};
 
 class Interpreter {
  public:
-  __device__ Interpreter(const PlanArguments& arguments, const Pass& pass, BlockMemory& memory)
-      : arguments_(arguments), pass_(pass), memory_(memory), cell_bytes_(column_width(pass.chunk_bytes)) {}
+  __device__ Interpreter(const PlanArguments& arguments, const Pass& pass, Column column,
+                         BlockMemory& memory)
+      : arguments_(arguments),
+        pass_(pass),
+        column_(column),
+        memory_(memory),
+        cell_bytes_(column_width(pass.chunk_bytes)) {}
 
   __device__ bool run(Handshake& handshake) {
     const Instruction* instructions = load_script();
@@ -32,7 +40,8 @@ class Interpreter {
       const std::uint32_t start = slice_ * Handshake::kChannels;
       if (slice_ >= 1) handshake.retire(start);
       // Slices take two slots in turn.
-      if (slice_ >= 2 && !handshake.wait(arguments_.peers, start - Handshake::kChannels)) return false;
+      if (slice_ >= 2 && !handshake.wait(arguments_.peers, start - Handshake::kChannels))
+        return false;
       offset_ = pass_.offset + slice_ * pass_.slice_bytes;
       chunk_bytes_ = slice_ + 1 == pass_.slices ? pass_.last_chunk_bytes : pass_.chunk_bytes;
       width_ = column_width(chunk_bytes_);
@@ -54,10 +63,17 @@ class Interpreter {
   }
 
  private:
+  __device__ std::uint64_t column_width(std::uint64_t chunk_bytes) const {
+    const std::uint64_t units = (chunk_bytes + kColumnUnit - 1) / kColumnUnit;
+    return std::uint64_t{(static_cast<unsigned>(units) + column_.blocks - 1) / column_.blocks} *
+           kColumnUnit;
+  }
+
   __device__ const Instruction* load_script() {
     const auto* script = reinterpret_cast<const std::uint64_t*>(pass_.script);
     if (pass_.words * sizeof(std::uint64_t) <= sizeof memory_.script) {
-      for (unsigned i = threadIdx.x; i < pass_.words; i += blockDim.x) memory_.script[i] = script[i];
+      for (unsigned i = threadIdx.x; i < pass_.words; i += blockDim.x)
+        memory_.script[i] = script[i];
       __syncthreads();
       script = memory_.script;
     }
@@ -69,7 +85,8 @@ class Interpreter {
     return reinterpret_cast<const ListedBlock*>(side.list)[block].address;
   }
 
-  __device__ std::uint64_t address(Operand operand, std::uint32_t step, std::uint64_t column) const {
+  __device__ std::uint64_t address(Operand operand, std::uint32_t step,
+                                   std::uint64_t column) const {
     const std::uint64_t chunk = operand.chunk + step;
     const std::uint64_t within = chunk * chunk_bytes_ + column;
     switch (operand.where) {
@@ -82,12 +99,13 @@ class Interpreter {
         return memory_.offers[operand.where == Where::kPeerOutput][operand.place] +
                operand.block * arguments_.block_bytes + offset_ + within;
       case Where::kHostSlot:
-        return arguments_.host_slots[operand.place] + within;
+        return arguments_.host_slots[operand.place] + column_.host_offset + within;
       case Where::kGpuSlot:
         break;
     }
-    const std::uint64_t slot = 2 * blockIdx.x + slice_ % 2;
-    return arguments_.gpu_slots[operand.place] + (slot * pass_.cells + chunk) * cell_bytes_;
+    const std::uint64_t slot = 2 * column_.block + slice_ % 2;
+    return arguments_.gpu_slots[operand.place] + column_.gpu_offset +
+           (slot * pass_.cells + chunk) * cell_bytes_;
   }
 
   // Tiles are dealt to the warps in turn, and the turn carries over from one instruction to the
@@ -100,19 +118,20 @@ class Interpreter {
     std::uint64_t block_bytes = arguments_.block_bytes;
     std::uint64_t width = width_;
     if (arguments_.uneven) {
-      block_bytes = bytes_of(extent.where == Where::kInput ? arguments_.input : arguments_.output, extent.block);
+      block_bytes = bytes_of(extent.where == Where::kInput ? arguments_.input : arguments_.output,
+                             extent.block);
       if (block_bytes <= offset_) return;
       width = column_width(least(chunk_bytes_, block_bytes - offset_));
     }
-    const std::uint64_t column = blockIdx.x * width;
+    const std::uint64_t column = column_.block * width;
     if (column >= chunk_bytes_) return;
 
     const unsigned warps = blockDim.x / kWarp;
     for (std::uint32_t step = 0; step < instruction.chunks; ++step) {
       const std::uint64_t begin = offset_ + (extent.chunk + step) * chunk_bytes_ + column;
       if (begin >= block_bytes) return;
-      const auto bytes =
-          static_cast<std::uint32_t>(least(least(width, chunk_bytes_ - column), block_bytes - begin));
+      const auto bytes = static_cast<std::uint32_t>(
+          least(least(width, chunk_bytes_ - column), block_bytes - begin));
       const unsigned first_tile = (threadIdx.x / kWarp - turn_) & (warps - 1);
       turn_ += (bytes + tile_bytes - 1) / tile_bytes;
       if (first_tile * tile_bytes >= bytes) continue;
@@ -120,7 +139,8 @@ class Interpreter {
       std::uint64_t* addresses = memory_.addresses[threadIdx.x / kWarp];
       bool aligned = true;
       __syncwarp();
-      for (unsigned i = threadIdx.x % kWarp; i < instruction.sources + instruction.targets; i += kWarp) {
+      for (unsigned i = threadIdx.x % kWarp; i < instruction.sources + instruction.targets;
+           i += kWarp) {
         addresses[i] = address(operands[1 + i], step, column);
         aligned &= addresses[i] % kWord == 0;
       }
@@ -128,14 +148,17 @@ class Interpreter {
       const std::uint32_t whole = __all_sync(~0U, aligned) ? bytes / kWord * kWord : 0;
       for (std::uint32_t at = first_tile * tile_bytes; at < bytes; at += warps * tile_bytes) {
         const std::uint32_t end = min(at + tile_bytes, bytes);
-        if (at < whole) run_tile<true>({addresses, instruction, at, min(end, whole)}, arguments_.arithmetic);
-        if (end > whole) run_tile<false>({addresses, instruction, max(at, whole), end}, arguments_.arithmetic);
+        if (at < whole)
+          run_tile<true>({addresses, instruction, at, min(end, whole)}, arguments_.arithmetic);
+        if (end > whole)
+          run_tile<false>({addresses, instruction, max(at, whole), end}, arguments_.arithmetic);
       }
     }
   }
 
   const PlanArguments& arguments_;
   const Pass& pass_;
+  const Column column_;
   BlockMemory& memory_;
   const Operand* operands_ = nullptr;
   std::uint64_t cell_bytes_;
@@ -174,14 +197,16 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
     accl_plan(const __grid_constant__ PlanArguments arguments) {
   __shared__ BlockMemory memory;
   const bool logs = arguments.call != 0 && threadIdx.x == blockDim.x - 1;
-  Handshake handshake(arguments);
+  Handshake handshake(arguments, 0, blockIdx.x);
   if (logs && blockIdx.x == 0) log_start(arguments);
   if (!handshake.has_given_up()) {
     const bool offers = arguments.registered.slices != 0;
     bool registered = false;
     handshake.greet(offers);
     bool sound = !offers || handshake.hear_offers(memory.offers, registered);
-    sound = sound && Interpreter(arguments, registered ? arguments.registered : arguments.pass, memory).run(handshake);
+    const Pass& pass = registered ? arguments.registered : arguments.pass;
+    sound =
+        sound && Interpreter(arguments, pass, {blockIdx.x, gridDim.x, 0, 0}, memory).run(handshake);
     handshake.end(sound);
   }
   if (logs) log_end(arguments);

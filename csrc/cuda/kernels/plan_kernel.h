@@ -14,7 +14,8 @@ namespace accl::cuda {
 inline constexpr int kPlanThreads = 512;
 inline constexpr int kMostPeers = 16;
 inline constexpr int kMostBlocks = 64;
-// A call with host stages runs two kernels at once, so there are two sets of slots and flags.
+// A call with host stages runs two sets of blocks at once, so there are two sets of slots and
+// flags.
 inline constexpr int kBanks = 2;
 inline constexpr unsigned kColumnUnit = 128;
 inline constexpr unsigned kMostKernelSlices = (1U << 22) - 2;
@@ -137,11 +138,9 @@ struct PlanArguments {
   std::uint64_t timeout_ns;
   std::uint64_t sync_flags;
   std::uint64_t counters;
-  std::uint32_t call;  // If not zero, the kernel logs it.
-  std::uint16_t page;
+  std::uint32_t call;   // If not zero, the kernel logs it.
   std::uint16_t peers;  // Empty if the stream, and not the kernel, does the waiting.
   std::uint8_t place;
-  std::uint8_t bank;
   bool uneven;
   bool forwards;  // Whether some GPUs are not linked, so that others pass their data on.
   bool one_gpu;   // Whether the peers are all on this GPU, which makes fences cheaper.

@@ -10,28 +10,39 @@
 namespace accl::cuda {
 namespace {
 
+constexpr unsigned kLoadsInFlight = 6;
+
 // Copies whole Words among `threads` threads, and returns the bytes that they cover. Several loads
 // are in flight before the first store, to hide the bus's latency.
 template <typename Word>
 __device__ std::uint32_t copy_words(const RelayCopy& copy, std::uint32_t from, unsigned thread,
                                     unsigned threads) {
-  constexpr unsigned kDepth = 6;
   const auto* source = reinterpret_cast<const Word*>(copy.source + from);
   auto* target = reinterpret_cast<Word*>(copy.target + from);
   const unsigned count = (static_cast<std::uint32_t>(copy.bytes) - from) / sizeof(Word);
-  for (unsigned first = thread; first < count; first += kDepth * threads) {
-    Word held[kDepth];
+  for (unsigned first = thread; first < count; first += kLoadsInFlight * threads) {
+    Word held[kLoadsInFlight];
 #pragma unroll
-    for (unsigned i = 0; i < kDepth; ++i) {
+    for (unsigned i = 0; i < kLoadsInFlight; ++i) {
       // Not from the cache: the CPU wrote these while the kernel ran.
       if (first + i * threads < count) held[i] = __ldcv(source + first + i * threads);
     }
 #pragma unroll
-    for (unsigned i = 0; i < kDepth; ++i) {
+    for (unsigned i = 0; i < kLoadsInFlight; ++i) {
       if (first + i * threads < count) target[first + i * threads] = held[i];
     }
   }
   return from + count * sizeof(Word);
+}
+
+__device__ __forceinline__ void copy_bytes(const RelayCopy& copy, unsigned thread,
+                                           unsigned threads) {
+  const RelayCopy own = copy;
+  const std::uint64_t alignment = own.source | own.target;
+  std::uint32_t done = 0;
+  if (alignment % 16 == 0) done = copy_words<uint4>(own, done, thread, threads);
+  if (alignment % 4 == 0) done = copy_words<unsigned>(own, done, thread, threads);
+  copy_words<unsigned char>(own, done, thread, threads);
 }
 
 // The warps that copy one way. All of their threads call each method.
@@ -61,12 +72,7 @@ struct CopyWarps {
     if (count == 0) return;
     const unsigned each = threads / kWarp / count * kWarp;
     if (thread / each >= count) return;
-    const RelayCopy own = batch[thread / each];
-    const std::uint64_t alignment = own.source | own.target;
-    std::uint32_t done = 0;
-    if (alignment % 16 == 0) done = copy_words<uint4>(own, done, thread % each, each);
-    if (alignment % 4 == 0) done = copy_words<unsigned>(own, done, thread % each, each);
-    copy_words<unsigned char>(own, done, thread % each, each);
+    copy_bytes(batch[thread / each], thread % each, each);
   }
 
   __device__ void publish(volatile std::uint32_t& word, std::uint32_t slices) const {
@@ -98,7 +104,7 @@ __device__ __forceinline__ void relay(const RelayCall& call, const RelayCopy* co
     const std::uint32_t slice = batch / 2;
     if (comes_in) warps.await(call.timeout_ns, [&] { return sync_flags.may_copy_in > slice; });
     warps.copy(copies + call.starts[batch], call.starts[batch + 1] - call.starts[batch]);
-    warps.publish(comes_in ? sync_flags.copied_in : sync_flags.copied_out, slice + 1);
+    warps.publish(comes_in ? sync_flags.copied_in[0] : sync_flags.copied_out[0], slice + 1);
   }
 }
 

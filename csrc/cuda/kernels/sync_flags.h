@@ -5,7 +5,9 @@
 namespace accl::cuda {
 
 inline constexpr std::uint32_t kLogEntries = 1024;
-inline constexpr int kPages = 192;  // A rank's groups that can have peer access at once.
+inline constexpr unsigned kMostStageBlocks = 8;  // For each direction.
+// Added to a count of slices, it tells the stage kernel to end after those, and is its answer.
+inline constexpr std::uint32_t kStop = 1U << 31;
 
 // The words in pinned memory through which a rank's streams and its CPU hand slots back and forth.
 // One call at a time holds them. They count that call's slices from zero, and the CPU resets them
@@ -13,10 +15,15 @@ inline constexpr int kPages = 192;  // A rank's groups that can have peer access
 struct SyncFlags {
   // A stream waits for zero, then writes its call's number, which announces the call to the CPU.
   alignas(128) std::uint32_t holder;
+  // Each block of the stage kernel writes the number here instead, and the CPU then sets `holder`.
+  std::uint32_t arrived[2 * kMostStageBlocks];
+
   alignas(128) std::uint32_t may_copy_out;  // CPU: slices whose slot is free.
-  alignas(128) std::uint32_t copied_out;    // Stream: slices that are in their slot.
   alignas(128) std::uint32_t may_copy_in;   // CPU: slices whose results are ready.
-  alignas(128) std::uint32_t copied_in;     // Stream: slices whose results are on the GPU.
+  // Stream: slices that are in their slot, and whose results are on the GPU. The stage kernel has a
+  // count for each block, and anything else uses the first.
+  alignas(128) std::uint32_t copied_out[kMostStageBlocks];
+  alignas(128) std::uint32_t copied_in[kMostStageBlocks];
   // CPU: how many uncaptured calls have ended. Never reset. It orders calls across streams.
   alignas(128) std::uint32_t ended;
 
@@ -25,8 +32,8 @@ struct SyncFlags {
   alignas(128) std::uint32_t log[kLogEntries];
   alignas(128) std::uint32_t log_ended;  // Kernel: how many of those calls have ended.
   alignas(128) std::uint32_t log_taken;  // CPU: how many entries it has cleared.
-  // CPU: for each page, whether its group has failed. A waiting kernel then gives up.
-  alignas(128) std::uint32_t aborted[kPages];
+  // CPU: whether the group has failed. A waiting kernel then gives up.
+  alignas(128) std::uint32_t aborted;
 };
 
 }  // namespace accl::cuda

@@ -118,17 +118,16 @@ void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured
   }
 }
 
-void Relay::begin(SyncFlags& sync_flags, std::uint32_t call, std::uint64_t timeout_ns) {
-  arguments_.call = {.sync_flags = reinterpret_cast<SyncFlags*>(mapped_(&sync_flags)),
+Relay::Relay(std::uint64_t sync_flags, std::uint64_t ring_shift, std::uint32_t call,
+             std::uint64_t timeout_ns)
+    : ring_shift_(ring_shift) {
+  arguments_.call = {.sync_flags = reinterpret_cast<SyncFlags*>(sync_flags),
                      .timeout_ns = timeout_ns,
                      .number = call};
-  batches_ = 0;
-  bytes_ = {};
 }
 
 bool Relay::add(const SliceCopies& slice) {
-  return !slice.out_kernel && !slice.in_kernel && ++arguments_.call.slices <= kMostRelaySlices &&
-         add(slice.out) && add(slice.in);
+  return ++arguments_.call.slices <= kMostRelaySlices && add(slice.out) && add(slice.in);
 }
 
 bool Relay::add(std::span<const Copy> batch) {
@@ -140,9 +139,7 @@ bool Relay::add(std::span<const Copy> batch) {
     if (total > (copy.way == Way::kOnDevice ? kMostRelayBytesOnDevice : kMostRelayBytes)) {
       return false;
     }
-    arguments_.copies[next++] = {
-        copy.way == Way::kToHost ? mapped_(copy.target) : address_of(copy.target),
-        copy.way == Way::kToDevice ? mapped_(copy.source) : address_of(copy.source), copy.bytes};
+    arguments_.copies[next++] = for_kernel(copy, ring_shift_);
   }
   arguments_.call.starts[++batches_] = static_cast<std::uint8_t>(next);
   return true;

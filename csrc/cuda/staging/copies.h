@@ -3,7 +3,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <utility>
 
@@ -21,12 +20,9 @@ void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured
 // All of a call's copies, for one kernel.
 class Relay {
  public:
-  // Where a kernel finds pinned memory.
-  using Mapper = std::function<std::uint64_t(const void*)>;
+  Relay(std::uint64_t sync_flags, std::uint64_t ring_shift, std::uint32_t call,
+        std::uint64_t timeout_ns);
 
-  explicit Relay(Mapper mapper) : mapped_(std::move(mapper)) {}
-
-  void begin(SyncFlags& sync_flags, std::uint32_t call, std::uint64_t timeout_ns);
   // False if the call has turned out to be one for the copy engines.
   bool add(const SliceCopies& slice);
   void launch(const Device& device, CUstream stream) const;
@@ -34,7 +30,7 @@ class Relay {
  private:
   bool add(std::span<const Copy> batch);
 
-  Mapper mapped_;
+  std::uint64_t ring_shift_;
   RelayArguments<kMostRelayCopies> arguments_{};
   std::size_t batches_ = 0;
   std::array<std::size_t, 3> bytes_{};  // By Copy::Way.

@@ -11,24 +11,22 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "cuda/driver/cuda_loader.h"
 #include "cuda/kernels/device.h"
 
 namespace accl::cuda {
 namespace {
 
-// A whole number of the driver's own blocks, so that sharing it shares nothing else.
-constexpr std::size_t kBytes = round_up(PeerMemory::page_offset(kPages), 2 * kMiB);
-
 // Threads of one process address each other's allocations directly, and so must keep them alive.
 // Other processes cannot, and CUDA forbids freeing what they still map. So an allocation that they
-// have been offered is never freed, but serves this process's next rank on that GPU.
+// have been offered is never freed, but serves this process's next channel on that GPU.
 class Allocation {
  public:
-  static std::shared_ptr<Allocation> make(const Device& device) {
-    if (std::shared_ptr<Allocation> spare = find_spare(device)) return spare;
+  static std::shared_ptr<Allocation> make(const Device& device, std::size_t bytes) {
+    if (std::shared_ptr<Allocation> spare = find_spare(device, bytes)) return spare;
     CUdeviceptr address = 0;
-    if (driver().cuMemAlloc(&address, kBytes) != CUDA_SUCCESS) return nullptr;
-    auto allocation = std::make_shared<Allocation>(device, address);
+    if (driver().cuMemAlloc(&address, bytes) != CUDA_SUCCESS) return nullptr;
+    auto allocation = std::make_shared<Allocation>(device, address, bytes);
     const std::scoped_lock lock(mutex());
     std::erase_if(all(), [](const auto& entry) { return entry.second.expired(); });
     all()[address] = allocation;
@@ -41,7 +39,8 @@ class Allocation {
     return found == all().end() ? nullptr : found->second.lock();
   }
 
-  Allocation(const Device& device, CUdeviceptr address) : device_(device), address_(address) {}
+  Allocation(const Device& device, CUdeviceptr address, std::size_t bytes)
+      : device_(device), address_(address), bytes_(bytes) {}
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() {
@@ -56,14 +55,16 @@ class Allocation {
   }
 
   CUdeviceptr address() const { return address_; }
-  // In turn, so that a peer that is late to give up a group finds its page long out of use.
-  int next_page() { return std::exchange(next_page_, (next_page_ + 1) % kPages); }
+  int next_page() { return std::exchange(next_page_, (next_page_ + 1) % PeerLayout::kPages); }
+  void quarantine() { is_quarantined_ = true; }
 
  private:
-  static std::shared_ptr<Allocation> find_spare(const Device& device) {
+  static std::shared_ptr<Allocation> find_spare(const Device& device, std::size_t bytes) {
     const std::scoped_lock lock(mutex());
-    const auto spare = std::ranges::find_if(
-        kept(), [&](const auto& one) { return one.use_count() == 1 && &one->device_ == &device; });
+    const auto spare = std::ranges::find_if(kept(), [&](const auto& one) {
+      return one.use_count() == 1 && &one->device_ == &device && one->bytes_ == bytes &&
+             !one->is_quarantined_;
+    });
     return spare == kept().end() ? nullptr : *spare;
   }
   static std::set<std::shared_ptr<Allocation>>& kept() {
@@ -81,7 +82,9 @@ class Allocation {
 
   const Device& device_;
   CUdeviceptr address_;
+  std::size_t bytes_;
   int next_page_ = 0;
+  bool is_quarantined_ = false;
 };
 
 class Import {
@@ -92,16 +95,15 @@ class Import {
     if (!in_process) {
       CUipcMemHandle handle{};
       std::memcpy(&handle, memory.handle.data(), sizeof handle);
-      opened_ = memory.has_handle != 0 &&
-                driver().cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) ==
-                    CUDA_SUCCESS;
+      if (memory.has_handle == 0) return;
+      result_ = driver().cuIpcOpenMemHandle(&address, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+      opened_ = result_ == CUDA_SUCCESS;
     } else if (memory.device == device.ordinal ||
                (memory.has_handle != 0 && enable_access(memory.device))) {
       sibling_ = Allocation::at(memory.address);
       address = memory.address;
     }
-    if (opened_ || (in_process && address != 0))
-      address_ = std::make_shared<const std::uint64_t>(address);
+    if (opened_ || (in_process && address != 0)) address_ = address;
   }
   Import(const Import&) = delete;
   Import& operator=(const Import&) = delete;
@@ -115,8 +117,26 @@ class Import {
     return memory.process == memory_.process && memory.address == memory_.address &&
            memory.handle == memory_.handle;
   }
-  const std::shared_ptr<const std::uint64_t>& address() const { return address_; }
-  bool abandoned() const { return address_.use_count() <= 1; }
+  std::optional<std::uint64_t> address() const { return address_; }
+  std::string failure() const {
+    return result_ == CUDA_SUCCESS ? "" : concat(" (", loader::error_text(result_), ")");
+  }
+
+  // A process maps a handle once, however many of its channels use it.
+  static std::shared_ptr<Import> of(const Device& device, const Export& memory, bool in_process) {
+    static std::mutex mutex;
+    static auto& all = *new std::vector<std::weak_ptr<Import>>;
+    const std::scoped_lock lock(mutex);
+    std::erase_if(all, [](const auto& one) { return one.expired(); });
+    for (const auto& one : all) {
+      std::shared_ptr<Import> known = one.lock();
+      if (known && known->opened_ && &known->device_ == &device && known->is_of(memory))
+        return known;
+    }
+    auto made = std::make_shared<Import>(device, memory, in_process);
+    all.push_back(made);
+    return made;
+  }
 
  private:
   static bool enable_access(int ordinal) {
@@ -128,44 +148,42 @@ class Import {
   Export memory_;
   bool opened_ = false;
   std::shared_ptr<Allocation> sibling_;
-  std::shared_ptr<const std::uint64_t> address_;
+  CUresult result_ = CUDA_SUCCESS;
+  std::optional<std::uint64_t> address_;
 };
 
 class DeviceMemory final : public PeerMemory {
  public:
-  DeviceMemory(const Device& device, std::shared_ptr<Allocation> allocation, std::uint64_t process)
+  DeviceMemory(const Device& device, const PeerLayout& layout,
+               std::shared_ptr<Allocation> allocation, std::uint64_t process)
       : device_(device),
+        layout_(layout),
         process_(process),
         allocation_(std::move(allocation)),
         stream_(make_stream()),
-        exported_(describe(allocation_->address(), kBytes)) {
-    zero(kLogCounters, sizeof(LogCounters));
+        exported_(describe(allocation_->address(), layout.bytes())),
+        page_(allocation_->next_page()) {
+    zero(layout.counters(), sizeof(LogCounters));
+    zero(layout.page(page_), sizeof(Page));
   }
 
   const Export& exported() const override { return exported_; }
+  int page() const override { return page_; }
 
   Fd export_slots() override {
     const RelaxedCapture relaxed;
     int number = -1;
     if (driver().get_range_handle == nullptr ||
-        driver().get_range_handle(&number, exported_.address, kSlotBytes,
+        driver().get_range_handle(&number, exported_.address, layout_.slot_bytes,
                                   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0) != CUDA_SUCCESS) {
       return {};
     }
     return Fd::try_open([&] { return number; });
   }
 
-  std::shared_ptr<const int> take_page() override {
-    const RelaxedCapture relaxed;
-    for (int tried = 0; tried < kPages; ++tried) {
-      const int number = allocation_->next_page();
-      if (!pages_[number].expired()) continue;
-      zero(page_offset(number), sizeof(Page));
-      auto page = std::make_shared<const int>(number);
-      pages_[number] = page;
-      return page;
-    }
-    return nullptr;
+  void quarantine() override {
+    allocation_->quarantine();
+    Allocation::keep_for_good(allocation_);
   }
 
   std::shared_ptr<const std::uint64_t> import(const Export& memory) override {
@@ -173,14 +191,19 @@ class DeviceMemory final : public PeerMemory {
     forget_imports();
     // Ranks map each other's memory, so that process is mapping ours.
     if (memory.process != process_) Allocation::keep_for_good(allocation_);
-    const auto known =
-        std::ranges::find_if(imports_, [&](const Import& one) { return one.is_of(memory); });
-    if (known != imports_.end()) return known->address();
-    return imports_.emplace_back(device_, memory, memory.process == process_).address();
+    const std::shared_ptr<Import> mapping = Import::of(device_, memory, memory.process == process_);
+    if (!mapping->address()) {
+      log_info(concat("GPU ", device_.ordinal, " cannot map a neighbour's GPU memory",
+                      mapping->failure(), ", so their data goes through host memory"));
+      return nullptr;
+    }
+    return imports_
+        .emplace_back(mapping, std::make_shared<const std::uint64_t>(*mapping->address()))
+        .second;
   }
 
   void forget_imports() override {
-    imports_.remove_if([](const Import& one) { return one.abandoned(); });
+    imports_.remove_if([](const auto& one) { return one.second.use_count() == 1; });
   }
 
   Export export_around(const void* address) override {
@@ -198,8 +221,8 @@ class DeviceMemory final : public PeerMemory {
     std::vector<std::uint64_t> key(words.begin(), words.end());
     if (const auto known = scripts_.find(key); known != scripts_.end()) return &known->second;
     const std::size_t bytes = round_up(words.size_bytes(), kCacheBlock);
-    if (cached_bytes_ + bytes > kScriptBytes) return nullptr;
-    const CachedScript cached{exported_.address + kScripts + cached_bytes_};
+    if (cached_bytes_ + bytes > layout_.script_bytes) return nullptr;
+    const CachedScript cached{exported_.address + layout_.scripts() + cached_bytes_};
     cached_bytes_ += bytes;
     return &scripts_.emplace(std::move(key), cached).first->second;
   }
@@ -246,27 +269,30 @@ class DeviceMemory final : public PeerMemory {
   }
 
   const Device& device_;
+  PeerLayout layout_;
   std::uint64_t process_;
   std::shared_ptr<Allocation> allocation_;
   Stream stream_;
   Export exported_;
-  std::array<std::weak_ptr<const int>, kPages> pages_;
-  std::list<Import> imports_;
+  int page_;
+  // Each with the pointer that was handed out for it.
+  std::list<std::pair<std::shared_ptr<Import>, std::shared_ptr<const std::uint64_t>>> imports_;
   std::map<std::vector<std::uint64_t>, CachedScript> scripts_;
   std::size_t cached_bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<PeerMemory> open_peer_memory(const Device& device, std::uint64_t process) {
+std::unique_ptr<PeerMemory> open_peer_memory(const Device& device, const PeerLayout& layout,
+                                             std::uint64_t process) {
   const RelaxedCapture relaxed;
-  std::shared_ptr<Allocation> allocation = Allocation::make(device);
+  std::shared_ptr<Allocation> allocation = Allocation::make(device, layout.bytes());
   if (!allocation) {
-    log_warning(concat("GPU ", device.ordinal, " has no ", kBytes / kMiB,
+    log_warning(concat("GPU ", device.ordinal, " has no ", layout.bytes() / kMiB,
                        " MiB free for peer access, so its data will go through host memory"));
     return nullptr;
   }
-  return std::make_unique<DeviceMemory>(device, std::move(allocation), process);
+  return std::make_unique<DeviceMemory>(device, layout, std::move(allocation), process);
 }
 
 }  // namespace accl::cuda

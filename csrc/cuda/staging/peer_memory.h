@@ -24,32 +24,43 @@ struct Export {
   std::array<std::byte, 64> handle{};
 };
 
-// The GPU memory that all of one rank's groups share for peer access. It is for callers' threads,
-// with its device current, but any thread may let go of the pointers that it hands out.
+// The parts of a channel's GPU memory, in order.
+struct PeerLayout {
+  // A later channel that gets the same memory takes the next, so that a peer which is late to give
+  // up a group finds its page long out of use.
+  static constexpr int kPages = 8;
+
+  std::size_t slot_bytes = 0;
+  std::size_t transfer_bytes = 0;  // For what the neighbours send.
+  std::size_t script_bytes = 0;
+  std::size_t passing_bytes = 0;  // For what is uploaded anew for each call.
+
+  std::size_t transfers() const { return slot_bytes; }
+  std::size_t scripts() const { return transfers() + transfer_bytes; }
+  std::size_t passing() const { return scripts() + script_bytes; }
+  std::size_t counters() const { return passing() + passing_bytes; }
+  std::size_t page(std::size_t number) const {
+    return counters() + (4 * kKiB) + (number * sizeof(Page));
+  }
+  // A whole number of the driver's own blocks, so that sharing it shares nothing else.
+  std::size_t bytes() const { return round_up(page(kPages), 2 * kMiB); }
+};
+
+// A channel's GPU memory for peer access. It is for callers' threads, with its device current, but
+// any thread may let go of the pointers that it hands out. Destroying it may wait for running
+// kernels.
 class PeerMemory {
  public:
-  static constexpr std::size_t kSlotBytes = 32 * kMiB;
-  static constexpr std::size_t kScriptBytes = 4 * kMiB;
-  static constexpr std::size_t kPassingBytes = 2 * kMiB;
-
   virtual ~PeerMemory() = default;
 
   virtual const Export& exported() const = 0;
-  // Offsets in that allocation. The slots come first.
-  static constexpr std::size_t kScripts = kSlotBytes;
-  // For what is uploaded anew for each call.
-  static constexpr std::size_t kPassing = kScripts + kScriptBytes;
-  static constexpr std::size_t kLogCounters = kPassing + kPassingBytes;
-  static constexpr std::size_t page_offset(std::size_t page) {
-    return kLogCounters + (4 * kKiB) + (page * sizeof(Page));
-  }
-
+  // The number of its page, which starts as zeros.
+  virtual int page() const = 0;
   // The slots as a dma-buf, for RDMA devices. Empty if the driver or the GPU has none.
   virtual Fd export_slots() = 0;
+  // Keeps the memory from any later use, since a neighbour may yet write to it.
+  virtual void quarantine() = 0;
 
-  // The number of a page of zeros, which is free again once the pointer and its copies are gone.
-  // Null if there is none.
-  virtual std::shared_ptr<const int> take_page() = 0;
   // Another rank's memory as this one addresses it, or null if it cannot.
   virtual std::shared_ptr<const std::uint64_t> import(const Export& memory) = 0;
   // Unmaps the imports that nothing refers to.
@@ -77,6 +88,7 @@ class PeerMemory {
 struct Device;
 
 // Null if the GPU has no room for it. `process` is what Export::process holds for this process.
-std::unique_ptr<PeerMemory> open_peer_memory(const Device& device, std::uint64_t process);
+std::unique_ptr<PeerMemory> open_peer_memory(const Device& device, const PeerLayout& layout,
+                                             std::uint64_t process);
 
 }  // namespace accl::cuda

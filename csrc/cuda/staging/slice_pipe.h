@@ -4,7 +4,8 @@
 #include <atomic>
 #include <cstdint>
 
-#include "cuda/kernels/sync_flags.h"
+#include "base/error.h"
+#include "cuda/staging/stream_launcher.h"
 
 namespace accl::cuda {
 
@@ -21,42 +22,113 @@ inline void store_flag(std::uint32_t& word, std::uint32_t value) {
 //
 //   the CPU frees its slot, the stream copies it out, the CPU releases it, the stream copies it in.
 //
-// StreamLauncher writes the stream's end. This end never calls CUDA.
+// CallSequence writes the stream's end. This end never calls CUDA.
 class SlicePipe {
  public:
-  explicit SlicePipe(SyncFlags& flags) : flags_(flags) {}
+  // A list with room for so many copies. The stage kernel reads up to 1 KiB past the last.
+  static std::uint32_t list_bytes_for(std::size_t copies) {
+    return round_up(sizeof(StageHeader) + (copies * sizeof(RelayCopy)), kCacheBlock);
+  }
+  static std::size_t control_bytes(std::uint32_t list_bytes) {
+    return sizeof(SyncFlags) + (std::size_t{2} * kStageLists * list_bytes) + kKiB;
+  }
 
-  // The number of the call that a stream has put in the pipe, or zero.
-  std::uint32_t holder() const { return load_flag(flags_.holder); }
+  explicit SlicePipe(const ControlMemory& control)
+      : flags_(*control.flags), list_bytes_(control.list_bytes) {}
+
+  // The number of the call that a stream has brought to the pipe, or zero.
+  std::uint32_t holder() const {
+    const std::uint32_t held = load_flag(flags_.holder);
+    return held != 0 ? held : load_flag(flags_.arrived[0]);
+  }
+
+  // Takes that call on. Returns false while some blocks of its stage kernel have yet to arrive.
+  bool open(unsigned stage_blocks, std::uint64_t ring_shift) {
+    takes_lists_ = load_flag(flags_.holder) == 0;
+    blocks_ = takes_lists_ ? stage_blocks : 1;
+    ring_shift_ = ring_shift;
+    if (!takes_lists_) return true;
+    if (least(flags_.arrived, 2 * blocks_) == 0) return false;
+    store_flag(flags_.holder, flags_.arrived[0]);
+    return true;
+  }
+
+  // If so, a slice's copies must be listed before it is freed or released.
+  bool takes_lists() const { return takes_lists_; }
+  std::size_t list_capacity() const {
+    return (list_bytes_ - sizeof(StageHeader)) / sizeof(RelayCopy);
+  }
+  void list_out(std::uint32_t slice, std::span<const Copy> copies, StageHeader header = {}) const {
+    list(slice % kStageLists, copies, header);
+  }
+  void list_in(std::uint32_t slice, std::span<const Copy> copies, StageHeader header = {}) const {
+    list(kStageLists + (slice % kStageLists), copies, header);
+  }
 
   // How many slices have passed each point.
-  std::uint32_t freed() const { return load_flag(flags_.may_copy_out); }
-  std::uint32_t copied_out() const { return load_flag(flags_.copied_out); }
-  std::uint32_t released() const { return load_flag(flags_.may_copy_in); }
-  std::uint32_t copied_in() const { return load_flag(flags_.copied_in); }
+  std::uint32_t freed() const { return load_flag(flags_.may_copy_out) % kStop; }
+  std::uint32_t copied_out() const { return least(flags_.copied_out, blocks_) % kStop; }
+  std::uint32_t released() const { return load_flag(flags_.may_copy_in) % kStop; }
+  std::uint32_t copied_in() const { return least(flags_.copied_in, blocks_) % kStop; }
   // And both of the stream's. It counts a slice out even if it has nothing to copy.
   std::uint32_t finished() const { return std::min(copied_out(), copied_in()); }
 
   void free_up_to(std::uint32_t slices) const { store_flag(flags_.may_copy_out, slices); }
   void release_next() const { store_flag(flags_.may_copy_in, released() + 1); }
 
-  // Lets a failed call's stream run on. Returns whether it has come to the end.
+  // No more lists will come that way. The stream goes on after both, once it has run those it has.
+  void end_out() const { store_flag(flags_.may_copy_out, kStop + freed()); }
+  void end_in() const { store_flag(flags_.may_copy_in, kStop + released()); }
+
+  // Whether the stream cannot get past a call of `slices` without more from this end.
+  bool holds_stream(std::uint32_t slices) const { return load_flag(flags_.may_copy_in) < slices; }
+  // Lets it run on. Returns whether it has got past.
   bool flush(std::uint32_t slices) const {
-    free_up_to(slices);
-    store_flag(flags_.may_copy_in, slices);
-    return finished() >= slices;
+    if (takes_lists_) {
+      end_out();
+      end_in();
+    } else {
+      free_up_to(slices);
+      store_flag(flags_.may_copy_in, slices);
+    }
+    return std::min(least(flags_.copied_out, blocks_), least(flags_.copied_in, blocks_)) >= slices;
   }
 
   // Once all of a call's slices have finished, lets the next call in.
   void reset() const {
-    for (std::uint32_t* flag : {&flags_.may_copy_out, &flags_.copied_out, &flags_.may_copy_in,
-                                &flags_.copied_in, &flags_.holder}) {
-      store_flag(*flag, 0);
+    for (unsigned block = 0; block < blocks_; ++block) {
+      store_flag(flags_.copied_out[block], 0);
+      store_flag(flags_.copied_in[block], 0);
     }
+    for (unsigned block = 0; takes_lists_ && block < 2 * blocks_; ++block)
+      store_flag(flags_.arrived[block], 0);
+    for (std::uint32_t* flag : {&flags_.may_copy_out, &flags_.may_copy_in, &flags_.holder})
+      store_flag(*flag, 0);
   }
 
  private:
+  static std::uint32_t least(std::span<std::uint32_t> flags, unsigned count) {
+    std::uint32_t found = load_flag(flags[0]);
+    for (std::uint32_t& flag : flags.subspan(1, count - 1))
+      found = std::min(found, load_flag(flag));
+    return found;
+  }
+
+  void list(std::size_t place, std::span<const Copy> copies, StageHeader header) const {
+    require(copies.size() <= list_capacity(), "a slice's copies fit their list");
+    auto* start = reinterpret_cast<StageHeader*>(reinterpret_cast<std::byte*>(&flags_ + 1) +
+                                                 (place * list_bytes_));
+    header.copies = copies.size();
+    *start = header;
+    std::ranges::transform(copies, reinterpret_cast<RelayCopy*>(start + 1),
+                           [&](const Copy& copy) { return for_kernel(copy, ring_shift_); });
+  }
+
   SyncFlags& flags_;
+  std::uint32_t list_bytes_;
+  bool takes_lists_ = false;
+  unsigned blocks_ = 1;
+  std::uint64_t ring_shift_ = 0;
 };
 
 // The CPU's end of SyncFlags::log, which lists the calls that one kernel has run or begun alone.

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cuda/driver/facts.h"
-#include "cuda/kernels/sync_flags.h"
+#include "cuda/kernels/stage_kernel.h"
 #include "cuda/staging/peer_memory.h"
 
 namespace accl::cuda {
@@ -32,6 +32,15 @@ struct Copy {
       false;  // Both ends lie in the same allocations as those of the copy before.
 };
 
+// `ring_shift` leads from the address of a pinned slot to where kernels find it.
+inline RelayCopy for_kernel(const Copy& copy, std::uint64_t ring_shift) {
+  return {reinterpret_cast<std::uint64_t>(copy.target) +
+              (copy.way == Copy::Way::kToHost ? ring_shift : 0),
+          reinterpret_cast<std::uint64_t>(copy.source) +
+              (copy.way == Copy::Way::kToDevice ? ring_shift : 0),
+          copy.bytes};
+}
+
 struct Launch {
   PlanArguments
       arguments{};  // The launcher fills in the sync flags, the timeout and the call's number.
@@ -42,11 +51,15 @@ struct Launch {
 struct SliceCopies {
   std::vector<Copy> out;
   std::vector<Copy> in;
-  std::optional<Launch> out_kernel;
-  std::optional<Launch> in_kernel;
+  std::optional<Launch> out_kernel;  // Only for the copy engines' way.
 };
 
-// The stream's side of one call.
+// The stream's side of one call. It goes one of four ways:
+//
+//   alone          one launch of the plan kernel, which does not wait for the CPU
+//   relay          one block with all the copies in its arguments, for a small call
+//   stage          one launch of the stage kernel, to which the CPU lists the copies
+//   copy engines   copies and waits for each slice. The waits hold up the stream's hardware queue
 struct Program {
   // How far the copies out may run beside the copies in, which have a stream of their own.
   enum class Overlap : std::uint8_t {
@@ -58,51 +71,78 @@ struct Program {
   std::uint32_t call = 0;  // Not zero.
   std::uint32_t slices = 1;
   std::uint32_t depth = 2;
-  std::function<void(std::uint32_t slice, SliceCopies&)> fill;
+  std::function<void(std::uint32_t slice, SliceCopies&)> fill;  // Null rules out the relay.
+  std::uint64_t ring_shift = 0;
   std::vector<Upload> uploads;
   // If set, this one kernel is the whole call, and `fill` is not used.
   std::optional<Launch> alone;
+  // The stage kernel's blocks for each direction. With none, the call is for the copy engines.
+  unsigned stage_blocks = 0;
+  bool prefers_copy_engines = false;             // To that kernel, but not to the relay.
+  std::optional<StagePlanArguments> stage_plan;  // Its kernel steps, if it has any.
   // If set, called with a rising count before anything is enqueued that waits for other ranks.
   // Those that share a hardware queue use it to let each other enqueue first what is waited for.
   std::function<void(std::uint32_t point)> before_wait;
-  // False where a spinning kernel would keep a peer's process off the GPU.
-  bool may_spin = false;
   bool captured = false;
   Overlap overlap = Overlap::kFree;
   std::chrono::milliseconds timeout{};
 };
 
-// Puts one rank's calls on CUDA streams, in one order. Only callers' threads use it, one at a time.
+// Host memory that kernels can reach, until this is destroyed. That may wait for running kernels.
+class Pin {
+ public:
+  virtual ~Pin() = default;
+  // Where they find it.
+  virtual std::uint64_t address() const = 0;
+};
+
+// A channel's pinned SyncFlags and lists.
+struct ControlMemory {
+  SyncFlags* flags = nullptr;
+  std::uint64_t flags_address = 0;  // For kernels. The lists lie behind the flags.
+  std::uint32_t list_bytes = 0;
+};
+
+// Puts one channel's calls on streams, in one order.
+class CallSequence {
+ public:
+  virtual ~CallSequence() = default;
+
+  virtual void enqueue(Program& program, void* stream) = 0;
+  // As enqueue(), for a stream that is being captured. `on_release` runs once the graph and its
+  // instances are gone, on a thread that must not call CUDA.
+  virtual void capture(Program& program, void* stream, std::function<void()> on_release) = 0;
+  virtual bool has_graphs() const = 0;
+  // Has `stream` wait for the uncaptured calls so far.
+  virtual void order_before(void* stream) = 0;
+};
+
+// One rank's way to its GPUs. Only callers' threads use it and what it makes, one at a time.
 class StreamLauncher {
  public:
-  // Makes a device current for the launcher's other methods, until it is destroyed.
+  // Makes a device current for the other methods, and the sequences', until it is destroyed.
   class Scope {
    public:
     virtual ~Scope() = default;
   };
 
-  // `sync flags` must lie in memory that is then pinned. Throws kUnsupported without CUDA.
-  static std::unique_ptr<StreamLauncher> open(SyncFlags& sync_flags);
+  // Throws kUnsupported without CUDA.
+  static std::unique_ptr<StreamLauncher> open();
+
   virtual ~StreamLauncher() = default;
 
   virtual std::unique_ptr<Scope> enter(int device) = 0;
   virtual const GpuFacts& gpu() const = 0;
   // As far as the driver can tell, which is not for a GPU that this process cannot see.
   virtual bool has_nvlink_to(const GpuFacts& other) const = 0;
-  // Made on first use, on the GPU that is current then. Null on any other, or if there is no room.
-  virtual PeerMemory* peer_memory(std::uint64_t process) = 0;
-
-  // Pins `memory`, unless it is pinned, and holds `owner` until no one else does.
-  virtual void pin(std::span<std::byte> memory, std::shared_ptr<const void> owner) = 0;
-
-  // Where kernels find pinned memory.
-  virtual std::uint64_t mapped(const void* address) const = 0;
+  // Null if the GPU has no room. `process` is what Export::process holds for this process.
+  virtual std::unique_ptr<PeerMemory> allocate(const PeerLayout& layout, std::uint64_t process) = 0;
+  virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
+  virtual std::unique_ptr<CallSequence> make_sequence(const ControlMemory& control) = 0;
 
   virtual bool is_capturing(void* stream) = 0;
-  virtual void enqueue(Program& program, void* stream) = 0;
-  // As enqueue(), for a stream that is being captured. `on_release` runs once the graph and its
-  // instances are gone, on a thread that must not call CUDA.
-  virtual void capture(Program& program, void* stream, std::function<void()> on_release) = 0;
+  // Unlike its handle, a stream's id is never used again.
+  virtual std::uint64_t id_of(void* stream) = 0;
 };
 
 }  // namespace accl::cuda

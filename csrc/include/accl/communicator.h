@@ -121,8 +121,8 @@ struct Transfer {
 // a new one.
 //
 // Groups made on one thread, and those split from them, share a progress thread, connections and
-// staging memory, and their CUDA calls run in one order. Ranks that are threads of one process
-// must each be made and called on a thread of their own.
+// staging memory for host calls. Their CUDA calls run at once. Ranks that are threads of one
+// process must each be made and called on a thread of their own.
 class ACCL_API Communicator {
  public:
   // Blocks until all `size` ranks have joined.

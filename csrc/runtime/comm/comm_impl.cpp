@@ -1,7 +1,6 @@
 #include "runtime/comm/comm_impl.h"
 
 #include <algorithm>
-#include <map>
 #include <tuple>
 #include <utility>
 
@@ -12,20 +11,6 @@
 #include "runtime/exec/transfers.h"
 
 namespace accl::runtime {
-namespace {
-
-// Counts a worker's groups, and returns how many workers have any.
-int count_rank(const Worker* worker, int change) {
-  static std::mutex mutex;
-  static auto& groups = *new std::map<const Worker*, int>;
-  const std::scoped_lock lock(mutex);
-  groups[worker] += change;
-  if (groups[worker] == 0) groups.erase(worker);
-  return static_cast<int>(groups.size());
-}
-
-}  // namespace
-
 CommImpl::CommImpl(std::shared_ptr<Worker> worker, std::uint64_t id, Config config)
     : worker_(std::move(worker)),
       placement_{plan::Machine(config.machine.empty() ? setting("ACCL_MACHINE") : config.machine)} {
@@ -33,7 +18,6 @@ CommImpl::CommImpl(std::shared_ptr<Worker> worker, std::uint64_t id, Config conf
   timeout_is_set_ = timeout.has_value();
   config.timeout = bounded(timeout.value_or(config.timeout));
   state_ = worker_->open_group(id, std::move(config));
-  count_rank(worker_.get(), 1);
 }
 
 CommImpl::~CommImpl() {
@@ -45,7 +29,11 @@ CommImpl::~CommImpl() {
     log_warning(concat("the program never saw this error: ", error.what()));
   } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, which has aborted the group.
   }
-  if (!worker_->engine().inherited()) count_rank(worker_.get(), -1);
+  device_calls_.reset();
+  // Freeing would wait for the kernels of a sibling thread, which may be waiting for this one.
+  if (!worker_->engine().inherited() && Worker::all().size() == 1) {
+    worker_->channels().free_unused(state_->context(), 1);
+  }
   Worker::release(std::move(worker_));
 }
 
@@ -61,7 +49,7 @@ void CommImpl::form(int rank, std::vector<PeerInfo> infos, std::optional<int> gp
   const auto formed = std::make_shared<Completion>(status());
   worker_->engine().run([&] { state_->form(rank, std::move(infos), formed); });
   Work(formed).wait();
-  device_calls_.emplace(state_->context(), worker_->channel(), placement_);
+  device_calls_.emplace(state_->context(), worker_->channels(), placement_);
   if (!gpu_index) placement_.gpu_index = members().local_index();
   selector_ = make_selector(members().topology());
   if (setting("ACCL_ALGO") == "ntrees")
@@ -81,24 +69,25 @@ void CommImpl::check_usable() const {
   if (status().failed()) std::rethrow_exception(status().show_error());
 }
 
-PeerSetup CommImpl::find_peers(int device) {
-  if (device != kHostMemory) device_calls_->check_device(device);
-  return set_up_peers(state_->context(), worker_->channel(), placement_, device,
-                      count_rank(nullptr, 0), all_gather());
-}
-
 void CommImpl::attach(int device) {
   const std::scoped_lock lock(attach_mutex_);
   if (attached_) return;
   try {
-    PeerSetup setup = find_peers(device);
-    device_calls_->attach(make_selector(std::move(setup.topology)), std::move(setup.access));
-    adopt_device_rules(device);
+    device_calls_->use(make_selector(device_calls_->attach(device, all_gather())));
+    adopt_device_rules();
   } catch (const Error& error) {
     device_calls_->fail_group("set-up for CUDA calls", error);
     throw;
   }
   attached_ = true;
+}
+
+plan::Topology CommImpl::attached_topology(int device) {
+  attach(device);
+  return device_calls_->with_plans(
+      [](collectives::Selector* selector, const KernelCalls* /*kernels*/) {
+        return selector->topology();
+      });
 }
 
 std::chrono::milliseconds CommImpl::timeout_of(const CallOptions& options) const {

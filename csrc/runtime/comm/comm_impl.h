@@ -39,8 +39,8 @@ class CommImpl {
   void check_usable() const;
   // A collective, which does nothing the second time. The first CUDA collective calls it.
   void attach(int device);
-  // A collective, and the part of that which finds out which GPUs can reach each other.
-  PeerSetup find_peers(int device);
+  // The same, and returns the topology with the links that work.
+  plan::Topology attached_topology(int device);
 
   Work run(Call&& call, const CallOptions& options);
   Work run(std::vector<Transfer> transfers, const CallOptions& options);
@@ -65,8 +65,8 @@ class CommImpl {
   std::chrono::milliseconds timeout_of(const CallOptions& options) const;
   // These two are called under attach_mutex_, or before any call.
   void adopt_rules(std::vector<Rule> rules);
-  void adopt_device_rules(int device);
-  ClusterShape attached_shape(int device);
+  void adopt_device_rules();
+  ClusterShape attached_shape();
   void settle_rejections();
   Work run_inline(std::unique_ptr<Operation> operation);
   Work run_on_host(std::unique_ptr<Operation> operation, bool async);

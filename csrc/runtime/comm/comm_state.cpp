@@ -22,17 +22,16 @@ constexpr auto kFormingTimeout = std::chrono::milliseconds(1000);
 
 CommState::CommState(std::uint64_t id, Config config, const Services& services)
     : shm_(services.shm),
-      device_queue_(services.device_queue),
+      channels_(services.channels),
       monitor_(services.monitor),
       flush_(services.flush),
       members_(id, std::move(config)),
       status_(*this, members_, services.engine),
       segment_(members_, services.shm.arena()),
       control_(members_, services.messenger),
-      calls_(status_, services.device_queue),
-      context_{members_,      segment_,         control_,
-               calls_,        status_,          waits_,
-               services.pool, services.network, cuda::SlicePipe(services.sync_flags)},
+      calls_(status_, services.channels),
+      context_{members_, segment_,      control_,         calls_,      status_,
+               waits_,   services.pool, services.network, services.shm},
       recorder_(context_, monitor_),
       watchdog_(context_, control_, monitor_, recorder_) {}
 
@@ -189,7 +188,7 @@ void CommState::end_calls(const Error& error) {
   control_.messenger().drop(members_.id());
   segment_.mark_stopped();
   calls_.fail_all();
-  device_queue_.fail(calls_);
+  channels_.fail(calls_);
   setup_.reset();
   if (formed_) std::exchange(formed_, nullptr)->finish(status_, status_.error());
 }
@@ -204,7 +203,7 @@ void CommState::fail(const Error& error, bool by_own_wish) {
   recorder_.fail(error);
   if (!by_own_wish && !formed_ && members_.config().on_failure) {
     flush_();  // The callback may end the process, so the news goes out first.
-    status_.report(error, device_queue_.holds(calls_));
+    status_.report(error, channels_.holds(calls_));
   }
   end_calls(error);
 }
@@ -238,7 +237,7 @@ void CommState::abort_now(const std::string& reason) {
 
 void CommState::give_up() {
   status_.is_given_up = true;
-  device_queue_.fail(calls_);
+  channels_.fail(calls_);
 }
 
 void CommState::fail_if_bereft() {

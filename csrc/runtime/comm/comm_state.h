@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/bootstrap/segment_setup.h"
-#include "runtime/device/device_queue.h"
+#include "runtime/device/channel_set.h"
 #include "runtime/diagnose/watchdog.h"
 #include "runtime/elastic/shrink_mailbox.h"
 
@@ -23,8 +23,7 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
     transport::Network& network;
     transport::ShmTransport& shm;
     SlotPool& pool;
-    DeviceQueue& device_queue;
-    cuda::SyncFlags& sync_flags;
+    ChannelSet& channels;
     Monitor& monitor;
     std::function<void()> flush;  // Gives queued notes a moment to leave.
   };
@@ -74,7 +73,7 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
   void leave();
 
   transport::ShmTransport& shm_;
-  DeviceQueue& device_queue_;
+  ChannelSet& channels_;
   Monitor& monitor_;
   std::function<void()> flush_;
 

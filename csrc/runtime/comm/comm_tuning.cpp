@@ -24,10 +24,12 @@ bool sets_socket_buffer(const Rule& rule) { return rule.knobs.socket_buffer_byte
 
 std::vector<Candidate> list_candidates(const ShmSegment& segment, collectives::Selector& selector,
                                        const KernelCalls* kernels,
-                                       const collectives::Demand& demand, std::size_t block_bytes) {
+                                       const collectives::Demand& demand, std::size_t block_bytes,
+                                       std::size_t ring_bytes) {
   Call call{.signature = {.collective = demand.shape.collective},
             .block_bytes = block_bytes,
-            .device = demand.shape.on_device ? 0 : kHostMemory};
+            .device = demand.shape.on_device ? 0 : kHostMemory,
+            .ring_bytes = ring_bytes};
   std::vector<Candidate> found;
   for (const collectives::Bid& bid : selector.list_bids(demand, block_bytes)) {
     call.plan = &selector.plan_for(demand.shape, bid.choice);
@@ -60,13 +62,14 @@ std::vector<Candidate> CommImpl::candidates(const collectives::Demand& demand,
          ": those for CUDA calls are known only after attach_device, or a CUDA collective");
   }
   if (on_device) {
-    return device_calls_->with_plans([&](collectives::Selector* selector,
-                                         const KernelCalls* kernels) {
-      return list_candidates(state_->context().segment, *selector, kernels, demand, block_bytes);
-    });
+    return device_calls_->with_plans(
+        [&](collectives::Selector* selector, const KernelCalls* kernels) {
+          return list_candidates(state_->context().segment, *selector, kernels, demand, block_bytes,
+                                 device_calls_->ring_bytes());
+        });
   }
   const std::scoped_lock lock(mutex_);
-  return list_candidates(state_->context().segment, *selector_, nullptr, demand, block_bytes);
+  return list_candidates(state_->context().segment, *selector_, nullptr, demand, block_bytes, 0);
 }
 
 std::vector<Rule> CommImpl::rules() {
@@ -108,33 +111,26 @@ void CommImpl::adopt_rules(std::vector<Rule> rules) {
   rules_ = std::move(rules);
 }
 
-void CommImpl::adopt_device_rules(int device) {
+void CommImpl::adopt_device_rules() {
   std::vector<Rule> all = rules();
   if (profile_applies_ && profile_->may_have_device_rules()) {
-    const std::vector<Rule> more = profile_->device_rules(attached_shape(device));
+    const std::vector<Rule> more = profile_->device_rules(attached_shape());
     all.insert(all.end(), more.begin(), more.end());
   }
   adopt_rules(std::move(all));
 }
 
-// A collective.
-ClusterShape CommImpl::attached_shape(int device) {
-  cuda::GpuFacts own;
-  if (device != kHostMemory) {
-    own = worker_->channel().with_gpu(
-        device, [](const cuda::StreamLauncher& launcher) { return launcher.gpu(); });
-  }
-  const std::vector<cuda::GpuFacts> all = all_gather()(own);
+ClusterShape CommImpl::attached_shape() {
   return device_calls_->with_plans(
       [&](collectives::Selector* selector, const KernelCalls* /*kernels*/) {
-        return device_shape(members(), selector->topology(), all);
+        return device_shape(members(), selector->topology(), device_calls_->gpus());
       });
 }
 
 ClusterShape CommImpl::shape(int device) {
   if (device == kHostMemory) return host_shape(members());
   attach(device);
-  return attached_shape(device);
+  return attached_shape();
 }
 
 }  // namespace accl::runtime

@@ -50,10 +50,10 @@ std::vector<int> check_peer_access(const UniqueId& id, int rank, int size, int d
                                    const Config& config) {
   const std::unique_ptr<runtime::CommImpl> joined = runtime::join(id, rank, size, config);
   runtime::CommImpl& comm = *joined;
-  const runtime::PeerSetup setup = comm.find_peers(device);
+  const plan::Topology topology = comm.attached_topology(device);
   std::vector<int> linked;
   for (const int other : comm.members().local_ranks()) {
-    if (other != rank && setup.topology.linked(rank, other)) linked.push_back(other);
+    if (other != rank && topology.linked(rank, other)) linked.push_back(other);
   }
   return linked;
 }

@@ -41,7 +41,7 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     check_place(rank, size);
     const BootstrapId bootstrap_id = BootstrapId::read(id);
     check_settings();
-    const std::shared_ptr<Worker> worker = Worker::of_this_thread(nullptr, bootstrap_id.for_gloo);
+    const std::shared_ptr<Worker> worker = Worker::of_this_thread(bootstrap_id.for_gloo);
     comm = std::make_unique<CommImpl>(worker, bootstrap_id.group_id(), config);
     PeerInfo info = worker->info();
     if (rank == 0 && size > 1) info.profile = GroupProfile::offer();

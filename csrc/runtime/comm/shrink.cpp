@@ -119,11 +119,7 @@ class Shrink {
 
   Decision agree(const ShrinkOptions& options) {
     if (!proposal_.exact || parent_.status().failed()) call_off(state_);
-    // A frozen neighbour may yet write to the staging memory of a failed group's CUDA calls.
-    const bool in_doubt =
-        parent_.status().failed() && state_.context().segment.arena(group_.rank()).gpu() != 0;
-    const auto worker = Worker::of_this_thread(in_doubt ? parent_.worker().get() : nullptr,
-                                               parent_.worker()->is_for_gloo());
+    const auto worker = Worker::of_this_thread(parent_.worker()->is_for_gloo());
     if (group_.topology().host_count() > 1)
       worker->listen(group_.info(group_.rank()).contact.reach());
     Config config = options.config.value_or(group_.config());

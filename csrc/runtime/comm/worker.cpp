@@ -22,15 +22,14 @@ struct Workers {
 
 }  // namespace
 
-std::shared_ptr<Worker> Worker::of_this_thread(const Worker* shunned, bool for_gloo) {
+std::shared_ptr<Worker> Worker::of_this_thread(bool for_gloo) {
   for_gloo = for_gloo && transport::Network::differ(transport::InterfaceFilter(true),
                                                     transport::InterfaceFilter());
   thread_local std::array<std::weak_ptr<Worker>, 2> both;
   std::weak_ptr<Worker>& own = both[for_gloo ? 1 : 0];
   const PeerInfo info = PeerInfo::of_this_thread();
   std::shared_ptr<Worker> worker = own.lock();
-  if (worker && worker.get() != shunned && !worker->engine_.inherited() &&
-      worker->info_.host == info.host && !worker->channel_.queue().spoiled()) {
+  if (worker && !worker->engine_.inherited() && worker->info_.host == info.host) {
     return worker;
   }
   // A forked child has none of its parent's threads or mappings to clean up.
@@ -66,7 +65,7 @@ void Worker::release(std::shared_ptr<Worker> worker) {
     lingering.push_back(std::move(worker));
   }
   const auto idle = std::ranges::partition(lingering, [](const auto& one) {
-    return one->engine_.inherited() || !one->channel_.queue().empty();
+    return one->engine_.inherited() || !one->channels_.empty();
   });
   std::ranges::move(idle, std::back_inserter(unused));
   lingering.erase(idle.begin(), idle.end());
@@ -81,10 +80,8 @@ Worker::Worker(PeerInfo info, bool for_gloo)
       messenger_(info_.worker),
       shm_(poller_, messenger_, info_.worker, info_.secret),
       monitor_(info_, messenger_),
-      channel_(shm_.arena()),
       engine_(*this, poller_, shm_.arena().asleep()) {
   info_.contact = network_.contact();
-  network_.expose(shm_.arena().device_ring());
   network_.expose(shm_.arena().pool());
   messenger_.make_link = [this](transport::PeerId peer) { return network_.make_link(peer); };
 }
@@ -116,8 +113,7 @@ std::shared_ptr<CommState> Worker::open_group(std::uint64_t id, Config config) {
                                                                network_,
                                                                shm_,
                                                                pool_,
-                                                               channel_.queue(),
-                                                               channel_.flags(),
+                                                               channels_,
                                                                monitor_,
                                                                [this] { flush_briefly(); }});
   engine_.run([&] {
@@ -177,12 +173,12 @@ bool Worker::advance_transports() {
 
 bool Worker::advance() {
   bool moved = advance_transports();
-  moved |= channel_.queue().advance();
+  moved |= channels_.advance();
   for (const auto& group : groups_) moved |= group->advance();
   if (moved) {
     // Sends what the calls have just posted, before a caller whose call is done stops driving.
     if (network_.has_links()) messenger_.progress();
-    channel_.queue().advance();
+    channels_.advance();
     std::erase_if(groups_,
                   [](const auto& group) { return group->status().is_closed && !group->busy(); });
   }
@@ -198,9 +194,9 @@ void Worker::tick(Clock::time_point now) {
 }
 
 ProgressEngine::Pending Worker::pending() const {
-  if (!channel_.queue().empty()) {
-    return channel_.queue().awaits_rank() ? ProgressEngine::Pending::kWakes
-                                          : ProgressEngine::Pending::kPolled;
+  if (!channels_.empty()) {
+    return channels_.awaits_ranks() ? ProgressEngine::Pending::kWakes
+                                    : ProgressEngine::Pending::kPolled;
   }
   const bool busy = std::ranges::any_of(groups_, [](const auto& group) { return group->busy(); });
   return busy || messenger_.attention() != transport::Attention::kNone

@@ -5,19 +5,17 @@
 #include <vector>
 
 #include "runtime/comm/comm_state.h"
-#include "runtime/device/channel.h"
+#include "runtime/device/channel_set.h"
 #include "runtime/diagnose/monitor.h"
 
 namespace accl::runtime {
 
-// What one rank's groups share: the engine, the transports, staging memory and the order of CUDA
-// calls. Each thread that makes groups has one, so ranks may be processes or threads.
+// What one rank's groups share: the engine, the transports, staging memory and the channels. Each
+// thread that makes groups has one, so ranks may be processes or threads.
 class Worker final : private ProgressEngine::Machine, public std::enable_shared_from_this<Worker> {
  public:
-  // A new one takes the place of `shunned`. Groups that are `for_gloo` have a second one, if
-  // GLOO_SOCKET_IFNAME gives them another network.
-  static std::shared_ptr<Worker> of_this_thread(const Worker* shunned = nullptr,
-                                                bool for_gloo = false);
+  // Groups that are `for_gloo` have a second one, if GLOO_SOCKET_IFNAME gives them another network.
+  static std::shared_ptr<Worker> of_this_thread(bool for_gloo = false);
   // Those of this process that are still there.
   static std::vector<std::shared_ptr<Worker>> all();
   // Lets go of a worker. One that streams or graphs still refer to is kept until they are done.
@@ -32,7 +30,7 @@ class Worker final : private ProgressEngine::Machine, public std::enable_shared_
   // As Network::listen(), for the thread that owns the worker. Its PeerInfo gets the new contact.
   void listen(transport::Reach reach);
   ProgressEngine& engine() { return engine_; }
-  Channel& channel() { return channel_; }
+  ChannelSet& channels() { return channels_; }
   // From here on, the group's early messages are kept.
   std::shared_ptr<CommState> open_group(std::uint64_t id, Config config);
 
@@ -60,7 +58,7 @@ class Worker final : private ProgressEngine::Machine, public std::enable_shared_
   transport::Messenger messenger_;
   transport::ShmTransport shm_;
   Monitor monitor_;
-  Channel channel_;
+  ChannelSet channels_;
   SlotPool pool_;
   std::vector<std::shared_ptr<CommState>> groups_;
   ProgressEngine engine_;  // Last, so that its thread stops first.

@@ -9,6 +9,7 @@
 
 #include "accl/tuning.h"
 #include "accl/types.h"
+#include "plan/cost.h"
 #include "plan/plan.h"
 
 namespace accl::runtime {
@@ -75,6 +76,8 @@ struct Call {
   bool in_place = false;
   const plan::Plan* plan = nullptr;
   Knobs knobs;
+  std::size_t ring_bytes =
+      plan::kLargeSlots * plan::kPinnedSlotBytes;  // Of its channel, for each rank.
   std::chrono::milliseconds timeout{};
 
   bool uneven() const { return signature.collective == Collective::kAllToAll; }

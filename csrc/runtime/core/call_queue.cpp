@@ -32,13 +32,12 @@ void CallQueue::fail_all() {
   for (const auto& collective : std::exchange(collectives_, {})) end(*collective);
   transfers_.for_each(end);
   transfers_.clear();
-  on_device_.reset();
+  on_device_.clear();
 }
 
 void CallQueue::for_each_running(const std::function<void(Operation&)>& visit) const {
-  for (const MemoryType memory : {MemoryType::kHost, MemoryType::kDevice}) {
-    if (Operation* operation = running(memory)) visit(*operation);
-  }
+  if (!collectives_.empty()) visit(*collectives_.front());
+  for (Operation* operation : on_device_) visit(*operation);
   transfers_.for_each(visit);
 }
 

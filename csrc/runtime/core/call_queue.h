@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <functional>
@@ -48,15 +49,21 @@ class CallQueue {
   CallQueue(GroupStatus& status, const Enqueued& enqueued) : status_(status), enqueued_(enqueued) {}
 
   void submit(std::unique_ptr<Operation> operation);
-  void run_on_device(std::unique_ptr<Operation> operation) { on_device_ = std::move(operation); }
+  // Its owner keeps it until it has finished, or the group has failed.
+  void run_on_device(Operation& operation) { on_device_.push_back(&operation); }
   // Calls `step` on each running call that may have news. Returns whether anything moved.
   template <typename Step>
   bool advance(const Step& step);
   // Ends the calls with the group's error.
   void fail_all();
 
+  // The collective, if there is one.
   Operation* running(MemoryType memory) const {
-    if (memory == MemoryType::kDevice) return on_device_.get();
+    if (memory == MemoryType::kDevice) {
+      const auto found = std::ranges::find_if(
+          on_device_, [](const Operation* one) { return one->call() != nullptr; });
+      return found == on_device_.end() ? nullptr : *found;
+    }
     return collectives_.empty() ? nullptr : collectives_.front().get();
   }
   void for_each_running(const std::function<void(Operation&)>& visit) const;
@@ -92,7 +99,7 @@ class CallQueue {
   const Enqueued& enqueued_;
   std::deque<std::unique_ptr<Operation>> collectives_;
   P2pQueue transfers_;
-  std::unique_ptr<Operation> on_device_;
+  std::vector<Operation*> on_device_;
   std::list<Drain> drains_;
   std::array<CallHistory, kMemoryTypes> history_;
   std::uint32_t rejections_ = 0;
@@ -109,10 +116,8 @@ bool CallQueue::advance(const Step& step) {
     collectives_.pop_front();
   }
   if (transfers_.is_ready()) moved |= transfers_.advance(step);
-  if (on_device_) {
-    moved |= step(*on_device_);
-    if (on_device_->finished) on_device_.reset();
-  }
+  for (Operation* operation : on_device_) moved |= step(*operation);
+  if (moved) std::erase_if(on_device_, [](const Operation* one) { return one->finished; });
   return moved;
 }
 

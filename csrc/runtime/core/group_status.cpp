@@ -37,21 +37,6 @@ void GroupStatus::set_error(const Error& error) {
   failed_ = true;
 }
 
-Finding GroupStatus::as_cause(const Error& error) const {
-  Finding cause{.text = error.what(),
-                .ranks = {error.ranks().begin(), error.ranks().end()},
-                .origins = origins_};
-  return carry_over(cause, members_, members_);
-}
-
-Error GroupStatus::follow(const Finding& cause, const Error& consequence) {
-  std::vector<int> ranks = members_.ranks_of(cause.origins);
-  if (ranks.empty()) ranks.assign(consequence.ranks().begin(), consequence.ranks().end());
-  trace_to(cause.origins);
-  return {consequence.code(), concat(consequence.what(), ", after this error: ", cause.text),
-          std::move(ranks)};
-}
-
 std::exception_ptr GroupStatus::unseen_error(CloseOptions::Occasion occasion) const {
   const auto [on_host, on_device] = has_lost_call_;
   if (is_seen_ || !(on_host || on_device)) return nullptr;

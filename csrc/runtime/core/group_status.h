@@ -59,10 +59,6 @@ class GroupStatus {
   // Says whom the error that is about to fail the group goes back to.
   void trace_to(const Origins& origins) { origins_ = origins; }
   const Origins& origins() const { return origins_; }
-  // An error of this group's, in a form that outlasts the group.
-  Finding as_cause(const Error& error) const;
-  // This group's error, which follows from another's.
-  Error follow(const Finding& cause, const Error& consequence);
 
   // A call that the program counts on has failed, so closing must not pass over the error.
   void note_lost_call(MemoryType memory) {

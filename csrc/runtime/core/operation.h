@@ -16,6 +16,10 @@
 #include "runtime/core/completion.h"
 #include "runtime/core/stall.h"
 
+namespace accl::cuda {
+class SlicePipe;
+}
+
 namespace accl::transport {
 struct Request;
 }
@@ -65,6 +69,7 @@ class Operation {
 
   bool finished = false;
   std::shared_ptr<Completion> completion;
+  const cuda::SlicePipe* pipe = nullptr;  // To the stream of a CUDA call.
 
   // What the P2pQueue keeps about a host transfer, which calls `on_ready` when it can advance.
   std::uint64_t sequence = 0;

@@ -115,6 +115,13 @@ class ShmSegment {
     return rank == members_.rank() ? arena_ : neighbour(rank)->arena;
   }
 
+  // The pinned slots of the group's channel, one ring after another. The channel owns them.
+  void set_device_rings(std::span<std::byte> rings) { device_rings_ = rings; }
+  std::span<std::byte> device_ring(int rank) const {
+    const std::size_t bytes = device_rings_.size() / neighbours_.size();
+    return device_rings_.subspan(members_.topology().local_index(rank) * bytes, bytes);
+  }
+
   void ring_neighbours() const {
     transport::Doorbell::fence();
     for (const auto& neighbour : neighbours_) {
@@ -150,6 +157,7 @@ class ShmSegment {
   const transport::Arena& arena_;
   Neighbours neighbours_;
   std::optional<Mapping> mapping_;
+  std::span<std::byte> device_rings_;
 };
 
 }  // namespace accl::runtime

@@ -1,46 +1,56 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
+#include <optional>
 
-#include "cuda/staging/stream_launcher.h"
+#include "base/mapping.h"
 #include "runtime/device/device_queue.h"
-#include "transport/shm/arena.h"
 
 namespace accl::runtime {
 
-// What carries CUDA calls in one order: the sync flags and pinned slots of an arena, the launcher
-// that puts calls on streams, and the queue that serves them when the streams get there.
+// What carries CUDA calls in one order. A group has one for its collectives. Transfers borrow one
+// for each stream that has some pending, so they wait for no collective, and for no other stream.
+//
+// Callers' threads use it under the mutex of its ChannelSet, and the engine uses its queue.
 class Channel {
  public:
-  explicit Channel(const transport::Arena& arena)
-      : flags_(*reinterpret_cast<cuda::SyncFlags*>(arena.pinned().data())), queue_(flags_) {}
+  // A slice may have up to `most_copies` each way.
+  Channel(cuda::StreamLauncher& launcher, std::size_t most_copies);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
 
-  cuda::SyncFlags& flags() const { return flags_; }
+  cuda::SyncFlags& flags() const { return *control_.flags; }
   DeviceQueue& queue() { return queue_; }
-  const DeviceQueue& queue() const { return queue_; }
-
-  // Calls `action` with the launcher, under the mutex, and with the device current.
-  template <typename Action>
-  auto with_gpu(int device, const Action& action) {
-    const std::scoped_lock lock(mutex);
-    if (!launcher) launcher = cuda::StreamLauncher::open(flags_);
-    const auto scope = launcher->enter(device);
-    return action(*launcher);
-  }
-
-  // The rest is for callers' threads, under the mutex.
-  std::mutex mutex;
-  std::unique_ptr<cuda::StreamLauncher> launcher;
-  bool has_gpu_direct = false;
+  cuda::CallSequence& sequence() const { return *sequence_; }
 
   // A graph keeps its number, which eager calls must not come round to. Zero is no call's.
   std::uint32_t number_call(bool captured) {
     return captured ? 2 * ++captured_ : (2 * eager_++) + 1;
   }
 
+  // Its slots in host memory. They cost nothing until they are pinned.
+  void map_ring(const Fd& memory, std::size_t bytes) { ring_.emplace(memory, bytes); }
+  std::span<std::byte> ring() const { return ring_->bytes(); }
+  // Pins them the first time. Returns what leads from their addresses to where kernels find them.
+  std::uint64_t pin_ring(cuda::StreamLauncher& launcher);
+
+  std::span<std::byte> exposed;                  // The part of the ring that RDMA may use.
+  std::unique_ptr<cuda::PeerMemory> gpu_memory;  // Null without peer access.
+  std::atomic<bool> may_be_written{false};  // That memory, by a neighbour in a failed transfer.
+
+  // These are for transfers.
+  std::pair<int, std::uint64_t> last_stream;  // Its device and id.
+  bool is_reserved = false;                   // For one group's graphs.
+  std::byte* direct_ring = nullptr;           // In GPU memory that RDMA reaches.
+
  private:
-  cuda::SyncFlags& flags_;
+  Mapping control_memory_;
+  std::unique_ptr<cuda::Pin> control_pin_;
+  cuda::ControlMemory control_;
+  std::optional<Mapping> ring_;
+  std::unique_ptr<cuda::Pin> ring_pin_;
+  std::unique_ptr<cuda::CallSequence> sequence_;
   DeviceQueue queue_;
   std::uint32_t eager_ = 0;
   std::uint32_t captured_ = 0;

@@ -1,199 +1,344 @@
 #include "runtime/device/device_batch.h"
 
 #include <algorithm>
-#include <array>
+#include <deque>
+#include <list>
 
-#include "runtime/device/spill_buffer.h"
 #include "runtime/exec/batch.h"
 
 namespace accl::runtime {
 namespace {
 
-constexpr std::uint64_t kReceiptTag = 1;
+using Way = cuda::Copy::Way;
 
-// Sends and receives advance apart, as their streams do, so that one of the batch's receives may
-// depend on one of its sends.
+constexpr std::uint64_t kReceiptTag = 1;
+constexpr std::uint64_t kRouteTag = 2;
+// Up to here the way through host memory is as quick, and may be eager.
+constexpr std::size_t kMostStagedBytes = 128 * kKiB;
+constexpr std::size_t kMostCells = 16;
+constexpr std::size_t kGpuCells = 4;
+// A list's pieces leave only once all are copied, so it takes no more after this much.
+constexpr std::size_t kListBytes = 512 * kKiB;
+
+// Moves each direction's transfers a piece at a time, apart from all other directions. It lists
+// to the stage kernel whichever copies are ready, so a late peer holds up no other.
+//
+// A piece is a message between pinned cells. For a large transfer inside a host, the sender first
+// makes an offer, and the receiver answers with a route. Between linked GPUs, the sender's kernel
+// then writes pieces into the receiver's GPU cells: an empty message says that one is there, and a
+// receipt frees it.
 class DeviceBatch final : public Batch {
  public:
-  DeviceBatch(ExecContext& context, std::shared_ptr<const DeviceTransfers> batch,
-              std::chrono::milliseconds limit)
-      : Batch(context, limit, nullptr), batch_(std::move(batch)) {}
+  DeviceBatch(ExecContext& context, std::shared_ptr<const DeviceTransfers> batch)
+      : Batch(context, batch->timeout, nullptr),
+        batch_(std::move(batch)),
+        state_(*batch_->state),
+        piece_bytes_(DeviceTransfers::piece_bytes(context.members.size())) {}
+  DeviceBatch(const DeviceBatch&) = delete;
+  DeviceBatch& operator=(const DeviceBatch&) = delete;
+
+  ~DeviceBatch() override {
+    for (const Flow& flow : flows_) {
+      if (!flow.sends && flow.route == Route::kGpu) state_.group_channel->may_be_written = true;
+    }
+  }
 
   bool advance() override {
-    const std::uint32_t before = out_.count() + in_.count();
-    advance_sends();
-    const bool spilled = (has_stalled_ |= stall != nullptr) && advance_spills();
-    advance_receives();
-    finished = in_.retired == batch_->slices();
-    return out_.count() + in_.count() != before || spilled;
+    moved_ = !std::exchange(has_begun_, true);
+    if (moved_) make_flows();
+    if (!flows_.empty()) {
+      out_.begin(pipe->freed(), pipe->copied_out());
+      in_.begin(pipe->released(), pipe->copied_in());
+      flows_.remove_if([&](Flow& flow) { return advance(flow); });
+      if (!out_.copies.empty()) {
+        pipe->list_out(out_.next, out_.copies);
+        pipe->free_up_to(out_.next + 1);
+      }
+      if (!in_.copies.empty()) {
+        pipe->list_in(in_.next, in_.copies);
+        pipe->release_next();
+      }
+      if (moved_) end_lists();
+    }
+    finished = flows_.empty() && pipe->flush(cuda::kStop);
+    return moved_ || finished;
   }
 
   Awaited awaited() const override {
-    for (const Way* way : {&in_, &out_}) {
-      const Flight& oldest = way->flights[way->retired % way->flights.size()];
-      for (const auto& message : oldest.messages) {
-        if (!message) continue;
-        if (const Awaited found = first_pending({&message->request, 1}); found.rank >= 0)
-          return found;
-      }
-      if (const Awaited found = first_pending(oldest.receipts); found.rank >= 0) return found;
+    Awaited found;
+    for_each_request([&](const Request& request) {
+      if (found.rank < 0) found = first_pending({&request, 1});
+    });
+    return found;
+  }
+
+  // A flow that waits its turn has posted nothing.
+  std::vector<int> needed() const override {
+    std::vector<int> ranks = Batch::needed();
+    for (const Flow& flow : flows_) {
+      if (!has_turn(flow)) ranks.push_back(flow.peer);
     }
-    return {};
+    return ranks;
   }
 
  private:
-  struct Flight {
-    std::vector<DeviceTransfers::Piece> pieces;
-    std::vector<std::unique_ptr<PieceMessage>> messages;  // Null until posted, and once spilled.
-    std::vector<Request> receipts;
+  enum class Route : std::uint8_t { kUnknown, kHost, kGpu };
+
+  struct Piece {
+    const Transfer* transfer;
+    cuda::Copy copy;
+    std::span<std::byte> payload;       // Of its message.
+    std::optional<std::uint32_t> list;  // That has its copy.
+    Request message;
+    Request receipt;
   };
 
-  // One direction's slices, counted at each stage that they pass.
-  struct Way {
-    std::array<Flight, DeviceTransfers::kDepth> flights;
-    std::uint32_t admitted = 0;
-    std::uint32_t released = 0;  // For receives: the stream may copy them.
-    std::uint32_t copied = 0;
-    std::uint32_t retired = 0;
+  // The transfers of one direction.
+  struct Flow {
+    int peer;
+    bool sends;
+    std::uint64_t turn;
+    std::size_t ring_offset;
+    std::deque<const Transfer*> transfers;  // That have pieces still to be cut.
+    std::size_t cut_bytes = 0;              // Of the first.
+    std::size_t cells_used = 0;
+    std::deque<Piece> pieces;
 
-    Flight& flight(std::uint32_t slice) { return flights[slice % flights.size()]; }
-    std::uint32_t count() const { return admitted + released + copied + retired; }
+    Route route = Route::kUnknown;  // Of the first, or of the last until its pieces have gone.
+    std::uint8_t answer = 0;        // Whether the receiver takes it on its GPU.
+    Request offer;
+    Request reply;
   };
 
-  std::span<const Transfer> transfers() const override { return batch_->transfers(); }
+  // The stage kernel's list that is being filled, for one direction of the bus.
+  struct List {
+    void begin(std::uint32_t listed, std::uint32_t copied) {
+      next = listed;
+      done = copied;
+      copies.clear();
+      bytes = 0;
+    }
+
+    std::uint32_t next = 0;
+    std::uint32_t done = 0;
+    std::vector<cuda::Copy> copies;
+    std::size_t bytes = 0;
+  };
+
+  std::span<const Transfer> transfers() const override { return batch_->transfers; }
 
   void for_each_request(const std::function<void(const Request&)>& visit) const override {
-    for (const Way* way : {&in_, &out_}) {
-      for (const Flight& flight : way->flights) {
-        for (const auto& message : flight.messages) {
-          if (message) visit(message->request);
-        }
-        std::ranges::for_each(flight.receipts, visit);
-      }
-    }
-    spills_.for_each(visit);
-  }
-
-  // Null if the slots are full, or there are no more slices.
-  Flight* admit(Way& way, bool sending) {
-    if (way.admitted == batch_->slices() || way.admitted - way.retired == way.flights.size())
-      return nullptr;
-    Flight& flight = way.flight(way.admitted);
-    flight.pieces = batch_->pieces(way.admitted++);
-    std::erase_if(flight.pieces,
-                  [&](const auto& piece) { return sends(*piece.transfer) != sending; });
-    flight.messages.clear();
-    flight.messages.resize(flight.pieces.size());
-    flight.receipts.assign(
-        std::ranges::count(flight.pieces, true, &DeviceTransfers::Piece::stays_on_gpu), {});
-    return &flight;
-  }
-
-  void retire(Way& way) {
-    while (way.retired < way.copied && all_done(way.flight(way.retired).messages) &&
-           all_done(way.flight(way.retired).receipts)) {
-      ++way.retired;
-    }
-  }
-
-  void advance_sends() {
-    while (Flight* flight = admit(out_, true)) {
-      post_receipts(*flight);
-      context_.pipe.free_up_to(out_.admitted);
-    }
-    while (out_.copied < out_.admitted && context_.pipe.copied_out() > out_.copied) {
-      post_pieces(out_.flight(out_.copied++));
-    }
-    retire(out_);
-  }
-
-  void advance_receives() {
-    while (Flight* flight = admit(in_, false)) post_pieces(*flight);
-    while (in_.released < in_.admitted && may_release(in_.released)) {
-      const Flight& flight = in_.flight(in_.released);
-      for (std::size_t index = 0; index < flight.pieces.size(); ++index) {
-        std::ranges::copy(flight.messages[index]->spill, flight.pieces[index].cell.begin());
-      }
-      context_.pipe.release_next();
-      ++in_.released;
-    }
-    while (in_.copied < in_.released && context_.pipe.copied_in() > in_.copied) {
-      post_receipts(in_.flight(in_.copied++));
-    }
-    retire(in_);
-  }
-
-  bool advance_spills() {
-    bool moved = spills_.sweep();
-    if (out_.retired < out_.copied) {
-      Flight& oldest = out_.flight(out_.retired);
-      moved |= spills_.spill(oldest.pieces, oldest.messages, out_.admitted, stall != nullptr);
-    }
-    if (in_.released < in_.admitted && !all_done(in_.flight(in_.released).messages)) {
-      moved |= spills_.read_ahead(in_.admitted, std::bind_front(&DeviceBatch::post, this));
-    }
-    // is_done() throws for a refusal, which no later piece would follow.
-    spills_.for_each([&](const Request& request) { is_done(request); });
-    return moved;
-  }
-
-  // The last slice releases the stream, so it waits for the sends too.
-  bool may_release(std::uint32_t slice) {
-    if (!all_done(in_.flight(slice).messages)) return false;
-    if (slice + 1 == batch_->slices() && (out_.retired <= slice || spills_.has_unsent() ||
-                                          (batch_->uses_gpu_slots() && in_.copied < slice))) {
-      return false;
-    }
-    // A neighbour's pieces are read from its slots, which it gives up if it fails.
-    return !context_.segment.neighbour_failed();
-  }
-
-  void post_pieces(Flight& flight) {
-    for (std::size_t index = 0; const DeviceTransfers::Piece& piece : flight.pieces) {
-      std::unique_ptr<PieceMessage>& message = flight.messages[index++];
-      if (!sends(*piece.transfer)) message = spills_.take(piece.transfer->peer);
-      if (message) continue;
-      message = std::make_unique<PieceMessage>();
-      post(message->request, *piece.transfer,
-           piece.stays_on_gpu ? std::span<std::byte>() : piece.cell);
-    }
-  }
-
-  void post_receipts(Flight& flight) {
-    for (std::size_t index = 0; const DeviceTransfers::Piece& piece : flight.pieces) {
-      if (!piece.stays_on_gpu) continue;
-      Request& receipt = flight.receipts[index++] = context_.control.request(
-          piece.transfer->peer, transport::Channel::kDeviceTransfer, kReceiptTag);
-      if (sends(*piece.transfer)) {
-        context_.control.messenger().receive(receipt);
-      } else {
-        context_.control.messenger().send(receipt);
+    for (const Flow& flow : flows_) {
+      visit(flow.offer);
+      visit(flow.reply);
+      for (const Piece& piece : flow.pieces) {
+        visit(piece.message);
+        visit(piece.receipt);
       }
     }
   }
 
-  // Looks at every request, so that a pending one cannot hide a refusal.
-  bool all_done(const std::vector<Request>& requests) const {
-    return std::ranges::count_if(requests, [&](const Request& r) { return !is_done(r); }) == 0;
+  void make_flows() {
+    cells_ = std::min(kMostCells, batch_->ring.size() / piece_bytes_ / batch_->turns.size());
+    std::map<Direction, Flow*> by_direction;
+    for (const auto& [direction, turn] : batch_->turns) {
+      const std::size_t offset = flows_.size() * cells_ * piece_bytes_;
+      by_direction[direction] =
+          &flows_.emplace_back(Flow{direction.first, direction.second, turn, offset});
+    }
+    for (const Transfer& transfer : batch_->transfers) {
+      by_direction[{transfer.peer, sends(transfer)}]->transfers.push_back(&transfer);
+    }
   }
-  bool all_done(const std::vector<std::unique_ptr<PieceMessage>>& messages) const {
-    return std::ranges::count_if(messages,
-                                 [&](const auto& p) { return p && !is_done(p->request); }) == 0;
+
+  bool has_turn(const Flow& flow) const {
+    return state_.ended[{flow.peer, flow.sends}] >= flow.turn;
+  }
+
+  // With the last list, which spares the kernel a round trip. A send that may still fail holds it.
+  void end_lists() const {
+    bool may_go_on = true;
+    for (const Flow& flow : flows_) {
+      const bool is_listed = flow.transfers.empty() && flow.pieces.back().list;
+      if (flow.sends && !is_listed) return;
+      may_go_on &= is_listed && std::ranges::all_of(flow.pieces, [&](const Piece& one) {
+                     return is_done(one.message);
+                   });
+    }
+    pipe->end_out();
+    if (may_go_on) pipe->end_in();
+  }
+
+  // Returns whether the flow has ended.
+  bool advance(Flow& flow) {
+    if (flow.pieces.empty() && !has_turn(flow)) return false;
+    for (Piece& piece : flow.pieces) {
+      if (!(flow.sends ? advance_send(flow, piece) : advance_receive(flow, piece))) break;
+    }
+    while (!flow.pieces.empty() && is_over(flow, flow.pieces.front())) {
+      flow.pieces.pop_front();
+      moved_ = true;
+    }
+    while (!flow.transfers.empty() && choose_route(flow) && cut_piece(flow)) moved_ = true;
+    if (!flow.pieces.empty() || !flow.transfers.empty()) return false;
+    if (!batch_->is_captured) ++state_.ended[{flow.peer, flow.sends}];
+    return true;
+  }
+
+  bool is_negotiated(const Transfer& transfer) const {
+    return transfer.buffer.bytes() > kMostStagedBytes && transfer.peer != context_.members.rank() &&
+           context_.members.is_local(transfer.peer);
+  }
+
+  // For the first transfer. Returns whether its pieces may be cut.
+  bool choose_route(Flow& flow) {
+    const Transfer& transfer = *flow.transfers.front();
+    if (flow.cut_bytes != 0) return true;
+    const bool negotiates = is_negotiated(transfer);
+    if ((negotiates || flow.route == Route::kGpu) && !flow.pieces.empty()) return false;
+    if (negotiates && !negotiate(flow, transfer)) return false;
+    flow.route = negotiates && flow.answer != 0 ? Route::kGpu : Route::kHost;
+    flow.offer = flow.reply = {};
+    return true;
+  }
+
+  // The offer carries the transfer's label, so sides that disagree about its size find out.
+  bool negotiate(Flow& flow, const Transfer& transfer) {
+    if (flow.offer.state == Request::State::kIdle) {
+      post(flow.offer, transfer, {});
+      moved_ = true;
+    }
+    if (!is_done(flow.offer)) return false;
+    if (flow.reply.state == Request::State::kIdle) {
+      flow.answer = !flow.sends && is_linked(flow.peer) ? 1 : 0;
+      if (flow.answer != 0) flow.route = Route::kGpu;
+      answer(flow, flow.reply, kRouteTag, writable_bytes_of(flow.answer));
+      moved_ = true;
+    }
+    // A sender that is told so is in the last step of its own set-up.
+    return is_done(flow.reply) && (flow.answer == 0 || state_.is_attached);
+  }
+
+  bool is_linked(int peer) const {
+    return state_.is_attached && state_.access &&
+           (state_.access->arguments.peers >> context_.members.topology().local_index(peer) & 1) !=
+               0;
+  }
+
+  // Posts a message from the flow's receiver to its sender.
+  void answer(const Flow& flow, Request& request, std::uint64_t tag, std::span<std::byte> data) {
+    request = context_.control.request(flow.peer, transport::Channel::kDeviceTransfer, tag);
+    request.data = data;
+    if (flow.sends) {
+      context_.control.messenger().receive(request);
+    } else {
+      context_.control.messenger().send(request);
+    }
+  }
+
+  // Each sender has its own in the receiver's GPU memory.
+  std::span<std::byte> gpu_cell(const Flow& flow) const {
+    const Membership& members = context_.members;
+    const PeerAccess& access = *state_.access;
+    const int own = members.local_index();
+    const int other = members.topology().local_index(flow.peer);
+    const std::size_t bytes =
+        round_down(access.layout.transfer_bytes / members.local_ranks().size() / kGpuCells, 256);
+    const std::size_t cell =
+        ((flow.sends ? own : other) * kGpuCells) + (flow.cut_bytes / bytes % kGpuCells);
+    return {reinterpret_cast<std::byte*>(*access.bases[flow.sends ? other : own] +
+                                         access.layout.transfers() + (cell * bytes)),
+            bytes};
+  }
+
+  // Returns whether there was a cell for it.
+  bool cut_piece(Flow& flow) {
+    const bool on_gpu = flow.route == Route::kGpu;
+    if (flow.pieces.size() == (on_gpu ? kGpuCells : cells_)) return false;
+    const Transfer& transfer = *flow.transfers.front();
+    const std::size_t offset = flow.ring_offset + (flow.cells_used++ % cells_ * piece_bytes_);
+    std::span<std::byte> cell =
+        on_gpu ? gpu_cell(flow) : batch_->ring.subspan(offset, piece_bytes_);
+    cell = cell.first(std::min(cell.size(), transfer.buffer.bytes() - flow.cut_bytes));
+    // The CPU copies smaller ones into notes.
+    const bool is_direct =
+        batch_->direct_ring != nullptr && cell.size() > transport::kMostNoteBytes &&
+        context_.control.messenger().reaches_gpu(context_.members.info(flow.peer).worker);
+    if (is_direct) cell = {batch_->direct_ring + offset, cell.size()};
+
+    std::byte* data = static_cast<std::byte*>(transfer.buffer.data) + flow.cut_bytes;
+    const Way way =
+        on_gpu || is_direct ? Way::kOnDevice : (flow.sends ? Way::kToHost : Way::kToDevice);
+    Piece& piece = flow.pieces.emplace_back(
+        Piece{&transfer,
+              {way, flow.sends ? cell.data() : data, flow.sends ? data : cell.data(), cell.size()},
+              on_gpu ? cell.first(0) : cell});
+    if (!flow.sends) post(piece.message, transfer, piece.payload);
+    flow.cut_bytes += cell.size();
+    if (flow.cut_bytes == transfer.buffer.bytes()) {
+      flow.transfers.pop_front();
+      flow.cut_bytes = 0;
+    }
+    return true;
+  }
+
+  // Returns whether the piece has been copied.
+  bool copy(List& list, Piece& piece) {
+    if (piece.list) return *piece.list < list.done;
+    if (list.next - list.done < cuda::kStageLists && list.copies.size() < pipe->list_capacity() &&
+        list.bytes < kListBytes) {
+      list.bytes += piece.copy.bytes;
+      list.copies.push_back(piece.copy);
+      piece.list = list.next;
+      moved_ = true;
+    }
+    return false;
+  }
+
+  // These two return whether the next piece may go on. Lists end in order, and so messages do.
+  bool advance_send(const Flow& flow, Piece& piece) {
+    if (!copy(out_, piece) || piece.message.state != Request::State::kIdle)
+      return piece.list.has_value();
+    post(piece.message, *piece.transfer, piece.payload);
+    if (flow.route == Route::kGpu) answer(flow, piece.receipt, kReceiptTag, {});
+    return moved_ = true;
+  }
+
+  bool advance_receive(const Flow& flow, Piece& piece) {
+    if (!is_done(piece.message)) return false;
+    if (copy(in_, piece) && flow.route == Route::kGpu &&
+        piece.receipt.state == Request::State::kIdle) {
+      answer(flow, piece.receipt, kReceiptTag, {});
+      moved_ = true;
+    }
+    return piece.list.has_value();
+  }
+
+  bool is_over(const Flow& flow, const Piece& piece) const {
+    return is_done(piece.message) && piece.list && *piece.list < (flow.sends ? out_ : in_).done &&
+           (flow.route != Route::kGpu || is_done(piece.receipt));
   }
 
   std::shared_ptr<const DeviceTransfers> batch_;
-  Way out_;
-  Way in_;
-  bool has_stalled_ = false;
-  SpillBuffer spills_{*batch_};
+  TransferState& state_;
+  std::size_t piece_bytes_;
+  std::size_t cells_ = 0;  // For each flow.
+  std::list<Flow> flows_;
+  List out_;
+  List in_;
+  bool has_begun_ = false;
+  bool moved_ = false;
 };
 
 }  // namespace
 
+std::size_t DeviceTransfers::piece_bytes(int ranks) {
+  return std::min(512 * kKiB, round_down(ChannelSet::kLargeRingBytes / 4 / ranks, 256));
+}
+
 std::unique_ptr<Operation> start_device_transfers(ExecContext& context,
-                                                  std::shared_ptr<const DeviceTransfers> transfers,
-                                                  std::chrono::milliseconds timeout) {
-  return std::make_unique<DeviceBatch>(context, std::move(transfers), timeout);
+                                                  std::shared_ptr<const DeviceTransfers> batch) {
+  return std::make_unique<DeviceBatch>(context, std::move(batch));
 }
 
 }  // namespace accl::runtime

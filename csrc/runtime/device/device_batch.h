@@ -1,14 +1,44 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <vector>
 
-#include "runtime/device/transfer_slices.h"
-#include "runtime/exec/context.h"
+#include "runtime/device/peer_setup.h"
 
 namespace accl::runtime {
 
+// One peer, and whether it is sent to.
+using Direction = std::pair<int, bool>;
+
+// What a group's CUDA transfers share.
+struct TransferState {
+  // How many uncaptured batches have used each direction. A batch waits for those before it.
+  std::map<Direction, std::uint64_t> enqueued;  // By callers, under the channels' mutex.
+  std::map<Direction, std::uint64_t> ended;     // By the engine.
+
+  // The next two are fixed once this is set.
+  std::atomic<bool> is_attached{false};
+  std::shared_ptr<Channel> group_channel;
+  std::shared_ptr<const PeerAccess> access;  // May be null.
+};
+
+// A batch of CUDA transfers, as it was enqueued.
+struct DeviceTransfers {
+  // The most that one message or copy carries. Both sides must cut alike without knowing each
+  // other's batch, so it leaves two cells for each direction of a batch with every rank.
+  static std::size_t piece_bytes(int ranks);
+
+  std::vector<Transfer> transfers;
+  std::map<Direction, std::uint64_t> turns;  // Of TransferState::ended.
+  bool is_captured = false;
+  std::chrono::milliseconds timeout{};
+  std::shared_ptr<TransferState> state;
+  std::span<std::byte> ring;
+  std::byte* direct_ring = nullptr;
+};
+
 std::unique_ptr<Operation> start_device_transfers(ExecContext& context,
-                                                  std::shared_ptr<const DeviceTransfers> transfers,
-                                                  std::chrono::milliseconds timeout);
+                                                  std::shared_ptr<const DeviceTransfers> batch);
 
 }  // namespace accl::runtime

@@ -1,76 +1,97 @@
 #include "runtime/device/device_calls.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <tuple>
 #include <utility>
 
-#include "runtime/device/device_batch.h"
+#include "runtime/device/channel_setup.h"
 #include "runtime/device/kernel_op.h"
-#include "runtime/device/placement.h"
 #include "runtime/exec/executor.h"
 
 namespace accl::runtime {
+namespace {
 
-DeviceCalls::DeviceCalls(ExecContext& context, Channel& channel, const Placement& placement)
+// A block of the stage kernel moves about this much while it waits for one list.
+constexpr std::size_t kBytesPerStageBlock = 256 * kKiB;
+// So many for each direction fill PCIe.
+constexpr unsigned kPcieStageBlocks = 4;
+
+bool has_one_hardware_queue() {
+  static const bool kHasOne = [] {
+    const char* count = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    return count != nullptr && std::string_view(count) == "1";
+  }();
+  return kHasOne;
+}
+
+}  // namespace
+
+DeviceCalls::DeviceCalls(ExecContext& context, ChannelSet& channels, const Placement& placement)
     : context_(context),
       members_(context.members),
-      channel_(channel),
+      channels_(channels),
       placement_(placement),
-      launch_barrier_(LaunchBarrier::of(members_, context.status)),
-      registry_(std::make_shared<Registry>(context.segment)) {
-  const PeerInfo& own = members_.own_info();
-  for (int rank = 0; rank < members_.size(); ++rank) {
-    const PeerInfo& info = members_.info(rank);
-    has_hidden_neighbour_ |=
-        info.machine == own.machine && info.host != own.host && info.process != own.process;
-  }
+      registry_(std::make_shared<Registry>(context.segment)) {}
+
+DeviceCalls::~DeviceCalls() {
+  if (!graph_channel_ || context_.status.engine().inherited()) return;
+  const std::scoped_lock lock(channels_.mutex);
+  graph_channel_->is_reserved = false;
 }
 
 void DeviceCalls::check_device(int device) {
   if (device == checked_device_) return;
-  channel_.with_gpu(device, [&](cuda::StreamLauncher& launcher) {
+  channels_.with_gpu(device, [&](const cuda::StreamLauncher& /*launcher*/) {
     if (kernels_ && device != kernels_->access().device) {
       fail(ErrorCode::kInvalidArgument, "the buffer is on GPU ", device,
            ", but this rank has set the group up for GPU ", kernels_->access().device);
     }
-    const transport::Arena& arena = context_.segment.arena(members_.rank());
-    if (arena.gpu() == 0) {
-      place_near(launcher.gpu(), placement_.machine, arena, context_.network,
-                 context_.status.engine());
-      channel_.has_gpu_direct = set_up_gpu_direct(context_, launcher);
-    }
-    arena.gpu() = launcher.gpu().id;
-    launcher.pin(arena.pinned(), nullptr);
+    channels_.use_gpu(context_, placement_.machine, device);
   });
   checked_device_ = device;
 }
 
-void DeviceCalls::attach(std::shared_ptr<collectives::Selector> selector,
-                         std::shared_ptr<const PeerAccess> access) {
-  const std::scoped_lock lock(channel_.mutex);
+plan::Topology DeviceCalls::attach(int device, const AllGather& all_gather) {
+  if (device != kHostMemory) check_device(device);
+  GroupChannel group = set_up_channel(context_, channels_, placement_, device, all_gather);
+  PeerSetup peers = set_up_peers(context_, channels_, group, placement_, all_gather);
+
+  const std::scoped_lock lock(channels_.mutex);
+  group_ = std::move(group);
+  if (group_.has_threads_on_one_gpu) launch_barrier_ = LaunchBarrier::of(members_, context_.status);
+  if (peers.access) kernels_ = std::make_shared<KernelCalls>(members_, peers.access, registry_);
+  transfers_->group_channel = group_.channel;
+  transfers_->access = std::move(peers.access);
+  transfers_->is_attached = true;
+  return std::move(peers.topology);
+}
+
+void DeviceCalls::use(std::shared_ptr<collectives::Selector> selector) {
+  const std::scoped_lock lock(channels_.mutex);
   selector_ = std::move(selector);
-  if (access) kernels_ = std::make_shared<KernelCalls>(members_, std::move(access), registry_);
 }
 
-void DeviceCalls::fail_group(std::string_view what, const Error& error, bool spoils) {
-  context_.status.engine().run([&] {
-    context_.status.fail(members_.own_failure(what, error), true);
-    if (spoils) channel_.queue().spoil(context_.status);
-  });
+std::vector<cuda::GpuFacts> DeviceCalls::gpus() const {
+  std::vector<cuda::GpuFacts> all(group_.gpus.size());
+  std::ranges::transform(group_.gpus, all.begin(), &RankGpu::gpu);
+  return all;
 }
 
-// Each has placed its slots by now, and pinning them first would have placed them here.
-void DeviceCalls::pin_neighbours(cuda::StreamLauncher& launcher) {
-  if (pinned_) return;
-  try {
-    for (const int rank : members_.local_ranks()) {
-      launcher.pin(context_.segment.arena(rank).pinned(), context_.segment.neighbour(rank));
-    }
-  } catch (const Error& error) {
-    fail_group("set-up for CUDA calls", error, false);
-    throw;
-  }
-  pinned_ = true;
+void DeviceCalls::fail_group(std::string_view what, const Error& error) {
+  context_.status.engine().run(
+      [&] { context_.status.fail(members_.own_failure(what, error), true); });
+}
+
+unsigned DeviceCalls::stage_blocks_for(std::size_t bytes, unsigned wanted) const {
+  const unsigned most = std::clamp(channels_.multiprocessors() / 4, 1U, wanted);
+  return std::clamp<std::size_t>(bytes / kBytesPerStageBlock, 1, most);
+}
+
+// Copy engines are quicker than a kernel, and leave the GPU to the user. But their stream waits on
+// flags, which holds up whatever shares its hardware queue.
+bool DeviceCalls::may_use_copy_engines() const {
+  return channels_.has_only(*group_.channel) && !has_one_hardware_queue();
 }
 
 // A collective that is ready for the stream and the engine. Its program refers to its layout.
@@ -82,7 +103,10 @@ struct DeviceCalls::DeviceCall {
 
 void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
                           cuda::StreamLauncher& launcher) {
+  if (!group_.channel)
+    fail(ErrorCode::kInvalidArgument, "this rank has set the group up without a GPU");
   std::tie(call.plan, call.knobs) = selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
+  call.ring_bytes = ring_bytes();
   cuda::Program& program = ready.program;
   DeviceJob& job = ready.job;
   program.timeout = call.timeout;
@@ -90,30 +114,44 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   // chooses. No launch barrier keeps a sibling's waits out of those.
   if (program.captured) {
     using enum cuda::Program::Overlap;
-    program.overlap = shares_gpu_with_thread(launcher.gpu().id) ? kNone : kLinked;
+    program.overlap = launch_barrier_ ? kNone : kLinked;
   }
   // The selector owns the plan, and a graph may outlive the communicator.
   job.keeps = {selector_, kernels_};
-  if (kernels_) job.abort = &channel_.flags().aborted[*kernels_->access().page];
 
   if (call.plan->in_kernel) {
     const bool may_register = KernelCalls::may_be_registered(call, members_.size());
     kernels_->write_whole(call, may_register ? selector_->select_registered(demand) : nullptr,
                           program);
-    job.start = [&context = context_, log = cuda::KernelLog(channel_.flags()), call,
+    job.start = [&context = context_, log = cuda::KernelLog(group_.channel->flags()), call,
                  rounds = program.alone ? 0 : program.slices] {
       return std::make_unique<KernelOp>(context, log, call, rounds);
     };
     return;
   }
-  pin_neighbours(launcher);
+  try {
+    program.ring_shift = group_.channel->pin_ring(launcher);
+  } catch (const Error& error) {
+    fail_group("set-up for CUDA calls", error);
+    throw;
+  }
   const Layout& layout = ready.layout.emplace(context_.segment, call, Staging::kDeviceRing);
-  program.slices = layout.slicing().slices;
-  program.depth = layout.slicing().depth;
+  const plan::Slicing& slicing = layout.slicing();
+  program.slices = slicing.slices;
+  program.depth = slicing.depth;
   program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
     layout.list_copies(slice, list);
   };
-  if (kernels_) kernels_->add_to(call, layout, launcher, program);
+  // Processes take turns on a GPU, so a kernel that spins there would delay the peer that it
+  // awaits.
+  if (!group_.shares_gpu_with_process || !may_use_copy_engines()) {
+    program.stage_blocks =
+        stage_blocks_for(slicing.slice(0).chunk_bytes * call.plan->cells,
+                         group_.is_large ? kPcieStageBlocks : kPcieStageBlocks / 2);
+    // A graph may be replayed beside channels that are yet to be made.
+    program.prefers_copy_engines = may_use_copy_engines() && !program.captured;
+  }
+  if (kernels_) kernels_->add_to(call, layout, program);
   job.start = [&context = context_, call] {
     return std::make_unique<Executor>(context, Call(call));
   };
@@ -123,11 +161,22 @@ Work DeviceCalls::run(Call call, const collectives::Demand& demand, void* stream
                       const std::function<void(const Error&)>& on_rejected) {
   bool is_handed_over = false;
   try {
-    return channel_.with_gpu(call.device, [&](cuda::StreamLauncher& launcher) {
+    return channels_.with_gpu(call.device, [&](cuda::StreamLauncher& launcher) {
       DeviceCall ready{.program = {.captured = launcher.is_capturing(stream)}};
       prepare(ready, call, demand, launcher);
       is_handed_over = true;
-      return enqueue(launcher, stream, ready.program, std::move(ready.job), true);
+      if (!launch_barrier_ || ready.program.captured) {
+        return enqueue(group_.channel, stream, ready.program, std::move(ready.job));
+      }
+      // Threads that share a GPU each fill their whole part of it, so their groups take turns.
+      const std::shared_ptr<Channel> last =
+          std::exchange(channels_.last_paced, group_.channel).lock();
+      launch_barrier_->arrive();
+      if (last && last != group_.channel) last->sequence().order_before(stream);
+      ready.program.before_wait = [this](std::uint32_t point) { launch_barrier_->reach(point); };
+      Work work = enqueue(group_.channel, stream, ready.program, std::move(ready.job));
+      launch_barrier_->leave();
+      return work;
     });
   } catch (const Error& error) {
     // The other ranks must hear of a call that this one will never run.
@@ -136,95 +185,98 @@ Work DeviceCalls::run(Call call, const collectives::Demand& demand, void* stream
   }
 }
 
+// Only one channel can order replays with other calls, so while a graph holds a transfer of the
+// group, all of the group's take that one.
+std::shared_ptr<Channel> DeviceCalls::channel_for(const DeviceTransfers& batch, int device,
+                                                  cuda::StreamLauncher& launcher, void* stream) {
+  if (batch.is_captured && !graph_channel_) {
+    graph_channel_ = channels_.for_transfers(context_, device, {}, true);
+    graph_channel_->is_reserved = true;
+  }
+  if (graph_channel_ && (batch.is_captured || graph_channel_->sequence().has_graphs()))
+    return graph_channel_;
+  constexpr std::size_t kLeastCells = 4;
+  const std::size_t wanted =
+      batch.turns.size() * kLeastCells * DeviceTransfers::piece_bytes(members_.size());
+  return channels_.for_transfers(context_, device, launcher.id_of(stream),
+                                 wanted > ChannelSet::kSmallRingBytes);
+}
+
 Work DeviceCalls::run(std::vector<Transfer> transfers, std::chrono::milliseconds timeout,
                       void* stream) {
-  return channel_.with_gpu(transfers.front().buffer.device, [&](cuda::StreamLauncher& launcher) {
-    DirectRing direct =
-        channel_.has_gpu_direct ? find_direct_ring(context_, launcher, transfers) : DirectRing();
-    const auto batch = std::make_shared<const DeviceTransfers>(
-        context_.segment, std::move(transfers), kernels_ ? &kernels_->access() : nullptr,
-        std::move(direct));
-    cuda::Program program{.slices = batch->slices(),
-                          .depth = DeviceTransfers::kDepth,
-                          .fill = [&](std::uint32_t slice,
-                                      cuda::SliceCopies& list) { batch->list_copies(slice, list); },
-                          .captured = launcher.is_capturing(stream),
+  const int device = transfers.front().buffer.device;
+  return channels_.with_gpu(device, [&](cuda::StreamLauncher& launcher) {
+    const auto batch = std::make_shared<DeviceTransfers>(
+        DeviceTransfers{.transfers = std::move(transfers),
+                        .is_captured = launcher.is_capturing(stream),
+                        .timeout = timeout,
+                        .state = transfers_});
+    std::size_t bytes = 0;
+    for (const Transfer& transfer : batch->transfers) {
+      const Direction direction(transfer.peer, sends(transfer));
+      batch->turns[direction] = transfers_->enqueued[direction];
+      bytes += transfer.buffer.bytes();
+    }
+    const std::shared_ptr<Channel> channel = channel_for(*batch, device, launcher, stream);
+    batch->ring = channel->ring();
+    if (channel->last_stream.first == device) batch->direct_ring = channel->direct_ring;
+    const bool is_on_nvlink = kernels_ && !kernels_->access().is_on_pcie;
+    const unsigned wanted = is_on_nvlink && channels_.is_early(*channel) ? cuda::kMostStageBlocks
+                                                                         : kPcieStageBlocks / 2;
+    cuda::Program program{.slices = cuda::kStop,
+                          .ring_shift = channel->pin_ring(launcher),
+                          .stage_blocks = stage_blocks_for(bytes, wanted),
+                          .captured = batch->is_captured,
                           .timeout = timeout};
-    DeviceJob job{.start = [&context = context_, batch,
-                            timeout] { return start_device_transfers(context, batch, timeout); },
-                  .keeps = {kernels_}};
-    return enqueue(launcher, stream, program, std::move(job), false);
+    for (const auto& [direction, turn] : batch->turns) {
+      if (!batch->is_captured) transfers_->enqueued[direction] = turn + 1;
+    }
+    return enqueue(channel, stream, program, {.start = [&context = context_, batch] {
+                     return start_device_transfers(context, batch);
+                   }});
   });
 }
 
-// Processes take turns on a GPU, so a kernel that spins there would delay the peer that it awaits.
-bool DeviceCalls::shares_gpu_with_process(std::uint64_t gpu) const {
-  return has_hidden_neighbour_ || std::ranges::any_of(members_.local_ranks(), [&](int rank) {
-           const std::uint64_t theirs = context_.segment.arena(rank).gpu();
-           return members_.info(rank).process != members_.own_info().process &&
-                  (theirs == 0 || theirs == gpu);
-         });
-}
-
-bool DeviceCalls::shares_gpu_with_thread(std::uint64_t gpu) const {
-  return std::ranges::any_of(members_.local_ranks(), [&](int rank) {
-    return rank != members_.rank() && members_.info(rank).process == members_.own_info().process &&
-           context_.segment.arena(rank).gpu() == gpu;
-  });
-}
-
-Work DeviceCalls::enqueue(cuda::StreamLauncher& launcher, void* stream, cuda::Program& program,
-                          DeviceJob job, bool paced) {
-  const bool captured = program.captured;
-  // Half of an earlier call may hold the sync flags for ever, and a stream behind it could not be
-  // freed.
-  if (channel_.queue().spoiled()) {
-    context_.status.engine().run([&] {
-      if (!context_.status.failed())
-        context_.status.fail(channel_.queue().refusal_for(context_), true);
-    });
-    std::rethrow_exception(context_.status.error());
-  }
-  LaunchBarrier* launch_barrier = paced && !captured ? launch_barrier_.get() : nullptr;
-  if (launch_barrier != nullptr) {
-    launch_barrier->arrive();
-    program.before_wait = [launch_barrier](std::uint32_t point) { launch_barrier->reach(point); };
-  }
-  program.may_spin = !program.alone && !shares_gpu_with_process(launcher.gpu().id);
-  const std::uint32_t number = program.call = channel_.number_call(captured);
+Work DeviceCalls::enqueue(const std::shared_ptr<Channel>& channel, void* stream,
+                          cuda::Program& program, DeviceJob job) {
+  const std::uint32_t number = program.call = channel->number_call(program.captured);
   job.context = context_.status.share(context_);
   job.slices = program.alone ? 0 : program.slices;
-  if (!captured) job.completion = std::make_shared<Completion>(context_.status);
+  job.stage_blocks = program.stage_blocks;
+  job.ring_shift = program.ring_shift;
+  if (!program.captured) job.completion = std::make_shared<Completion>(context_.status);
   Work work(job.completion);
-  // The worker lasts while its queue holds a job, so the graph's release may refer to it.
+  // The worker and the channel last while the job does, so a graph's release may refer to them.
   ProgressEngine& engine = context_.status.engine();
-  DeviceQueue& queue = channel_.queue();
-  engine.post(
-      [&queue, number, job = std::move(job)]() mutable { queue.add(number, std::move(job)); });
+  DeviceQueue& queue = channel->queue();
+  const auto remove = [&engine, &queue, number] {
+    engine.post([&queue, number] { queue.remove(number); });
+  };
+  queue.expect(job);
+  engine.post([&channels = channels_, channel, number, job = std::move(job)]() mutable {
+    channels.add(channel, number, std::move(job));
+  });
   try {
-    if (captured) {
-      launcher.capture(program, stream, [&engine, &queue, number] {
-        engine.post([&queue, number] { queue.remove(number); });
-      });
+    if (program.captured) {
+      channel->sequence().capture(program, stream, remove);
     } else {
-      launcher.enqueue(program, stream);
+      channel->sequence().enqueue(program, stream);
     }
   } catch (const Error& error) {
     // A stream may hold half of the call. A failed capture has run nothing.
-    if (!captured) fail_group("a CUDA call", error, true);
+    if (!program.captured) fail_group("a CUDA call", error);
     throw;
   }
-  if (launch_barrier != nullptr) launch_barrier->leave();
   return work;
 }
 
 std::uint64_t DeviceCalls::register_buffer(const Buffer& buffer) {
-  const std::scoped_lock lock(channel_.mutex);
+  const std::scoped_lock lock(channels_.mutex);
   return registry_->add(buffer);
 }
 
 bool DeviceCalls::deregister_buffer(std::uint64_t id) {
-  const std::scoped_lock lock(channel_.mutex);
+  const std::scoped_lock lock(channels_.mutex);
   return registry_->remove(id);
 }
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "collectives/selector.h"
-#include "runtime/device/channel.h"
+#include "runtime/device/device_batch.h"
 #include "runtime/device/kernel_calls.h"
 #include "runtime/device/launch_barrier.h"
 
@@ -15,17 +15,27 @@ namespace accl::runtime {
 class DeviceCalls {
  public:
   // For a group that has formed.
-  DeviceCalls(ExecContext& context, Channel& channel, const Placement& placement);
+  DeviceCalls(ExecContext& context, ChannelSet& channels, const Placement& placement);
+  DeviceCalls(const DeviceCalls&) = delete;
+  DeviceCalls& operator=(const DeviceCalls&) = delete;
+  ~DeviceCalls();
 
   // Throws kUnsupported or kInvalidArgument unless calls can use this CUDA device.
   void check_device(int device);
-  // Comes before any collective. `selector` is for the topology that set_up_peers() found.
-  void attach(std::shared_ptr<collectives::Selector> selector,
-              std::shared_ptr<const PeerAccess> access);
+  // A collective, which comes before any other. It gives the group its channel, and finds out which
+  // GPUs can reach each other. Returns the topology with those links.
+  plan::Topology attach(int device, const AllGather& all_gather);
+  // For that topology.
+  void use(std::shared_ptr<collectives::Selector> selector);
+  // Once attached, each rank's.
+  std::vector<cuda::GpuFacts> gpus() const;
+  std::size_t ring_bytes() const {
+    return group_.is_large ? ChannelSet::kLargeRingBytes : ChannelSet::kSmallRingBytes;
+  }
   // Calls `action` with that selector and the group's kernels, each of which may be null.
   template <typename Action>
   auto with_plans(const Action& action) {
-    const std::scoped_lock lock(channel_.mutex);
+    const std::scoped_lock lock(channels_.mutex);
     return action(selector_.get(), kernels_.get());
   }
 
@@ -39,33 +49,34 @@ class DeviceCalls {
   bool deregister_buffer(std::uint64_t id);
 
   // Tells the other ranks that `what` could not be done here.
-  void fail_group(std::string_view what, const Error& error, bool spoils = false);
+  void fail_group(std::string_view what, const Error& error);
 
  private:
   struct DeviceCall;
 
   void prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
                cuda::StreamLauncher& launcher);
-  Work enqueue(cuda::StreamLauncher& launcher, void* stream, cuda::Program& program, DeviceJob job,
-               bool paced);
-  void pin_neighbours(cuda::StreamLauncher& launcher);
-  bool shares_gpu_with_process(std::uint64_t gpu) const;
-  bool shares_gpu_with_thread(std::uint64_t gpu) const;
+  unsigned stage_blocks_for(std::size_t bytes, unsigned wanted) const;
+  bool may_use_copy_engines() const;
+  std::shared_ptr<Channel> channel_for(const DeviceTransfers& batch, int device,
+                                       cuda::StreamLauncher& launcher, void* stream);
+  Work enqueue(const std::shared_ptr<Channel>& channel, void* stream, cuda::Program& program,
+               DeviceJob job);
 
   ExecContext& context_;
   const Membership& members_;
-  Channel& channel_;
+  ChannelSet& channels_;
   const Placement& placement_;
-  // Whether another process on this machine counts as a different host.
-  bool has_hidden_neighbour_ = false;
   std::atomic<int> checked_device_{kHostMemory};
 
-  // Under the channel's mutex.
+  // Under the channels' mutex.
+  GroupChannel group_;
   std::unique_ptr<LaunchBarrier> launch_barrier_;
   std::shared_ptr<collectives::Selector> selector_;
   std::shared_ptr<Registry> registry_;
   std::shared_ptr<KernelCalls> kernels_;  // Null without peer access.
-  bool pinned_ = false;
+  std::shared_ptr<TransferState> transfers_ = std::make_shared<TransferState>();
+  std::shared_ptr<Channel> graph_channel_;  // For transfers, while graphs hold some.
 };
 
 }  // namespace accl::runtime

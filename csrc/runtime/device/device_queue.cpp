@@ -9,8 +9,6 @@
 namespace accl::runtime {
 namespace {
 
-// How long a failed call holds the ring for neighbours that have not yet noticed.
-constexpr auto kQuarantine = std::chrono::milliseconds(1000);
 // How long a failed call may block its stream before a warning, and before the process ends.
 constexpr auto kQuietHold = std::chrono::milliseconds(1000);
 constexpr auto kUnseenHold = std::chrono::milliseconds(10'000);
@@ -18,7 +16,22 @@ constexpr auto kSeenHold = std::chrono::milliseconds(60'000);
 // By then a stream has done all that it can without the rank that is awaited.
 constexpr auto kSettled = std::chrono::milliseconds(200);
 
+// Uncaptured calls that have not ended, and replays that have begun.
+std::atomic<std::size_t> calls_in_process;
+
 }  // namespace
+
+void DeviceQueue::expect(const DeviceJob& job) {
+  ++count_;
+  if (job.completion) ++calls_in_process;
+}
+
+bool DeviceQueue::is_process_idle() { return calls_in_process == 0; }
+
+void DeviceQueue::erase(std::uint32_t call) {
+  jobs_.erase(call);
+  --count_;
+}
 
 void DeviceQueue::add(std::uint32_t call, DeviceJob job) {
   const ExecContext& context = *job.context;
@@ -28,7 +41,6 @@ void DeviceQueue::add(std::uint32_t call, DeviceJob job) {
     end_with_error(job);
   }
   jobs_.emplace(call, std::move(job));
-  count_ = jobs_.size();
 }
 
 // A call cannot give the sync flags up without us, so whatever is in the log came before their
@@ -47,8 +59,9 @@ void DeviceQueue::remove(std::uint32_t call) {
   const auto job = jobs_.find(call);
   if (job == jobs_.end()) return;
   job->second.removed = true;
-  if (!is_announced(call)) jobs_.erase(job);
-  count_ = jobs_.size();
+  if (is_announced(call)) return;
+  if (job->second.completion) --calls_in_process;
+  erase(call);
 }
 
 void DeviceQueue::end_with_error(const DeviceJob& job) {
@@ -57,20 +70,20 @@ void DeviceQueue::end_with_error(const DeviceJob& job) {
     context.status.note_lost_call(MemoryType::kDevice);
     job.completion->finish(context.status, context.status.error());
   }
-  if (job.abort != nullptr && !context.status.holds_streams()) cuda::store_flag(*job.abort, 1);
+  // Only a group's own channel runs kernels that read it.
+  if (!context.status.holds_streams()) cuda::store_flag(flags_.aborted, 1);
 }
 
 void DeviceQueue::fail(const CallQueue& calls) {
+  if (operation_ && &jobs_.at(current_).context->calls == &calls) operation_.reset();
   for (const DeviceJob& job : std::views::values(jobs_)) {
     if (&job.context->calls == &calls) end_with_error(job);
   }
 }
 
 bool DeviceQueue::awaits_rank() const {
-  const Operation* running =
-      current_ == 0 ? nullptr : jobs_.at(current_).context->calls.running(MemoryType::kDevice);
-  return running != nullptr && !running->moved && Clock::now() - running->still_since > kSettled &&
-         running->awaited().rank >= 0;
+  return operation_ && !operation_->moved && Clock::now() - operation_->still_since > kSettled &&
+         operation_->awaited().rank >= 0;
 }
 
 bool DeviceQueue::holds(const CallQueue& calls) const {
@@ -78,9 +91,8 @@ bool DeviceQueue::holds(const CallQueue& calls) const {
                              [&](const DeviceJob& job) { return &job.context->calls == &calls; });
 }
 
-// A rejected call is numbered in the host memory type. If the other ranks made theirs on the GPU,
-// the next CUDA call would pair with it, so that waits until all ranks are known to have rejected
-// it.
+// A rejected call is numbered with the host calls. If the other ranks made theirs on the GPU, the
+// next CUDA call would pair with it, so that waits until all ranks are known to have rejected it.
 bool DeviceQueue::must_wait(const DeviceJob& job) {
   const std::uint32_t before =
       job.completion ? job.rejections_before : job.context->calls.rejections();
@@ -107,34 +119,23 @@ void DeviceQueue::for_each_queued(const CallQueue& calls, const CallQueue::Visit
   }
 }
 
-void DeviceQueue::spoil(const GroupStatus& failed) {
-  if (spoiled_) return;
-  spoiled_by_ = failed.as_cause(failed.failure());
-  spoiled_ = true;
-}
-
-Error DeviceQueue::refusal_for(const ExecContext& context) const {
-  const Error loss(ErrorCode::kAborted, "it has lost its staging memory, and needs new groups");
-  return context.status.follow(spoiled_by_, context.members.own_failure("a CUDA call", loss));
-}
-
 bool DeviceQueue::begin(DeviceJob& job) {
   const ExecContext& context = *job.context;
-  if (spoiled_ && !context.status.failed()) context.status.fail(refusal_for(context));
   if (!context.status.failed() && must_wait(job)) return false;
-  started_ = !context.status.failed();
-  if (started_) {
-    std::unique_ptr<Operation> operation = job.start();
-    operation->replayed = !job.completion;
-    operation->lone_kernel = job.slices == 0;
-    context.calls.run_on_device(std::move(operation));
-  }
+  if (job.slices != 0 && !pipe_.open(job.stage_blocks, job.ring_shift)) return false;
+  if (!job.completion) ++calls_in_process;
+  if (context.status.failed()) return true;
+  operation_ = job.start();
+  operation_->pipe = &pipe_;
+  operation_->replayed = !job.completion;
+  operation_->lone_kernel = job.slices == 0;
+  context.calls.run_on_device(*operation_);
   return true;
 }
 
 // A call may have run to its end in spite of the failure.
 bool DeviceQueue::blocks_stream(const DeviceJob& job) const {
-  return job.slices == 0 ? !log_.front_has_ended() : pipe_.released() < job.slices;
+  return job.slices == 0 ? !log_.front_has_ended() : pipe_.holds_stream(job.slices);
 }
 
 // The program may be waiting for the stream, and would then do so for ever.
@@ -156,7 +157,7 @@ void DeviceQueue::watch_held(const ExecContext& context) {
   }
 }
 
-// Lets a failed call's stream run to its end. Returns whether the ring can go to the next call.
+// Lets a failed call's stream run to its end. Returns whether it has.
 bool DeviceQueue::release(const DeviceJob& job) {
   if (blocks_stream(job)) {
     job.context->status.note_lost_call(MemoryType::kDevice);
@@ -165,29 +166,23 @@ bool DeviceQueue::release(const DeviceJob& job) {
       return false;
     }
   }
-  if (job.slices == 0) return log_.front_has_ended();
-  if (!failed_at_) failed_at_ = Clock::now();
-  if (!pipe_.flush(job.slices)) return false;
-  const bool quiet = !started_ || job.context->segment.neighbours_have_stopped();
-  if (!quiet && Clock::now() - *failed_at_ < kQuarantine) return false;
-  if (!quiet) spoil(job.context->status);
-  return true;
+  return job.slices == 0 ? log_.front_has_ended() : pipe_.flush(job.slices);
 }
 
 void DeviceQueue::reset() {
   const DeviceJob& job = jobs_.at(current_);
   const std::shared_ptr<Completion> completion = job.completion;
   const std::shared_ptr<ExecContext> context = job.context;
+  operation_.reset();
   if (job.slices == 0) {
     log_.pop();
   } else {
     pipe_.reset();
   }
-  if (completion) cuda::store_flag(ended_, ended_ + 1);
-  if (completion || (job.removed && !is_announced(current_))) jobs_.erase(current_);
-  count_ = jobs_.size();
+  if (completion) cuda::store_flag(flags_.ended, flags_.ended + 1);
+  --calls_in_process;
+  if (completion || (job.removed && !is_announced(current_))) erase(current_);
   current_ = 0;
-  failed_at_.reset();
   hold_.reset();
   if (completion) completion->finish(context->status);
 }
@@ -202,9 +197,7 @@ bool DeviceQueue::advance() {
     return true;
   }
   const DeviceJob& job = jobs_.at(current_);
-  const bool over = job.context->status.failed()
-                        ? release(job)
-                        : job.context->calls.running(MemoryType::kDevice) == nullptr;
+  const bool over = operation_ ? operation_->finished : release(job);
   if (over) reset();
   return over;
 }

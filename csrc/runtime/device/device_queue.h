@@ -18,18 +18,27 @@ struct DeviceJob {
   std::shared_ptr<ExecContext> context;
   std::function<std::unique_ptr<Operation>()> start;
   std::array<std::shared_ptr<const void>, 2> keeps;  // What its plan and its kernels refer to.
-  std::uint32_t* abort = nullptr;                    // Tells its kernels to give up.
   std::uint32_t slices = 1;                          // Zero if it takes no flag, and is logged.
+  unsigned stage_blocks = 0;                         // These two are its program's.
+  std::uint64_t ring_shift = 0;
   std::shared_ptr<Completion> completion;  // Null if it is captured, and so may run many times.
   std::uint32_t rejections_before = 0;
   bool removed = false;  // Its graph is gone, but a replay has yet to end here.
 };
 
 // Starts whichever job a stream announces through the sync flags, and resets them when it has
-// ended. It never calls CUDA. Only the engine uses it, but for empty() and spoiled().
-class DeviceQueue final : public CallQueue::Enqueued {
+// ended. It never calls CUDA. Only the engine uses it, but for the first three methods.
+class DeviceQueue {
  public:
-  explicit DeviceQueue(cuda::SyncFlags& flags) : pipe_(flags), log_(flags), ended_(flags.ended) {}
+  explicit DeviceQueue(const cuda::ControlMemory& control)
+      : flags_(*control.flags), pipe_(control), log_(flags_) {}
+
+  // Comes before the job is sent to the engine.
+  void expect(const DeviceJob& job);
+  // Whether it has no job, and expects none.
+  bool empty() const { return count_ == 0; }
+  // Whether no stream of this process is known to hold a call.
+  static bool is_process_idle();
 
   void add(std::uint32_t call, DeviceJob job);
   // For a graph that is gone, or a call that could not be enqueued.
@@ -42,20 +51,14 @@ class DeviceQueue final : public CallQueue::Enqueued {
   bool awaits_rank() const;
   // Whether it has a job of the group with these calls.
   bool holds(const CallQueue& calls) const;
-  bool may_start(const CallQueue& calls) const override;
-  bool is_unfinished(const CallQueue& calls) const override;
-  void for_each_queued(const CallQueue& calls, const CallQueue::Visitor& visit) const override;
-
-  bool empty() const { return count_ == 0; }
-  // Whether a rank that did not learn of a failure may yet write into the ring.
-  bool spoiled() const { return spoiled_; }
-  void spoil(const GroupStatus& failed);
-  // The error for any group's call once it is spoiled. It blames those whom the first error did.
-  Error refusal_for(const ExecContext& context) const;
+  bool may_start(const CallQueue& calls) const;
+  bool is_unfinished(const CallQueue& calls) const;
+  void for_each_queued(const CallQueue& calls, const CallQueue::Visitor& visit) const;
 
  private:
   static bool must_wait(const DeviceJob& job);
-  static void end_with_error(const DeviceJob& job);
+  void end_with_error(const DeviceJob& job);
+  void erase(std::uint32_t call);
   std::uint32_t next_announced() const;
   bool is_announced(std::uint32_t call) const;
   bool begin(DeviceJob& job);
@@ -64,22 +67,19 @@ class DeviceQueue final : public CallQueue::Enqueued {
   bool release(const DeviceJob& job);
   void reset();
 
+  cuda::SyncFlags& flags_;
   cuda::SlicePipe pipe_;
   cuda::KernelLog log_;
-  std::uint32_t& ended_;  // SyncFlags::ended.
   std::map<std::uint32_t, DeviceJob> jobs_;
   std::uint32_t current_ = 0;
-  bool started_ = false;
-  std::optional<Clock::time_point> failed_at_;
+  std::unique_ptr<Operation> operation_;  // The current job's, unless its group has failed.
   struct Hold {
     Clock::time_point since;
     bool has_warned = false;
     bool has_run_out = false;
   };
   std::optional<Hold> hold_;
-  Finding spoiled_by_;
   std::atomic<std::size_t> count_{0};
-  std::atomic<bool> spoiled_{false};
 };
 
 }  // namespace accl::runtime

@@ -8,8 +8,6 @@ namespace {
 
 using cuda::PeerMemory;
 
-static_assert(PeerMemory::kSlotBytes >= transport::Arena::kDeviceRingBytes);
-
 std::byte* slots_of(const PeerMemory& memory) {
   return reinterpret_cast<std::byte*>(memory.exported().address);
 }
@@ -22,15 +20,23 @@ void await_check(const PeerMemory& memory) {
 
 }  // namespace
 
-bool set_up_gpu_direct(const ExecContext& context, cuda::StreamLauncher& launcher) {
-  if (!flag_setting("ACCL_GPUDIRECT")) return false;
+std::byte* GpuDirect::take(int on_device, std::size_t bytes) {
+  if (on_device != device || taken + bytes > kLayout.slot_bytes) return nullptr;
+  return slots_of(*memory) + std::exchange(taken, taken + bytes);
+}
+
+std::optional<GpuDirect> set_up_gpu_direct(const ExecContext& context,
+                                           cuda::StreamLauncher& launcher, int device) {
+  if (!flag_setting("ACCL_GPUDIRECT")) return {};
   const transport::Runner on_engine = [&](const auto& task) { context.status.engine().run(task); };
   if (!context.members.own_info().contact.no_rdma.empty()) {
     context.network.expose_gpu({}, on_engine);  // Says why not.
-    return false;
+    return {};
   }
-  PeerMemory* memory = launcher.peer_memory(context.members.own_info().process);
-  if (memory == nullptr) return false;
+  GpuDirect direct{device,
+                   launcher.allocate(GpuDirect::kLayout, context.members.own_info().process)};
+  PeerMemory* memory = direct.memory.get();
+  if (memory == nullptr) return {};
   const auto load = [memory](const std::byte* source, std::span<std::uint64_t> words) {
     await_check(*memory);
     memory->read(reinterpret_cast<std::uint64_t>(source), words);
@@ -40,23 +46,10 @@ bool set_up_gpu_direct(const ExecContext& context, cuda::StreamLauncher& launche
     await_check(*memory);
   };
   const Fd dma_buf = memory->export_slots();
-  return context.network.expose_gpu(
-      {{slots_of(*memory), PeerMemory::kSlotBytes}, dma_buf.get(), store, load}, on_engine);
-}
-
-DirectRing find_direct_ring(const ExecContext& context, cuda::StreamLauncher& launcher,
-                            std::span<const Transfer> transfers) {
-  const PeerMemory* memory = launcher.peer_memory(context.members.own_info().process);
-  if (memory == nullptr) return {};
-  DirectRing ring{slots_of(*memory)};
-  context.status.engine().run([&] {
-    for (const Transfer& transfer : transfers) {
-      if (context.control.messenger().reaches_gpu(context.members.info(transfer.peer).worker)) {
-        ring.peers.push_back(transfer.peer);
-      }
-    }
-  });
-  return ring;
+  const std::span slots(slots_of(*memory), GpuDirect::kLayout.slot_bytes);
+  if (context.network.expose_gpu({slots, dma_buf.get(), store, load}, on_engine)) return direct;
+  memory->quarantine();  // It may be registered all the same.
+  return {};
 }
 
 }  // namespace accl::runtime

@@ -6,25 +6,24 @@
 #include "accl/communicator.h"
 #include "cuda/staging/stream_launcher.h"
 
-// ACCL_GPUDIRECT: pieces of CUDA transfers go between the NIC and the rank's GPU slots, in place of
-// its pinned ones. Each end of a transfer decides for itself. For callers' threads, with the
-// launcher.
-
-#include "runtime/exec/context.h"
-
+// ACCL_GPUDIRECT: pieces of CUDA transfers go between the NIC and slots on the GPU, in place of
+// pinned ones. Each end of a transfer decides for itself.
 namespace accl::runtime {
 
-struct DirectRing {
-  std::byte* start = nullptr;  // Laid out as the pinned ring is.
-  std::vector<int> peers;      // The ranks whose links can carry it.
+// GPU memory that RDMA reaches, which is dealt out to the first few channels for transfers.
+struct GpuDirect {
+  static constexpr cuda::PeerLayout kLayout{.slot_bytes = 32 * kMiB};
+
+  // Null if there is no such memory left on that device.
+  std::byte* take(int on_device, std::size_t bytes);
+
+  int device = 0;
+  std::unique_ptr<cuda::PeerMemory> memory;
+  std::size_t taken = 0;
 };
 
-// Checks the slots with data, so it must come before any call uses them.
-// Returns whether they may be used.
-bool set_up_gpu_direct(const ExecContext& context, cuda::StreamLauncher& launcher);
-
-// A peer's first transfer is staged, since its link is only then made.
-DirectRing find_direct_ring(const ExecContext& context, cuda::StreamLauncher& launcher,
-                            std::span<const Transfer> transfers);
+// Checks the memory with data. Nothing if it is not wanted, or does not work.
+std::optional<GpuDirect> set_up_gpu_direct(const ExecContext& context,
+                                           cuda::StreamLauncher& launcher, int device);
 
 }  // namespace accl::runtime

@@ -8,15 +8,13 @@
 namespace accl::runtime {
 namespace {
 
-using cuda::PeerMemory;
-
 // Less work than this for a block is not worth its flags.
 constexpr std::size_t kBytesPerBlock = 16 * kKiB;
 constexpr std::size_t kRegisteredFrom = 2 * kMiB;
 // A kernel can count enough slices of this size for any GPU's memory.
 constexpr std::size_t kLeastKernelSlice = 128 * kKiB;
-// These fill PCIe.
-constexpr unsigned kMostStagingBlocks = 8;
+// For each direction, these fill PCIe. Half as many keep up with a network.
+constexpr unsigned kMostStagingBlocks = 4;
 
 std::size_t message_bytes(const Call& call, int ranks) {
   return call.block_bytes * (has_blocks(call.signature.collective) ? ranks : 1);
@@ -66,9 +64,9 @@ const KernelCalls::Lowered& KernelCalls::lowered(const plan::Plan& plan, plan::E
 std::uint64_t KernelCalls::pass_along(std::span<const std::uint64_t> words,
                                       cuda::Program& program) {
   const std::uint64_t target =
-      access_->memory->exported().address + PeerMemory::kPassing + passing_bytes_;
+      access_->memory->exported().address + access_->layout.passing() + passing_bytes_;
   passing_bytes_ += round_up(words.size_bytes(), kCacheBlock);
-  require(passing_bytes_ <= PeerMemory::kPassingBytes,
+  require(passing_bytes_ <= access_->layout.passing_bytes,
           "a call's scripts and lists fit their place");
   program.uploads.push_back({target, words});
   return target;
@@ -149,13 +147,16 @@ unsigned KernelCalls::blocks_for(const Call& call) const {
     wanted = call.uneven() ? access_->most_blocks
                            : message_bytes(call, members_.size()) / kBytesPerBlock;
   }
-  return std::clamp<std::size_t>(wanted, 1, access_->most_blocks);
+  // Each has two slots, with a column in every cell.
+  const std::size_t fit = access_->layout.slot_bytes / 2 / cuda::kColumnUnit / call.plan->cells;
+  require(fit != 0, "a plan's cells fit the GPU slots");
+  return std::clamp<std::size_t>(wanted, 1, std::min<std::size_t>(access_->most_blocks, fit));
 }
 
 plan::Slicing KernelCalls::slicing_for(const Call& call) const {
   const plan::Plan& plan = *call.plan;
   const std::size_t blocks = blocks_for(call);
-  std::size_t width = PeerMemory::kSlotBytes / 2 / blocks / plan.cells;
+  std::size_t width = access_->layout.slot_bytes / 2 / blocks / plan.cells;
   if (call.knobs.slice_bytes != 0) {
     const std::size_t slice = std::max(call.knobs.slice_bytes, kLeastKernelSlice);
     width = std::min(width, round_up(divide_up(slice, plan.chunks * blocks), cuda::kColumnUnit));
@@ -203,34 +204,24 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered,
   program.alone = launch;
 }
 
-void KernelCalls::add_to(const Call& call, const Layout& layout,
-                         const cuda::StreamLauncher& launcher, cuda::Program& program) {
+void KernelCalls::add_to(const Call& call, const Layout& layout, cuda::Program& program) {
   const Lowered& first = lowered(*call.plan, plan::Engine::kKernel);
   const Lowered& last = lowered(*call.plan, plan::Engine::kLateKernel);
   if (first.script.instructions == 0 && last.script.instructions == 0) return;
-  cuda::Launch launch = begin(call, program);
-  const std::array passes{load(first, *call.plan, program), load(last, *call.plan, program)};
-  const std::size_t most = std::clamp(access_->most_blocks / cuda::kBanks, 1U, kMostStagingBlocks);
-
-  program.fill = [=, this, &layout, &launcher](std::uint32_t slice,
-                                               cuda::SliceCopies& work) mutable {
-    layout.list_copies(slice, work);
-    launch.blocks =
-        std::clamp<std::size_t>(layout.slicing().slice(slice).chunk_bytes / (4 * kKiB), 1, most);
-    for (int place = 0; const int rank : members_.local_ranks()) {
-      launch.arguments.host_slots[place++] =
-          launcher.mapped(layout.address({plan::Space::kSlot, rank, 0}, slice));
-    }
-    for (std::uint8_t bank = 0; bank < cuda::kBanks; ++bank) {
-      if (passes[bank].end == 0) continue;
-      cuda::PlanArguments& arguments =
-          (bank == 0 ? work.out_kernel : work.in_kernel).emplace(launch).arguments;
-      arguments.bank = bank;
-      cover_one(arguments.pass = passes[bank], layout.slicing(), slice);
-      for (std::uint64_t& slots : arguments.gpu_slots)
-        slots += bank * PeerMemory::kSlotBytes / cuda::kBanks;
-    }
-  };
+  cuda::PlanArguments arguments = begin(call, program).arguments;
+  arguments.pass = load(first, *call.plan, program);
+  arguments.registered = load(last, *call.plan, program);
+  arguments.pass.slices = arguments.registered.slices = 1;
+  for (int place = 0; const int rank : members_.local_ranks()) {
+    arguments.host_slots[place++] =
+        raw(layout.address({plan::Space::kSlot, rank, 0}, 0)) + program.ring_shift;
+  }
+  program.stage_plan = {.plan = arguments, .bank_bytes = access_->layout.slot_bytes / cuda::kBanks};
+  // The ranks of an island must agree on this.
+  const unsigned wanted = kMostStagingBlocks / (members_.topology().host_count() > 1 ? 2 : 1);
+  const std::size_t most = std::clamp(access_->most_blocks / cuda::kBanks, 1U, wanted);
+  program.stage_blocks =
+      std::clamp<std::size_t>(layout.slicing().slice(0).chunk_bytes / (4 * kKiB), 1, most);
 }
 
 }  // namespace accl::runtime

@@ -29,9 +29,8 @@ class KernelCalls {
   unsigned blocks_for(const Call& call) const;
   plan::Slicing slicing_for(const Call& call) const;
   void write_whole(const Call& call, const plan::Plan* registered, cuda::Program& program);
-  // For any other plan: adds its kernels, if it has any, to the program's copies.
-  void add_to(const Call& call, const Layout& layout, const cuda::StreamLauncher& launcher,
-              cuda::Program& program);
+  // For any other plan: adds its kernel steps, if it has any, to the program.
+  void add_to(const Call& call, const Layout& layout, cuda::Program& program);
 
  private:
   struct Lowered {

@@ -29,7 +29,7 @@ std::vector<int> KernelOp::needed() const {
 }
 
 Awaited KernelOp::awaited() const {
-  if (!agreement_->reached() || context_.pipe.released() == run_) return agreement_->awaited();
+  if (!agreement_->reached() || pipe->released() == run_) return agreement_->awaited();
   for (const int rank : context_.members.local_ranks()) {
     if (!has_run(rank)) return {rank};
   }
@@ -43,23 +43,22 @@ bool KernelOp::has_run(int rank) const {
 }
 
 bool KernelOp::advance_rounds() {
-  const cuda::SlicePipe& pipe = context_.pipe;
-  const std::uint32_t before = run_ + pipe.released();
-  if (run_ == pipe.released() && pipe.copied_out() > run_) {
+  const std::uint32_t before = run_ + pipe->released();
+  if (run_ == pipe->released() && pipe->copied_out() > run_) {
     context_.segment.flags(context_.members.rank(), MemoryType::kDevice)
         .signals[0]
         .set(number_, ++run_);
   }
   const auto is_done = [&](int rank) { return has_run(rank); };
   // A neighbour that has failed may have put its slots to another use under us.
-  if (pipe.released() < run_ && agreement_->agreed() &&
+  if (pipe->released() < run_ && agreement_->agreed() &&
       std::ranges::all_of(context_.members.local_ranks(), is_done) &&
       !context_.segment.neighbour_failed()) {
-    pipe.release_next();
-    pipe.free_up_to(run_ + 1);
+    pipe->release_next();
+    pipe->free_up_to(run_ + 1);
   }
-  finished = pipe.copied_in() == rounds_;
-  return run_ + pipe.released() != before;
+  finished = pipe->copied_in() == rounds_;
+  return run_ + pipe->released() != before;
 }
 
 bool KernelOp::advance() {

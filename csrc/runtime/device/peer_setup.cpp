@@ -19,19 +19,15 @@ using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
 using Row = std::array<plan::Wire, plan::kMostGpus>;
 
 constexpr auto kHangTime = std::chrono::seconds(20);
-constexpr int kSpareMultiprocessors = 4;
-
-struct RankGpu {
-  cuda::GpuFacts gpu;  // Its id is zero for none.
-  int assumed = -1;    // Its GPU in an assumed machine.
-  int switch_lanes = 0;
-  int ranks_in_process = 1;
-  int forbids_peers = 0;  // By NCCL_P2P_DISABLE, which then holds for the group.
-};
+constexpr cuda::PeerLayout kLargeLayout{32 * kMiB, 16 * kMiB, 4 * kMiB, 2 * kMiB};
+constexpr cuda::PeerLayout kSmallLayout{4 * kMiB, 2 * kMiB, 512 * kKiB, 512 * kKiB};
+// These fill PCIe.
+constexpr unsigned kMostPcieBlocks = 4;
 
 struct Offer {
   cuda::Export memory;
   int page = -1;
+  unsigned blocks = cuda::kMostBlocks;
 };
 
 plan::Topology wired(const Membership& members, const std::vector<Row>& rows) {
@@ -46,41 +42,26 @@ plan::Topology wired(const Membership& members, const std::vector<Row>& rows) {
   return topology;
 }
 
-int assumed_gpu_index(const Placement& placement, int rank) {
-  const plan::Machine& machine = placement.machine;
-  if (!machine.assumed()) return -1;
-  if (placement.gpu_index < std::ssize(machine.gpus())) return placement.gpu_index;
-  log_warning(concat("ACCL_TOPO_FILE lists ", machine.gpus().size(),
-                     " GPUs, which leaves none for rank ", rank));
-  return -1;
-}
-
 bool has_assumed(const plan::Machine& machine, int gpu_index) {
   return machine.assumed() && gpu_index >= 0 && gpu_index < std::ssize(machine.gpus());
 }
 
 class Setup {
  public:
-  Setup(const ExecContext& context, Channel& channel, const Placement& placement, int device,
-        const AllGather& all_gather)
+  Setup(const ExecContext& context, ChannelSet& channels, const GroupChannel& group,
+        const Placement& placement, const AllGather& all_gather)
       : members_(context.members),
         status_(context.status),
-        channel_(channel),
+        channels_(channels),
+        group_(group),
         placement_(placement),
         all_gather_(all_gather),
-        device_(device),
-        place_(members_.local_index()) {}
+        device_(group.device),
+        place_(members_.local_index()),
+        gpus_(group.gpus) {}
 
-  PeerSetup run(int ranks_in_process) {
-    RankGpu own{.assumed = assumed_gpu_index(placement_, members_.rank()),
-                .ranks_in_process = ranks_in_process,
-                .forbids_peers = flag_setting("NCCL_P2P_DISABLE") ? 1 : 0};
-    if (device_ != kHostMemory)
-      own.gpu = channel_.with_gpu(device_, [](cuda::StreamLauncher& f) { return f.gpu(); });
-    if (const auto found = placement_.machine.find(own.gpu.bus.data())) {
-      own.switch_lanes = placement_.machine.gpus()[*found].switch_lanes;
-    }
-    gpus_ = all_gather_(own);
+  PeerSetup run() {
+    access_->layout = group_.is_large ? kLargeLayout : kSmallLayout;
     access_->time_sliced = is_time_sliced();
     if (!is_wanted()) return {members_.topology(), nullptr};
 
@@ -89,13 +70,13 @@ class Setup {
     if (!settle(members_.config().timeout))
       fail(ErrorCode::kTimeout, "its GPU is still busy with earlier calls");
     offers_ = all_gather_(offer);
-    if (access_->page)
-      channel_.with_gpu(device_, [&](cuda::StreamLauncher&) { visit_neighbours(); });
+    if (access_->memory != nullptr)
+      channels_.with_gpu(device_, [&](cuda::StreamLauncher&) { visit_neighbours(); });
     hangs_ = !settle(kHangTime);
     all_gather_(0);  // After this, all that neighbours wrote should have arrived.
     Row row{};
-    if (access_->page)
-      channel_.with_gpu(device_, [&](cuda::StreamLauncher& launcher) { judge(launcher, row); });
+    if (access_->memory != nullptr)
+      channels_.with_gpu(device_, [&](cuda::StreamLauncher& launcher) { judge(launcher, row); });
     plan::Topology topology = wired(members_, all_gather_(row));
     // Kernels that cannot wait for each other run only plans that have no other stage.
     if (access_->time_sliced && !topology.is_one_island()) return {members_.topology(), nullptr};
@@ -135,22 +116,28 @@ class Setup {
     return words;
   }
   std::uint64_t page_at(int place) const {
-    return *access_->bases[place] + PeerMemory::page_offset(offers_[rank_at(place)].page);
+    return *access_->bases[place] + access_->layout.page(offers_[rank_at(place)].page);
   }
 
   Offer make_offer() {
     if (device_ == kHostMemory || places() == 1 || places() > plan::kMostGpus) return {};
-    return channel_.with_gpu(device_, [&](cuda::StreamLauncher& launcher) -> Offer {
-      PeerMemory* memory = launcher.peer_memory(members_.info(members_.rank()).process);
-      std::shared_ptr<const int> page = memory != nullptr ? memory->take_page() : nullptr;
-      if (!page) return {};
-      cuda::store_flag(channel_.flags().aborted[*page], 0);
-      const std::uint64_t start = memory->exported().address + PeerMemory::page_offset(*page);
+    return channels_.with_gpu(device_, [&](cuda::StreamLauncher& launcher) -> Offer {
+      group_.channel->gpu_memory = launcher.allocate(access_->layout, members_.own_info().process);
+      PeerMemory* memory = access_->memory = group_.channel->gpu_memory.get();
+      if (memory == nullptr) return {};
+      const std::uint64_t start = memory->exported().address + access_->layout.page(memory->page());
       memory->write({start + offsetof(Page, shown), pattern(place_, place_)});
-      access_->memory = memory;
-      access_->page = page;
-      return {memory->exported(), *page};
+      return {memory->exported(), memory->page(), budget_blocks()};
     });
+  }
+
+  // Blocks wait for their peers', so all that may be on a GPU at once must fit it. Four large
+  // channels take two thirds of a rank's part, which leaves room for ten small ones.
+  unsigned budget_blocks() const {
+    const unsigned all = channels_.multiprocessors();
+    if (group_.has_threads_on_one_gpu) return all;  // They run one collective at a time.
+    if (group_.ordinal == 0) return std::clamp(all / 3, 1U, 32U);
+    return group_.is_large ? std::clamp(all / 9, 1U, 16U) : std::clamp(all / 32, 1U, 4U);
   }
 
   void visit_neighbours() {
@@ -159,7 +146,7 @@ class Setup {
     access_->bases[place_] = std::make_shared<const std::uint64_t>(memory.exported().address);
     for (int place = 0; place < places(); ++place) {
       const Offer& offer = offers_[rank_at(place)];
-      if (place == place_ || offer.page < 0 || offer.page >= cuda::kPages) continue;
+      if (place == place_ || offer.page < 0 || offer.page >= cuda::PeerLayout::kPages) continue;
       access_->bases[place] = memory.import(offer.memory);
       if (!access_->bases[place]) continue;
       memory.copy(page_at(place_) + offsetof(Page, fetched) + (place * sizeof(Pattern)),
@@ -173,10 +160,10 @@ class Setup {
   bool settle(std::chrono::milliseconds limit) {
     const auto is_idle = [&] {
       if (status_.failed()) std::rethrow_exception(status_.show_error());
-      return channel_.with_gpu(device_,
-                               [&](cuda::StreamLauncher&) { return access_->memory->is_idle(); });
+      return channels_.with_gpu(device_,
+                                [&](cuda::StreamLauncher&) { return access_->memory->is_idle(); });
     };
-    return !access_->page || await_idle(is_idle, limit, &status_);
+    return access_->memory == nullptr || await_idle(is_idle, limit, &status_);
   }
 
   void judge(const cuda::StreamLauncher& launcher, Row& row) const {
@@ -213,22 +200,18 @@ class Setup {
 
   // Returns whether any neighbour is linked.
   bool keep_linked(const plan::Topology& topology) {
-    if (!access_->page) return false;
+    if (access_->memory == nullptr) return false;
     cuda::PlanArguments& arguments = access_->arguments;
     arguments = {.first_number = members_.id(),
-                 .counters = access_->memory->exported().address + PeerMemory::kLogCounters,
-                 .page = static_cast<std::uint16_t>(*access_->page),
+                 .counters = access_->memory->exported().address + access_->layout.counters(),
                  .place = static_cast<std::uint8_t>(place_),
                  .one_gpu = true};
-    int blocks = cuda::kMostBlocks;
+    unsigned blocks = cuda::kMostBlocks;
     for (int place = 0; place < places(); ++place) {
       const RankGpu& theirs = gpus_[rank_at(place)];
       if (theirs.gpu.id == 0) continue;
       arguments.one_gpu &= theirs.gpu.id == own().gpu.id && theirs.assumed < 0;
-      // Blocks wait for each other, so all that may run on a GPU at once must fit it, with some to
-      // spare.
-      blocks = std::min(blocks, (theirs.gpu.multiprocessors - kSpareMultiprocessors) /
-                                    std::max(1, theirs.ranks_in_process));
+      blocks = std::min(blocks, offers_[rank_at(place)].blocks);
       for (int other = 0; other < place; ++other) {
         arguments.forwards |= !topology.linked(rank_at(other), rank_at(place));
       }
@@ -242,26 +225,38 @@ class Setup {
       arguments.gpu_slots[place] = *access_->bases[place];
     }
     // Half as many fill any link, and leave more of the GPU to the user's kernels.
-    access_->most_blocks =
-        std::clamp(blocks, 1, arguments.one_gpu ? blocks + 1 : cuda::kMostBlocks / 2);
+    if (!arguments.one_gpu) blocks = std::min<unsigned>(blocks, cuda::kMostBlocks / 2);
+    access_->is_on_pcie = arguments.peers != 0 &&
+                          topology.island_of(members_.rank()).kind == plan::Island::Kind::kPcie;
+    access_->most_blocks = access_->is_on_pcie ? std::min(blocks, kMostPcieBlocks) : blocks;
     access_->device = device_;
     return arguments.peers != 0;
   }
 
   const Membership& members_;
   GroupStatus& status_;
-  Channel& channel_;
+  ChannelSet& channels_;
+  const GroupChannel& group_;
   const Placement& placement_;
   const AllGather& all_gather_;
   int device_;
   int place_;
-  std::vector<RankGpu> gpus_;
+  const std::vector<RankGpu>& gpus_;
   std::vector<Offer> offers_;
   std::shared_ptr<PeerAccess> access_ = std::make_shared<PeerAccess>();
   bool hangs_ = false;
 };
 
 }  // namespace
+
+int assumed_gpu_index(const Placement& placement, int rank) {
+  const plan::Machine& machine = placement.machine;
+  if (!machine.assumed()) return -1;
+  if (placement.gpu_index < std::ssize(machine.gpus())) return placement.gpu_index;
+  log_warning(concat("ACCL_TOPO_FILE lists ", machine.gpus().size(),
+                     " GPUs, which leaves none for rank ", rank));
+  return -1;
+}
 
 bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds limit,
                 GroupStatus* status) {
@@ -279,11 +274,11 @@ bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds 
   return true;
 }
 
-PeerSetup set_up_peers(const ExecContext& context, Channel& channel, const Placement& placement,
-                       int device, int ranks_in_process, const AllGather& all_gather) {
+PeerSetup set_up_peers(const ExecContext& context, ChannelSet& channels, const GroupChannel& group,
+                       const Placement& placement, const AllGather& all_gather) {
   const plan::Topology& topology = context.members.topology();
   if (topology.most_per_host() == 1) return {topology, nullptr};
-  return Setup(context, channel, placement, device, all_gather).run(ranks_in_process);
+  return Setup(context, channels, group, placement, all_gather).run();
 }
 
 plan::Topology assume_links(const Membership& members, const Placement& placement,

@@ -8,7 +8,7 @@
 #include "cuda/staging/peer_memory.h"
 #include "plan/machine.h"
 #include "plan/topology.h"
-#include "runtime/device/channel.h"
+#include "runtime/device/channel_set.h"
 
 namespace accl::runtime {
 
@@ -16,11 +16,12 @@ namespace accl::runtime {
 struct PeerAccess {
   int device = 0;
   cuda::PeerMemory* memory = nullptr;
-  std::shared_ptr<const int> page;
+  cuda::PeerLayout layout;
   // Each place's PeerMemory as this rank addresses it, or null if they are not linked.
   std::vector<std::shared_ptr<const std::uint64_t>> bases;
   cuda::PlanArguments arguments{};  // The part that is the same in every call.
   unsigned most_blocks = 1;
+  bool is_on_pcie = false;
   // Ranks are processes that take turns on a GPU, so their kernels must not wait for each other.
   bool time_sliced = false;
 };
@@ -50,6 +51,27 @@ struct Placement {
   int gpu_index = 0;  // Its GPU, if the machine is an assumed one.
 };
 
+// What each rank tells the others when a group gets its channel.
+struct RankGpu {
+  cuda::GpuFacts gpu;  // Its id is zero for none.
+  int assumed = -1;    // Its GPU in an assumed machine.
+  int switch_lanes = 0;
+  int channels = 0;       // That its other groups hold.
+  int forbids_peers = 0;  // By NCCL_P2P_DISABLE, which then holds for the group.
+};
+
+// A group's channel on one rank, and what the ranks have agreed about it.
+struct GroupChannel {
+  int device = kHostMemory;
+  std::shared_ptr<Channel> channel;  // Null on a rank without a GPU.
+  std::vector<RankGpu> gpus;
+  // How many channels came before it, on the rank that has most. Later ones get less.
+  int ordinal = 0;
+  bool is_large = true;
+  bool shares_gpu_with_process = false;
+  bool has_threads_on_one_gpu = false;  // In this process.
+};
+
 struct PeerSetup {
   plan::Topology topology;                   // The group's, with the links that work.
   std::shared_ptr<const PeerAccess> access;  // Null if this rank has none.
@@ -61,10 +83,12 @@ bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds 
                 GroupStatus* status = nullptr);
 
 // A collective. Maps each neighbour's GPU memory, and trusts it only after data has made the trip
-// both ways. A rank without a GPU passes kHostMemory. `ranks_in_process` counts the threads that
-// may have kernels on a GPU at the same time.
-PeerSetup set_up_peers(const ExecContext& context, Channel& channel, const Placement& placement,
-                       int device, int ranks_in_process, const AllGather& all_gather);
+// both ways.
+PeerSetup set_up_peers(const ExecContext& context, ChannelSet& channels, const GroupChannel& group,
+                       const Placement& placement, const AllGather& all_gather);
+
+// The rank's GPU in an assumed machine, or -1.
+int assumed_gpu_index(const Placement& placement, int rank);
 
 // A collective. The group's topology with the links of an assumed machine, for host memory.
 plan::Topology assume_links(const Membership& members, const Placement& placement,

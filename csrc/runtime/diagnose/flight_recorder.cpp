@@ -61,8 +61,7 @@ bool FlightRecorder::advance(Operation& operation) {
   if (tracer_ && call != nullptr) tracer_->before_pass(call->memory());
   const bool moved = operation.advance();
   if (tracer_ && call != nullptr) tracer_->after_pass(operation, moved);
-  if (tracer_ && &operation == context_.calls.running(MemoryType::kDevice))
-    tracer_->watch_pipe(operation);
+  if (tracer_ && operation.pipe != nullptr) tracer_->watch_pipe(operation);
   if (operation.finished) {
     end(operation);
   } else if (call != nullptr && moved) {

@@ -56,7 +56,6 @@ void Tracer::add_call(const RecordedCall& call) {
     end_agreeing(call.memory, call.ended);
     runs_[static_cast<std::size_t>(call.memory)].sends.clear();
   }
-  if (call.memory == MemoryType::kDevice) out_ = in_ = {};
 }
 
 void Tracer::add_step(MemoryType memory, TraceSpan span, int peer, std::size_t bytes) {
@@ -142,14 +141,15 @@ void Tracer::watch_sends(MemoryType memory) {
 
 void Tracer::watch_pipe(const Operation& operation) {
   if (operation.lone_kernel) return;  // The sync flags may be the next call's.
-  const cuda::SlicePipe& pipe = context_.pipe;
+  const cuda::SlicePipe& pipe = *operation.pipe;
   watch(operation, Track::kFromGpu, pipe.freed(), pipe.copied_out());
   watch(operation, Track::kToGpu, pipe.released(), pipe.copied_in());
+  if (operation.finished) passages_.erase(&pipe);
 }
 
 void Tracer::watch(const Operation& operation, Track track, std::uint32_t opened,
                    std::uint32_t passed) {
-  Passage& passage = track == Track::kFromGpu ? out_ : in_;
+  Passage& passage = passages_[operation.pipe][track == Track::kFromGpu ? 0 : 1];
   const Ticks now = read_ticks();
   if (passage.free_since == 0) passage.free_since = operation.began;
   // The first few slices go out without waiting for their flag.

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -30,7 +31,7 @@ class Tracer final : public StepObserver {
            Ticks tried, const transport::Request* message) override;
   void watch_sends(MemoryType memory) override;
 
-  // After each pass over the CUDA call that is running.
+  // After each pass over a CUDA call that is running.
   void watch_pipe(const Operation& operation);
 
  private:
@@ -63,8 +64,7 @@ class Tracer final : public StepObserver {
   const ExecContext& context_;
   std::shared_ptr<const TracedGroup> traced_;
   std::array<Run, kMemoryTypes> runs_;
-  Passage out_;
-  Passage in_;
+  std::map<const cuda::SlicePipe*, std::array<Passage, 2>> passages_;  // Out, and in.
 };
 
 }  // namespace accl::runtime

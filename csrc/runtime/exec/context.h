@@ -9,6 +9,7 @@
 #include "runtime/exec/slot_pool.h"
 #include "runtime/exec/wait_timer.h"
 #include "transport/network/network.h"
+#include "transport/shm/shm_transport.h"
 
 namespace accl::runtime {
 
@@ -27,7 +28,7 @@ class StepObserver {
 // What a group's calls run with.
 struct ExecContext {
   const Membership& members;
-  const ShmSegment& segment;
+  ShmSegment& segment;
   const ControlPlane& control;
   CallQueue& calls;
   GroupStatus& status;
@@ -36,10 +37,11 @@ struct ExecContext {
   // These are shared with the rank's other groups.
   SlotPool& pool;
   transport::Network& network;
-  cuda::SlicePipe pipe;
+  transport::ShmTransport& shm;
 
   StepObserver* observer = nullptr;
   std::vector<const std::byte*> reduce_inputs;  // Spares each reduction an allocation.
+  cuda::SliceCopies copies;                     // And each list of a slice's copies.
 };
 
 }  // namespace accl::runtime

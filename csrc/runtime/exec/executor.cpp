@@ -37,7 +37,8 @@ Executor::Executor(ExecContext& context, Call&& call)
 
 Executor::~Executor() {
   if (holds_pool_)
-    context_.pool.give_back(finished ? nullptr : context_.status.share(context_.segment));
+    context_.pool.give_back(finished ? nullptr
+                                     : context_.status.share(std::as_const(context_.segment)));
   if (number_ != 0 && call_.knobs.connections != 0) tune_links(context_.network, {});
 }
 
@@ -97,6 +98,23 @@ bool Executor::can_admit() const {
          agreement_->host_agrees() || host_has_retired(number_, 0);
 }
 
+void Executor::free_for_stream(std::uint32_t slice) {
+  static_assert(kMostSlicesInFlight <= cuda::kStageLists);
+  if (pipe->takes_lists()) {
+    cuda::SliceCopies& copies = context_.copies;
+    copies.out.clear();
+    copies.in.clear();
+    layout_->list_copies(slice, copies);
+    const plan::Slice range = layout_->slicing().slice(slice);
+    const cuda::StageHeader header{.offset = range.offset,
+                                   .chunk_bytes = range.chunk_bytes,
+                                   .slot_offset = layout_->slot_offset(slice)};
+    pipe->list_out(slice, copies.out, header);
+    pipe->list_in(slice, copies.in, header);
+  }
+  pipe->free_up_to(slice + 1);
+}
+
 void Executor::admit() {
   const std::uint32_t slice = admitted_++;
   if (slice == 0) {
@@ -109,7 +127,7 @@ void Executor::admit() {
   flight.requests.clear();
   waits_->settle();
   if (observer_ != nullptr) observer_->admitted(call_.memory(), slice);
-  if (on_device_) context_.pipe.free_up_to(admitted_);
+  if (on_device_) free_for_stream(slice);
   for (const plan::Step& step : call_.plan->steps) {
     if (step.engine != plan::Engine::kNetwork) continue;
     const std::size_t bytes = layout_->length(step.extent, slice);
@@ -137,7 +155,7 @@ bool Executor::slots_are_sound() const {
 bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) {
   const plan::Batch batch = batch_of(step.engine);
   if (batch == plan::Batch::kFirst) {
-    return context_.pipe.copied_out() > slice;
+    return pipe->copied_out() > slice;
   }
   if (batch == plan::Batch::kLast) return true;  // Releasing the slice lets the stream run them.
   const std::size_t bytes = layout_->length(step.extent, slice);
@@ -197,11 +215,11 @@ bool Executor::run_steps(std::uint32_t slice, bool may_compute) {
 
 // The last slice releases the stream, so it waits for everything that could still fail the call.
 bool Executor::release_to_stream() {
-  const std::uint32_t slice = context_.pipe.released();
+  const std::uint32_t slice = pipe->released();
   if (slice == admitted_ || flight_of(slice).step < call_.plan->steps.size()) return false;
   if (slice + 1 == layout_->slicing().slices && !(agreement_->agreed() && slots_are_sound()))
     return false;
-  context_.pipe.release_next();
+  pipe->release_next();
   return true;
 }
 
@@ -212,7 +230,7 @@ bool Executor::retire() {
   if (flight.step < call_.plan->steps.size() || !std::ranges::all_of(flight.requests, is_done)) {
     return false;
   }
-  if (on_device_ && context_.pipe.finished() <= retired_) return false;
+  if (on_device_ && pipe->finished() <= retired_) return false;
   const bool last = retired_ + 1 == layout_->slicing().slices;
   if (last && !(agreement_->agreed() && slots_are_sound())) return false;
   ++retired_;
@@ -222,7 +240,7 @@ bool Executor::retire() {
   return true;
 }
 
-// Large slots go on to other groups, so they are kept until no neighbour uses them.
+// The next call takes large slots without asking, so they are kept until no neighbour uses them.
 bool Executor::can_finish() const {
   if (retired_ < layout_->slicing().slices) return false;
   return layout_->staging() == Staging::kSegment ||

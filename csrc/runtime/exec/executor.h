@@ -37,6 +37,7 @@ class Executor final : public Operation {
   bool advance_slices(bool progressed);
   bool choose_layout();
   bool can_admit() const;
+  void free_for_stream(std::uint32_t slice);
   void admit();
   bool run_steps(std::uint32_t slice, bool may_compute);
   bool run(const plan::Step& step, std::uint32_t slice, Flight& flight);

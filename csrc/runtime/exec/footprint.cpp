@@ -66,8 +66,7 @@ Footprint count_footprint(const plan::Topology& topology, int rank, const Call& 
   const Staging staging = preferred_staging(topology, call);
   const plan::Slicing slicing = slicing_of(topology, call, staging);
   if (staging == Staging::kPool) footprint.staging_bytes += transport::Arena::kPoolBytes;
-  if (staging == Staging::kDeviceRing)
-    footprint.staging_bytes += transport::Arena::kDeviceRingBytes;
+  if (staging == Staging::kDeviceRing) footprint.staging_bytes += call.ring_bytes;
 
   std::map<int, PeerBytes> peers;
   const std::size_t earlier = slicing.slices - 1;

@@ -14,8 +14,7 @@ namespace {
 using plan::kLargeSlots;
 using transport::Arena;
 
-static_assert(Arena::kPoolBytes == kLargeSlots * plan::kPoolSlotBytes &&
-              Arena::kDeviceRingBytes == kLargeSlots * plan::kPinnedSlotBytes);
+static_assert(Arena::kPoolBytes == kLargeSlots * plan::kPoolSlotBytes);
 
 // Small enough that a host's ranks pass it through their caches.
 constexpr std::size_t kSegmentChunk = 64 * kKiB;
@@ -95,7 +94,7 @@ plan::SlotBudget budget_for(const plan::Topology& topology, const Call& call, St
   } else {
     const bool pinned = staging == Staging::kDeviceRing;
     budget.slot_bytes = round_down(
-        (pinned ? Arena::kDeviceRingBytes : Arena::kPoolBytes) / slots_for(call, staging), kPage);
+        (pinned ? call.ring_bytes : Arena::kPoolBytes) / slots_for(call, staging), kPage);
     budget.wanted_chunk_bytes =
         pinned ? device_chunk(call) : balanced_chunk(call, kNetworkSliceCost);
   }
@@ -166,10 +165,12 @@ std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
              ((ref.chunk - narrow.first) * narrow_bytes(narrow.compression, range.chunk_bytes));
   }
   if (ref.space != plan::Space::kSlot) return block(ref).data() + range.offset + within;
-  const std::size_t offset = ((first_slot_ + slice) % slots_ * slicing_.slot_bytes) + within;
+  const std::size_t offset = slot_offset(slice) + within;
   if (staging_ == Staging::kSegment) return segment_.small_slots(ref.index) + offset;
-  const Arena& arena = segment_.arena(ref.index);
-  return (staging_ == Staging::kPool ? arena.pool() : arena.device_ring()).data() + offset;
+  return (staging_ == Staging::kPool ? segment_.arena(ref.index).pool()
+                                     : segment_.device_ring(ref.index))
+             .data() +
+         offset;
 }
 
 std::size_t Layout::length(const plan::Extent& extent, std::uint32_t slice) const {

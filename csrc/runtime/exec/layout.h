@@ -14,7 +14,7 @@ namespace accl::runtime {
 enum class Staging : std::uint8_t {
   kSegment,     // The group's own small slots.
   kPool,        // Large slots that every rank has borrowed for this call.
-  kDeviceRing,  // The pinned slots, which CUDA calls take in turn.
+  kDeviceRing,  // The pinned slots of the group's channel.
 };
 
 inline constexpr std::uint32_t kMostSlicesInFlight = 16;
@@ -35,6 +35,9 @@ class Layout {
   Staging staging() const { return staging_; }
   const plan::Slicing& slicing() const { return slicing_; }
 
+  std::size_t slot_offset(std::uint32_t slice) const {
+    return (first_slot_ + slice) % slots_ * slicing_.slot_bytes;
+  }
   std::byte* address(const plan::Ref& ref, std::uint32_t slice) const;
   std::size_t length(const plan::Extent& extent, std::uint32_t slice) const;
 

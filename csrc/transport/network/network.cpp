@@ -84,8 +84,12 @@ void Network::prefer(std::vector<std::string> nics) {
   tcp_.prefer(std::move(nics));
 }
 
-void Network::expose(std::span<std::byte> memory) {
-  if (rdma_) rdma_->expose(memory);
+void Network::expose(std::span<std::byte> memory, bool is_pinned) {
+  if (rdma_) rdma_->expose(memory, is_pinned);
+}
+
+void Network::conceal(std::span<std::byte> memory) {
+  if (rdma_) rdma_->conceal(memory);
 }
 
 bool Network::expose_gpu(const GpuMemory& memory, const Runner& run) {

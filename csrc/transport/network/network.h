@@ -44,7 +44,10 @@ class Network {
   const TcpTuning& tuning() const { return tcp_.tuning(); }
   // Lets RDMA move messages that lie in this memory without a copy. It is registered when first
   // used, and peers can then write to it, so it must be the library's own.
-  void expose(std::span<std::byte> memory);
+  // Memory that `is_pinned` already does not count towards the most that a rank registers.
+  void expose(std::span<std::byte> memory, bool is_pinned = false);
+  // Before exposed memory is freed, and once no message uses it.
+  void conceal(std::span<std::byte> memory);
   // The same for one span of a GPU's memory, with each preferred device that moves test data to and
   // from it. Returns whether any does, and warns if one does not. Unlike the other methods it
   // is for a thread that may call CUDA. See Link::reaches_gpu for which messages may lie there.

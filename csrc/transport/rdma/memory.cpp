@@ -90,8 +90,12 @@ void Memory::prepare(Device& device) {
   sending_->region().on(device);
 }
 
-void Memory::expose(std::span<std::byte> bytes) {
-  exposed_.push_back({Region(bytes, Region::Kind::kWritable)});
+void Memory::expose(std::span<std::byte> bytes, bool is_pinned) {
+  exposed_.push_back({Region(bytes, Region::Kind::kWritable), is_pinned});
+}
+
+void Memory::conceal(std::span<std::byte> bytes) {
+  exposed_.remove_if([&](const Exposed& one) { return one.region.holds(bytes); });
 }
 
 void Memory::expose_gpu(Device& device, std::span<std::byte> bytes, int dma_buf) {
@@ -105,10 +109,10 @@ const ibv_mr* Memory::find(Device& device, std::span<const std::byte> bytes) {
     require(reaches_gpu(device), "GPU memory goes only to links that can carry it");
     return gpu_->find(device);
   }
-  for (auto& [region, claimed, refused] : exposed_) {
+  for (auto& [region, is_pinned, claimed, refused] : exposed_) {
     if (!region.holds(bytes)) continue;
     if (refused) return region.find(device);
-    const bool is_first = !claimed;
+    const bool is_first = !claimed && !is_pinned;
     try {
       if (is_first) claimed = claim(region.bytes().size());
       return &region.on(device);

@@ -82,7 +82,8 @@ class Memory {
   Slots& landing() { return *landing_; }
   Slots& sending() { return *sending_; }
 
-  void expose(std::span<std::byte> bytes);
+  void expose(std::span<std::byte> bytes, bool is_pinned = false);
+  void conceal(std::span<std::byte> bytes);
   // Throws if the device refuses it. A rank has at most one such region.
   void expose_gpu(Device& device, std::span<std::byte> bytes, int dma_buf);
   bool is_gpu(std::span<const std::byte> bytes) const { return gpu_ && gpu_->holds(bytes); }
@@ -93,6 +94,7 @@ class Memory {
  private:
   struct Exposed {
     Region region;
+    bool is_pinned = false;
     Claim claim;
     bool refused = false;
   };

@@ -23,7 +23,10 @@ class Transport final : public Rdma {
   }
 
   void prefer(const std::vector<std::string>& nics) override { context_.prefer(nics); }
-  void expose(std::span<std::byte> memory) override { context_.memory().expose(memory); }
+  void expose(std::span<std::byte> memory, bool is_pinned) override {
+    context_.memory().expose(memory, is_pinned);
+  }
+  void conceal(std::span<std::byte> memory) override { context_.memory().conceal(memory); }
 
   bool expose_gpu(const GpuMemory& memory, const Runner& run) override {
     std::vector<rdma::Port> ports;

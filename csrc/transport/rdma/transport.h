@@ -37,7 +37,8 @@ class Rdma {
   virtual std::string describe() const = 0;
   // As Network's methods of these names.
   virtual void prefer(const std::vector<std::string>& nics) = 0;
-  virtual void expose(std::span<std::byte> memory) = 0;
+  virtual void expose(std::span<std::byte> memory, bool is_pinned) = 0;
+  virtual void conceal(std::span<std::byte> memory) = 0;
   virtual bool expose_gpu(const GpuMemory& memory, const Runner& run) = 0;
 
   // A link that sets itself up over `tcp`. The peer's end must be one too.

@@ -6,7 +6,7 @@
 
 namespace accl::cuda {
 
-std::unique_ptr<StreamLauncher> StreamLauncher::open(SyncFlags& /*sync_flags*/) {
+std::unique_ptr<StreamLauncher> StreamLauncher::open() {
   fail(ErrorCode::kUnsupported,
        "this build of ACCL is host-only and cannot take a GPU buffer, because nvcc was not found "
        "when it was built; put nvcc on PATH and install ACCL again");

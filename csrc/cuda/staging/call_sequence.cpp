@@ -1,0 +1,286 @@
+#include "cuda/staging/call_sequence.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/error.h"
+#include "cuda/staging/copies.h"
+#include "cuda/staging/slice_pipe.h"
+
+namespace accl::cuda {
+namespace {
+
+class DriverSequence final : public CallSequence {
+ public:
+  DriverSequence(const ControlMemory& control, const Device* const& current)
+      : control_(control), sync_flags_(*control.flags), device_(current) {}
+
+  void enqueue(Program& program, void* handle) override {
+    auto* stream = static_cast<CUstream>(handle);
+    order_before(stream);
+    // Replays are launched without our knowledge, so an event orders them with other calls.
+    const bool among_graphs = has_graphs();
+    if (among_graphs) await(stream, helpers().serial);
+    submit(program, stream);
+    ++enqueued_;
+    last_stream_ = {device_, stream_id(stream)};
+    if (among_graphs) record(helpers().serial, stream);
+  }
+
+  void capture(Program& program, void* handle, std::function<void()> on_release) override {
+    const Driver& cu = driver();
+    auto* stream = static_cast<CUstream>(handle);
+    Helpers& own = helpers();
+    if (!has_graphs()) {
+      const RelaxedCapture relaxed;
+      order_before(own.out.get());
+      record(own.serial, own.out.get());
+    }
+    const cuuint64_t capture_id = retain_in_graph(stream, std::move(on_release));
+    if (std::exchange(own.last_capture, capture_id) == capture_id) {
+      await(stream, own.captured);
+    } else {
+      check(cu.cuStreamWaitEvent(stream, own.serial.get(), CU_EVENT_WAIT_EXTERNAL),
+            "order a captured call");
+    }
+    submit(program, stream);
+    check(cu.cuEventRecordWithFlags(own.serial.get(), stream, CU_EVENT_RECORD_EXTERNAL),
+          "order a captured call");
+    record(own.captured, stream);
+  }
+
+  bool has_graphs() const override { return graphs_.use_count() > 1; }
+
+  void order_before(void* handle) override {
+    auto* stream = static_cast<CUstream>(handle);
+    if (load_flag(sync_flags_.ended) == enqueued_ ||
+        last_stream_ == std::pair(device_, stream_id(stream)))
+      return;
+    apply(stream, {wait(sync_flags_.ended, enqueued_)});
+  }
+
+ private:
+  // What graphs and the copy engines' way need on a device.
+  struct Helpers {
+    Stream out = make_stream();  // Copies out, while the caller's stream copies in.
+    Stream captured_out =
+        make_stream();  // The same in captures, which hold a stream until they end.
+    Event handover = make_event();
+    Event serial = make_event();    // The last call or replay.
+    Event captured = make_event();  // The last call of the current capture.
+    std::vector<Event> slots;
+    std::optional<cuuint64_t> last_capture;
+  };
+
+  Helpers& helpers() {
+    if (const auto found = helpers_.find(device_); found != helpers_.end()) return found->second;
+    const RelaxedCapture relaxed;
+    return helpers_[device_];
+  }
+
+  using MemOp = CUstreamBatchMemOpParams;
+
+  static void record(const Event& event, CUstream stream) {
+    check(driver().cuEventRecord(event.get(), stream), "record an event");
+  }
+  static void await(CUstream stream, const Event& event) {
+    check(driver().cuStreamWaitEvent(stream, event.get(), 0), "wait for an event");
+  }
+  static void apply(CUstream stream, std::initializer_list<MemOp> ops) {
+    check(driver().cuStreamBatchMemOp(stream, ops.size(), const_cast<MemOp*>(ops.begin()), 0),
+          "enqueue a stream memory operation");
+  }
+
+  std::uint64_t mapped(const std::uint32_t* flag) const {
+    return control_.flags_address +
+           (reinterpret_cast<std::uint64_t>(flag) - reinterpret_cast<std::uint64_t>(&sync_flags_));
+  }
+
+  MemOp wait(const std::uint32_t& word, std::uint32_t value,
+             unsigned comparison = CU_STREAM_WAIT_VALUE_GEQ) const {
+    MemOp op{};
+    op.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+    op.waitValue.address = mapped(&word);
+    op.waitValue.value = value;
+    op.waitValue.flags = comparison;
+    return op;
+  }
+  MemOp write(const std::uint32_t& word, std::uint32_t value) const {
+    MemOp op{};
+    op.writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+    op.writeValue.address = mapped(&word);
+    op.writeValue.value = value;
+    return op;
+  }
+
+  cuuint64_t retain_in_graph(CUstream stream, std::function<void()> on_release) {
+    struct Hold {
+      std::shared_ptr<int> graphs;
+      std::function<void()> on_release;
+    };
+    const Driver& cu = driver();
+    CUstreamCaptureStatus status{};
+    cuuint64_t capture_id = 0;
+    CUgraph graph = nullptr;
+    check(cu.get_capture_info(stream, &status, &capture_id, &graph, nullptr, nullptr),
+          "inspect a capture");
+    const CUhostFn release = [](void* hold) {
+      const std::unique_ptr<Hold> owned(static_cast<Hold*>(hold));
+      owned->on_release();
+    };
+    CUuserObject object = nullptr;
+    check(cu.cuUserObjectCreate(&object, new Hold{graphs_, std::move(on_release)}, release, 1,
+                                CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+          "capture a call");
+    check(cu.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
+          "capture a call");
+    return capture_id;
+  }
+
+  SliceCopies& copies_of(const Program& program, std::uint32_t slice) {
+    copies_.out.clear();
+    copies_.in.clear();
+    copies_.out_kernel.reset();
+    program.fill(slice, copies_);
+    return copies_;
+  }
+
+  void submit(Program& program, CUstream stream) {
+    longest_timeout_ = std::max(longest_timeout_, program.timeout);
+    for (const Upload& upload : program.uploads) device_->upload(upload, stream);
+    if (program.alone) {
+      program.alone->arguments.call = program.call;
+      launch_plan(*program.alone, stream);
+    } else if (program.stage_blocks == 0) {
+      use_copy_engines(program, stream);
+    } else if (try_relay(program, stream)) {
+      return;
+    } else if (program.prefers_copy_engines && !program.stage_plan) {
+      use_copy_engines(program, stream);
+    } else {
+      launch_stage(program, stream);
+    }
+  }
+
+  void use_copy_engines(const Program& program, CUstream stream) {
+    apply(stream, {wait(sync_flags_.holder, 0, CU_STREAM_WAIT_VALUE_EQ),
+                   write(sync_flags_.holder, program.call)});
+    if (program.slices == 1 || program.overlap == Program::Overlap::kNone) {
+      pipeline(program, stream, stream);
+      return;
+    }
+    const Helpers& own = helpers();
+    CUstream side = (program.captured ? own.captured_out : own.out).get();
+    record(own.handover, stream);
+    await(side, own.handover);
+    pipeline(program, stream, side);
+    record(own.handover, side);
+    await(stream, own.handover);
+  }
+
+  // Streams may share a hardware queue, so this order must work as a serial one: a slice goes out
+  // only after all ranks have enqueued the copies in of the slice whose slot it takes.
+  void pipeline(const Program& program, CUstream in, CUstream out) {
+    const std::uint32_t lead = std::max(program.depth, 2U) - 2;
+    const auto pace = [&](std::uint32_t point) {
+      if (program.before_wait) program.before_wait(point);
+    };
+    // A slot's event passes between the two streams, as the slot does.
+    const bool linked = program.overlap == Program::Overlap::kLinked && in != out;
+    for (std::uint32_t step = 0; step < program.slices + lead; ++step) {
+      if (step < program.slices) {
+        if (step >= program.depth) {
+          if (linked) await(out, slot_event(step % program.depth));
+          apply(out, {wait(sync_flags_.may_copy_out, step + 1)});
+        }
+        SliceCopies& copies = copies_of(program, step);
+        enqueue_copies(copies.out, out, program.captured);
+        if (copies.out_kernel) {
+          // What follows a kernel waits for it, and so for the other ranks' kernels.
+          launch_plan(*copies.out_kernel, out);
+          pace(2 * step);
+        }
+        apply(out, {write(sync_flags_.copied_out[0], step + 1)});
+        if (linked) record(slot_event(step % program.depth), out);
+      }
+      if (step < lead) continue;
+      const std::uint32_t slice = step - lead;
+      pace((2 * step) + 1);
+      if (linked) await(in, slot_event(slice % program.depth));
+      apply(in, {wait(sync_flags_.may_copy_in, slice + 1)});
+      enqueue_copies(copies_of(program, slice).in, in, program.captured);
+      apply(in, {write(sync_flags_.copied_in[0], slice + 1)});
+      if (linked) record(slot_event(slice % program.depth), in);
+    }
+  }
+
+  const Event& slot_event(std::uint32_t slot) {
+    while (helpers().slots.size() <= slot) {
+      const RelaxedCapture relaxed;
+      helpers().slots.push_back(make_event());
+    }
+    return helpers().slots[slot];
+  }
+
+  std::uint64_t timeout_ns() const {
+    return std::chrono::nanoseconds((2 * longest_timeout_) + std::chrono::minutes(1)).count();
+  }
+
+  void complete(PlanArguments& arguments) const {
+    arguments.sync_flags = control_.flags_address;
+    arguments.timeout_ns = timeout_ns();
+  }
+
+  void launch_plan(Launch& kernel, CUstream stream) {
+    complete(kernel.arguments);
+    launch(device_->plan, kernel.blocks, kPlanThreads, &kernel.arguments, stream);
+  }
+
+  void launch_stage(Program& program, CUstream stream) {
+    const StageArguments stage{.sync_flags = control_.flags_address,
+                               .lists = control_.flags_address + sizeof(SyncFlags),
+                               .timeout_ns = timeout_ns(),
+                               .list_bytes = control_.list_bytes,
+                               .call = program.call,
+                               .slices = program.slices};
+    const unsigned blocks = 2 * program.stage_blocks;
+    if (!program.stage_plan) {
+      launch(device_->stage, blocks, kStageThreads, &stage, stream);
+      return;
+    }
+    program.stage_plan->stage = stage;
+    complete(program.stage_plan->plan);
+    launch(device_->stage_plan, blocks, kStageThreads, &*program.stage_plan, stream);
+  }
+
+  // One block may do all the copies if no slice has to wait for a slot.
+  bool try_relay(const Program& program, CUstream stream) {
+    if (!program.fill || program.stage_plan || program.slices > program.depth) return false;
+    Relay relay(control_.flags_address, program.ring_shift, program.call, timeout_ns());
+    for (std::uint32_t slice = 0; slice < program.slices; ++slice) {
+      if (!relay.add(copies_of(program, slice))) return false;
+    }
+    relay.launch(*device_, stream);
+    return true;
+  }
+
+  ControlMemory control_;
+  SyncFlags& sync_flags_;
+  const Device* const& device_;
+  std::map<const Device*, Helpers> helpers_;
+  SliceCopies copies_;
+  std::uint32_t enqueued_ = 0;  // Counts what SyncFlags::ended does.
+  std::pair<const Device*, std::uint64_t> last_stream_;
+  std::shared_ptr<int> graphs_ = std::make_shared<int>();  // Each live captured call holds a copy.
+  std::chrono::milliseconds longest_timeout_{};
+};
+
+}  // namespace
+
+std::unique_ptr<CallSequence> make_call_sequence(const ControlMemory& control,
+                                                 const Device* const& current) {
+  return std::make_unique<DriverSequence>(control, current);
+}
+
+}  // namespace accl::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "cuda/kernels/device.h"
+#include "cuda/staging/stream_launcher.h"
+
+namespace accl::cuda {
+
+// `current` is the launcher's, and points to whichever device it has entered.
+std::unique_ptr<CallSequence> make_call_sequence(const ControlMemory& control,
+                                                 const Device* const& current);
+
+}  // namespace accl::cuda
