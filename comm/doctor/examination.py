@@ -185,13 +185,14 @@ class Examination:
                 self.report.peer_access[rank] = [ranks[place] for place in answers[rank]["peers"]]
             apart = [r for r in ranks if len(self.report.peer_access[r]) < len(ranks) - 1]
             if apart:
-                is_off = facts[apart[0]]["settings"]["NCCL_P2P_DISABLE"] == "1"
+                settings = facts[apart[0]]["settings"]
+                is_off = settings["NCCL_P2P_DISABLE"] == "1" or settings["NCCL_P2P_LEVEL"]
                 self.report.advise(
                     "gpus",
                     apart,
                     f"some GPUs of {self.report.host_name(ranks[0])} have no peer access, so data "
                     "goes through host memory",
-                    "Unset NCCL_P2P_DISABLE."
+                    "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL."
                     if is_off
                     else "Many PCIe boxes have none. If `nvidia-smi topo -p2p r` shows it, let all "
                     "ranks see all GPUs, and share one IPC and PID namespace.",

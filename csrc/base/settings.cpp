@@ -103,6 +103,11 @@ constexpr std::array kRows{
     Row{"NCCL_P2P_DISABLE", Form::kNcclOnIfOne, Scope::kRank, "0, 1", "0",
         "GPUs do not reach into each other's memory, and use CPU-Reduce. If any rank sets it, it "
         "holds for the group."},
+    Row{"NCCL_P2P_LEVEL", Form::kNcclChoice, Scope::kRank,
+        "loc, nvl, pix, pxb, phb, sys, 0, 1, 2, 3, 4, 5", "",
+        "How far peer access goes. LOC or 0: nowhere. NVL, PIX, PXB, 1 or 2: over NVLink. PHB or "
+        "3: "
+        "over PCIe within a NUMA node too. Otherwise: anywhere. The group takes the strictest."},
     Row{"NCCL_SOCKET_IFNAME", Form::kNcclInterfaces, Scope::kRank, "prefixes joined by commas", "",
         "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
     Row{"NCCL_SOCKET_FAMILY", Form::kNcclChoice, Scope::kRank, "af_inet, af_inet6", "",

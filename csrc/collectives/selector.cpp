@@ -213,6 +213,11 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   prefer(choices, [&](const Choice& c) {
     return c.network != Network::kMesh || topology.host_count() <= kMostMeshMembers;
   });
+  // Its ranks do not know each other's sizes, so one choice serves them all.
+  if (demand.shape.collective == Collective::kAllToAll && topology.is_one_island()) {
+    prefer(choices,
+           [&](const Choice& c) { return (c.inner == Inner::kHost) == topology.island_of(0).far; });
+  }
   return price(choices, demand, topology, block_bytes);
 }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "accl/info.h"
+#include "base/settings.h"
+
 namespace accl::plan {
 namespace {
 
@@ -11,7 +14,7 @@ Wire between(const Wiring& wires, int a, int b) {
   const Wire& back = wires[b][a];
   if (a == b || !there.reaches || !back.reaches) return {};
   return {true, std::min({there.lanes, back.lanes, std::uint8_t{kMostLanes}}),
-          there.switched && back.switched};
+          there.switched && back.switched, there.far || back.far};
 }
 
 Island describe(const Wiring& wires, std::vector<int> places, bool over_pcie) {
@@ -23,6 +26,7 @@ Island describe(const Wiring& wires, std::vector<int> places, bool over_pcie) {
     for (const int b : island.places) {
       const Wire wire = between(wires, a, b);
       row.push_back(over_pcie && a != b ? 1 : wire.lanes);
+      island.far |= over_pcie && wire.far;
       switched &= a == b || (wire.switched && wire.lanes != 0);
     }
   }
@@ -31,6 +35,20 @@ Island describe(const Wiring& wires, std::vector<int> places, bool over_pcie) {
 }
 
 }  // namespace
+
+// A Machine has no PCIe tree, so the levels that ask for a PCIe switch get only NVLink.
+PeerLevel allowed_peer_level() {
+  const std::string level = setting("NCCL_P2P_LEVEL");
+  if (flag_setting("NCCL_P2P_DISABLE") || level == "loc" || level == "0") return PeerLevel::kNone;
+  if (level == "phb" || level == "3") return PeerLevel::kNumaNode;
+  const bool is_any = level.empty() || level == "sys" || level == "4" || level == "5";
+  return is_any ? PeerLevel::kAny : PeerLevel::kNvLink;
+}
+
+Wire within(PeerLevel level, const Wire& wire) {
+  const PeerLevel over_pcie = wire.far ? PeerLevel::kAny : PeerLevel::kNumaNode;
+  return level >= (wire.lanes != 0 ? PeerLevel::kNvLink : over_pcie) ? wire : Wire();
+}
 
 bool Island::complete() const {
   return std::ranges::all_of(lanes,

@@ -14,9 +14,21 @@ struct Wire {
   bool reaches = false;    // It can read and write the other's memory.
   std::uint8_t lanes = 0;  // NVLinks: to the other GPU, or into the switch.
   bool switched = false;
+  bool far = false;  // It has no NVLink, and leads to another NUMA node.
 
   bool operator==(const Wire&) const = default;
 };
+
+// How far peer access may go.
+enum class PeerLevel : std::uint8_t { kNone, kNvLink, kNumaNode, kAny };
+
+// By NCCL_P2P_DISABLE and NCCL_P2P_LEVEL.
+PeerLevel allowed_peer_level();
+// The wire, or none if it goes too far.
+Wire within(PeerLevel level, const Wire& wire);
+inline bool are_far(int numa_node, int other) {
+  return numa_node >= 0 && other >= 0 && numa_node != other;
+}
 
 // wires[a][b], where a GPU is named by its rank's place on the host.
 using Wiring = std::vector<std::vector<Wire>>;
@@ -29,6 +41,7 @@ struct Island {
   std::vector<int> places;
   // Between members. A switch gives each GPU's total, and PCIe gives 1.
   std::vector<std::vector<int>> lanes;
+  bool far = false;  // Whether some of its PCIe links lead to another NUMA node.
 
   int size() const { return static_cast<int>(places.size()); }
   bool complete() const;  // Whether every pair is linked.

@@ -90,7 +90,8 @@ std::optional<int> Machine::find(std::string_view bus) const {
 Wire Machine::wire(int a, int b) const {
   const int through_switch = std::min(gpus_[a].switch_lanes, gpus_[b].switch_lanes);
   const int lanes = through_switch != 0 ? through_switch : lanes_[a][b];
-  return {true, static_cast<std::uint8_t>(std::min(lanes, kMostLanes)), through_switch != 0};
+  return {true, static_cast<std::uint8_t>(std::min(lanes, kMostLanes)), through_switch != 0,
+          lanes == 0 && are_far(gpus_[a].numa_node, gpus_[b].numa_node)};
 }
 
 }  // namespace accl::plan

@@ -205,6 +205,25 @@ TEST_CASE("the selector fits the algorithm to the links") {
                64 * kMiB) == "ntrees");
 }
 
+TEST_CASE("only small calls use peer access over PCIe between sockets") {
+  const auto is_direct = [](bool far, Collective collective, std::size_t bytes) {
+    const Topology topology = alike(1, 8, {.reaches = true, .far = far});
+    return bids({collective, 0, true}, topology, bytes).front().choice.inner == Inner::kDirect;
+  };
+  for (const Collective collective :
+       {Collective::kAllReduce, Collective::kReduceScatter, Collective::kAllGather}) {
+    CHECK(is_direct(true, collective, 256));
+    CHECK_FALSE(is_direct(true, collective, 32 * kMiB));
+  }
+  for (const std::size_t bytes : {std::size_t{0}, 32 * kMiB}) {
+    CHECK(is_direct(false, Collective::kAllToAll, bytes));
+    CHECK_FALSE(is_direct(true, Collective::kAllToAll, bytes));
+  }
+  const plan::Machine machine("v1;gpu=,0,0,;gpu=,0,0,;gpu=,1,0,;gpu=,-1,0,;link=1-2:2");
+  CHECK(machine.wire(0, 2).far);
+  for (const auto& [a, b] : {std::pair(0, 1), {1, 2}, {2, 3}}) CHECK_FALSE(machine.wire(a, b).far);
+}
+
 TEST_CASE("deterministic plans sum by rank, whatever the links") {
   for (const Topology& topology : wired_topologies()) {
     for (const Collective collective :

@@ -37,7 +37,7 @@ SIMULATED = {
         processes(0, 1, 2, 3), "direct", switch_lanes=12, one_visible_gpu=True
     ),
     "switch": Machine([[0, 1], [2]], "direct", switch_lanes=12),
-    "pcie_pair": Machine(threads(0, 1), "direct"),
+    "pcie_pair": Machine(threads(0, 1), "direct", least_gpus=4),
     "one_queue": Machine(processes(0, 1, 2, 3), "inside islands", PAIRS, env=ONE_QUEUE),
     "three_without_peers": Machine(threads(0, 1, 2), "cpu_reduce", pcie=nowhere),
     "one_queue_without_peers": Machine(

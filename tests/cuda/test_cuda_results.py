@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from cuda_jobs import run_well
+from cuda_jobs import Machine, processes, run_well
 from cuda_machines import MACHINES, on, on_all
 
 EVERY = " ".join(name for name, machine in MACHINES.items() if not machine.real)
@@ -26,6 +26,23 @@ def test_collectives(machine):
 def test_large_all_reduce(machine):
     log = run_well("large_all_reduce", machine)
     assert re.search(f"all_reduce from .* uses .*{machine.algorithm}", log), log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpus", "level", "algorithm"),
+    [
+        ((0, 1), "PHB", "direct"),
+        ((0, 1), "NVL", "cpu_reduce"),
+        ((1, 2), "PHB", "cpu_reduce"),
+        ((1, 2), "SYS", "direct"),
+    ],
+)
+def test_peer_access_keeps_to_nccl_p2p_level(gpus, level, algorithm):
+    env = {"NCCL_P2P_LEVEL": level}
+    log = run_well("several_streams", Machine(processes(*gpus), "", least_gpus=4, env=env))
+    assert set(re.findall(r"all_reduce from .* uses (\w+)", log)) == {algorithm}, log
+    assert "warning" not in log
 
 
 @pytest.mark.parametrize(

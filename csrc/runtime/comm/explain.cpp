@@ -65,13 +65,13 @@ plan::Topology topology_of(const Question& question) {
   }
   plan::Topology topology = plan::Topology::uniform(question.hosts, local);
   const plan::Machine machine(question.machine);
-  if (std::ssize(machine.gpus()) < local || local > plan::kMostGpus ||
-      flag_setting("NCCL_P2P_DISABLE")) {
+  if (std::ssize(machine.gpus()) < local || local > plan::kMostGpus) {
     return topology;
   }
+  const plan::PeerLevel level = plan::allowed_peer_level();
   plan::Wiring wiring(local);
   for (int a = 0; a < local; ++a) {
-    for (int b = 0; b < local; ++b) wiring[a].push_back(machine.wire(a, b));
+    for (int b = 0; b < local; ++b) wiring[a].push_back(within(level, machine.wire(a, b)));
   }
   topology.wire([&](int) { return wiring; });
   return topology;

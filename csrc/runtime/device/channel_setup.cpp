@@ -5,7 +5,6 @@
 #include <set>
 
 #include "base/numa.h"
-#include "base/settings.h"
 
 namespace accl::runtime {
 namespace {
@@ -20,7 +19,7 @@ constexpr std::size_t kMostUnusedChannels = 4;
 RankGpu describe_own(const Membership& members, ChannelSet& channels, const Placement& placement,
                      int device) {
   RankGpu own{.assumed = assumed_gpu_index(placement, members.rank()),
-              .forbids_peers = flag_setting("NCCL_P2P_DISABLE") ? 1 : 0};
+              .peer_level = static_cast<int>(plan::allowed_peer_level())};
   if (device == kHostMemory) return own;
   channels.with_gpu(device, [&](const cuda::StreamLauncher& launcher) {
     own.gpu = launcher.gpu();
@@ -28,6 +27,7 @@ RankGpu describe_own(const Membership& members, ChannelSet& channels, const Plac
   });
   if (const auto found = placement.machine.find(own.gpu.bus.data())) {
     own.switch_lanes = placement.machine.gpus()[*found].switch_lanes;
+    own.numa_node = placement.machine.gpus()[*found].numa_node;
   }
   return own;
 }

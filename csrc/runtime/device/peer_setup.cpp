@@ -58,7 +58,9 @@ class Setup {
         all_gather_(all_gather),
         device_(group.device),
         place_(members_.local_index()),
-        gpus_(group.gpus) {}
+        gpus_(group.gpus),
+        level_(static_cast<plan::PeerLevel>(
+            std::ranges::min(gpus_, {}, &RankGpu::peer_level).peer_level)) {}
 
   PeerSetup run() {
     access_->layout = group_.is_large ? kLargeLayout : kSmallLayout;
@@ -71,7 +73,8 @@ class Setup {
       fail(ErrorCode::kTimeout, "its GPU is still busy with earlier calls");
     offers_ = all_gather_(offer);
     if (access_->memory != nullptr)
-      channels_.with_gpu(device_, [&](cuda::StreamLauncher&) { visit_neighbours(); });
+      channels_.with_gpu(device_,
+                         [&](cuda::StreamLauncher& launcher) { visit_neighbours(launcher); });
     hangs_ = !settle(kHangTime);
     all_gather_(0);  // After this, all that neighbours wrote should have arrived.
     Row row{};
@@ -103,8 +106,7 @@ class Setup {
   // Among time-sliced ranks every kernel costs a switch of context, and copy engines do not.
   bool is_wanted() const {
     const std::string algorithm = setting("ACCL_ALGO");
-    const auto forbids = [](const RankGpu& theirs) { return theirs.forbids_peers != 0; };
-    if (std::ranges::any_of(gpus_, forbids) || algorithm == "cpu_reduce") return false;
+    if (level_ == plan::PeerLevel::kNone || algorithm == "cpu_reduce") return false;
     return (!access_->time_sliced || algorithm == "direct") &&
            std::ranges::count_if(gpus_, [](const RankGpu& theirs) { return theirs.gpu.id != 0; }) >
                1;
@@ -140,13 +142,14 @@ class Setup {
     return group_.is_large ? std::clamp(all / 9, 1U, 16U) : std::clamp(all / 32, 1U, 4U);
   }
 
-  void visit_neighbours() {
+  void visit_neighbours(const cuda::StreamLauncher& launcher) {
     PeerMemory& memory = *access_->memory;
     access_->bases.resize(places());
     access_->bases[place_] = std::make_shared<const std::uint64_t>(memory.exported().address);
     for (int place = 0; place < places(); ++place) {
       const Offer& offer = offers_[rank_at(place)];
       if (place == place_ || offer.page < 0 || offer.page >= cuda::PeerLayout::kPages) continue;
+      if (!within(level_, wire_to(launcher, gpus_[rank_at(place)])).reaches) continue;
       access_->bases[place] = memory.import(offer.memory);
       if (!access_->bases[place]) continue;
       memory.copy(page_at(place_) + offsetof(Page, fetched) + (place * sizeof(Pattern)),
@@ -195,7 +198,8 @@ class Setup {
     // CUDA_VISIBLE_DEVICES may hide the other GPU from this process.
     const int lanes = std::min({own().switch_lanes, other.switch_lanes, plan::kMostLanes});
     if (lanes > 0) return {true, static_cast<std::uint8_t>(lanes), true};
-    return {true, static_cast<std::uint8_t>(launcher.has_nvlink_to(other.gpu) ? 1 : 0)};
+    if (launcher.has_nvlink_to(other.gpu)) return {true, 1};
+    return {.reaches = true, .far = plan::are_far(own().numa_node, other.numa_node)};
   }
 
   // Returns whether any neighbour is linked.
@@ -242,6 +246,7 @@ class Setup {
   int device_;
   int place_;
   const std::vector<RankGpu>& gpus_;
+  plan::PeerLevel level_;
   std::vector<Offer> offers_;
   std::shared_ptr<PeerAccess> access_ = std::make_shared<PeerAccess>();
   bool hangs_ = false;

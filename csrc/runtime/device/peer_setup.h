@@ -56,8 +56,9 @@ struct RankGpu {
   cuda::GpuFacts gpu;  // Its id is zero for none.
   int assumed = -1;    // Its GPU in an assumed machine.
   int switch_lanes = 0;
-  int channels = 0;       // That its other groups hold.
-  int forbids_peers = 0;  // By NCCL_P2P_DISABLE, which then holds for the group.
+  int numa_node = -1;
+  int channels = 0;    // That its other groups hold.
+  int peer_level = 0;  // The strictest plan::PeerLevel holds for the group.
 };
 
 // A group's channel on one rank, and what the ranks have agreed about it.
