@@ -57,7 +57,7 @@ class _Fusion:
                 group.update(PLAIN, fused=True)
             on_device = group.get("fused") or group.get("capturable")
             for weight in group["params"]:
-                if "step" in (state := optimizer.state.get(weight, {})):
+                if torch.is_tensor((state := optimizer.state.get(weight, {})).get("step")):
                     state["step"] = state["step"].to(weight.device if on_device else "cpu")
         self._seen = _outline(optimizer)
         return reasons
@@ -78,7 +78,8 @@ class _Fusion:
 def _outline(optimizer: Optimizer) -> object:
     """What a job may change between steps that bears on the kernels."""
     return len(optimizer.state), [
-        weight.grad is not None and (weight.grad.is_sparse or weight.grad.stride(), weight.device)
+        weight.grad is not None
+        and (weight.grad.is_sparse or weight.grad.stride(), weight.device, weight.dtype)
         for group in optimizer.param_groups
         for weight in group["params"]
     ]
@@ -94,6 +95,8 @@ def _obstacle(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
     for weight in weights:
         if not weight.is_floating_point() or weight.device.type not in devices:
             return f"torch has no fused kernel for {weight.dtype} on {weight.device.type}"
+        if isinstance(optimizer, SGD) and weight.is_cpu and weight.element_size() < 4:
+            return f"torch's fused kernel for {weight.dtype} on cpu leaves weights unchanged"
         if weight.grad is not None and weight.grad.is_sparse:
             return "it has sparse gradients"
         state = [value for name, value in optimizer.state.get(weight, {}).items() if name != "step"]

@@ -135,3 +135,11 @@ def test_lamb_zeroes_as_asked_and_refuses_what_it_would_get_wrong():
     for bad in ({"lr": -1}, {"betas": (0.9, 1)}, {"max_grad_norm": -1}):
         with pytest.raises(accl.InvalidArgumentError, match=next(iter(bad))):
             train.Lamb([weight], **bad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_sgd_steps_16_bit_weights(device, dtype):
+    weight = nn.Parameter(torch.ones(100, dtype=dtype, device=device))
+    weight.grad = torch.ones_like(weight)
+    train.fused_optimizer(SGD([weight], lr=0.25)).step()
+    assert weight.eq(0.75).all()
