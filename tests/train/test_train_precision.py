@@ -196,7 +196,7 @@ def test_closures_and_copies():
 
     assert optimizer.step(closure) > 0.1 and closure() < 1e-3
     twin = copy.deepcopy(model)
-    assert torch.equal(twin(batch(1)), model(batch(1)))
+    torch.testing.assert_close(twin(batch(1)), model(batch(1)), rtol=0.01, atol=0.01)
     assert twin.state_dict()["weight"].data_ptr() == twin.weight.data_ptr()
 
 
@@ -226,3 +226,59 @@ def test_misuse_is_explained():
     ]:
         with pytest.raises(accl.InvalidArgumentError, match=message):
             call()
+
+
+def test_the_models_own_gradients_are_unscaled_for_clipping():
+    (model, optimizer), plain = make(loss_scale=128), Net(dropout=0)
+    for seed in range(2):
+        plain(batch(seed)).square().mean().backward()
+        with train.scale_loss(model(batch(seed)).square().mean(), optimizer) as scaled:
+            scaled.backward()
+    norms = [clip_grad_norm_(each.parameters(), 1) for each in (model, plain)]
+    torch.testing.assert_close(*norms, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_copies_and_pickles_are_plain_float32_models(keep):
+    model = Net(dropout=0)
+    model.blocks[1].up = model.blocks[0].up
+    model.blocks[1].down.weight = model.blocks[0].down.weight
+    plain, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters())
+    train.mixed_precision(model, optimizer, keep_batchnorm_fp32=keep)
+    torch.save(model, file := io.BytesIO())
+    for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        torch.testing.assert_close([*twin.parameters()], [*plain.parameters()], rtol=0, atol=0)
+        assert torch.equal(twin(batch(0)), plain(batch(0)))
+
+
+def test_a_moving_average_moves():
+    model, _ = make(dtype=torch.bfloat16)
+    rule = torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+    average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=rule)
+    for value in (1, 2):
+        nn.init.constant_(model.head.weight, value)
+        average.update_parameters(copy.deepcopy(model))
+    assert average.module.head.weight.mean().item() == pytest.approx(1.001)
+
+
+def test_edits_through_data_are_trained_on_and_saved():
+    model, optimizer = make(dtype=torch.bfloat16, kind=torch.optim.SGD, lr=0)
+    weight, exact = model.head.weight, model.state_dict()["head.weight"].clone()
+    kept = weight.data.clone()
+    weight.data.zero_()  # As an average is swapped in, to be saved.
+    assert not model.state_dict()["head.weight"].any()
+    weight.data.copy_(kept)
+    assert torch.equal(model.state_dict()["head.weight"], exact)
+    for value in range(6):
+        weight.data.fill_(value)
+        fit(model, 1, optimizer)
+        assert weight.eq(value).all()
+
+
+def test_a_second_optimizer_is_refused():
+    model = Net()
+    first, second = (torch.optim.SGD(part.parameters()) for part in (model.blocks, model.head))
+    train.mixed_precision(model, first)
+    fit(model, 1, first)
+    with pytest.raises(accl.InvalidArgumentError, match="no masters"):
+        second.step()

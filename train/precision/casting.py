@@ -35,20 +35,17 @@ class Autocast(_stages.Stage):
 
     order = _stages.Order.PRECISION
 
-    def __init__(self, dtype: torch.dtype, masters: Masters | None):
+    def __init__(self, dtype: torch.dtype, masters: Masters):
         self._dtype, self._masters = dtype, masters
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self._masters and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             self._masters.before_forward()
         device = _models.device_of(module).type
         expects_narrow = torch.is_autocast_enabled(device)
         with torch.autocast(device, self._dtype):
             outputs = forward(*args, **kwargs)
         return outputs if expects_narrow else tree_map_only(torch.Tensor, self._widen, outputs)
-
-    def for_copy(self) -> "Autocast":
-        return Autocast(self._dtype, None)
 
     def _widen(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.float() if tensor.dtype == self._dtype else tensor
@@ -64,9 +61,6 @@ class _NarrowedInput(_stages.Stage):
         if not args or (widened and torch.is_autocast_enabled("cuda")):
             return forward(*args, **kwargs)
         return forward(args[0].to(module.weight.dtype), *args[1:], **kwargs)
-
-    def for_copy(self) -> "_NarrowedInput":
-        return self
 
 
 class _WidenedWeights(_stages.Stage):

@@ -6,6 +6,7 @@ distributed checkpoints all match the two by identity.
 
 import contextlib
 import functools
+import math
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accl.errors import InvalidArgumentError
@@ -25,8 +27,10 @@ from accl.train.precision.scaler import Scaler
 
 ATTRIBUTE = "_accl_masters"
 SCALES_KEY = "accl_loss_scales"  # In the first parameter group, which any optimizer will load.
+WATCHED_STEPS = 3  # To compare the weights with their masters makes the CPU wait for the GPU.
 
 _owners: Any = WeakIdKeyDictionary()  # Of each weight's master.
+_cast: Any = WeakIdKeyDictionary()  # The weights of all models, with a master or without.
 
 
 def masters_of(optimizer: Any) -> "Masters | None":
@@ -49,6 +53,7 @@ class Masters:
         self._loss: int | None = None  # Whose scale the gradients carry.
         self._overflows: dict[int, torch.Tensor] = {}  # Since the last step, by loss.
         self._under_ddp = self._unreduced = False
+        self._steps_to_watch: float = WATCHED_STEPS
 
     def attach(self, model: nn.Module, optimizer: Any) -> None:
         """After the model is cast."""
@@ -65,6 +70,11 @@ class Masters:
             if module._parameters:
                 module.register_state_dict_post_hook(_put_in_state_dict)  # type: ignore[no-untyped-call]
                 module.register_load_state_dict_pre_hook(_take_from_state_dict)  # type: ignore[no-untyped-call]
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.dtype in (torch.float16, torch.bfloat16):
+                _cast[tensor] = None
+                _copy_as_float32(tensor)
+        _refuse_other_optimizers()
 
     def of(self, weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         """Their masters, with their gradients."""
@@ -85,6 +95,25 @@ class Masters:
             narrow, wide = _models.local(weight).detach(), _models.local(master).detach()
             wide.copy_(wide.where(wide.to(narrow.dtype) == narrow, narrow))
         return master
+
+    def value(self, weight: torch.Tensor) -> torch.Tensor:
+        """Its master, or what a write through .data has put in its place, perhaps for a while."""
+        master = self.current(weight).detach()
+        if self._matches(weight):
+            return master
+        return master.where(master.to(weight.dtype) == weight, weight.detach().to(master.dtype))
+
+    def _matches(self, weight: torch.Tensor) -> bool:
+        rounded = _models.local(self.current(weight)).detach().to(weight.dtype)
+        return torch.equal(rounded, _models.local(weight))
+
+    def _watch_for_edits(self) -> None:
+        """Those through .data leave no mark. A job that makes them early will go on doing so."""
+        if self._steps_to_watch > 0:
+            self._steps_to_watch -= 1
+            for weight in self._masters:
+                if not self._matches(weight):
+                    self._versions[weight], self._steps_to_watch = -1, math.inf
 
     def widen_gradients(self) -> None:
         gradients = self._gradients
@@ -126,6 +155,9 @@ class Masters:
             yield scale
         finally:
             self._scaling = False
+        # The job may clip them by way of the model. Amid FSDP2's accumulation there are none.
+        if scale != 1 and not self._unreduced and gradients.held():
+            self.widen_gradients()
 
     def step(self, step: Callable[..., Any], closure: Any = None, **kwargs: Any) -> Any:
         if self._standing_in:
@@ -149,6 +181,7 @@ class Masters:
             finally:
                 self._swap()
 
+        self._watch_for_edits()
         with self.standing_in():
             result = step(evaluate, **kwargs) if closure else step(**kwargs)
         self._copy_to_model()
@@ -240,22 +273,55 @@ class Masters:
 
 
 # The hooks look here, so that a copy of the model does not take the optimizer with it.
-def _with_master(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any, torch.Tensor]]:
+def _with_master(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any, Masters]]:
     for name, weight in module._parameters.items():
         if weight is not None and weight in _owners and (masters := _owners[weight]()):
-            yield prefix + name, weight, masters.current(weight)
+            yield prefix + name, weight, masters
 
 
 def _put_in_state_dict(module: nn.Module, state: Any, prefix: str, *_: Any) -> None:
-    for key, weight, master in _with_master(module, prefix):
+    for key, weight, masters in _with_master(module, prefix):
         if state.get(key) is not weight:  # With keep_vars, the caller wants the weight itself.
-            state[key] = master.detach()
+            state[key] = masters.value(weight)
 
 
 def _take_from_state_dict(module: nn.Module, state: Any, prefix: str, *_: Any) -> None:
-    for key, _weight, master in _with_master(module, prefix):
-        if getattr(state.get(key), "shape", None) == master.shape:  # Or torch will say so.
-            master.detach().copy_(state[key].detach())
+    for key, weight, masters in _with_master(module, prefix):
+        if getattr(state.get(key), "shape", None) == weight.shape:  # Or torch will say so.
+            masters.current(weight).detach().copy_(state[key].detach())
+
+
+def _copy_as_float32(tensor: torch.Tensor) -> None:
+    """In 16 bits, a pickle would lose the masters, and a moving average would never move."""
+    reference = weakref.ref(tensor)
+
+    def twin(_: object = None) -> torch.Tensor:
+        own: Any = reference()
+        masters = _owners[own]() if own in _owners else None
+        wide = (masters.value(own) if masters else own.detach()).to(torch.float32, copy=True)
+        return nn.Parameter(wide, own.requires_grad) if isinstance(own, nn.Parameter) else wide
+
+    if type(tensor) in (nn.Parameter, torch.Tensor):
+        vars(tensor).update(__deepcopy__=twin, __reduce_ex__=lambda n: twin().__reduce_ex__(n))
+
+
+@functools.cache
+def _refuse_other_optimizers() -> None:
+    """They would step 16-bit weights, with gradients that nothing has unscaled."""
+    checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling() or optimizer in checked:
+            return
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        if any(w in _cast and w not in _owners and w.element_size() < 4 for w in weights):
+            raise InvalidArgumentError(
+                f"this {type(optimizer).__name__} steps weights that mixed_precision has cast for "
+                "another optimizer, so they have no masters: give that one all the parameters"
+            )
+        checked.add(optimizer)
+
+    register_optimizer_step_pre_hook(check)
 
 
 def _warn_unless_grad_scaler() -> None:
