@@ -26,6 +26,9 @@ class NoKvCache(_stages.Stage):
         if module.training and torch.is_grad_enabled() and len(args) <= self.position:
             if kwargs.get("return_dict") is False:  # The cache has its place in the tuple.
                 return forward(*args, **kwargs)
+            # Only without a cache does transformers split a row where its positions start again.
+            if kwargs.get("position_ids") is not None and kwargs.get("attention_mask") is None:
+                return forward(*args, **kwargs)
             asked = [
                 name for name in ("use_cache", *CACHE_ARGUMENTS) if kwargs.get(name) is not None
             ]

@@ -21,6 +21,7 @@ WRAPPERS = {
     "OptimizedModule": "_orig_mod",
 }
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+LIBRARIES = ("accelerate", "deepspeed", "diffusers", "peft", "torch", "transformers")
 
 
 def say(message: str, level: str = "info") -> None:
@@ -64,6 +65,20 @@ def gathers_inside(module: nn.Module) -> bool:
     return any(is_a(each, "FSDPModule", "FullyShardedDataParallel") for each in inner) or any(
         hasattr(weight, "ds_id") for weight in module.parameters()
     )
+
+
+def inner_hooks(module: nn.Module) -> Iterator[str]:
+    """The Python module that defines each hook on the layers inside it."""
+    for each in list(module.modules())[1:]:
+        forward = each._forward_pre_hooks, each._forward_hooks
+        for table in (*forward, each._backward_pre_hooks, each._backward_hooks):
+            for hook in table.values():
+                yield getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def has_hooks_of_the_job(module: nn.Module) -> bool:
+    """They may collect what they see, as for a loss on features."""
+    return any(name.partition(".")[0] not in LIBRARIES for name in inner_hooks(module))
 
 
 def device_of(module: nn.Module) -> torch.device:

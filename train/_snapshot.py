@@ -1,5 +1,6 @@
 """What a forward pass may change beside its outputs, kept so that an extra pass leaves no trace."""
 
+import collections
 import contextlib
 import copy
 import operator
@@ -53,13 +54,12 @@ class Snapshot:
 
     def __init__(self, module: nn.Module):
         self.random = RandomState(_models.device_of(module))
-        # By way of .data, which autograd does not take for a change to a tensor that it has saved.
-        self._buffers = [(each.data, each.data.clone()) for each in module.buffers()]
         self._attributes = [(vars(each), _state_of(each)) for each in module.modules()]
         values = [value for _, state in self._attributes for value in state.values()]
-        self._containers = [
-            (value, copy.copy(value)) for value in values if isinstance(value, list | dict)
-        ]
+        tensors = [*module.buffers(), *filter(_is_plain_tensor, values)]
+        # By way of .data, which autograd does not take for a change to a tensor that it has saved.
+        self._buffers = [(each.data, each.data.clone()) for each in tensors]
+        self._containers = [(each, copy.copy(each)) for each in _containers_in(values)]
         self._generators = [
             (value, value.get_state()) for value in values if isinstance(value, torch.Generator)
         ]
@@ -79,7 +79,7 @@ class Snapshot:
         for container, items in self._containers:
             if not _same_items(container, items):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(items)
+                (container.update if isinstance(container, dict | set) else container.extend)(items)
 
     def attributes_changed(self) -> bool:
         return not all(_same_items(*pair) for pair in self._containers) or any(
@@ -111,7 +111,28 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _NOT_STATE}
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    return (
+        type(value) is torch.Tensor
+        and value.layout == torch.strided
+        and not (value.requires_grad or value.is_meta or value.is_inference())
+    )
+
+
+def _containers_in(values: list[Any]) -> list[Any]:
+    """At any depth."""
+    found, pending = {}, [*values]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list | dict | set | collections.deque) and id(value) not in found:
+            found[id(value)] = value
+            pending.extend(value.values() if isinstance(value, dict) else value)
+    return [*found.values()]
+
+
 def _same_items(one: Any, other: Any) -> bool:
+    if isinstance(one, set):
+        return bool(one == other)
     if isinstance(one, dict):
         one, other = one.values(), other.values()
     return len(one) == len(other) and all(map(operator.is_, one, other))

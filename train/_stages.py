@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import nn
 
 Forward = Callable[..., Any]
@@ -89,14 +90,25 @@ def _install(module: nn.Module) -> _Stages:
     stages = vars(module)[ATTRIBUTE] = _Stages(vars(module).get("forward"))
 
     # A bound method with the class's signature, which Trainer and Accelerate both look into.
-    @functools.wraps(type(module).forward, updated=())
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _run(self, self._accl_stages.all, *args, **kwargs)  # type: ignore[arg-type]
+        return enter(self, *args, **kwargs)
 
-    forward.__name__ = "forward"
-    stages.outer = forward
-    module.forward = types.MethodType(forward, module)
+    # TorchScript reads the class's source, and looks its names up in this function's globals.
+    enter, original = _enter, type(module).forward
+    names = getattr(original, "__globals__", globals())
+    outer = types.FunctionType(forward.__code__, names, closure=forward.__closure__)
+    stages.outer = functools.update_wrapper(outer, original, updated=())
+    outer.__name__ = "forward"
+    module.forward = types.MethodType(outer, module)
     return stages
+
+
+def _enter(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    stages = module._accl_stages.all
+    # A trace would keep one batch's packing, or its reused outputs, for all inputs.
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined,no-untyped-call]
+        stages = tuple(stage for stage in stages if stage.order == Order.PRECISION)
+    return _run(module, stages, *args, **kwargs)
 
 
 def _run(module: Any, rest: tuple[Stage, ...], /, *args: Any, **kwargs: Any) -> Any:

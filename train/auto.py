@@ -48,7 +48,7 @@ class Accelerator:
         self._seen.update(module.modules())
         self._found.append(weakref.ref(model))
         if compiler.is_compiled(module):
-            self._obstacles[model] = "the job compiles it with torch.compile"
+            self._obstacles[model] = "the job compiles it itself"
         elif _models.is_a(module, "DataParallel"):
             self._obstacles[model] = "DataParallel copies it at each step"
         elif trains and "recompute" in self._parts and not self._why_not_recompute(model):

@@ -71,7 +71,7 @@ def test_each_model_and_optimizer_is_found_and_rank_0_says_what_it_did(monkeypat
         "SGD: applied fused_optimizer": 2,
         "RMSprop: skipped fused_optimizer (torch has no fused kernel": 1,
         "Net: applied compile; skipped recompute (it is not on a GPU); skipped unpad (": 2,
-        "skipped compile (the job compiles it with torch.compile)": 1,
+        "skipped compile (the job compiles it itself)": 1,
     }.items():
         assert zero.stderr.count(words) == times, zero.stderr
 

@@ -1,5 +1,6 @@
 """train.compile on one rank. Most tests use a backend that generates no code."""
 
+import collections
 import copy
 import inspect
 import io
@@ -290,3 +291,57 @@ def test_cuda_graphs_allow_accumulation_and_kept_outputs():
     model = train.compile(Net(slow=True).cuda(), modes=["reduce-overhead"])
     torch.testing.assert_close(run(model), run(Net().cuda()), rtol=1e-3, atol=1e-4)
     assert modes(model) == ["reduce-overhead"]
+
+
+def test_trials_leave_no_trace_in_tensors_and_nested_containers():
+    class Counter(nn.Linear):
+        def forward(self, x):
+            self.count += 1
+            self.seen["rows"].append(len(x))
+            return super().forward(x)
+
+    model = Counter(16, 1)
+    model.count, model.seen = torch.zeros(()), {"rows": collections.deque()}
+    fit(train.compile(model, backend="eager"), 4)
+    assert model.count == len(model.seen["rows"]) == 4
+
+
+@pytest.mark.parametrize("start", [0, 5])
+@pytest.mark.parametrize("layer", ["blocks.1", "blocks.0.up", "blocks.1.up"])
+def test_a_hook_on_a_layer_sees_each_step_once(layer, start):
+    model, features = train.compile(Net(slow=True), backend="eager"), []
+    fit(model, start + 1)
+    model.get_submodule(layer).register_forward_hook(lambda _, x, y: features.append(y))
+    for step in range(4):
+        (model(batch(step)).sum() + features.pop().sum()).backward()
+        assert not features
+
+
+def test_a_model_that_differentiates_its_blocks_stays_eager():
+    class Forces(Net):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_()).sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    model = train.compile(Forces(slow=True, breaks=True, norm=nn.LayerNorm), backend="aot_eager")
+    fit(model, 5)
+    assert modes(model) == ["eager"]
+    assert "gradients of gradients" in train.compile_status(model).reason
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(16, 1)
+
+    def forward(self, x):
+        return torch.tanh(self.layer(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_works_before_and_after():
+    model, x = train.compile(Scriptable(), backend="eager"), batch(0)
+    fit(model, 2)
+    for scripted in torch.jit.trace(model, batch(1)), torch.jit.script(model):
+        assert torch.equal(scripted(x), Scriptable.forward(model, x))
+        assert train.compile_status(train.compile(scripted)) is None

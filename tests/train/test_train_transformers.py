@@ -185,3 +185,8 @@ def test_all_parts_together_under_trainer(device, tmp_path):
     assert status.done and status.dynamic and status.reason is None and all(status.seconds.values())
     loaded = type(model).from_pretrained(tmp_path / "True/checkpoint-5", dtype=torch.float32)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), check_device=False)
+
+
+def test_compile_keeps_the_attention_of_rows_whose_positions_start_again():
+    batch = padded((8, 8)) | {"attention_mask": None, "position_ids": torch.arange(8)[None] % 4}
+    assert train.compile(language_model())(**batch).loss == language_model()(**batch).loss

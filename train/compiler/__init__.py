@@ -33,7 +33,7 @@ def compile(
         raise InvalidArgumentError(f"seconds must be a number above 0, not {seconds!r}")
     settings = Settings(None if modes is None else tuple(modes), _find_backend(backend), seconds)
     if is_compiled(model):
-        _models.say(f"compile: {type(inner).__name__} is left to the torch.compile that it has")
+        _models.say(f"compile: {type(inner).__name__} is left to the compiler that it has")
     elif not _stages.find(inner, Tuner):
         skip_kv_cache(inner)
         _stages.add(inner, Tuner(settings))
@@ -47,9 +47,10 @@ def compile_status(model: nn.Module) -> CompileStatus | None:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """By torch.compile, in whole or in part."""
+    """By torch.compile or TorchScript, in whole or in part."""
     return any(
-        _models.is_a(module, "OptimizedModule") or module._compiled_call_impl is not None
+        _models.is_a(module, "OptimizedModule", "ScriptModule")
+        or module._compiled_call_impl is not None
         for module in model.modules()
     )
 

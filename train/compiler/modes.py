@@ -83,6 +83,7 @@ class Compiled(Runner):
         self._settings, self._mode = settings, mode
         # Or a block that notes anything on the side could not be compiled inside a checkpoint.
         tracing = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+        tracing["skip_nnmodule_hook_guards"] = False  # Or a hook added later would never run.
         if not whole:  # Dynamo cuts graphs so that DDP can send early. Blocks are small already.
             tracing["optimize_ddp"] = False
         self._tracing = torch._dynamo.config.patch(tracing)

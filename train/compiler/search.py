@@ -61,11 +61,27 @@ class Search:
         for block, stage in zip(blocks, stages, strict=True):
             stage.try_out = self._try
             _stages.add(block, stage)
+        hooks = [block.register_forward_hook(self._watch_backward) for block in blocks]
         try:
             return forward(*args, **kwargs)
         finally:
-            for stage in stages:
+            for stage, hook in zip(stages, hooks, strict=True):
                 stage.try_out = None
+                hook.remove()
+
+    def _watch_backward(self, _block: nn.Module, _inputs: Any, outputs: Any) -> None:
+        """A model may differentiate its blocks in its own forward pass, as for forces."""
+
+        def on_backward(_: torch.Tensor) -> None:
+            if torch.is_grad_enabled():
+                self.faults = ["it takes gradients of gradients"]
+                for kind in self.kinds.values():
+                    kind.choose(EAGER)
+                    kind.seconds = {}
+
+        for output in _models.tensors_in(outputs):
+            if output.grad_fn:
+                output.register_hook(on_backward)  # type: ignore[no-untyped-call]
 
     def report(self) -> dict[str, dict[str, float]]:
         """A step's seconds in each kind of region, by mode."""

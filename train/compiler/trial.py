@@ -38,6 +38,8 @@ class Trial:
     """Making one runs eager mode, and raises if the module cannot be run on the side."""
 
     def __init__(self, module: nn.Module, forward: _stages.Forward, args: Any, kwargs: Any):
+        if _models.has_hooks_of_the_job(module):
+            raise Unfit("the job has hooks on its layers, which would see the trials")
         self._module, self._forward = module, forward
         self._leaves, self._structure = tree_flatten((args, kwargs))
         self.device = _models.device_of(module)
