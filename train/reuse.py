@@ -13,6 +13,7 @@ from accl.train import _models, _stages
 from accl.train._snapshot import RandomState
 
 PLAIN = (type(None), bool, int, float, str)
+ADAPTER_STATE = ("scaling", "merged_adapters", "_active_adapter", "_disable_adapters")
 
 
 class _Form(NamedTuple):
@@ -82,8 +83,13 @@ class Reuse(_stages.Stage):
 
     def _is_frozen(self, module: nn.Module) -> bool:
         """It also forgets everything if the weights have changed."""
-        weights = []
+        weights: list[Any] = []
+        # Fused optimizers leave no mark on a weight, so a spell of training must forget too.
+        before, self._weights = self._weights, None
         for each in module.modules():
+            weights.append(each.training)
+            if "base_layer" in each._modules:  # PEFT scales, switches and merges its adapters.
+                weights += [repr(vars(each).get(name)) for name in ADAPTER_STATE]
             if isinstance(each, _BatchNorm) and each.training:
                 return False
             for tensor in (*each._parameters.values(), *each._buffers.values()):
@@ -92,8 +98,9 @@ class Reuse(_stages.Stage):
                     if tensor.requires_grad or _models.is_sharded(tensor) or not tensor.numel():
                         return False
                     weights.append((tensor.data_ptr(), tensor._version))
-        if weights != self._weights:
-            self._weights, self._rows, self._bytes = weights, {}, 0
+        if weights != before:
+            self._rows, self._bytes = {}, 0
+        self._weights = weights
         return True
 
 

@@ -133,3 +133,23 @@ def test_the_example_saves_what_the_plain_script_would(tmp_path, monkeypatch):
 
     ours, plain, start = tuned("--no-compile"), tuned("--plain"), booth.unet.conv_out.weight
     assert (ours - plain).norm() < 0.05 * (plain - start).norm()
+
+
+def test_nothing_stale_is_returned_after_training():
+    encoder, x = reusing(), batch(0)
+    encoder(x)
+    encoder.requires_grad_(True)(x)["y"].sum().backward()
+    torch.optim.SGD(encoder.parameters(), lr=1, fused=True).step()
+    torch.testing.assert_close(encoder.requires_grad_(False)(x)["y"], nn.Linear.forward(encoder, x))
+
+
+@pytest.mark.slow
+def test_nothing_stale_is_returned_after_an_adapter_changes():
+    peft = pytest.importorskip("peft")
+    encoder, x = nn.Sequential(nn.Linear(16, 4)), batch(0)
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, encoder).requires_grad_(False)
+    _stages.add(encoder, Reuse(1 << 20))
+    for change in (lambda: encoder[0].scale_layer(2), lambda: encoder[0].enable_adapters(False)):
+        encoder(x), change()
+        torch.testing.assert_close(encoder(x), encoder[0](x))
