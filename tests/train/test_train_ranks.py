@@ -220,7 +220,7 @@ def unpadded(rank, device, strategy):
         vars(model)["blocks"] = model.model.layers
         model = convert(wrap(model, device, strategy))
         optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.1), []
-        for step in range(5):
+        for step in range(7):
             lengths = (6, 6) if rank and step < 2 else (9, 2 + step + rank, 4)
             seen.append(model(**padded(lengths, "left", device, step)).loss)
             seen[-1].backward()

@@ -17,13 +17,14 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
 def tokens_seen(model):
-    seen = []
-    model.get_input_embeddings().register_forward_hook(lambda _, x, y: seen.append(x[0].numel()))
+    seen, table = [], model.get_input_embeddings()
+    table.forward = lambda x: seen.append(x.numel()) or type(table).forward(table, x)
     return seen
 
 
 def check_exact(model, batch, tokens):
     ours = train.unpad(copy.deepcopy(model))
+    gradients(ours, batch)
     seen = tokens_seen(ours)
     (got, got_gradients), (expected, expected_gradients) = (
         gradients(m, batch) for m in (ours, model)
@@ -65,6 +66,7 @@ def test_eager_attention_holes_empty_rows_and_given_positions():
 
 def test_the_work_falls_with_the_tokens():
     def operations(model):
+        gradients(model, padded())
         with FlopCounterMode(display=False) as counter:
             gradients(model, padded())
         return counter.get_total_flops()
@@ -75,6 +77,7 @@ def test_the_work_falls_with_the_tokens():
 def test_outputs_keep_their_form_and_generation_its_cache():
     plain, batch = language_model(), padded(side="left")
     model, real = train.unpad(copy.deepcopy(plain)), batch.pop("labels") >= 0
+    gradients(model, padded())
     options = {"return_dict": False, "output_hidden_states": True, "use_cache": False}
     for got, expected in zip(
         *(m(*batch.values(), **options)[1] for m in (model, plain)), strict=True
@@ -106,8 +109,8 @@ def test_a_loss_of_the_jobs_own_is_watched_for_reading_the_padding(masked, capfd
     seen, weights = tokens_seen(model), batch["attention_mask"] if masked else torch.ones(1, 1)
     del batch["labels"]
     for _ in range(2):
-        (model(**batch).last_hidden_state * weights[..., None]).sum().backward()
-    assert seen == [25, 25 if masked else 48]
+        (model(**batch).last_hidden_state * weights[..., None]).square().sum().backward()
+    assert seen == [48, 25 if masked else 48]
     assert ("reads the outputs at the padding" in capfd.readouterr().err) != masked
 
 
@@ -122,7 +125,9 @@ def test_the_flash_kernel_is_as_close_to_float32_as_the_padded_model_is(family, 
         with torch.autocast("cuda", torch.bfloat16, enabled=narrow):
             return torch.cat([each.flatten() for each in gradients(model, batch)[1].values()])
 
-    exact, theirs, ours = flat(model, False), flat(model, True), flat(train.unpad(model), True)
+    exact, theirs = flat(model, False), flat(model, True)
+    gradients(train.unpad(model), batch)
+    ours = flat(model, True)
     assert (ours - exact).norm() < min(2 * (theirs - exact).norm(), 0.1 * exact.norm())
 
 
@@ -190,3 +195,33 @@ def test_all_parts_together_under_trainer(device, tmp_path):
 def test_compile_keeps_the_attention_of_rows_whose_positions_start_again():
     batch = padded((8, 8)) | {"attention_mask": None, "position_ids": torch.arange(8)[None] % 4}
     assert train.compile(language_model())(**batch).loss == language_model()(**batch).loss
+
+
+def test_a_loss_that_also_reads_the_padding_is_exact_from_the_first_step():
+    def loss(model):
+        outputs = model(**padded())
+        (total := outputs.loss + outputs.logits.square().mean()).backward()
+        return total
+
+    model, expected = train.unpad(language_model()), loss(language_model())
+    assert [loss(model) for _ in range(3)] == [expected] * 3
+
+
+@pytest.mark.parametrize("change", ["attention", "hook", "neftune", "empty row"])
+def test_later_changes_to_the_job_keep_its_loss(change):
+    def loss(convert):
+        pools = change == "empty row"
+        model = convert(
+            language_model(head="ForSequenceClassification" if pools else "ForCausalLM")
+        )
+        labels = {"labels": torch.tensor([0, 1, 1, 0])} if pools else {}
+        gradients(model, padded() | labels)
+        if change == "attention":
+            model.set_attn_implementation("eager")
+        elif change == "hook":
+            model.model.norm.register_forward_hook(lambda _, x, y: y - y[:, :1])
+        elif change == "neftune":
+            transformers.integrations.neftune.activate_neftune(model, 5)
+        return model(**padded((9, 3, 12, 0 if pools else 1)) | labels).loss
+
+    assert loss(train.unpad) == loss(lambda model: model)

@@ -10,7 +10,8 @@ from tiny_transformers import language_model, padded
 device, seen = sys.argv[1], {"losses": [], "tokens": []}
 model = language_model().to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-model.lm_head.register_forward_hook(lambda _, x, y: seen["tokens"].append(y.shape[:2].numel()))
+head = model.lm_head.forward
+model.lm_head.forward = lambda x: seen["tokens"].append(x.shape[:2].numel()) or head(x)
 for step in range(3):
     loss = model(**padded(device=device, seed=step)).loss
     loss.backward()

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_map_only
 
 from accl.train import _models, _stages
 from accl.train._kv_cache import CACHE_ARGUMENTS
+from accl.train.compiler import tuner
 from accl.train.padding import attention, packing
 from accl.train.padding.packing import NO_LABEL, Packing
 
 BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "labels")
 HARMLESS = ("attention_mask", "num_items_in_batch", "output_hidden_states", "return_dict")
-WATCHED_GRADIENTS = 16  # To look at one makes the CPU wait for the GPU.
+WATCHED = 16  # Gradients, and calls. To look at a gradient makes the CPU wait for the GPU.
+BY_TOKEN_OUTPUTS = ("logits", "last_hidden_state", "hidden_states")
 
 
 class _StaysPadded(Exception):
@@ -30,8 +33,9 @@ class Unpad(_stages.Stage):
         self._causal, self._has_head, self._only_with_labels = causal, has_head, only_with_labels
         # Whether the label at one place is for the output at the place before.
         self._predicts_next = causal and has_head and model.get_output_embeddings() is not None
-        self._has_packed = self._job_reads_padding = False
-        self._watched = 0
+        self._implementation = model.config._attn_implementation
+        self._has_packed = self._job_reads_padding = self._has_seen_loss = self._is_hooked = False
+        self._watched = self._calls = 0
         self._said: set[str] = set()
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,15 +47,23 @@ class Unpad(_stages.Stage):
         if not (prepared := prepare(module, given)):
             return forward(*args, **kwargs)
         layout, packed = prepared
-        outputs = forward(**packed)
-        unpack = functools.partial(self._unpack, layout)
-        for name in ("logits", "last_hidden_state"):
-            if name in outputs:
-                outputs[name] = unpack(outputs[name])
-        if "hidden_states" in outputs:
-            outputs["hidden_states"] = tuple(map(unpack, outputs["hidden_states"]))
-        if "pooler_output" in outputs:
-            outputs["pooler_output"] = module.pooler(outputs["last_hidden_state"])
+        watches = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if watches and not self._has_seen_loss:
+            # Until a backward pass has shown what the job's loss reads, the padding must be real.
+            with tuner.held():
+                outputs = forward(**given | {"return_dict": True})
+            self._has_seen_loss = not any(t.requires_grad for t in _models.tensors_in(outputs))
+        else:
+            outputs = forward(**packed)
+            for name in BY_TOKEN_OUTPUTS:
+                if name in outputs:
+                    outputs[name] = tree_map_only(torch.Tensor, layout.unpack, outputs[name])
+            if "pooler_output" in outputs:
+                outputs["pooler_output"] = module.pooler(outputs["last_hidden_state"])
+        if watches and self._watched < WATCHED:
+            for output in _models.tensors_in([outputs.get(name) for name in BY_TOKEN_OUTPUTS]):
+                if output.requires_grad:
+                    output.register_hook(functools.partial(self._watch, layout))  # type: ignore[no-untyped-call]
         wants_dict = given.get("return_dict")
         wants_dict = module.config.return_dict if wants_dict is None else wants_dict
         return outputs if wants_dict else outputs.to_tuple()
@@ -59,25 +71,25 @@ class Unpad(_stages.Stage):
     def for_copy(self) -> "Unpad":
         return copy.deepcopy(self)
 
-    def _unpack(self, layout: Packing, packed: torch.Tensor) -> torch.Tensor:
-        """It also notices if the job's own loss depends on the zeros that it fills in."""
-        padded = layout.unpack(packed)
+    def _watch(self, layout: Packing, gradient: torch.Tensor | None) -> None:
+        """Notices if the job's loss depends on the outputs that packing leaves as zeros."""
+        if gradient is None:
+            return
+        self._watched += 1
+        # A gradient that has overflowed shows nothing.
+        sizes = torch.linalg.vector_norm(gradient, torch.inf, dim=-1).flatten()
+        at_padding = sizes.index_fill(0, layout.places.to(sizes.device), 0)
+        reads, is_finite = (
+            bool(at_padding.nan_to_num(0, 0).any()),
+            bool(at_padding.isfinite().all()),
+        )
 
-        def watch(gradient: torch.Tensor | None) -> None:
-            if gradient is not None:
-                self._watched += 1
-                used = gradient.flatten(0, 1).nan_to_num(0, 0, 0).any(dim=1)
-                self._job_reads_padding |= bool(
-                    used.index_fill(0, layout.places.to(used.device), False).any()
-                )
+        def conclude() -> None:
+            self._job_reads_padding |= reads
+            self._has_seen_loss |= is_finite
 
-        if (
-            not torch.compiler.is_compiling()
-            and padded.requires_grad
-            and self._watched < WATCHED_GRADIENTS
-        ):
-            padded.register_hook(watch)  # type: ignore[no-untyped-call]
-        return padded
+        # Afterwards, since a checkpoint may yet have to repeat the forward pass as it was.
+        torch.autograd.Variable._execution_engine.queue_callback(conclude)
 
     def _prepare(self, module: Any, given: dict[str, Any]) -> tuple[Packing, dict[str, Any]] | None:
         given = {name: value for name, value in given.items() if value is not None}
@@ -124,6 +136,16 @@ class Unpad(_stages.Stage):
                     raise _StaysPadded(f"{name} and attention_mask differ in shape")
             elif name not in HARMLESS and not (isinstance(value, int) and not value):
                 raise _StaysPadded(f"it is given {name}")
+        self._calls += 1
+        if self._calls <= WATCHED:  # NEFTune sizes its noise by the padded length.
+            neftune = any("neftune" in name for name in _models.inner_hooks(module))
+            self._is_hooked = neftune or _models.has_hooks_of_the_job(module)
+        if self._is_hooked:
+            raise _StaysPadded("the job has hooks on the model's layers, which expect padded rows")
+        if module.config._attn_implementation != self._implementation:
+            raise _StaysPadded("the model's attention was replaced after unpad")
+        if not self._has_head and not real.any(dim=1).all():
+            raise _StaysPadded("a row is all padding, and may be pooled")
         if self._job_reads_padding:
             raise _StaysPadded("the job's loss reads the outputs at the padding")
         if self._only_with_labels and "labels" not in given:
