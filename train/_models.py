@@ -21,7 +21,7 @@ WRAPPERS = {
     "OptimizedModule": "_orig_mod",
 }
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-LIBRARIES = ("accelerate", "deepspeed", "diffusers", "peft", "torch", "transformers")
+LIBRARIES = ("accelerate", "accl", "deepspeed", "diffusers", "peft", "torch", "transformers")
 
 
 def say(message: str, level: str = "info") -> None:

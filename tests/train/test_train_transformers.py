@@ -225,3 +225,13 @@ def test_later_changes_to_the_job_keep_its_loss(change):
         return model(**padded((9, 3, 12, 0 if pools else 1)) | labels).loss
 
     assert loss(train.unpad) == loss(lambda model: model)
+
+
+@pytest.mark.slow
+def test_a_lora_model_stays_packed_while_its_blocks_are_tried():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(language_model(), peft.LoraConfig(target_modules=["q_proj"]))
+    seen = tokens_seen(train.compile(train.unpad(model), backend="eager"))
+    for _ in range(5):
+        gradients(model, padded())
+    assert train.compile_status(model).blocks and seen[0] == 48 and set(seen[1:]) == {25}
