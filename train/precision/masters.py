@@ -295,7 +295,7 @@ def _copy_as_float32(tensor: torch.Tensor) -> None:
     """In 16 bits, a pickle would lose the masters, and a moving average would never move."""
     reference = weakref.ref(tensor)
 
-    def twin(_: object = None) -> torch.Tensor:
+    def twin(_: object = None) -> Any:
         own: Any = reference()
         masters = _owners[own]() if own in _owners else None
         wide = (masters.value(own) if masters else own.detach()).to(torch.float32, copy=True)
