@@ -56,7 +56,6 @@ inline Frame errand(Errand kind) {
 // Tells how long something has been waited for.
 class Wait {
  public:
-  bool is_on() const { return since_.has_value(); }
   bool has_lasted(Clock::duration limit) {
     const Clock::time_point now = Clock::now();
     if (!since_) since_ = now;
