@@ -13,6 +13,7 @@ from accl.train import _models, _stages
 from accl.train._snapshot import RandomState
 
 PLAIN = (type(None), bool, int, float, str)
+WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 ADAPTER_STATE = ("scaling", "merged_adapters", "_active_adapter", "_disable_adapters")
 
 
@@ -84,7 +85,7 @@ class Reuse(_stages.Stage):
     def _is_frozen(self, module: nn.Module) -> bool:
         """It also forgets everything if the weights have changed."""
         weights: list[Any] = []
-        # Fused optimizers leave no mark on a weight, so a spell of training must forget too.
+        sums = []  # Fused optimizers and edits through .data leave no other mark.
         before, self._weights = self._weights, None
         for each in module.modules():
             weights.append(each.training)
@@ -98,6 +99,10 @@ class Reuse(_stages.Stage):
                     if tensor.requires_grad or _models.is_sharded(tensor) or not tensor.numel():
                         return False
                     weights.append((tensor.data_ptr(), tensor._version))
+                    if not tensor.is_meta:
+                        sums.append(tensor.view(WORDS.get(tensor.element_size(), torch.int8)).sum())
+        if sums:
+            weights += torch.stack([each.to(sums[0].device) for each in sums]).tolist()
         if weights != before:
             self._rows, self._bytes = {}, 0
         self._weights = weights

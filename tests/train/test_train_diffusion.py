@@ -54,6 +54,8 @@ def test_nothing_stale_is_returned():
         assert encoder(x)["y"].dtype == torch.bfloat16
     encoder.bias += 2
     torch.testing.assert_close(encoder(x)["y"], first + 2)
+    encoder.bias.data += 1
+    torch.testing.assert_close(encoder(x)["y"], first + 3)
     assert encoder(x.clone().requires_grad_())["y"].requires_grad
     assert encoder.requires_grad_(True)(x)["y"].requires_grad
 

@@ -269,10 +269,28 @@ def test_edits_through_data_are_trained_on_and_saved():
     assert not model.state_dict()["head.weight"].any()
     weight.data.copy_(kept)
     assert torch.equal(model.state_dict()["head.weight"], exact)
-    for value in range(6):
+    fit(model, 5, optimizer)
+    for value in range(3):
         weight.data.fill_(value)
         fit(model, 1, optimizer)
         assert weight.eq(value).all()
+
+
+def test_one_scaled_loss_serves_two_models():
+    layers = [nn.Linear(1, 1, bias=False) for _ in range(2)]
+    optimizers = [torch.optim.SGD(layer.parameters(), lr=0.25) for layer in layers]
+    for layer, optimizer, scale in zip(layers, optimizers, (128, 4), strict=True):
+        nn.init.ones_(layer.weight)
+        train.mixed_precision(layer, optimizer, torch.float16, loss_scale=scale)
+    for optimizer in (*optimizers, optimizers[0]):
+        with train.scale_loss(layers[1](layers[0](torch.ones(1))).sum(), optimizer) as scaled:
+            scaled.backward()
+    for layer, optimizer in zip(layers, optimizers, strict=True):
+        optimizer.step()
+        assert layer.weight.item() == 1 - 3 * 0.25
+    outer, inner = (train.scale_loss(torch.ones(()), optimizer) for optimizer in optimizers)
+    with outer, pytest.raises(accl.InvalidArgumentError, match="nested"), inner:
+        pass
 
 
 def test_a_second_optimizer_is_refused():

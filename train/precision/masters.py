@@ -6,11 +6,10 @@ distributed checkpoints all match the two by identity.
 
 import contextlib
 import functools
-import math
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -27,7 +26,6 @@ from accl.train.precision.scaler import Scaler
 
 ATTRIBUTE = "_accl_masters"
 SCALES_KEY = "accl_loss_scales"  # In the first parameter group, which any optimizer will load.
-WATCHED_STEPS = 3  # To compare the weights with their masters makes the CPU wait for the GPU.
 
 _owners: Any = WeakIdKeyDictionary()  # Of each weight's master.
 _cast: Any = WeakIdKeyDictionary()  # The weights of all models, with a master or without.
@@ -41,6 +39,8 @@ def masters_of(optimizer: Any) -> "Masters | None":
 
 
 class Masters:
+    _host: ClassVar["Masters | None"] = None  # The one whose scale_loss is open.
+
     def __init__(self, optimizer: Optimizer, scaler: Scaler, dtype: torch.dtype):
         """Before the model is cast."""
         self.scaler = scaler
@@ -53,7 +53,7 @@ class Masters:
         self._loss: int | None = None  # Whose scale the gradients carry.
         self._overflows: dict[int, torch.Tensor] = {}  # Since the last step, by loss.
         self._under_ddp = self._unreduced = False
-        self._steps_to_watch: float = WATCHED_STEPS
+        self._guests: dict[Masters, float] = {}  # That its loss has reached, with their scales.
 
     def attach(self, model: nn.Module, optimizer: Any) -> None:
         """After the model is cast."""
@@ -107,13 +107,32 @@ class Masters:
         rounded = _models.local(self.current(weight)).detach().to(weight.dtype)
         return torch.equal(rounded, _models.local(weight))
 
+    @torch.no_grad()
     def _watch_for_edits(self) -> None:
-        """Those through .data leave no mark. A job that makes them early will go on doing so."""
-        if self._steps_to_watch > 0:
-            self._steps_to_watch -= 1
-            for weight in self._masters:
-                if not self._matches(weight):
-                    self._versions[weight], self._steps_to_watch = -1, math.inf
+        """Those through .data leave no mark, so this compares, and waits for the device once."""
+        if not self._masters:
+            return
+        weights = [_models.local(weight) for weight in self._masters]
+        gaps = [torch.empty_like(weight) for weight in weights]
+        torch._foreach_copy_(gaps, [_models.local(self.current(each)) for each in self._masters])
+        torch._foreach_sub_(gaps, weights)
+        sizes = torch.stack([size.to(self._device()) for size in torch._foreach_norm(gaps, 1)])
+        for weight, size in zip(self._masters, sizes.tolist(), strict=True):
+            if size != 0:
+                self._versions[weight] = -1
+
+    def before_backward(self, weight: torch.Tensor) -> None:
+        """Another optimizer's scaled loss may reach these weights too."""
+        host, gradients = Masters._host, self._gradients
+        if host and host is not self and self not in host._guests:
+            if _models.is_sharded(weight):
+                raise InvalidArgumentError(
+                    "a scaled loss reaches the sharded weights of another optimizer: give one "
+                    "optimizer all the parameters, or use a GradScaler"
+                )
+            self.widen_gradients()
+            host._guests[self], gradients.scale = gradients.scale, host._gradients.scale
+        gradients.narrow()
 
     def widen_gradients(self) -> None:
         gradients = self._gradients
@@ -137,6 +156,10 @@ class Masters:
 
     @contextlib.contextmanager
     def scaling(self, loss: int) -> Iterator[float]:
+        if Masters._host:
+            raise InvalidArgumentError(
+                "scale_loss cannot be nested: one serves all the optimizers that its loss reaches"
+            )
         scale, gradients = self.scaler.scale(loss), self._gradients
         if self._loss not in (None, loss):
             is_sharded = any(map(_models.is_sharded, gradients.weights))
@@ -150,11 +173,17 @@ class Masters:
             gradients.set_aside()
         self._loss, gradients.scale = loss, scale
         gradients.narrow()
-        self._scaling = True
+        self._scaling, Masters._host = True, self if scale != 1 else None
         try:
             yield scale
         finally:
-            self._scaling = False
+            self._scaling, Masters._host = False, None
+            while self._guests:
+                guest, own_scale = self._guests.popitem()
+                found = guest._gradients.overflow(self._device())
+                self._overflows[loss] = self._overflows.get(loss, 0) + found
+                guest._gradients.widen()
+                guest._gradients.scale = own_scale
         # The job may clip them by way of the model. Amid FSDP2's accumulation there are none.
         if scale != 1 and not self._unreduced and gradients.held():
             self.widen_gradients()
@@ -255,7 +284,7 @@ class Masters:
                     )
                 weight.grad_dtype = None
                 _owners[weight] = weakref.ref(self)
-            hook = functools.partial(_before_backward, weakref.ref(self._gradients))
+            hook = functools.partial(_before_backward, weakref.ref(self))
             was, weight.requires_grad = weight.requires_grad, True  # It may be thawed later.
             if _models.is_sharded(weight):  # FSDP2 calls only these.
                 weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
@@ -334,9 +363,9 @@ def _warn_unless_grad_scaler() -> None:
         )
 
 
-def _before_backward(reference: "weakref.ref[Gradients]", _: torch.Tensor) -> None:
-    if gradients := reference():
-        gradients.narrow()
+def _before_backward(reference: "weakref.ref[Masters]", weight: torch.Tensor) -> None:
+    if masters := reference():
+        masters.before_backward(weight)
 
 
 def _widened(weight: torch.Tensor) -> torch.Tensor:
