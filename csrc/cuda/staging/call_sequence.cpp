@@ -152,11 +152,11 @@ class DriverSequence final : public CallSequence {
     if (program.alone) {
       program.alone->arguments.call = program.call;
       launch_plan(*program.alone, stream);
-    } else if (program.stage_blocks == 0) {
-      use_copy_engines(program, stream);
-    } else if (try_relay(program, stream)) {
       return;
-    } else if (program.prefers_copy_engines && !program.stage_plan) {
+    }
+    const bool may_spin = program.stage_blocks != 0;
+    if (may_spin && try_relay(program, stream)) return;
+    if (!may_spin || (program.prefers_copy_engines && !program.stage_plan)) {
       use_copy_engines(program, stream);
     } else {
       launch_stage(program, stream);
