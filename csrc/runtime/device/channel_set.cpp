@@ -53,7 +53,7 @@ std::shared_ptr<Channel> ChannelSet::add_for_group(int ranks) {
 std::shared_ptr<Channel> ChannelSet::for_transfers(const ExecContext& context, int device,
                                                    std::optional<std::uint64_t> stream,
                                                    bool large) {
-  const std::size_t bytes = large ? kLargeRingBytes : kSmallRingBytes;
+  const std::size_t bytes = ring_bytes(large);
   std::shared_ptr<Channel> chosen;
   for (const std::shared_ptr<Channel>& channel : of_transfers_) {
     if (channel->is_reserved || channel->ring().size() != bytes ||

@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "plan/cost.h"
 #include "plan/machine.h"
 #include "runtime/device/channel.h"
 #include "runtime/device/gpu_direct.h"
@@ -14,9 +15,10 @@ namespace accl::runtime {
 // A rank's channels, and its way to its GPUs.
 class ChannelSet final : public CallQueue::Enqueued {
  public:
-  // The ring of a transfers' channel: the large one is for batches of many peers.
-  static constexpr std::size_t kSmallRingBytes = 4 * kMiB;
-  static constexpr std::size_t kLargeRingBytes = 32 * kMiB;
+  // A rank's pinned ring. Large ones are for its first groups, and for batches of many peers.
+  static constexpr std::size_t ring_bytes(bool large) {
+    return large ? plan::kLargeSlots * plan::kPinnedSlotBytes : 4 * kMiB;
+  }
 
   ChannelSet() = default;
   ChannelSet(const ChannelSet&) = delete;

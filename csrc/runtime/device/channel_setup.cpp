@@ -60,15 +60,14 @@ Fd share_rings(const ExecContext& context, std::size_t bytes) {
                                          *memory))
       ++given;
   };
-  const std::atomic<bool> never = false;
-  for (const Clock::time_point start = Clock::now();;
-       context.status.wait(never, std::chrono::milliseconds(1))) {
+  const auto is_shared = [&] {
     context.status.engine().run(try_once);
-    if (makes ? given == local.size() : memory.has_value()) break;
+    if (makes ? given == local.size() : memory.has_value()) return true;
     if (context.status.failed()) std::rethrow_exception(context.status.show_error());
-    if (Clock::now() - start > members.config().timeout) {
-      fail(ErrorCode::kTimeout, "the ranks of its host did not share their staging memory in time");
-    }
+    return false;
+  };
+  if (!await_idle(is_shared, members.config().timeout, &context.status)) {
+    fail(ErrorCode::kTimeout, "the ranks of its host did not share their staging memory in time");
   }
   if (!*memory) fail_errno("receive the group's staging memory", EMFILE);
   return std::move(*memory);
@@ -86,9 +85,7 @@ GroupChannel set_up_channel(const ExecContext& context, ChannelSet& channels,
   group.is_large = group.ordinal < kLargeChannels || members.size() > kMostRanksOfSmall;
   find_sharing(members, group);
 
-  const std::size_t bytes =
-      members.local_ranks().size() *
-      (group.is_large ? ChannelSet::kLargeRingBytes : ChannelSet::kSmallRingBytes);
+  const std::size_t bytes = members.local_ranks().size() * ChannelSet::ring_bytes(group.is_large);
   // After the exchange, a first rank that dies or freezes is named, as in any call.
   Fd memory = members.local_index() == 0 ? share_rings(context, bytes) : Fd();
   if (members.topology().most_per_host() > 1) all_gather(0);

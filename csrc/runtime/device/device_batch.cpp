@@ -333,7 +333,7 @@ class DeviceBatch final : public Batch {
 }  // namespace
 
 std::size_t DeviceTransfers::piece_bytes(int ranks) {
-  return std::min(512 * kKiB, round_down(ChannelSet::kLargeRingBytes / 4 / ranks, 256));
+  return std::min(512 * kKiB, round_down(ChannelSet::ring_bytes(true) / 4 / ranks, 256));
 }
 
 std::unique_ptr<Operation> start_device_transfers(ExecContext& context,

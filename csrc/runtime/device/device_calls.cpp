@@ -14,8 +14,6 @@ namespace {
 
 // A block of the stage kernel moves about this much while it waits for one list.
 constexpr std::size_t kBytesPerStageBlock = 256 * kKiB;
-// So many for each direction fill PCIe.
-constexpr unsigned kPcieStageBlocks = 4;
 
 bool has_one_hardware_queue() {
   static const bool kHasOne = [] {
@@ -142,14 +140,15 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
     layout.list_copies(slice, list);
   };
+  const bool may_use_engines = may_use_copy_engines();
   // Processes take turns on a GPU, so a kernel that spins there would delay the peer that it
   // awaits.
-  if (!group_.shares_gpu_with_process || !may_use_copy_engines()) {
+  if (!group_.shares_gpu_with_process || !may_use_engines) {
     program.stage_blocks =
         stage_blocks_for(slicing.slice(0).chunk_bytes * call.plan->cells,
                          group_.is_large ? kPcieStageBlocks : kPcieStageBlocks / 2);
     // A graph may be replayed beside channels that are yet to be made.
-    program.prefers_copy_engines = may_use_copy_engines() && !program.captured;
+    program.prefers_copy_engines = may_use_engines && !program.captured;
   }
   if (kernels_) kernels_->add_to(call, layout, program);
   job.start = [&context = context_, call] {
@@ -199,7 +198,7 @@ std::shared_ptr<Channel> DeviceCalls::channel_for(const DeviceTransfers& batch, 
   const std::size_t wanted =
       batch.turns.size() * kLeastCells * DeviceTransfers::piece_bytes(members_.size());
   return channels_.for_transfers(context_, device, launcher.id_of(stream),
-                                 wanted > ChannelSet::kSmallRingBytes);
+                                 wanted > ChannelSet::ring_bytes(false));
 }
 
 Work DeviceCalls::run(std::vector<Transfer> transfers, std::chrono::milliseconds timeout,

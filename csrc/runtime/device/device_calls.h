@@ -29,9 +29,7 @@ class DeviceCalls {
   void use(std::shared_ptr<collectives::Selector> selector);
   // Once attached, each rank's.
   std::vector<cuda::GpuFacts> gpus() const;
-  std::size_t ring_bytes() const {
-    return group_.is_large ? ChannelSet::kLargeRingBytes : ChannelSet::kSmallRingBytes;
-  }
+  std::size_t ring_bytes() const { return ChannelSet::ring_bytes(group_.is_large); }
   // Calls `action` with that selector and the group's kernels, each of which may be null.
   template <typename Action>
   auto with_plans(const Action& action) {

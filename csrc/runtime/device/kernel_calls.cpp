@@ -13,8 +13,6 @@ constexpr std::size_t kBytesPerBlock = 16 * kKiB;
 constexpr std::size_t kRegisteredFrom = 2 * kMiB;
 // A kernel can count enough slices of this size for any GPU's memory.
 constexpr std::size_t kLeastKernelSlice = 128 * kKiB;
-// For each direction, these fill PCIe. Half as many keep up with a network.
-constexpr unsigned kMostStagingBlocks = 4;
 
 std::size_t message_bytes(const Call& call, int ranks) {
   return call.block_bytes * (has_blocks(call.signature.collective) ? ranks : 1);
@@ -217,8 +215,8 @@ void KernelCalls::add_to(const Call& call, const Layout& layout, cuda::Program& 
         raw(layout.address({plan::Space::kSlot, rank, 0}, 0)) + program.ring_shift;
   }
   program.stage_plan = {.plan = arguments, .bank_bytes = access_->layout.slot_bytes / cuda::kBanks};
-  // The ranks of an island must agree on this.
-  const unsigned wanted = kMostStagingBlocks / (members_.topology().host_count() > 1 ? 2 : 1);
+  // The ranks of an island must agree on this. Half as many keep up with a network.
+  const unsigned wanted = kPcieStageBlocks / (members_.topology().host_count() > 1 ? 2 : 1);
   const std::size_t most = std::clamp(access_->most_blocks / cuda::kBanks, 1U, wanted);
   program.stage_blocks =
       std::clamp<std::size_t>(layout.slicing().slice(0).chunk_bytes / (4 * kKiB), 1, most);

@@ -13,6 +13,9 @@
 
 namespace accl::runtime {
 
+// So many blocks of the stage kernel, for each direction, fill PCIe.
+inline constexpr unsigned kPcieStageBlocks = 4;
+
 // Turns a group's plans into launches of the plan kernel. For callers' threads, under the
 // channel's mutex. A program that it writes is good until it writes the next.
 class KernelCalls {
