@@ -2,6 +2,7 @@
 
     pip install -r tests/frameworks/requirements.txt
     pytest tests/frameworks/prove.py
+    pytest tests/frameworks/prove.py -m gpu -n 6 --dist loadgroup  # Six jobs at once, on one GPU.
 
 A plain `pytest` passes this file over, because of its name. A missing framework is a failure.
 """
@@ -9,9 +10,11 @@ A plain `pytest` passes this file over, because of its name. A missing framework
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,36 +36,56 @@ class Case:
     variant: str = ""
     launcher: str = "torchrun"
     collectives: tuple[str, ...] = ("all_reduce",)  # ACCL's log must show that it ran these.
+    ranks: int = 2
+    exact: bool = True  # A sum of two numbers has one answer. A sum of more depends on its order.
 
 
+SHARDED = ("all_gather", "reduce_scatter")
+# The longest come first, so that jobs that run at once end together.
 CASES = {
-    "ddp": Case("torch", "ddp"),
-    "fsdp2": Case("torch", "fsdp2", collectives=("all_gather", "reduce_scatter")),
-    "tensor-parallel": Case("torch", "tp", collectives=("all_gather", "reduce_scatter")),
-    "pipeline-gpipe": Case("torch", "gpipe", collectives=()),
-    "pipeline-1f1b": Case("torch", "1f1b", collectives=()),
-    "pipeline-interleaved": Case("torch", "interleaved", collectives=()),
+    "3d": Case("parallel_3d", collectives=("all_reduce", *SHARDED), ranks=8),
+    "megatron-overlapped": Case("megatron_pipeline", ranks=4),
+    "experts": Case("experts", collectives=("all_to_all", "all_reduce"), ranks=4, exact=False),
     "trainer": Case("trainer"),
     "accelerate": Case("accelerate", launcher="accelerate"),
     "lightning": Case("lightning", launcher="itself"),
     "zero-2": Case("deepspeed", "2", "deepspeed", ("all_reduce", "all_gather")),
     "zero-3": Case("deepspeed", "3", "deepspeed", ("reduce_scatter", "all_gather")),
     "megatron": Case("megatron"),
+    "ddp": Case("torch", "ddp"),
+    "fsdp2": Case("torch", "fsdp2", collectives=SHARDED),
+    "tensor-parallel": Case("torch", "tp", collectives=SHARDED),
+    "pipeline-gpipe": Case("torch", "gpipe", collectives=()),
+    "pipeline-1f1b": Case("torch", "1f1b", collectives=()),
+    "pipeline-interleaved": Case("torch", "interleaved", collectives=()),
 }
+GPU_PATHS = ("cpu_reduce", "peer_access")
+
+
+def settings_for(path: str, ranks: int) -> dict[str, str]:
+    """Has ranks that share a GPU act as if each had its own, on an NVSwitch."""
+    if path == "cpu":
+        return {}
+    gpus = [f"gpu=0000:{0xA0 + gpu:02x}:00.0,0,12," for gpu in range(ranks)]
+    return {
+        "ACCL_MACHINE": ";".join(["v1", "assumed", *gpus]),
+        "NCCL_P2P_DISABLE": str(int(path == "cpu_reduce")),
+    }
 
 
 def launchers(case: Case, device: str, port: int) -> list[list[str]]:
-    torchrun = [PYTHON, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
-    torchrun.append(f"--master-port={port}")
     if device == "cuda":
-        # As two hosts of one rank each, so that both ranks take GPU 0.
-        return [[*torchrun, "--nnodes=2", f"--node-rank={node}"] for node in range(2)]
+        # Launchers give each local rank a GPU. These ranks are each the first, so all take GPU 0.
+        shared = ["env", f"WORLD_SIZE={case.ranks}", "LOCAL_RANK=0", "LOCAL_WORLD_SIZE=1"]
+        return [[*shared, f"RANK={r}", f"GROUP_RANK={r}", PYTHON] for r in range(case.ranks)]
+    torchrun = [PYTHON, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={port}", f"--nproc-per-node={case.ranks}"]
     accelerate = [PYTHON, "-m", "accelerate.commands.launch", "--num_processes=2", "--multi_gpu"]
     accelerate += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     deepspeed = [PYTHON, "-m", "deepspeed.launcher.runner", "--num_gpus=2", "--hostfile="]
     deepspeed += ["--master_addr=127.0.0.1", f"--master_port={port}", "--no_local_rank"]
     by_name = {
-        "torchrun": [*torchrun, "--nproc-per-node=2"],
+        "torchrun": torchrun,
         "accelerate": accelerate,  # --multi_gpu only selects its torchrun-like launcher.
         "deepspeed": deepspeed,
         "itself": [PYTHON],
@@ -73,15 +96,23 @@ def launchers(case: Case, device: str, port: int) -> list[list[str]]:
 @dataclass
 class Run:
     folder: Path
+    ranks: int
     processes: list[subprocess.Popen]
 
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")
 
     def results(self) -> list[dict]:
-        statuses = [process.wait(LIMIT) for process in self.processes]
-        assert not any(statuses), f"{self.folder.name} failed:\n{self.log()[-8000:]}"
-        return [json.loads((self.folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+        deadline = time.monotonic() + LIMIT
+        while None in (statuses := [process.poll() for process in self.processes]):
+            if any(statuses) or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
+        assert set(statuses) == {0}, (
+            f"{self.folder.name} ended as {statuses}:\n{self.log()[-8000:]}"
+        )
+        files = [self.folder / f"rank-{rank}.json" for rank in range(self.ranks)]
+        return [json.loads(file.read_text()) for file in files]
 
 
 @contextlib.contextmanager
@@ -102,7 +133,7 @@ def started(case: Case, device: str, folder: Path, prefix: list[str], **env: str
         **env,
     }
     job = [JOBS / f"{case.job}_job.py", folder, device, *filter(None, [case.variant])]
-    run = Run(folder, [])
+    run = Run(folder, case.ranks, [])
     try:
         with (folder / "log").open("a") as log:
             options = {"stdout": log, "stderr": log, "env": env, "start_new_session": True}
@@ -121,33 +152,53 @@ def started(case: Case, device: str, folder: Path, prefix: list[str], **env: str
             leftover.unlink()
 
 
-def compare(case: Case, device: str, log: str, ours: list[dict], theirs: list[dict]) -> None:
-    assert 'group "world" has 2 ranks' in log
+def check_log(case: Case, path: str, log: str) -> None:
+    assert f'group "world" has {case.ranks} ranks on 1 hosts' in log
     for collective in case.collectives:
-        assert f"{collective} from " in log
+        calls = re.findall(rf"{collective} from (\d+) bytes uses (.*)", log)
+        assert calls, f"the log has no {collective}"
+        if path != "cpu":
+            _, algorithm = max(calls, key=lambda call: int(call[0]))
+            assert ("cpu_reduce" in algorithm) == (path == "cpu_reduce"), calls
 
-    # A sum of two numbers has one answer, but a GPU rounds its products in another order.
-    tolerance = {"cpu": {"rel": 0, "abs": 0}, "cuda": {"rel": 1e-4, "abs": 1e-5}}[device]
+
+def compare(case: Case, device: str, ours: list[dict], theirs: list[dict]) -> None:
+    is_exact = case.exact and device == "cpu"  # A GPU rounds its products in another order.
+    tolerance = {"rel": 0, "abs": 0} if is_exact else {"rel": 1e-4, "abs": 1e-5}
     for actual, expected in zip(ours, theirs, strict=True):
         assert actual["backend"] == {"cpu": "gloo", "cuda": "nccl"}[device]
         assert actual["losses"] == pytest.approx(expected["losses"], **tolerance)
         assert actual["weights"] == pytest.approx(expected["weights"], **tolerance)
-    losses = ours[1]["losses"]
+    losses = ours[-1]["losses"]
     assert losses[-1] < 0.95 * losses[0], "the job must learn, or its gradients would not matter"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", CASES)
-def test_matches_gloo(tmp_path, name, device):
+@pytest.fixture(scope="module")
+def on_gloo() -> dict[str, list[dict]]:
+    """The results of each case that has run on Gloo. All its paths are compared with them."""
+    return {}
+
+
+@pytest.mark.parametrize(
+    "path", ["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in GPU_PATHS)]
+)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES]
+)
+def test_matches_gloo(tmp_path, on_gloo, name, path):
     case = CASES[name]
-    accl_run = [PYTHON, "-m", "accl", "run"]
-    with (
-        started(case, "cpu", tmp_path / "gloo", [], ACCL_ENABLE="0") as gloo,
-        started(case, device, tmp_path / "accl", accl_run, **NO_GLOO_OR_NCCL) as accl,
-    ):
-        theirs, ours = gloo.results(), accl.results()
-    assert 'group "world" has 2 ranks' not in gloo.log()
-    compare(case, device, accl.log(), ours, theirs)
+    device = "cpu" if path == "cpu" else "cuda"
+    settings = NO_GLOO_OR_NCCL | settings_for(path, case.ranks)
+    with started(
+        case, device, tmp_path / "accl", [PYTHON, "-m", "accl", "run"], **settings
+    ) as accl:
+        if name not in on_gloo:
+            with started(case, "cpu", tmp_path / "gloo", [], ACCL_ENABLE="0") as gloo:
+                on_gloo[name] = gloo.results()
+            assert 'group "world" has' not in gloo.log()
+        ours = accl.results()
+    check_log(case, path, accl.log())
+    compare(case, device, ours, on_gloo[name])
 
 
 def test_gloo_cannot_run_where_accl_is_proved(tmp_path):

@@ -1,6 +1,6 @@
 """What the jobs share. None of them knows of ACCL.
 
-Each is run as `job.py FOLDER DEVICE [VARIANT]` on two ranks, and asks for the backend that it would
+Each is run as `job.py FOLDER DEVICE [VARIANT]` on each rank, and asks for the backend that it would
 in real life: nccl for cuda, gloo for cpu. Weights and data are drawn on the CPU, so that a run on
 either device can be compared with a run on the other.
 """
@@ -30,12 +30,12 @@ def join(bind: bool = False) -> torch.device:
     return device
 
 
-def make_model() -> nn.Sequential:
+def make_model(blocks: int = 2) -> nn.Sequential:
     torch.manual_seed(0)
     return nn.Sequential(
         *(
             nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.Tanh(), nn.Linear(4 * WIDTH, WIDTH))
-            for _ in range(2)
+            for _ in range(blocks)
         )
     )
 

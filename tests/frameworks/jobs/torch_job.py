@@ -72,7 +72,7 @@ def backward_through(model):
     return backward
 
 
-device = join(bind=VARIANT in ("fsdp2", "tp", "1f1b"))
+device = join(bind=VARIANT in ("fsdp2", "tp", "1f1b", "interleaved"))
 spread = {"ddp": data_parallel, "fsdp2": data_parallel, "tp": tensor_parallel}
 model, backward, shard = spread.get(VARIANT, pipeline_parallel)(make_model().to(device))
 optimizer = torch.optim.SGD(model.parameters(), lr=RATE, foreach=False)
