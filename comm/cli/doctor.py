@@ -1,8 +1,9 @@
 """The flags of `accl doctor`."""
 
 import argparse
+from pathlib import Path
 
-from accl.cli.arguments import seconds, whole
+from accl.cli.arguments import refuse, seconds, whole
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -30,7 +31,20 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--seconds",
         type=seconds,
         default=20.0,
-        help="about how long to measure links, and again to confirm slow ones (default: 20)",
+        help="about how long to measure links, and again to confirm slow ones. With --full, each "
+        "kind of call gets half of it (default: 20)",
+    )
+    parser.add_argument(
+        "--full",
+        action="store_true",
+        help="also check and time every call, and several groups at once, which takes minutes, "
+        "and write a file to send to ACCL's developers",
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where rank 0 writes that file (default: accl-doctor.json)",
     )
     parser.add_argument("--no-torch", action="store_true", help="do not import and check torch")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -40,4 +54,6 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(arguments: argparse.Namespace) -> int:
     from accl.doctor import session
 
+    refuse(arguments.output and not arguments.full, "--output needs --full")
+    arguments.output = arguments.output or Path("accl-doctor.json")
     return session.run(arguments)

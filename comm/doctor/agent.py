@@ -12,7 +12,7 @@ import numpy as np
 
 import accl
 from accl import _core, launcher
-from accl.doctor import checks, facts
+from accl.doctor import calls, checks, facts, orders
 from accl.doctor.control import Message, encode
 
 _FIRST_BYTES = 64 << 10
@@ -43,7 +43,12 @@ def _perform(task: Message) -> Message:
     answer: Message = {"warnings": []}
     try:
         with _warnings_into(answer["warnings"]):
-            answer.update(_TASKS[task.pop("do")](**task))
+            if (step := task.pop("do")) in _TRIALS:
+                task["id"] = bytes.fromhex(task["id"])
+                # One by one, so that the rows before a failure are kept.
+                answer.setdefault("rows", []).extend(_TRIALS[step](**task))
+            else:
+                answer.update(_TASKS[step](**task))
     except Exception as error:  # Whatever is wrong with this host belongs in the report.
         known = isinstance(error, accl.Error)
         answer.update(error=str(error) if known else repr(error), ranks=getattr(error, "ranks", ()))
@@ -165,4 +170,8 @@ _TASKS: dict[str, Callable[..., Message]] = {
     "group": _form_group,
     "gpus": _check_gpus,
     "link": _measure_link,
+}
+_TRIALS: dict[str, Callable[..., Iterator[Message]]] = {
+    "call": calls.check_call,
+    "order": orders.check_order,
 }

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from accl._ranks import name_ranks, ranks_by, spans
 from accl._text import count, printable
-from accl.doctor.report import Facts, Report, latency_text, rate_text
+from accl.doctor.report import Facts, Report, Trial, latency_text, rate_text
+from accl.sizes import format_bytes
 
 _MOST_FINDINGS = 40
 _MOST_IN_MATRIX = 8
@@ -28,6 +29,10 @@ def show(report: Report) -> None:
         tables.append(_hosts(report))
         if len(report.hosts()) <= _MOST_IN_MATRIX:
             tables.append(_matrix(report))
+    for memory in dict.fromkeys(trial.memory for trial in report.calls):
+        tables.append(_calls([trial for trial in report.calls if trial.memory == memory]))
+    if report.orders:
+        tables.append(_orders(report.orders))
     for table in tables:
         console.print("", table)
     console.print()
@@ -145,6 +150,38 @@ def _hosts(report: Report) -> Table:
         cells = [facts["name"], spans(ranks), address, *figures, "SLOW" * slow]
         table.add_row(*(_text(cell, "red" * slow) for cell in cells))
     return table
+
+
+def _calls(trials: list[Trial]) -> Table:
+    sizes = sorted({trial.bytes for trial in trials})
+    table = Table(f"{trials[0].memory} memory", box=None)
+    for size in sizes:
+        table.add_column(format_bytes(size), justify="right")
+    table.add_column("also checked with")
+    for name in dict.fromkeys(trial.name for trial in trials):
+        own = [trial for trial in trials if trial.name == name]
+        cells = [_outcome([trial for trial in own if trial.bytes == size]) for size in sizes]
+        others = _listed(trial.algorithm for trial in own if trial.algorithm != "auto")
+        table.add_row(_text(name), *cells, _text(others))
+    return table
+
+
+def _orders(trials: list[Trial]) -> Table:
+    table = Table("groups at once", box=None)
+    memories = list(dict.fromkeys(trial.memory for trial in trials))
+    for memory in memories:
+        table.add_column(memory, justify="right")
+    for name in dict.fromkeys(trial.name for trial in trials):
+        rows = ([t for t in trials if (t.name, t.memory) == (name, memory)] for memory in memories)
+        table.add_row(_text(name), *map(_outcome, rows))
+    return table
+
+
+def _outcome(trials: list[Trial]) -> Text:
+    """The time of the first, which is ACCL's own choice, if all were right."""
+    if any(trial.wrong for trial in trials):
+        return _text("WRONG", "red")
+    return _text(latency_text(trials[0].seconds) if trials else "-")
 
 
 def _matrix(report: Report) -> Table:

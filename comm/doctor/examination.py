@@ -1,17 +1,24 @@
 """Rank 0's part: asks the ranks for each check in turn, and fills the report."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 from accl._ranks import name_ranks, ranks_by
-from accl.doctor import checks, links
+from accl.doctor import checks, links, orders, patterns, speed
 from accl.doctor.control import FORMAT, Coordinator, Message
-from accl.doctor.report import Link, Report
+from accl.doctor.report import Link, Report, Trial
+from accl.sizes import format_bytes
 
 _TRIAL_SECONDS = 0.25  # For each way of a link.
 _LEAST_ROUNDS = 3
 _LINK_TIMEOUT = 5.0
+_SEND_US = "Send us the file that this run writes. "
+_REMEDIES = {
+    "results": _SEND_US + "Until then, try NCCL_P2P_DISABLE=1 or another ACCL_ALGO.",
+    "order": _SEND_US + "Until then, have all ranks call their groups in one order.",
+}
 
 
 @dataclass
@@ -21,6 +28,7 @@ class Examination:
     wait: float
     seconds: float
     with_torch: bool
+    _members: list[int] = field(default_factory=list)
 
     async def run(self) -> None:
         self._check_arrivals()
@@ -28,11 +36,62 @@ class Examination:
         if not self.report.ranks:
             return
         checks.check_all(self.report)
-        members = await self._make_alike()
+        members = self._members = await self._make_alike()
         await self._form_group(members)
         hosts = [[rank for rank in host if rank in members] for host in self.report.hosts()]
         await self._check_gpus([host for host in hosts if host])
         await self._measure_links([host[0] for host in hosts if host])
+
+    async def run_calls(self, on_step: Callable[[str], None]) -> None:
+        """What --full adds to run(). It tells `on_step` what it is about to check."""
+        if self.report.group is None:
+            return
+        members = [rank for rank in self._members if rank in self.coordinator.by_rank]
+        places: dict[Literal["host", "cuda"], Mapping[int, Message]] = {
+            "host": {rank: {"device": None} for rank in members},
+            "cuda": self._devices(members),
+        }
+        for memory, devices in places.items():
+            if len(devices) < 2:
+                continue
+            for name in patterns.CALLS:
+                on_step(f"{name} in {memory} memory")
+                task = {"do": "call", "name": name, "seconds": self.seconds / 2}
+                if not await self._try(task, "results", memory, devices, self.report.calls):
+                    break  # The others would mostly fail too, each after the timeout.
+            for name in orders.CASES:
+                on_step(f"{name}, in {memory} memory")
+                task = {"do": "order", "name": name}
+                await self._try(task, "order", memory, devices, self.report.orders)
+        speed.judge(self.report)
+
+    async def _try(
+        self,
+        task: Message,
+        topic: str,
+        memory: Literal["host", "cuda"],
+        devices: Mapping[int, Message],
+        trials: list[Trial],
+    ) -> bool:
+        """Adds to `trials` those that every rank ended. False if any did not."""
+        members, name = sorted(devices), task["name"]
+        answers = await self._together({**task, "timeout": self.wait}, [members], devices)
+        self._pass_on(answers, topic)
+        rows_by_rank = [answers.get(rank, {}).get("rows", []) for rank in members]
+        for rows in zip(*rows_by_rank, strict=False):
+            seconds, wrong = max(row["seconds"] for row in rows), sum(row["wrong"] for row in rows)
+            trial = Trial(name, memory, **rows[0] | {"seconds": seconds, "wrong": wrong})
+            trials.append(trial)
+            if wrong:
+                how = f" of {format_bytes(trial.bytes)} by {trial.algorithm}" * bool(trial.bytes)
+                message = f"{name}{how} in {memory} memory gave {wrong} wrong elements"
+                ranks = [rank for rank, row in zip(members, rows, strict=True) if row["wrong"]]
+                self.report.problem("results", ranks, message, _REMEDIES["results"])
+        for answer in answers.values():
+            if "error" in answer:
+                answer["error"] = f"{name} in {memory} memory failed: {answer['error']}"
+        failed = self._report_failure(answers, members, topic, _REMEDIES[topic])
+        return not failed and set(members) <= answers.keys()
 
     def _check_arrivals(self) -> None:
         report = self.report
@@ -93,7 +152,8 @@ class Examination:
         }
         failed = {rank: answer for rank, answer in opened.items() if "error" in answer}
         # Start-up, a call and closing may each take the timeout.
-        return {**failed, **await self._ask(tasks, 3 * task["timeout"] + self.wait)}
+        seconds = 3 * task["timeout"] + self.wait + 2 * task.get("seconds", 0)
+        return {**failed, **await self._ask(tasks, seconds)}
 
     def _pass_on(self, answers: Mapping[int, Message], topic: str, grave: bool = False) -> None:
         """The core's warnings say what to change themselves."""
@@ -165,16 +225,17 @@ class Examination:
             "profile_rules": max(answer["rules"] for answer in answers.values()),
         }
 
-    async def _check_gpus(self, hosts: Sequence[Sequence[int]]) -> None:
-        facts = self.report.ranks
-        groups = [
-            [r for r in host if facts[r]["gpus"] and facts[r]["build"]["cuda"]] for host in hosts
-        ]
-        devices = {
-            rank: {"device": facts[rank]["local_rank"] % len(facts[rank]["gpus"])}
-            for ranks in groups
+    def _devices(self, ranks: Sequence[int]) -> dict[int, Message]:
+        """The GPU of each of those ranks that can use one."""
+        return {
+            rank: {"device": facts["local_rank"] % len(facts["gpus"])}
             for rank in ranks
+            if (facts := self.report.ranks[rank])["gpus"] and facts["build"]["cuda"]
         }
+
+    async def _check_gpus(self, hosts: Sequence[Sequence[int]]) -> None:
+        facts, devices = self.report.ranks, self._devices(self._members)
+        groups = [[rank for rank in host if rank in devices] for host in hosts]
         answers = await self._together({"do": "gpus", "timeout": self.wait}, groups, devices)
         self._pass_on(answers, "gpus", grave=True)
         for ranks in groups:

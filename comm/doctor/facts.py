@@ -25,6 +25,7 @@ _NOT_FOR_CHECKS = (
     "ACCL_TRACE_DIR",
     "ACCL_METRICS",
 )
+_OF_A_GPU = ("name", "uuid", "pcie_generation", "pcie_width")
 
 
 def gather(with_torch: bool) -> Facts:
@@ -50,7 +51,8 @@ def gather(with_torch: bool) -> Facts:
         "locked_memory": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
         "cpus": sorted(os.sched_getaffinity(0)),
         "cpu_quota": _cpu_quota(),
-        "gpus": [{"name": gpu.name, "uuid": gpu.uuid} for gpu in machine.gpus],
+        "gpus": [{key: getattr(gpu, key) for key in _OF_A_GPU} for gpu in machine.gpus],
+        "topology": machine.setting(),
         "gpu_notes": list(machine.notes) if _driver() else [],
         "rdma_devices": sorted(path.name for path in Path("/sys/class/infiniband").glob("*")),
         "profile": _profile(),

@@ -33,6 +33,18 @@ class Link:
     slow: bool = False
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A call, or an order of calls, that all ranks ran."""
+
+    name: str
+    memory: Literal["host", "cuda"]
+    seconds: float  # On the slowest rank.
+    wrong: int  # Elements, over all ranks.
+    bytes: int = 0
+    algorithm: str = "auto"
+
+
 @dataclass
 class Report:
     launcher: str
@@ -42,6 +54,8 @@ class Report:
     peer_access: dict[int, list[int]] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)
     slow_hosts: list[int] = field(default_factory=list)
+    calls: list[Trial] = field(default_factory=list)
+    orders: list[Trial] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property

@@ -13,13 +13,14 @@ import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import accl
-from accl import launcher
+from accl import _files, launcher
 from accl._spawn import netns
 from accl._spawn.processes import Command, running
 from accl._text import printable
-from accl.doctor import agent, checks, control, facts
+from accl.doctor import agent, checks, control, facts, summary_file
 from accl.doctor.examination import Examination
 from accl.doctor.report import Report
 from accl.topo import discover
@@ -33,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.np is not None:
             raise accl.InvalidArgumentError(f"--np cannot be used under {launch.name}")
         return _take_part(launch, arguments)
-    with _local_ranks(arguments.np or len(discover().gpus) or 1, arguments) as launch:
+    least = 2 if arguments.full else 1  # One rank alone would send nothing.
+    with _local_ranks(arguments.np or max(len(discover().gpus), least), arguments) as launch:
         return _take_part(launch, arguments)
 
 
@@ -140,14 +142,33 @@ async def _lead(
     coordinator = control.Coordinator(rendezvous)
     heartbeat = asyncio.create_task(coordinator.heartbeat())
     await coordinator.admit(listeners, arguments.wait)
-    await Examination(
+    examination = Examination(
         report, coordinator, arguments.wait, arguments.seconds, not arguments.no_torch
-    ).run()
+    )
+    await examination.run()
+    if arguments.full:
+        await _go_on_in_full(examination, arguments.output)
     # Before any rank exits, since a launcher then ends the others.
     status = _publish(report, arguments)
     heartbeat.cancel()
     await coordinator.dismiss(status)
     return status
+
+
+async def _go_on_in_full(examination: Examination, file: Path) -> None:
+    report = examination.report
+
+    def before(step: str) -> None:
+        # So that a run that is killed, as when a GPU hangs its host, leaves what it has found.
+        _files.write_json(file, summary_file.contents(report, complete=False))
+        print(f"accl doctor: checking {step}", file=sys.stderr, flush=True)
+
+    try:
+        await examination.run_calls(before)
+        _files.write_json(file, summary_file.contents(report, complete=True))
+        print(f"accl doctor: wrote {printable(str(file))}", file=sys.stderr, flush=True)
+    except accl.SystemCallError as error:
+        report.problem("output", [0], str(error), "Name another file with --output.")
 
 
 def _publish(report: Report, arguments: argparse.Namespace) -> int:
