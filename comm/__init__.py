@@ -1,6 +1,15 @@
 """ACCL moves and reduces tensors between the ranks of a training job."""
 
-from accl._core import VERSION, Work, build_info, list_settings, reduce_local, setting
+from accl._core import (
+    VERSION,
+    Work,
+    build_info,
+    list_settings,
+    reduce_local,
+    setting,
+    wait_all,
+    wait_any,
+)
 from accl._enable import enable
 from accl.communicator import Communicator, unique_id
 from accl.errors import (
@@ -15,7 +24,7 @@ from accl.errors import (
     UnsupportedError,
 )
 from accl.monitor import dump, stats
-from accl.transfers import Recv, Send
+from accl.transfers import Recv, Send, Status
 
 __version__ = VERSION
 
@@ -29,6 +38,7 @@ __all__ = [
     "PeerLostError",
     "Recv",
     "Send",
+    "Status",
     "SystemCallError",
     "TimedOutError",
     "UnsupportedError",
@@ -41,4 +51,6 @@ __all__ = [
     "setting",
     "stats",
     "unique_id",
+    "wait_all",
+    "wait_any",
 ]

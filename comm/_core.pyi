@@ -1,10 +1,10 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, overload
 
 from typing_extensions import Unpack
 
 from accl.monitor import Stats
-from accl.transfers import Recv, Send
+from accl.transfers import Recv, Send, Status
 
 # A NumPy, CuPy or torch array, a DLPack tensor, or a buffer. They have no common type.
 _Array: TypeAlias = Any
@@ -22,7 +22,24 @@ class _ReduceOptions(_Options, total=False):
 class _CompressibleOptions(_ReduceOptions, total=False):
     compression: str | None
 
+class _SplitOptions(_Options, total=False):
+    splits: _Splits
+
+class _RootedOptions(_SplitOptions, total=False):
+    even: bool
+
+class _ScatterOptions(_CompressibleOptions, _SplitOptions, total=False): ...
+
+class _BatchOptions(_Options, total=False):
+    status: Status | None
+
+class _ReceiveOptions(_BatchOptions, total=False):
+    partial: bool
+
 VERSION: str
+DTYPES: frozenset[str]
+OBJECT_FORMAT: int
+FORMATS: int
 LATENCY_BUCKETS: int
 PROFILE_VERSION: int
 MOST_PROFILE_BYTES: int
@@ -48,7 +65,13 @@ class Joined:
 class Work:
     @property
     def source(self) -> int | None: ...
+    @property
+    def status(self) -> Status | None: ...
+    @property
+    def cancelled(self) -> bool: ...
     def done(self) -> bool: ...
+    def result(self) -> Any: ...
+    def cancel(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool: ...
 
 class Group:
@@ -61,6 +84,8 @@ class Group:
     def name(self) -> str: ...
     @property
     def closed(self) -> bool: ...
+    @property
+    def hosts(self) -> tuple[int, ...]: ...
     @overload
     def all_reduce(
         self,
@@ -80,10 +105,15 @@ class Group:
         *,
         async_op: Literal[False] = False,
         **options: Unpack[_CompressibleOptions],
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def all_gather(
-        self, array: _Array, out: _Blocks, *, async_op: Literal[True], **options: Unpack[_Options]
+        self,
+        array: _Array,
+        out: _Blocks,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_SplitOptions],
     ) -> Work: ...
     @overload
     def all_gather(
@@ -92,7 +122,7 @@ class Group:
         out: _Blocks,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_Options],
+        **options: Unpack[_SplitOptions],
     ) -> None: ...
     @overload
     def reduce_scatter(
@@ -102,7 +132,7 @@ class Group:
         op: _Op = "sum",
         *,
         async_op: Literal[True],
-        **options: Unpack[_CompressibleOptions],
+        **options: Unpack[_ScatterOptions],
     ) -> Work: ...
     @overload
     def reduce_scatter(
@@ -112,7 +142,7 @@ class Group:
         op: _Op = "sum",
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_CompressibleOptions],
+        **options: Unpack[_ScatterOptions],
     ) -> None: ...
     @overload
     def broadcast(
@@ -148,7 +178,7 @@ class Group:
         *,
         async_op: Literal[False] = False,
         **options: Unpack[_ReduceOptions],
-    ) -> None: ...
+    ) -> Any: ...
     @overload
     def gather(
         self,
@@ -157,7 +187,7 @@ class Group:
         root: int = 0,
         *,
         async_op: Literal[True],
-        **options: Unpack[_Options],
+        **options: Unpack[_RootedOptions],
     ) -> Work: ...
     @overload
     def gather(
@@ -167,7 +197,7 @@ class Group:
         root: int = 0,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_Options],
+        **options: Unpack[_RootedOptions],
     ) -> None: ...
     @overload
     def scatter(
@@ -177,7 +207,7 @@ class Group:
         root: int = 0,
         *,
         async_op: Literal[True],
-        **options: Unpack[_Options],
+        **options: Unpack[_RootedOptions],
     ) -> Work: ...
     @overload
     def scatter(
@@ -187,7 +217,7 @@ class Group:
         root: int = 0,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_Options],
+        **options: Unpack[_RootedOptions],
     ) -> None: ...
     @overload
     def all_to_all(
@@ -240,20 +270,20 @@ class Group:
         self,
         array: _Array,
         peer: int | None = None,
-        tag: int = 0,
+        tag: int | None = 0,
         *,
         async_op: Literal[True],
-        **options: Unpack[_Options],
+        **options: Unpack[_ReceiveOptions],
     ) -> Work: ...
     @overload
     def recv(
         self,
         array: _Array,
         peer: int | None = None,
-        tag: int = 0,
+        tag: int | None = 0,
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_Options],
+        **options: Unpack[_ReceiveOptions],
     ) -> int | None: ...
     @overload
     def batch(
@@ -261,7 +291,7 @@ class Group:
         transfers: Iterable[Send | Recv],
         *,
         async_op: Literal[True],
-        **options: Unpack[_Options],
+        **options: Unpack[_BatchOptions],
     ) -> Work: ...
     @overload
     def batch(
@@ -269,8 +299,57 @@ class Group:
         transfers: Iterable[Send | Recv],
         *,
         async_op: Literal[False] = False,
-        **options: Unpack[_Options],
+        **options: Unpack[_BatchOptions],
     ) -> int | None: ...
+    def scan(
+        self, array: _Array, op: _Op = "sum", out: _Array = None, *, timeout: float | None = None
+    ) -> Any: ...
+    def exscan(
+        self, array: _Array, op: _Op = "sum", out: _Array = None, *, timeout: float | None = None
+    ) -> Any: ...
+    @overload
+    def probe(
+        self,
+        peer: int | None = None,
+        tag: int | None = None,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Work: ...
+    @overload
+    def probe(
+        self,
+        peer: int | None = None,
+        tag: int | None = None,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> Status: ...
+    def iprobe(self, peer: int | None = None, tag: int | None = None) -> Status | None: ...
+    def _send_pickle(
+        self, array: bytes, peer: int, tag: int, *, async_op: bool, timeout: float | None
+    ) -> Work | None: ...
+    def _recv_new(
+        self,
+        peer: int | None,
+        tag: int | None,
+        dtype: str | None,
+        format: int,
+        item_bytes: int,
+        decode: Callable[..., Any],
+        status: Status | None,
+        *,
+        async_op: bool,
+        timeout: float | None,
+    ) -> Any: ...
+    def _exchange(
+        self,
+        collective: str,
+        pack: Callable[[int], list[bytes]],
+        root: int,
+        timeout: float | None,
+        /,
+    ) -> list[bytes]: ...
     def synchronize(self) -> None: ...
     def abort(self, reason: str = "") -> None: ...
     def _close(self, at_exit: bool, failure: str, /) -> None: ...
@@ -299,6 +378,8 @@ class Group:
     def _deregister(self, id: int, /) -> None: ...
     def attach_device(self, device: int | None) -> None: ...
 
+def wait_all(works: Iterable[Work | None], timeout: float | None = None) -> bool: ...
+def wait_any(works: Iterable[Work | None], timeout: float | None = None) -> int | None: ...
 def join(
     id: bytes,
     rank: int,

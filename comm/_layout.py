@@ -1,18 +1,22 @@
 """Finds where the elements of each kind of array are. It imports no array library but NumPy."""
 
 import functools
+import importlib
 import math
 import sys
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from accl._core import read_dlpack
-from accl.errors import InvalidArgumentError
+from accl._core import DTYPES, FORMATS, OBJECT_FORMAT, read_dlpack
+from accl.errors import InvalidArgumentError, UnsupportedError
+from accl.transfers import Status
 
 HOST = -1
+NUMBERS = 0  # A code of accl::Format.
 
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned.
 _DLPACK_CUDA = (2, 13)  # Ordinary and managed.
@@ -42,6 +46,7 @@ class Layout:
     device: int = HOST
     writable: bool = True
     lazy: bool = False  # A torch view whose values are the memory's, negated or conjugated.
+    format: int = NUMBERS
 
     @property
     def count(self) -> int:
@@ -78,7 +83,7 @@ class Layout:
         return {
             "version": 3,
             "data": (self.address, not self.writable),
-            "typestr": f"|V{self.itemsize}" if self.itemsize > 8 else f"=u{self.itemsize}",
+            "typestr": f"{'=u' if self.itemsize in (1, 2, 4, 8) else '|V'}{self.itemsize}",
             "shape": tuple(self.shape),
             "strides": None if self.strides is None else tuple(self.strides),
         }
@@ -91,10 +96,17 @@ def library_of(array: Any) -> str | None:
     return None
 
 
-def layout_of(array: Any, stream: int) -> Layout:
-    """`stream` is the one that will use a DLPack tensor, which its producer must be told."""
+def layout_of(array: Any, stream: int, any_dtype: bool = False) -> Layout:
+    """`stream` is the one that will use a DLPack tensor, which its producer must be told.
+
+    `any_dtype` admits the NumPy arrays that can be moved, but not reduced.
+    """
     if isinstance(array, np.ndarray):
-        return _from_numpy(array)
+        return _from_numpy(array, any_dtype)
+    if isinstance(array, int | float | complex | np.generic):
+        scalar = np.array(array)
+        scalar.flags.writeable = False
+        return _from_numpy(scalar, any_dtype)
     library = library_of(array)
     if library == "torch":
         return _from_torch(array)
@@ -108,22 +120,80 @@ def layout_of(array: Any, stream: int) -> Layout:
         raise InvalidArgumentError(
             f"is a {type(array).__name__}, not a NumPy, CuPy or DLPack array"
         ) from None
-    return _from_numpy(np.asarray(view))
+    return _from_numpy(np.asarray(view), any_dtype)
 
 
-def _from_numpy(array: np.ndarray[Any, Any]) -> Layout:
-    if not array.dtype.isnative:
-        raise InvalidArgumentError("is not in this machine's byte order")
-    if array.dtype.hasobject:
-        raise InvalidArgumentError("holds Python objects, not numbers")
+def format_of(dtype: np.dtype[Any]) -> tuple[str, int]:
+    """A dtype's name, and a code that ranks compare if it is not a number that the core knows."""
+    if dtype.hasobject:
+        raise InvalidArgumentError(
+            f"holds Python objects (its dtype is {dtype}), which only the *_object calls move"
+        )
+    if dtype.isnative and dtype.names is None and _name_of(dtype) in DTYPES:
+        return _name_of(dtype), NUMBERS
+    text = _spell(dtype)
+    return text, OBJECT_FORMAT + 1 + zlib.crc32(text.encode()) % (FORMATS - OBJECT_FORMAT - 1)
+
+
+def describe_new_array(dtype: Any) -> tuple[str | None, int, int, Callable[..., Any]]:
+    """For recv_array: the core's type, format and item size, and what makes bytes the array."""
+    if dtype is None:
+        return None, NUMBERS, 1, _view_as_sent
+    try:
+        dtype = np.dtype(dtype)
+        name, code = format_of(dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"an array of dtype {dtype!r} cannot be received: {error}"
+        ) from None
+    if dtype.itemsize == 0 or dtype.shape:
+        raise InvalidArgumentError(f"dtype {dtype} is not that of an array's elements")
+    wanted = (name, code, 1) if code == NUMBERS else ("uint8", code, dtype.itemsize)
+    return *wanted, lambda _, data: data.view(dtype)
+
+
+def _view_as_sent(status: Status, data: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    try:
+        library = np if status.dtype in np.sctypeDict else importlib.import_module("ml_dtypes")
+        return data.view(status.dtype if library is np else getattr(library, status.dtype))
+    except (ImportError, AttributeError):
+        raise UnsupportedError(
+            f"rank {status.source} sent {status.dtype}, for which NumPy needs ml_dtypes"
+        ) from None
+
+
+def has_gaps(dtype: np.dtype[Any]) -> bool:
+    """Whether a record has bytes that are in no field. In a view they are other fields' bytes."""
+    fields = [dtype[name].base for name in dtype.names or ()]
+    size = sum(dtype[name].itemsize for name in dtype.names or ())
+    return dtype.names is not None and (size != dtype.itemsize or any(map(has_gaps, fields)))
+
+
+def _spell(dtype: np.dtype[Any]) -> str:
+    """As str(), but the same for all dtypes whose bytes mean the same, such as a recarray's."""
+    if dtype.subdtype is not None:
+        return f"{_spell(dtype.base)}{list(dtype.shape)}"
+    if dtype.names is None or dtype.fields is None:
+        return str(dtype)
+    fields = (f"{name}: {_spell(dtype[name])} at {dtype.fields[name][1]}" for name in dtype.names)
+    return f"{{{', '.join(fields)}}} of {dtype.itemsize} bytes"
+
+
+def _from_numpy(array: np.ndarray[Any, Any], any_dtype: bool) -> Layout:
+    name, code = format_of(array.dtype)
+    if code != NUMBERS and not any_dtype:
+        if not array.dtype.isnative:
+            raise InvalidArgumentError("is not in this machine's byte order")
+        raise InvalidArgumentError(f"can be moved, but not reduced: its dtype is {array.dtype}")
     return Layout(
         array,
         array.ctypes.data,
-        _name_of(array.dtype),
+        name,
         array.itemsize,
         array.shape,
         array.strides,
         writable=array.flags.writeable,
+        format=code,
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accl._gpu_libraries import LEGACY_STREAM, Library, find_library, stream_handle
-from accl._layout import HOST, Layout, layout_of, library_of
+from accl._layout import HOST, NUMBERS, Layout, has_gaps, layout_of, library_of
 from accl.errors import InvalidArgumentError
 
 
@@ -44,11 +44,16 @@ class Staging:
         return self._stream or 0
 
     def add(
-        self, array: Any, name: str, reads: bool, writes: bool
-    ) -> tuple[int, int, str, int, int]:
-        """Returns the address, count, dtype, device and first axis' length to give the core."""
+        self, array: Any, name: str, reads: bool, writes: bool, any_dtype: bool
+    ) -> tuple[int, int, str, int, int, int, int]:
+        """Returns the address, count, dtype, device, first axis' length, format and item size."""
         try:
-            layout = layout_of(array, self.stream)
+            if writes and isinstance(array, int | float | complex | np.generic):
+                raise InvalidArgumentError(
+                    f"is a scalar ({type(array).__name__}), which cannot be written: pass an "
+                    "array, or use the *_object call"
+                )
+            layout = layout_of(array, self.stream, any_dtype)
             self._kept.append(layout)
             if writes and not layout.writable:
                 raise InvalidArgumentError("is read-only")
@@ -56,7 +61,8 @@ class Staging:
                 library = library_of(array)
                 self.has_unknown_stream = library is None
                 self._stream = find_library(library).current_stream(layout.device) if library else 0
-            if layout.is_contiguous() and not layout.lazy:
+            spares_gaps = writes and layout.format != NUMBERS and has_gaps(layout.owner.dtype)
+            if layout.is_contiguous() and not layout.lazy and not spares_gaps:
                 address = layout.address
             elif writes and layout.repeats_elements():
                 raise InvalidArgumentError("has elements that share memory, so cannot be written")
@@ -69,7 +75,15 @@ class Staging:
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{name} {error}") from None
         rows = layout.shape[0] if layout.shape else 1
-        return address, layout.count, layout.dtype, layout.device, rows
+        return (
+            address,
+            layout.count,
+            layout.dtype,
+            layout.device,
+            rows,
+            layout.format,
+            layout.itemsize,
+        )
 
     def enqueue_copies(self) -> list[object] | None:
         """Follows a CUDA call on its stream. Returns the memory that a graph has captured."""
@@ -100,6 +114,9 @@ class Staging:
         strided = layout.host_view()
         contiguous = strided.copy("C") if reads else np.empty(strided.shape, strided.dtype)
         self._kept.append(contiguous)
+        if writes and layout.format != NUMBERS:  # NumPy copies records field by field.
+            strided = np.asarray(layout.owner)
+            contiguous = contiguous.view(strided.dtype)
         if writes:
             self.host_copies.append(functools.partial(strided.__setitem__, ..., contiguous))
         return contiguous.ctypes.data

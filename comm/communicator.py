@@ -6,10 +6,11 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from accl import _core, _leaving, _start_up, launcher, metrics
 from accl.errors import Error, InvalidArgumentError
+from accl.objects import ObjectCalls
 from accl.tuning import Tunable
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def _machine() -> str:
     return core_setting()
 
 
-class Communicator(_core.Group, Tunable):
+class Communicator(ObjectCalls, Tunable):
     """One rank's handle on a group of ranks.
 
     `name` names the group in errors. `timeout` is how many seconds start-up or a call may go
@@ -134,6 +135,14 @@ class Communicator(_core.Group, Tunable):
         name = f"{self.name}/{color}" if name is None else name
         joined = self._split(color, key, name, timeout, self._hold_streams, _machine())
         return None if joined is None else self._child(joined, timeout)
+
+    def split_by_host(
+        self, key: int = 0, *, name: str | None = None, timeout: float | None = None
+    ) -> "Self":
+        """A collective. The ranks of each host form a group, ordered as by `split`."""
+        host = self.hosts[self.rank]
+        name = f"{self.name}/host{host}" if name is None else name
+        return cast("Self", self.split(host, key, name=name, timeout=timeout))
 
     def shrink(
         self,

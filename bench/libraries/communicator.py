@@ -45,9 +45,9 @@ class Accl:
             case "reduce":
                 return partial(group.reduce, source, root, op, out if is_root else None, **extra)
             case "gather":
-                return partial(group.gather, source, target if is_root else None, root)
+                return partial(group.gather, source, target if is_root else None, root, even=True)
             case "scatter":
-                return partial(group.scatter, source if is_root else None, target, root)
+                return partial(group.scatter, source if is_root else None, target, root, even=True)
             case "all_to_all" | "all_to_all_v":
                 splits = (layout.send_counts or None, layout.receive_counts or None)
                 return partial(group.all_to_all, source, out, *splits)

@@ -166,9 +166,9 @@ class Probe:
             case "reduce_scatter":
                 return partial(comm.reduce_scatter, sources, target)
             case "gather":
-                return partial(comm.gather, source, targets if is_root else None, 0)
+                return partial(comm.gather, source, targets if is_root else None, 0, even=True)
             case "scatter":
-                return partial(comm.scatter, sources if is_root else None, target, 0)
+                return partial(comm.scatter, sources if is_root else None, target, 0, even=True)
         return partial(comm.all_to_all, sources, targets)
 
     def _run(self, call: Callable[[], object], times: int) -> None:

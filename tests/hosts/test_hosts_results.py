@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 
+import message_cases
 import reference
 import result_cases as cases
 from places import Place, world
@@ -38,6 +39,13 @@ def run_all_trials(me):
 @each_layout()
 def test_every_call_matches_numpy(ranks_on, plain, layout):
     ranks_on(plain, layout).run(run_all_trials)
+
+
+def test_objects_probes_and_wildcards(ranks_on, plain):
+    ranks = ranks_on(plain, [0, 1, 1])
+    ranks.run(message_cases.run_cases, *message_cases.CASES)
+    local = [((0, 1, 1), members) for members in ([0], [2, 1], [2, 1])]
+    assert ranks.run(message_cases.split_by_host) == local
 
 
 def reduce_every_type(me):

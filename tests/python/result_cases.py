@@ -2,6 +2,7 @@
 
 import ml_dtypes  # noqa: F401 (gives NumPy the narrow floats)
 import numpy as np
+import pytest
 
 import accl
 import reference
@@ -97,7 +98,8 @@ def gather(t):
     data = t.each_rank()
     out = t.place.put(np.tile(data[t.rank], t.size))
     array = t.block(out, t.rank) if t.in_place else t.place.put(data[t.rank])
-    t.call("gather", array, t.blocks(out) if t.rank == t.root else None, t.root)
+    even = t.count % 2 == 1
+    t.call("gather", array, t.blocks(out) if t.rank == t.root else None, t.root, even=even)
     t.check(out, np.concatenate(data if t.rank == t.root else [data[t.rank]] * t.size))
 
 
@@ -105,7 +107,8 @@ def scatter(t):
     data = t.values(t.count * t.size)
     array = t.place.put(data)
     out = t.block(array, t.rank) if t.in_place and t.rank == t.root else t.blank()
-    t.call("scatter", t.blocks(array) if t.rank == t.root else None, out, t.root)
+    even = t.count % 2 == 1
+    t.call("scatter", t.blocks(array) if t.rank == t.root else None, out, t.root, even=even)
     t.check(out, t.block(data, t.rank))
 
 
@@ -127,6 +130,104 @@ def uneven_all_to_all(t):
     t.check(out, wanted)
 
 
+class Uneven:
+    """Rows of two elements, cut as np.array_split would, or at random with some blocks empty."""
+
+    def __init__(self, t):
+        self.t = t
+        self.rows = [len(part) for part in np.array_split(range(t.count // 2), t.size)]
+        if t.random.integers(2):
+            self.rows = t.random.integers(0, 2 * self.rows[0] + 2, t.size)
+            self.rows = (self.rows * t.random.integers(0, 2, t.size)).tolist()
+        self.total = sum(self.rows)
+
+    def values(self):
+        return self.t.values(2 * self.total).reshape(-1, 2)
+
+    def block(self, array, rank):
+        return array[sum(self.rows[:rank]) : sum(self.rows[: rank + 1])]
+
+    def blank(self, rows):
+        return self.t.place.put(np.zeros((rows, 2), self.t.dtype))
+
+    def blocks(self, array):
+        """The argument, and the keywords that go with it."""
+        if self.t.as_lists:
+            return [self.block(array, rank) for rank in range(self.t.size)], {}
+        return array, {"splits": self.rows}
+
+
+def uneven_gathers(t):
+    u = Uneven(t)
+    data = u.values()
+    for name, root in (("all_gather", ()), ("gather", (t.root,))):
+        before = np.zeros_like(data)
+        u.block(before, t.rank)[...] = u.block(data, t.rank) if t.in_place else 0
+        out = t.place.put(before)
+        array = u.block(out, t.rank) if t.in_place else t.place.put(u.block(data, t.rank))
+        receives = not root or t.rank == t.root
+        blocks, splits = u.blocks(out) if receives else (None, {})
+        t.call(name, array, blocks, *root, **splits)
+        t.check(out, data if receives else before)
+
+
+def uneven_scatter(t):
+    u = Uneven(t)
+    array = t.place.put(data := u.values())
+    out = u.block(array, t.rank) if t.in_place and t.rank == t.root else u.blank(u.rows[t.rank])
+    blocks, splits = u.blocks(array) if t.rank == t.root else (None, {})
+    t.call("scatter", blocks, out, t.root, **splits)
+    t.check(out, u.block(data, t.rank))
+
+
+def uneven_reduce_scatter(t):
+    u = Uneven(t)
+    data = [u.values() for _ in range(t.size)]
+    array = t.place.put(data[t.rank])
+    out = u.block(array, t.rank) if t.in_place else u.blank(u.rows[t.rank])
+    blocks, splits = u.blocks(array)
+    t.call("reduce_scatter", blocks, out, **t.reduction, **splits)
+    wanted = reference.reduce([u.block(whole, t.rank).ravel() for whole in data], t.op, t.factors)
+    t.check(out, wanted.reshape(-1, 2))
+
+
+def lists(t):
+    """Short arrays of two types, which share calls, around one that may be too long to."""
+    other = "int64" if t.op.startswith("b") else "float64"
+    shapes = [(3, t.dtype), (0, other), (t.count, t.dtype), (5, other), (7, t.dtype), (1, other)]
+    data = [
+        [reference.exact_values(t.random, count, dtype) for _ in range(t.size)]
+        for count, dtype in shapes
+    ]
+    for name, root in (("all_reduce", ()), ("reduce", (t.root,)), ("broadcast", (t.root,))):
+        arrays = [t.place.put(each[t.rank]) for each in data]
+        if name == "broadcast":
+            t.call(name, arrays, t.root)
+            outs, wanted = arrays, [each[t.root] for each in data]
+        else:
+            outs = arrays if t.in_place else [t.place.put(each[t.rank]) for each in data]
+            t.call(name, arrays, *root, out=None if t.in_place else outs, **t.reduction)
+            wanted = [reference.reduce(each, t.op, t.factors) for each in data]
+            if root and t.rank != t.root:
+                wanted = [each[t.rank] for each in data]
+        for out, values in zip(outs, wanted, strict=True):
+            t.check(out, values)
+
+
+def scans(t):
+    if t.place.on_gpu:
+        with pytest.raises(accl.InvalidArgumentError, match="host arrays only"):
+            t.comm.scan(t.place.put(t.values(3)))
+        return
+    op, data = "sum" if t.op == "premul_sum" else t.op, t.each_rank()
+    for scan, ranks in ((t.comm.scan, t.rank + 1), (t.comm.exscan, t.rank)):
+        array = data[t.rank].copy()
+        out = array if t.in_place else data[-1].copy()
+        wanted = reference.reduce(data[:ranks], op) if ranks else out.copy()
+        scan(array, op, None if t.in_place else out)
+        t.check(out, wanted)
+
+
 def shift(t):
     """A ring of sends, all posted before their receives. With root 0, ranks send to themselves."""
     data = t.each_rank()
@@ -138,6 +239,7 @@ def shift(t):
 CALLS = [
     *(all_reduce, reduce, reduce_scatter, broadcast, all_gather, gather, scatter),
     *(all_to_all, uneven_all_to_all, shift),
+    *(uneven_gathers, uneven_scatter, uneven_reduce_scatter, lists, scans),
 ]
 
 

@@ -12,7 +12,9 @@ from result_cases import (
     all_reduce,
     all_to_all,
     compare_with_nan,
+    lists,
     reduce_scatter,
+    scans,
     scatter,
     sum_inexact,
     uneven_all_to_all,
@@ -31,7 +33,7 @@ def run_trials(me, device, call):
     for index, count in enumerate(counts):
         call(Trial(comm, place, [CALLS.index(call), me.size, index], count))
     # Several MiB in all, and no multiple of anything.
-    scattered = call in (reduce_scatter, all_to_all, uneven_all_to_all, scatter)
+    scattered = call in (reduce_scatter, all_to_all, uneven_all_to_all, scatter, lists, scans)
     count = (1_300_021 if me.size < 4 else 600_011) // (me.size if scattered else 1)
     call(Trial(comm, place, me.size, count, "float32", "sum"))
 

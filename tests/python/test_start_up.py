@@ -45,6 +45,13 @@ def test_mpirun(how, tmp_path):
     launch([*mpirun(2), sys.executable], how, tmp_path)
 
 
+def test_ported_calls_give_what_mpi4py_gives():
+    pytest.importorskip("mpi4py")
+    script = Path(__file__).with_name("beside_mpi4py.py")
+    command = ["timeout", "90", *mpirun(3), sys.executable, "-m", "mpi4py", script]
+    assert subprocess.check_output(command) == b"alike" * 3
+
+
 def test_torchrun_inside_mpirun(tmp_path):
     launch([*mpirun(1), *torchrun(2)], "env", tmp_path)
 

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <pybind11/numpy.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -67,6 +69,17 @@ Enum read_named(py::handle value, const char* parameter, int count) {
 
 void refuse(const std::string& reason) { throw Error(ErrorCode::kInvalidArgument, reason); }
 
+std::string current_reason() {
+  try {
+    throw;
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return py::str(error.value());
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
 std::int64_t read_count(py::handle value, const char* name) {
   const std::int64_t count = read_integer(value, name);
   if (count < 0) refuse_value(name, "0 or more", value);
@@ -95,6 +108,33 @@ std::optional<std::chrono::milliseconds> read_timeout(py::handle value) {
   return std::chrono::milliseconds(std::llround(std::ceil(std::min(seconds, kLongest) * 1000)));
 }
 
+std::optional<std::chrono::milliseconds> read_limit(py::handle value) {
+  if (value.is_none()) return {};
+  const double seconds = read_real(value, "timeout");
+  if (!(seconds >= 0)) refuse_value("timeout", "0 or more seconds", value);
+  return seconds == 0 ? std::chrono::milliseconds(0) : read_timeout(value);
+}
+
+int read_root(py::handle value, int size) {
+  const int root = read_int(value, "root");
+  if (root < 0 || root >= size) {
+    refuse("root " + std::to_string(root) + " is out of range for " + std::to_string(size) +
+           " ranks");
+  }
+  return root;
+}
+
+bool is_scalar(py::handle value) {
+  if (py::isinstance<py::array>(value)) return false;
+  static py::handle numpy_scalar;  // The GIL guards it, and NumPy keeps it alive.
+  if (!numpy_scalar) numpy_scalar = py::module_::import("numpy").attr("generic");
+  PyObject* object = value.ptr();
+  return PyFloat_Check(object) || PyLong_Check(object) || PyComplex_Check(object) ||
+         PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(numpy_scalar.ptr()));
+}
+
+bool is_list(py::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
+
 ReduceOp read_op(py::handle op) { return read_named<ReduceOp>(op, "op", kReduceOpCount); }
 
 Reduction read_reduction(py::handle op, py::handle factor, py::handle compression) {
@@ -115,8 +155,12 @@ Collective collective_named(const std::string& name) {
   refuse(name + " is not a collective");
 }
 
+std::optional<DataType> find_type(std::string_view name) {
+  return find_named<DataType>(name, kDataTypeCount);
+}
+
 DataType type_named(std::string_view name) {
-  if (const auto found = find_named<DataType>(name, kDataTypeCount)) return *found;
+  if (const auto found = find_type(name)) return *found;
   refuse("the dtype is " + std::string(name) + ", but must be one of " +
          list_names<DataType>(kDataTypeCount));
 }

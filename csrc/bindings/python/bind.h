@@ -17,7 +17,11 @@ inline pybind11::object lenient_text(const std::string& bytes) {
 
 UniqueId read_id(pybind11::handle bytes);
 
-void bind_calls(pybind11::class_<Group>& type);
+void bind_collectives(pybind11::class_<Group>& type);
+void bind_exchange(pybind11::class_<Group>& type);
+void bind_scans(pybind11::class_<Group>& type);
+void bind_transfers(pybind11::class_<Group>& type);
+void bind_work(pybind11::module_& module);
 void bind_dlpack(pybind11::module_& module);
 void bind_explain(pybind11::module_& module);
 void bind_diagnosis(pybind11::module_& module);

@@ -2,6 +2,7 @@
 
 #include <pybind11/numpy.h>
 
+#include <algorithm>
 #include <bit>
 #include <map>
 #include <utility>
@@ -13,12 +14,12 @@ namespace accl::python {
 namespace {
 
 // Asking a dtype for its name runs Python code, so each is asked once.
-DataType type_of(const py::dtype& dtype) {
-  static std::map<int, DataType> by_number;
+std::optional<DataType> type_of(const py::dtype& dtype) {
+  static std::map<int, std::optional<DataType>> by_number;
   if (const auto known = by_number.find(dtype.num()); known != by_number.end()) {
     return known->second;
   }
-  const DataType type = type_named(std::string(py::str(dtype.attr("name"))));
+  const std::optional<DataType> type = find_type(std::string(py::str(dtype.attr("name"))));
   by_number.emplace(dtype.num(), type);
   return type;
 }
@@ -43,7 +44,27 @@ void copy_to_host_outputs(const py::object& staging) {
   lock.attr("release")();
 }
 
+// It runs no Python code either.
+void fill_status(py::handle status, const Message& message) {
+  std::string_view dtype = name_of(message.type);
+  if (message.format != Format::kNumbers)
+    dtype = message.format == Format::kObject ? "object" : "void";
+  status.attr("source") = message.source;
+  status.attr("tag") = message.tag;
+  status.attr("count") = message.format == Format::kObject ? 1 : message.count;
+  status.attr("nbytes") = message.bytes;
+  status.attr("dtype") = dtype;
+}
+
 }  // namespace
+
+py::object status_of(const std::optional<Message>& message) {
+  if (!message) return py::none();
+  const py::object type = py::module_::import("accl.transfers").attr("Status");
+  py::object status = type.attr("__new__")(type);
+  fill_status(status, *message);
+  return status;
+}
 
 // A signal handler may raise in the midst of any Python code. Taking that for a bad argument would
 // fail the group, and only a second try tells the two apart.
@@ -65,23 +86,49 @@ py::object Call::stage(const Step& step) {
   }
 }
 
+void Call::note_format(const Format& format, const std::string& dtype, const char* name) {
+  if (contents_ == Contents::kOneType) {
+    if (has_array_ && format.code != format_.code) {
+      refuse(std::string(name) + " has another dtype than the call's other data");
+    }
+    if (format.code != Format::kNumbers) terms = "on dtype " + dtype;
+  }
+  has_array_ = true;
+  format_ = format;
+}
+
 Call::Array Call::read(py::handle object, Access access, const char* name) {
   if (py::isinstance<py::array>(object)) {
     auto array = py::reinterpret_borrow<py::array>(object);
-    if (is_plain(array, access)) {
-      const Array result{{const_cast<void*>(array.data()), static_cast<std::size_t>(array.size()),
-                          type_of(array.dtype())},
-                         array.ndim() == 0 ? 1 : static_cast<std::size_t>(array.shape()[0])};
+    if (const auto type = is_plain(array, access) ? type_of(array.dtype()) : std::nullopt) {
+      const Array result{
+          {const_cast<void*>(array.data()), static_cast<std::size_t>(array.size()), *type},
+          array.ndim() == 0 ? 1 : static_cast<std::size_t>(array.shape()[0])};
       arrays_.push_back(std::move(array));
+      note_format({}, {}, name);
       return result;
     }
   }
-  const auto [address, count, type, device, rows] =
+  using Added = std::tuple<std::uintptr_t, std::size_t, std::string, int, std::size_t,
+                           std::uint32_t, std::size_t>;
+  const auto [address, count, type, device, rows, code, item_bytes] =
       stage([&](const py::object& staging) {
-        return staging.attr("add")(object, name, access != Access::kWrite, access != Access::kRead);
-      }).cast<std::tuple<std::uintptr_t, std::size_t, std::string, int, std::size_t>>();
+        return staging.attr("add")(object, name, access != Access::kWrite, access != Access::kRead,
+                                   contents_ != Contents::kNumbers);
+      }).cast<Added>();
   on_gpu_ |= device != kHostMemory;
-  return {{reinterpret_cast<void*>(address), count, type_named(type), device}, rows};
+  void* const data = reinterpret_cast<void*>(address);
+  if (code == Format::kNumbers) {
+    note_format({}, {}, name);
+    return {{data, count, type_named(type), device}, rows};
+  }
+  note_format({code, std::max<std::size_t>(item_bytes, 1)}, type, name);
+  return {{data, count * item_bytes, DataType::kUInt8, device}, rows};
+}
+
+const std::vector<Sides>& Call::fuse(std::span<const Sides> arrays, std::size_t most_bytes) {
+  fusion_ = std::make_unique<Fusion>(arrays, most_bytes);
+  return fusion_->calls();
 }
 
 Buffer Call::add(py::handle array, Access access, const char* name) {
@@ -90,7 +137,7 @@ Buffer Call::add(py::handle array, Access access, const char* name) {
 
 Buffers Call::add_blocks(py::handle arrays, Access access, const char* name, py::handle splits) {
   Buffers blocks;
-  if (py::isinstance<py::list>(arrays) || py::isinstance<py::tuple>(arrays)) {
+  if (is_list(arrays)) {
     if (!splits.is_none()) refuse(std::string(name) + " is a list, so it takes no splits");
     for (const py::handle array : arrays) blocks.push_back(add(array, access, name));
     return blocks;
@@ -164,10 +211,33 @@ bool Call::try_release() {
   return true;
 }
 
+py::object Call::result() {
+  if (work_.cancelled()) refuse("the call was cancelled, and has no result");
+  const std::optional<Message> message = work_.message();
+  if (!message) return py::none();
+  if (!decode) return py::int_(message->source);
+  if (!result_) {
+    py::object data = py::none();
+    if (message->data) {
+      using Owner = std::shared_ptr<void>;
+      const py::capsule owner(new Owner(message->data),
+                              [](void* kept) { delete static_cast<Owner*>(kept); });
+      data = py::array_t<std::uint8_t>(static_cast<py::ssize_t>(message->bytes),
+                                       static_cast<std::uint8_t*>(message->data.get()), owner);
+    }
+    result_ = decode(status_of(message), data);
+  }
+  return result_;
+}
+
 void Call::release() {
+  if (const std::unique_ptr<Fusion> fusion = std::move(fusion_)) fusion->copy_out();
+  if (const py::object status = std::move(status_to_fill); status && work_.message()) {
+    fill_status(status, *work_.message());
+  }
   if (const py::object staging = staging_; staging && on_gpu_) {
     staging.attr("synchronize")();
-  } else if (staging) {
+  } else if (staging && !work_.cancelled()) {
     copy_to_host_outputs(staging);
   }
   // Freeing an array may run Python code too, so the members are emptied first.

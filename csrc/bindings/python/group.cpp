@@ -10,7 +10,12 @@ Group::Group(Communicator communicator)
     : communicator_(std::move(communicator)),
       rank_(communicator_.rank()),
       size_(communicator_.size()),
-      name_(communicator_.name()) {}
+      name_(communicator_.name()) {
+  for (int rank = 0; rank < size_; ++rank) {
+    hosts_.push_back(communicator_.host_of(rank));
+    spans_hosts_ |= hosts_.back() != hosts_.front();
+  }
+}
 
 Group::~Group() {
   const py::error_scope exception_in_flight;
@@ -25,19 +30,17 @@ Group::~Group() {
 }
 
 void Group::reject(std::optional<Collective> collective) {
-  std::string reason;
-  try {
-    throw;
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw;  // Ctrl-C is no fault of the arguments.
-    reason = py::str(error.value());
-  } catch (const std::exception& error) {
-    reason = error.what();
-  }
+  const std::string reason = current_reason();
   if (collective) {
     use([&](Communicator& communicator) { communicator.reject(*collective, reason); });
   }
   refuse(reason);
+}
+
+std::string Group::describe(std::optional<Collective> collective, const Call& call) {
+  // A scan is none of the core's collectives, and names itself.
+  if (!collective || call.must_block) return call.terms;
+  return std::string(name_of(*collective)) + " " + call.terms;
 }
 
 py::object Group::follow(Call&& call, Work&& work, bool async) {
@@ -46,7 +49,7 @@ py::object Group::follow(Call&& call, Work&& work, bool async) {
     call.wait();
     call.raise_put_off();
     forget_finished();
-    return call.source() < 0 ? py::object(py::none()) : py::int_(call.source());
+    return call.result();
   }
   const auto shared = std::make_shared<Call>(std::move(call));
   try {

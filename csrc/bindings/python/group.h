@@ -32,11 +32,14 @@ class Group {
   int rank() const { return rank_; }
   int size() const { return size_; }
   const std::string& name() const { return name_; }
+  // For each rank.
+  const std::vector<int>& hosts() const { return hosts_; }
+  bool spans_hosts() const { return spans_hosts_; }
   bool closed() const { return closed_; }
 
   // Makes one call. `prepare(Call&)` reads the arguments under the GIL, and returns a function of
   // (Communicator&, const CallOptions&) that runs without it. Returns a Work if the call was
-  // async, the source if it was a host receive, and otherwise None.
+  // async, and otherwise Call::result.
   template <typename Prepare>
   py::object run(std::optional<Collective> collective, const Keywords& keywords, Prepare prepare) {
     Call call(keywords.stream);
@@ -46,12 +49,16 @@ class Group {
       options.async = read_flag(keywords.async_op);
       options.timeout = read_timeout(keywords.timeout);
       start.emplace(prepare(call));
+      if (options.async && call.must_block) refuse("this call takes no async_op");
       options.stream = call.cuda_stream();
     } catch (...) {
       reject(collective);
     }
     Work work;
-    use([&](Communicator& communicator) { work = (*start)(communicator, options); });
+    use([&](Communicator& communicator) {
+      if (!call.terms.empty()) communicator.agree(describe(collective, call), options);
+      work = (*start)(communicator, options);
+    });
     return follow(std::move(call), std::move(work), options.async);
   }
 
@@ -78,6 +85,7 @@ class Group {
   };
   using Calls = std::deque<std::shared_ptr<Call>>;
 
+  static std::string describe(std::optional<Collective> collective, const Call& call);
   py::object follow(Call&& call, Work&& work, bool async);
   void forget_finished();
   void forget_all_finished();
@@ -86,6 +94,8 @@ class Group {
   int rank_;
   int size_;
   std::string name_;
+  std::vector<int> hosts_;
+  bool spans_hosts_ = false;
   int process_ = getpid();
   bool closed_ = false;  // New calls are refused.
   bool left_ = false;    // communicator_ has been closed too.

@@ -60,6 +60,12 @@ void Method::read(PyObject* const* arguments, Py_ssize_t positional, PyObject* k
   }
 }
 
+py::dict Method::by_name(std::span<const py::handle> values) const {
+  py::dict named;
+  for (std::size_t i = 0; i < values.size(); ++i) named[names_[i]] = values[i];
+  return named;
+}
+
 void set_error(const Error& error) {
   const py::tuple classes = py::module_::import("accl.errors").attr("BY_CODE");
   // A message may quote a setting or a host name, which need not be UTF-8.

@@ -31,6 +31,8 @@ class Method {
   // Fills `values`, which starts null, with each parameter's value. Throws kInvalidArgument.
   void read(PyObject* const* arguments, Py_ssize_t positional, PyObject* keywords,
             std::span<py::handle> values) const;
+  py::dict by_name(std::span<const py::handle> values) const;
+  const char* name() const { return definition_.ml_name; }
 
  private:
   std::size_t index_of(PyObject* keyword) const;

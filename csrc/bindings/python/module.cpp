@@ -92,20 +92,6 @@ py::tuple parent_ranks(const Joined& joined) {
 }
 
 void bind_group(py::module_& module) {
-  py::class_<Call, std::shared_ptr<Call>>(module, "Work", "A call that may still be running.")
-      .def("done", &Call::done, "Whether the call has ended, in success or in failure.")
-      .def(
-          "wait", [](Call& call, py::handle timeout) { return call.wait(read_timeout(timeout)); },
-          py::arg("timeout") = py::none(),
-          "Blocks until the call ends, and raises its error. Returns False if it is still running "
-          "after `timeout` seconds.")
-      .def_property_readonly(
-          "source",
-          [](const Call& call) {
-            return call.source() < 0 ? py::object(py::none()) : py::int_(call.source());
-          },
-          "The rank whose message a finished host receive took.");
-
   py::class_<Joined>(module, "Joined").def_property_readonly("parent_ranks", parent_ranks);
   module.def("join", join);
 
@@ -118,6 +104,14 @@ void bind_group(py::module_& module) {
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("name", &Group::name)
       .def_property_readonly("closed", &Group::closed)
+      .def_property_readonly(
+          "hosts",
+          [](const Group& self) {
+            py::list hosts;
+            for (const int host : self.hosts()) hosts.append(host);
+            return py::tuple(hosts);
+          },
+          "For each rank, the number of its host, from 0.")
       .def("_split", split)
       .def("_shrink", shrink)
       .def("_register",
@@ -148,7 +142,10 @@ void bind_group(py::module_& module) {
         using enum CloseOptions::Occasion;
         self.close({at_exit ? kExit : kCall, std::move(failure)});
       });
-  bind_calls(group);
+  bind_collectives(group);
+  bind_scans(group);
+  bind_exchange(group);
+  bind_transfers(group);
 }
 
 void reduce_arrays(py::handle arrays, py::handle out, py::handle op, py::handle factor) {
@@ -205,6 +202,7 @@ PYBIND11_MODULE(_core, module) {
   using namespace accl::python;
   py::register_local_exception_translator(translate_error);
   bind_info(module);
+  bind_work(module);
   bind_group(module);
   bind_dlpack(module);
   bind_explain(module);
@@ -214,6 +212,13 @@ PYBIND11_MODULE(_core, module) {
   bind_tuning(module);
   module.def("check_ctrl_c", check_ctrl_c);  // For the torch adapter.
   module.def("fail_at_exit", fail_at_exit);
+  py::list dtypes;
+  for (int type = 0; type < accl::kDataTypeCount; ++type) {
+    dtypes.append(name_of(static_cast<accl::DataType>(type)));
+  }
+  module.attr("DTYPES") = py::frozenset(dtypes);
+  module.attr("OBJECT_FORMAT") = accl::Format::kObject;
+  module.attr("FORMATS") = accl::Format::kCodes;
   module.attr("VERSION") = ACCL_VERSION;
   module.def("reduce_local", reduce_arrays, py::arg("arrays"), py::arg("out"),
              py::arg("op") = "sum", py::kw_only(), py::arg("factor") = py::none(),

@@ -33,6 +33,7 @@ class ShortList {
   std::size_t size() const { return size_; }
   const Item* begin() const { return size_ <= kFew ? few_.data() : many_.data(); }
   const Item* end() const { return begin() + size_; }
+  const Item& operator[](std::size_t index) const { return begin()[index]; }
 
  private:
   std::array<Item, kFew> few_;

@@ -70,6 +70,9 @@ struct CallOptions {
   // CUDA buffers: the CUstream that orders the call. Null is the legacy default stream.
   void* stream = nullptr;
   std::optional<std::chrono::milliseconds> timeout = std::nullopt;  // Replaces Config::timeout.
+  // Lets the blocks of an all_gather, gather or scatter differ in size. It must be the same on all
+  // ranks. The call then runs as an all_to_all does, and follows that one's rules.
+  bool uneven = false;
 };
 
 struct ShrinkOptions {
@@ -108,6 +111,18 @@ struct Transfer {
   Buffer buffer;
   int peer = 0;  // A host receive may name kAnySource.
   int tag = 0;
+  Format format{};
+
+  // The rest is for host receives.
+  enum class Fit : std::uint8_t {
+    kExact,
+    kAtMost,      // The message may be shorter than the buffer.
+    kNew,         // Message::data gets a message of any length. The buffer only gives the type.
+    kNewAnyType,  // The same, for any type.
+    kProbe,       // Waits for a message, and leaves it for a later receive.
+  };
+  Fit fit = Fit::kExact;
+  bool any_tag = false;
 };
 
 // One rank's handle on a group of ranks.
@@ -136,6 +151,8 @@ class ACCL_API Communicator {
   int rank() const;
   int size() const;
   const std::string& name() const;
+  // Hosts are numbered from 0. Ranks on one host can map each other's memory.
+  int host_of(int rank) const;
 
   Work all_reduce(const Buffer& input, const Buffer& output, Reduction reduction = {},
                   const CallOptions& options = {});
@@ -156,12 +173,19 @@ class ACCL_API Communicator {
   Work all_to_all(Blocks input, Blocks output, const CallOptions& options = {});
   // Meets the other ranks' host calls. It does not wait for CUDA calls: see synchronize().
   Work barrier(const CallOptions& options = {});
+  // A barrier that fails the group unless all ranks pass the same text, which the error quotes, as
+  // in "rank 2 called TEXT". Later host calls wait for it, so it can guard those whose own
+  // signatures do not say all that ranks must agree on.
+  Work agree(std::string_view text, const CallOptions& options = {});
 
   // Starts all the transfers together, so that their order cannot deadlock. Host transfers match
   // by peer and tag, in posting order; CUDA ones by peer, and tags that differ are an error.
   Work transfer(std::span<const Transfer> transfers, const CallOptions& options = {});
   Work send(const Buffer& buffer, int peer, int tag = 0, const CallOptions& options = {});
   Work receive(const Buffer& buffer, int peer, int tag = 0, const CallOptions& options = {});
+  // The host message that a receive would take now, if there is one. No tag means any. With no
+  // message, it throws if a rank has died, so that a loop around it ends.
+  std::optional<Message> try_probe(int peer = kAnySource, std::optional<int> tag = {});
 
   // For adapters that find a collective's arguments bad before they can make the call: takes the
   // call's place in the sequence, tells the other ranks, and throws kInvalidArgument.

@@ -154,6 +154,33 @@ BlockList CallBuilder::per_rank(Blocks blocks, std::string_view role) {
   return {whole.data, whole.bytes() / size_};
 }
 
+// Gives each side a block for every peer, which is empty where nothing flows.
+void CallBuilder::spread_blocks() {
+  const Collective collective = call_.signature.collective;
+  const int root = call_.signature.root;
+  const auto buffer_of = [](std::span<std::byte> block) {
+    return Buffer{block.data(), block.size()};
+  };
+  std::vector<Buffer> inputs(size_);
+  std::vector<Buffer> outputs(size_);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (collective == Collective::kScatter) {
+      if (rank_ == root) inputs[peer] = buffer_of(call_.input[peer]);
+      if (peer == root) outputs[peer] = buffer_of(call_.output[0]);
+    } else {
+      const bool to_all = collective == Collective::kAllGather;
+      if (to_all || peer == root) inputs[peer] = buffer_of(call_.input[0]);
+      if (to_all || rank_ == root) outputs[peer] = buffer_of(call_.output[peer]);
+    }
+  }
+  // In place, the rank's own block is where it belongs already.
+  if (inputs[rank_].data == outputs[rank_].data && inputs[rank_].count == outputs[rank_].count) {
+    inputs[rank_] = outputs[rank_] = {};
+  }
+  call_.input = BlockList(inputs);
+  call_.output = BlockList(outputs);
+}
+
 void CallBuilder::balance_blocks() {
   for (int peer = 0; peer < size_; ++peer) {
     const std::size_t sent = call_.input[peer].size();
@@ -176,7 +203,7 @@ void CallBuilder::check_overlap() {
         call_.input[in].size() != call_.output[out].size()) {
       refuse("the input and the output overlap, but not as an in-place call's do");
     }
-    call_.in_place = call_.uneven();
+    call_.in_place = call_.signature.collective == Collective::kAllToAll;
   };
   constexpr int kMostBlocksToPair = 16;  // Up to here, sorting them costs more.
   if (std::min(input_blocks_, output_blocks_) > kMostBlocksToPair) {
@@ -191,6 +218,12 @@ void CallBuilder::check_overlap() {
 }
 
 Call& CallBuilder::finish() {
+  if (call_.signature.as_all_to_all != 0) {
+    check_overlap();
+    spread_blocks();
+    balance_blocks();
+    return call_;
+  }
   if (call_.uneven()) {
     balance_blocks();
   } else {
@@ -207,6 +240,17 @@ void check_transfers(std::span<const Transfer> transfers, int size) {
     if (device != transfers.front().buffer.device) {
       refuse("one buffer of the batch is ", describe_memory(device), ", and another ",
              describe_memory(transfers.front().buffer.device));
+    }
+    if (transfer.format.code >= Format::kCodes || transfer.format.item_bytes == 0) {
+      refuse("a format's code must be below ", Format::kCodes, ", and its items not empty");
+    }
+    if (transfer.any_tag || transfer.fit != Transfer::Fit::kExact) {
+      if (transfer.direction == Transfer::Direction::kSend) refuse("a send must name its tag");
+      if (device != kHostMemory) {
+        refuse("a receive into a GPU buffer must name its tag, and fit the message exactly");
+      }
+      const bool has_buffer = transfer.fit <= Transfer::Fit::kAtMost;
+      if (!has_buffer && transfers.size() > 1) refuse("every receive of a batch needs a buffer");
     }
     if (transfer.peer != kAnySource || transfer.direction == Transfer::Direction::kSend) {
       check_rank(transfer.peer, size, "peer");

@@ -14,6 +14,8 @@ class CallBuilder {
  public:
   CallBuilder(Collective collective, int rank, int size);
 
+  // Comes before the buffers of an all_gather, gather or scatter.
+  void set_uneven(bool uneven) { call_.signature.as_all_to_all = uneven ? 1 : 0; }
   void set_root(int root);
   // Comes after the buffers.
   void set_reduction(const Reduction& reduction);
@@ -30,6 +32,7 @@ class CallBuilder {
   void match_count(std::size_t count, std::string_view role);
   BlockList single(const Buffer& buffer, std::string_view role);
   BlockList per_rank(Blocks blocks, std::string_view role);
+  void spread_blocks();
   void check_overlap();
   void balance_blocks();
 

@@ -97,9 +97,10 @@ std::chrono::milliseconds CommImpl::timeout_of(const CallOptions& options) const
 
 Work CommImpl::run(Call&& call, const CallOptions& options) {
   const Signature& signature = call.signature;
+  const Collective planned = call.uneven() ? Collective::kAllToAll : signature.collective;
   auto demand = collectives::Demand::of(
-      signature.rejected != 0 ? Collective::kBarrier : signature.collective, signature.type,
-      signature.op, std::max<int>(signature.root, 0), call.memory() == MemoryType::kDevice);
+      signature.rejected != 0 ? Collective::kBarrier : planned, signature.type, signature.op,
+      call.uneven() ? 0 : std::max<int>(signature.root, 0), call.memory() == MemoryType::kDevice);
   demand.shape.in_place = call.in_place;
   if (signature.compression != Compression::kNone && members().topology().host_count() > 1) {
     demand.shape.compression = signature.compression;

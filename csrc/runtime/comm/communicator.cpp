@@ -8,6 +8,7 @@
 #include "runtime/comm/arguments.h"
 #include "runtime/comm/comm_impl.h"
 #include "runtime/comm/join.h"
+#include "runtime/exec/transfers.h"
 
 namespace accl {
 namespace {
@@ -50,6 +51,13 @@ int Communicator::rank() const { return comm_->members().rank(); }
 int Communicator::size() const { return comm_->members().size(); }
 const std::string& Communicator::name() const { return comm_->members().config().name; }
 
+int Communicator::host_of(int rank) const {
+  if (rank < 0 || rank >= size()) {
+    fail(ErrorCode::kInvalidArgument, "rank ", rank, " is not in a group of ", size());
+  }
+  return comm_->members().topology().host_of(rank);
+}
+
 Work Communicator::all_reduce(const Buffer& input, const Buffer& output, Reduction reduction,
                               const CallOptions& options) {
   return run(*comm_, Collective::kAllReduce, options, [&](CallBuilder& call) {
@@ -61,6 +69,7 @@ Work Communicator::all_reduce(const Buffer& input, const Buffer& output, Reducti
 
 Work Communicator::all_gather(const Buffer& input, Blocks output, const CallOptions& options) {
   return run(*comm_, Collective::kAllGather, options, [&](CallBuilder& call) {
+    call.set_uneven(options.uneven);
     call.set_input(input);
     call.set_output(output);
   });
@@ -97,6 +106,7 @@ Work Communicator::reduce(const Buffer& input, const Buffer& output, int root, R
 Work Communicator::gather(const Buffer& input, Blocks output, int root,
                           const CallOptions& options) {
   return run(*comm_, Collective::kGather, options, [&](CallBuilder& call) {
+    call.set_uneven(options.uneven);
     call.set_root(root);
     call.set_input(input);
     if (rank() == root) call.set_output(output);
@@ -106,6 +116,7 @@ Work Communicator::gather(const Buffer& input, Blocks output, int root,
 Work Communicator::scatter(Blocks input, const Buffer& output, int root,
                            const CallOptions& options) {
   return run(*comm_, Collective::kScatter, options, [&](CallBuilder& call) {
+    call.set_uneven(options.uneven);
     call.set_root(root);
     call.set_output(output);
     if (rank() == root) call.set_input(input);
@@ -121,6 +132,15 @@ Work Communicator::all_to_all(Blocks input, Blocks output, const CallOptions& op
 
 Work Communicator::barrier(const CallOptions& options) {
   return run(*comm_, Collective::kBarrier, options, [](CallBuilder&) {});
+}
+
+Work Communicator::agree(std::string_view text, const CallOptions& options) {
+  comm_->check_usable();
+  // Records are JSON, whose readers keep 53 bits of a number.
+  return comm_->run(
+      {.signature = {.count = hash_text(text) >> 11, .root = runtime::Signature::kAgree},
+       .rejection = std::string(text)},
+      options);
 }
 
 Work Communicator::transfer(std::span<const Transfer> transfers, const CallOptions& options) {
@@ -142,6 +162,28 @@ Work Communicator::send(const Buffer& buffer, int peer, int tag, const CallOptio
 
 Work Communicator::receive(const Buffer& buffer, int peer, int tag, const CallOptions& options) {
   return transfer(std::array{Transfer{Transfer::Direction::kReceive, buffer, peer, tag}}, options);
+}
+
+std::optional<Message> Communicator::try_probe(int peer, std::optional<int> tag) {
+  comm_->check_usable();
+  const Transfer probe{.direction = Transfer::Direction::kReceive,
+                       .peer = peer,
+                       .tag = tag.value_or(0),
+                       .fit = Transfer::Fit::kProbe,
+                       .any_tag = !tag};
+  try {
+    runtime::check_transfers({&probe, 1}, size());
+  } catch (const Error& error) {
+    fail(error.code(), comm_->members().place("a probe"), ": ", error.what());
+  }
+  std::optional<Message> message;
+  runtime::Worker& worker = *comm_->worker();
+  worker.engine().run([&] {
+    worker.poll();
+    message = runtime::find_message(comm_->state().context(), probe);
+  });
+  if (!message && error()) std::rethrow_exception(error());
+  return message;
 }
 
 void Communicator::reject(Collective collective, const std::string& reason) {

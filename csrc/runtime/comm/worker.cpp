@@ -123,6 +123,11 @@ std::shared_ptr<CommState> Worker::open_group(std::uint64_t id, Config config) {
   return group;
 }
 
+void Worker::poll() {
+  poller_.poll({});
+  advance_transports();
+}
+
 void Worker::flush_briefly() {
   const Clock::time_point deadline = Clock::now() + (4 * ProgressEngine::kTick);
   advance_transports();

@@ -37,6 +37,8 @@ class Worker final : private ProgressEngine::Machine, public std::enable_shared_
   // For the engine.
   transport::ShmTransport& shm() { return shm_; }
   Monitor& monitor() { return monitor_; }
+  // Takes in what has arrived. An engine with nothing pending does that only once a tick.
+  void poll();
 
  private:
   bool advance() override;

@@ -6,7 +6,7 @@
 namespace accl::runtime {
 
 std::uint64_t Signature::hash() const {
-  return hash_of(count, root, collective, type, op, rejected, compression);
+  return hash_of(count, root, collective, type, op, rejected, compression, as_all_to_all);
 }
 
 BlockList::BlockList(std::span<const Buffer> buffers) {
@@ -19,6 +19,7 @@ BlockList::BlockList(std::span<const Buffer> buffers) {
 std::string describe_call(const Signature& signature, MemoryType memory, std::uint64_t number) {
   if (signature.root == Signature::kSetUp) return "set-up for CUDA calls";
   if (signature.root == Signature::kSetRules) return concat("set_rules #", number);
+  if (signature.root == Signature::kAgree) return concat("call #", number);
   return concat(memory == MemoryType::kDevice ? "CUDA " : "", name_of(signature.collective), " #",
                 number);
 }

@@ -28,12 +28,16 @@ struct Signature {
   ReduceOp op = ReduceOp::kSum;
   std::uint8_t rejected = 0;
   Compression compression = Compression::kNone;
-  std::uint8_t unused = 0;  // Leaves no padding, since signatures travel as bytes.
+  // An uneven all_gather, gather or scatter, whose blocks and plan are those of an all_to_all. It
+  // leaves no padding, since signatures travel as bytes.
+  std::uint8_t as_all_to_all = 0;
 
   // The root of the allgathers in which ranks set up for CUDA calls.
   static constexpr std::int16_t kSetUp = -1;
   // And of the one in which they compare their rules.
   static constexpr std::int16_t kSetRules = -2;
+  // And of Communicator::agree's barrier, whose count is a hash of its text.
+  static constexpr std::int16_t kAgree = -3;
 
   bool operator==(const Signature&) const = default;
   std::uint64_t hash() const;
@@ -71,7 +75,7 @@ struct Call {
   // For all_to_all: hashes of what this rank sends, less those of what it expects. The sum over all
   // ranks is zero if every pair agrees.
   std::uint64_t balance = 0;
-  std::string rejection;
+  std::string rejection;  // Or the text to agree on.
   int device = kHostMemory;
   bool in_place = false;
   const plan::Plan* plan = nullptr;
@@ -80,7 +84,9 @@ struct Call {
       plan::kLargeSlots * plan::kPinnedSlotBytes;  // Of its channel, for each rank.
   std::chrono::milliseconds timeout{};
 
-  bool uneven() const { return signature.collective == Collective::kAllToAll; }
+  bool uneven() const {
+    return signature.as_all_to_all != 0 || signature.collective == Collective::kAllToAll;
+  }
   MemoryType memory() const {
     return device == kHostMemory ? MemoryType::kHost : MemoryType::kDevice;
   }

@@ -38,6 +38,8 @@ class GroupStatus {
     return owner ? std::shared_ptr<Part>(owner, &part) : nullptr;
   }
   ProgressEngine& engine() const { return engine_; }
+  // Null once it has gone, and with it every call.
+  std::shared_ptr<ProgressEngine> share_engine() const { return weak_engine_.lock(); }
   bool failed() const { return failed_; }
   std::exception_ptr error() const { return failed_ ? error_ : nullptr; }
   // The same for the program, which then knows of the failure.

@@ -61,6 +61,8 @@ class Operation {
   virtual std::span<const Transfer> transfers() const { return {}; }
   // Whether one of those is known to be over.
   virtual bool has_done(const Transfer& /*transfer*/) const { return false; }
+  // Returns whether it will finish at its next turn, having moved nothing.
+  virtual bool cancel() { return false; }
 
   void restart_clock(Clock::time_point time) {
     still_since = time;

@@ -10,6 +10,7 @@ void P2pQueue::add(std::unique_ptr<Operation> operation) {
   const std::uint64_t sequence = operation->sequence = ++posted_;
   operation->on_ready = [this, sequence] { ready_.push_back(sequence); };
   operation->on_ready();
+  operation->completion->transfer = operation.get();
   if (!operation->is_only_listening()) sending_.insert(sending_.end(), sequence);
   pending_.emplace_hint(pending_.end(), sequence, std::move(operation));
 }

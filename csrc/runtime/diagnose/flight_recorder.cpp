@@ -18,6 +18,12 @@ constexpr int kAllListMembers = 64;
 // As nccl-tests counts them, but for gather and scatter, where it is this rank's block.
 std::uint64_t recorded_bytes(const Call& call, int ranks) {
   const Collective collective = call.signature.collective;
+  if (call.signature.as_all_to_all != 0) {
+    if (collective == Collective::kGather) return call.input[call.signature.root].size();
+    std::uint64_t received = 0;
+    for (int rank = 0; rank < ranks; ++rank) received += call.output[rank].size();
+    return received;
+  }
   if (collective == Collective::kAllGather || collective == Collective::kReduceScatter) {
     return call.block_bytes * ranks;
   }

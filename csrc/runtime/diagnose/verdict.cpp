@@ -22,8 +22,8 @@ struct Differences {
   void add(const Signature& one, const Signature& first) {
     has_set_up |= one.root == Signature::kSetUp;
     in_kind |= one.collective != first.collective || one.rejected != first.rejected ||
-               one.root == Signature::kSetRules;
-    in_count |= one.count != first.count;
+               one.root == Signature::kSetRules || one.root == Signature::kAgree;
+    in_count |= one.count != first.count || one.as_all_to_all != first.as_all_to_all;
     in_type |= one.type != first.type;
     in_op |= one.op != first.op;
     in_root |= one.root != first.root;
@@ -40,13 +40,16 @@ std::string describe_action(const RankStatus& status, MemoryType memory,
   }
   if (own.root == Signature::kSetUp) return "made its first call on a GPU buffer";
   if (own.root == Signature::kSetRules) return "called set_rules";
+  if (own.root == Signature::kAgree) return concat("called ", status.rejection);
   if (differ.has_set_up) return concat("called ", name_of(own.collective), " on host memory");
   if (differ.in_kind) return concat("called ", name_of(own.collective));
   std::string text;
   const auto add = [&](const auto&... parts) {
     text += concat(text.empty() ? "passed " : " and ", parts...);
   };
-  if (differ.in_count) add(own.count, " elements");
+  if (differ.in_count) {
+    add(own.as_all_to_all != 0 ? "blocks that may be uneven" : concat(own.count, " elements"));
+  }
   if (differ.in_type) add(name_of(own.type));
   if (differ.in_op) add("op ", name_of(own.op));
   if (differ.in_root) add("root ", own.root);

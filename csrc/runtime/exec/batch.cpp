@@ -2,18 +2,23 @@
 
 #include <algorithm>
 
+#include "runtime/exec/label.h"
+
 namespace accl::runtime {
 namespace {
 
-// What the two sides compare: the count, then the tag and the type.
-transport::Label label_of(const Transfer& transfer) {
-  return {transfer.buffer.count, (std::uint64_t{static_cast<std::uint32_t>(transfer.tag)} << 32) |
-                                     static_cast<std::uint8_t>(transfer.buffer.type)};
+using Fit = Transfer::Fit;
+
+std::string describe_tag(const Transfer& transfer) {
+  return transfer.any_tag ? " with any tag" : concat(" with tag ", transfer.tag);
 }
 
-std::string describe_label(const transport::Label& label) {
-  return concat(label[0], " elements of ", name_of(static_cast<DataType>(label[1] & 0xff)),
-                " with tag ", static_cast<std::int32_t>(label[1] >> 32));
+std::string describe_expected(const Transfer& receive) {
+  const std::string contents = describe_contents(label_of(receive));
+  if (receive.fit == Fit::kExact || receive.format.code == Format::kObject) return contents;
+  if (receive.fit == Fit::kAtMost) return "at most " + contents;
+  if (receive.fit == Fit::kNew) return "any number of" + contents.substr(contents.find(' '));
+  return "numbers";
 }
 
 }  // namespace
@@ -21,9 +26,10 @@ std::string describe_label(const transport::Label& label) {
 std::string Batch::describe() const {
   if (transfers().size() != 1) return concat("a batch of ", transfers().size(), " transfers");
   const Transfer& only = transfers().front();
-  return concat(sends(only) ? "send to " : "receive from ",
-                only.peer == kAnySource ? "any rank" : concat("rank ", only.peer), " with tag ",
-                only.tag);
+  const char* const receives = only.fit == Fit::kProbe ? "probe of " : "receive from ";
+  return concat(sends(only) ? "send to " : receives,
+                only.peer == kAnySource ? "any rank" : concat("rank ", only.peer),
+                describe_tag(only));
 }
 
 std::vector<int> Batch::needed() const {
@@ -48,16 +54,23 @@ std::size_t Batch::pulses() const {
   return sum;
 }
 
-void Batch::post(Request& request, const Transfer& transfer, std::span<std::byte> data) {
-  const bool on_host = transfer.buffer.device == kHostMemory;
-  request =
-      on_host
-          ? context_.control.request(transfer.peer, transport::Channel::kHostTransfer, transfer.tag)
-          : context_.control.request(transfer.peer, transport::Channel::kDeviceTransfer, 0);
+transport::Request request_for(const ExecContext& context, const Transfer& transfer) {
+  const std::uint64_t tag = transfer.any_tag ? transport::kAnyTag : transfer.tag;
+  transport::Request request =
+      transfer.buffer.device == kHostMemory
+          ? context.control.request(transfer.peer, transport::Channel::kHostTransfer, tag)
+          : context.control.request(transfer.peer, transport::Channel::kDeviceTransfer, 0);
   request.label = label_of(transfer);
+  return request;
+}
+
+void Batch::post(Request& request, const Transfer& transfer, std::span<std::byte> data) {
+  request = request_for(context_, transfer);
   request.data = data;
   request.listener = listener_;
-  if (!sends(transfer)) {
+  if (transfer.fit == Fit::kProbe) {
+    context_.control.messenger().probe(request);
+  } else if (!sends(transfer)) {
     context_.control.messenger().receive(request);
   } else if (context_.members.has_departed(transfer.peer)) {
     request.state = Request::State::kPending;  // An eager send would pass for delivered.
@@ -66,13 +79,17 @@ void Batch::post(Request& request, const Transfer& transfer, std::span<std::byte
   }
 }
 
-bool Batch::is_done(const Request& request) const {
+bool Batch::is_done(const Request& request, const Transfer* transfer) const {
   if (request.state != Request::State::kRefused) return request.state == Request::State::kDone;
+  const std::string expected =
+      transfer != nullptr
+          ? describe_expected(*transfer) + describe_tag(*transfer)
+          : concat(describe_contents(request.label), " with tag ", tag_in(request.label));
   fail_for({source_of(request), context_.members.rank()}, ErrorCode::kMismatch,
            context_.members.place(describe()), ": ", context_.members.describe(source_of(request)),
-           " sent ", describe_label(request.sent_label), ", ",
-           context_.members.describe(context_.members.rank()), " expected ",
-           describe_label(request.label));
+           " sent ", describe_contents(request.sent_label), " with tag ",
+           tag_in(request.sent_label), ", ", context_.members.describe(context_.members.rank()),
+           " expected ", expected);
 }
 
 int Batch::source_of(const Request& request) const {

@@ -7,6 +7,9 @@
 
 namespace accl::runtime {
 
+// A transfer's request, without its data.
+transport::Request request_for(const ExecContext& context, const Transfer& transfer);
+
 // Sends and receives that start together: what those on host and on GPU memory have in common.
 class Batch : public Operation {
  public:
@@ -24,8 +27,8 @@ class Batch : public Operation {
   virtual void for_each_request(const std::function<void(const Request&)>& visit) const = 0;
 
   void post(Request& request, const Transfer& transfer, std::span<std::byte> data);
-  // Throws if the two sides disagree.
-  bool is_done(const Request& request) const;
+  // Throws if the two sides disagree. `transfer` lets the error say what else would have fitted.
+  bool is_done(const Request& request, const Transfer* transfer = nullptr) const;
   int source_of(const Request& request) const;
   Awaited first_pending(std::span<const Request> requests) const;
 

@@ -33,6 +33,24 @@ auto entries_of_group(Map& entries, std::uint64_t group) {
       entries.upper_bound({group, Channel{kChannelCount - 1}, kLast, kLast}));
 }
 
+auto key_of(const Request& request) {
+  return std::tuple(request.group, request.channel, request.tag, request.peer);
+}
+
+template <typename Map>
+auto entry_of(Map& posted, const Request& request) {
+  const auto [first, last] = posted.equal_range(key_of(request));
+  const auto found = std::find_if(
+      first, last, [&](const auto& entry) { return entry.second.request == &request; });
+  return found == last ? posted.end() : found;
+}
+
+void note_sender(Request& request, PeerId from, const Frame& frame, std::size_t payload_bytes) {
+  request.peer = from;
+  request.sent_bytes = frame.kind == FrameKind::kEager ? payload_bytes : frame.amount;
+  request.sent_label = frame.label;
+}
+
 std::size_t credit_for(std::size_t payload) { return payload + sizeof(Frame); }
 
 void end_request(Request& request, Request::State state) {
@@ -254,10 +272,13 @@ void Messenger::open(std::uint64_t group, GroupListener& listener) {
 
 void Messenger::drop(std::uint64_t group) {
   for (const auto& [id, peer] : peers_) peer->drop(group);
-  const auto posted = entries_of_group(posted_, group);
-  posted_.erase(posted.begin(), posted.end());
+  for (PostedMap* requests : {&posted_, &probes_}) {
+    const auto posted = entries_of_group(*requests, group);
+    requests->erase(posted.begin(), posted.end());
+  }
   const auto unmatched = entries_of_group(unmatched_, group);
   for (const auto& [key, arrival] : unmatched) {
+    in_order_.erase({group, arrival.order});
     Peer* peer = find(arrival.peer);
     if (peer != nullptr && arrival.frame.kind == FrameKind::kEager) peer->repay(arrival.frame);
   }
@@ -293,9 +314,17 @@ void Messenger::send_control(PeerId peer, std::uint64_t group, std::span<const s
   }
 }
 
-void Messenger::receive(Request& request) {
-  request.state = Request::State::kPending;
-  const Key key{request.group, request.channel, request.tag, request.peer};
+Messenger::Arrivals::iterator Messenger::oldest_arrival(const Request& request) {
+  if (request.channel == Channel::kHostTransfer && request.tag == kAnyTag) {
+    for (auto entry = in_order_.lower_bound({request.group, 0});
+         entry != in_order_.end() && entry->first.first == request.group; ++entry) {
+      if (request.peer == kAnyPeer || request.peer == entry->second->second.peer) {
+        return entry->second;
+      }
+    }
+    return unmatched_.end();
+  }
+  const Key key = key_of(request);
   auto found = oldest_at(unmatched_, key);
   if (request.peer == kAnyPeer) {
     const auto last = unmatched_.upper_bound(
@@ -304,18 +333,78 @@ void Messenger::receive(Request& request) {
       if (found == unmatched_.end() || other->second.order < found->second.order) found = other;
     }
   }
-  if (found == unmatched_.end()) {
-    posted_.emplace(key, Posted{++last_order_, &request});
-    if (request.peer != kAnyPeer) {
-      if (const Peer* peer = reach(request.peer)) peer->link().expect();
-    } else if (awake_.size() != peers_.size()) {
-      for (const auto& [id, peer] : peers_) wake(*peer);
+  return found;
+}
+
+Messenger::PostedMap::iterator Messenger::oldest_taker(PostedMap& posted, const Key& message) {
+  auto found = oldest_at(posted, message);
+  const auto consider = [&](std::uint64_t tag, PeerId peer) {
+    const auto other = oldest_at(posted, {std::get<0>(message), std::get<1>(message), tag, peer});
+    if (other != posted.end() &&
+        (found == posted.end() || other->second.order < found->second.order)) {
+      found = other;
     }
+  };
+  consider(std::get<2>(message), kAnyPeer);
+  if (std::get<1>(message) == Channel::kHostTransfer) {
+    consider(kAnyTag, std::get<3>(message));
+    consider(kAnyTag, kAnyPeer);
+  }
+  return found;
+}
+
+void Messenger::expect(PeerId id) {
+  if (id != kAnyPeer) {
+    if (const Peer* peer = reach(id)) peer->link().expect();
+  } else if (awake_.size() != peers_.size()) {
+    for (const auto& entry : peers_) wake(*entry.second);
+  }
+}
+
+void Messenger::await(PostedMap& posted, Request& request) {
+  request.state = Request::State::kPending;
+  posted.emplace(key_of(request), Posted{++last_order_, &request});
+  expect(request.peer);
+}
+
+void Messenger::receive(Request& request) {
+  const auto found = oldest_arrival(request);
+  if (found == unmatched_.end()) {
+    await(posted_, request);
     return;
   }
+  request.state = Request::State::kPending;
   const Arrival arrival = std::move(found->second);
   unmatched_.erase(found);
+  in_order_.erase({request.group, arrival.order});
   match(request, arrival.peer, arrival.frame, arrival.payload);
+}
+
+bool Messenger::try_probe(Request& request) {
+  const auto found = oldest_arrival(request);
+  if (found == unmatched_.end()) {
+    expect(request.peer);
+    return false;
+  }
+  const Arrival& arrival = found->second;
+  note_sender(request, arrival.peer, arrival.frame, arrival.payload.size());
+  end_request(request, Request::State::kDone);
+  return true;
+}
+
+void Messenger::probe(Request& request) {
+  if (!try_probe(request)) await(probes_, request);
+}
+
+bool Messenger::is_posted(const Request& request) const {
+  return entry_of(posted_, request) != posted_.end() || entry_of(probes_, request) != probes_.end();
+}
+
+void Messenger::take_back(Request& request) {
+  for (PostedMap* posted : {&posted_, &probes_}) {
+    if (const auto found = entry_of(*posted, request); found != posted->end()) posted->erase(found);
+  }
+  request.state = Request::State::kIdle;
 }
 
 void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte> payload) {
@@ -338,15 +427,19 @@ void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte
     return;
   }
   const Key key{frame.group, frame.channel, frame.tag, peer.id()};
-  auto found = oldest_at(posted_, key);
-  const auto for_any = oldest_at(posted_, {frame.group, frame.channel, frame.tag, kAnyPeer});
-  if (for_any != posted_.end() &&
-      (found == posted_.end() || for_any->second.order < found->second.order)) {
-    found = for_any;
-  }
+  const auto found = oldest_taker(posted_, key);
   if (found == posted_.end()) {
-    unmatched_.emplace(key,
-                       Arrival{++last_order_, peer.id(), frame, {payload.begin(), payload.end()}});
+    const auto kept = unmatched_.emplace(
+        key, Arrival{++last_order_, peer.id(), frame, {payload.begin(), payload.end()}});
+    if (frame.channel != Channel::kHostTransfer) return;
+    in_order_.emplace(std::pair(frame.group, last_order_), kept);
+    for (auto probe = oldest_taker(probes_, key); probe != probes_.end();
+         probe = oldest_taker(probes_, key)) {
+      Request& request = *probe->second.request;
+      probes_.erase(probe);
+      note_sender(request, peer.id(), frame, payload.size());
+      end_request(request, Request::State::kDone);
+    }
     return;
   }
   Request& request = *found->second.request;
@@ -360,9 +453,8 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
   Peer* peer = find(from);  // Null if it was lost after it sent this.
   if (peer != nullptr) wake(*peer);
   if (eager && peer != nullptr) peer->repay(frame);
-  request.peer = from;
-  request.sent_bytes = eager ? payload.size() : frame.amount;
-  request.sent_label = frame.label;
+  note_sender(request, from, frame, payload.size());
+  if (request.listener != nullptr) request.listener->on_match(request);
   if (request.sent_bytes != request.data.size() ||
       (frame.label != request.label && !request.takes_any_label)) {
     end_request(request, Request::State::kRefused);
@@ -402,9 +494,11 @@ void Messenger::tick() {
   for (const auto& [id, peer] : awake_) peer->pulse();
   if (peers_.size() <= kMostLinksAlwaysAwake && awake_.size() == peers_.size()) return;
   bool needs_all = false;
-  for (const auto& [key, posted] : posted_) {
-    needs_all |= posted.request->peer == kAnyPeer;
-    if (Peer* peer = find(posted.request->peer)) wake(*peer);
+  for (const PostedMap* requests : {&posted_, &probes_}) {
+    for (const auto& [key, posted] : *requests) {
+      needs_all |= posted.request->peer == kAnyPeer;
+      if (Peer* peer = find(posted.request->peer)) wake(*peer);
+    }
   }
   for (auto entry = peers_.begin(); entry != peers_.end();) {
     Peer& peer = *(entry++)->second;

@@ -18,11 +18,17 @@ namespace accl::transport {
 
 struct Request;
 
+// For a receive on Channel::kHostTransfer. No int that is widened to a tag has this value.
+inline constexpr std::uint64_t kAnyTag = std::uint64_t{1} << 32;
+
 class RequestListener {
  public:
   virtual ~RequestListener() = default;
   // The request is done or refused. It must not call the Messenger.
   virtual void on_end(Request& request) = 0;
+  // A receive has matched, and may still change its data and label to suit the message. The same
+  // rule holds.
+  virtual void on_match(Request& /*request*/) {}
 };
 
 // One message, from the side of its sender or its receiver. The Messenger refers to it until it is
@@ -98,6 +104,14 @@ class Messenger {
   // Requests with a peer that has departed stay pending.
   void send(Request& request);
   void receive(Request& request);
+  // On Channel::kHostTransfer. It is done, with what the sender passed, once there is a message
+  // that a receive would take. The message stays.
+  void probe(Request& request);
+  // The same, but returns false rather than wait.
+  bool try_probe(Request& request);
+  // Whether a receive or a probe has yet to match, and so can be taken back.
+  bool is_posted(const Request& request) const;
+  void take_back(Request& request);
   void send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note);
 
   bool progress();
@@ -141,6 +155,13 @@ class Messenger {
     std::vector<std::byte> payload;
   };
 
+  using PostedMap = std::multimap<Key, Posted>;
+  using Arrivals = std::multimap<Key, Arrival>;
+
+  static PostedMap::iterator oldest_taker(PostedMap& posted, const Key& message);
+  Arrivals::iterator oldest_arrival(const Request& request);
+  void await(PostedMap& posted, Request& request);
+  void expect(PeerId id);
   Peer* find(PeerId id) const;
   Peer* reach(PeerId id);
   void wake(Peer& peer);
@@ -152,8 +173,11 @@ class Messenger {
   std::map<PeerId, std::unique_ptr<Peer>> peers_;
   std::map<PeerId, Peer*> awake_;
   std::unordered_map<std::uint64_t, OpenGroup> groups_;
-  std::multimap<Key, Posted> posted_;
-  std::multimap<Key, Arrival> unmatched_;
+  PostedMap posted_;
+  PostedMap probes_;
+  Arrivals unmatched_;
+  // Those on Channel::kHostTransfer, by group and order, for receives that take any tag.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Arrivals::iterator> in_order_;
   std::uint64_t last_order_ = 0;
   std::map<PeerId, Traffic> past_traffic_;
   std::uint64_t last_message_ = 0;
