@@ -1,6 +1,7 @@
 #include "signals.h"
 
 #include <pybind11/pybind11.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -51,7 +52,7 @@ int take_ctrl_c() {
 }
 
 void interrupt_if(int (*raises)()) {
-  if (gettid() != getpid()) return;
+  if (syscall(SYS_gettid) != getpid()) return;
   const PyGILState_STATE state = PyGILState_Ensure();
   const bool raised = PyErr_Occurred() != nullptr || raises() != 0;
   PyGILState_Release(state);

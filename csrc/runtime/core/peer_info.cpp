@@ -1,5 +1,6 @@
 #include "runtime/core/peer_info.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "accl/info.h"
@@ -20,7 +21,7 @@ PeerInfo PeerInfo::of_this_thread() {
   info.host = hash_text(setting("NCCL_HOSTID"), hash_of(info.machine, network_namespace()));
   const std::string transport = setting("ACCL_TRANSPORT");
   if (transport != "auto" || flag_setting("NCCL_SHM_DISABLE")) {
-    info.host = hash_of(info.host, info.process, gettid(), hash_text(transport));
+    info.host = hash_of(info.host, info.process, syscall(SYS_gettid), hash_text(transport));
   }
   return info;
 }
