@@ -115,9 +115,9 @@ def _with_our_groups(finalize: Callable[..., Any]) -> Callable[..., Any]:
     """The last step of dist.shrink_group takes any backend for NCCL or Gloo."""
 
     @functools.wraps(finalize)
-    def finalize_any(info: dict[str, Any], excluded: set[int], backend: Any) -> Any:
+    def finalize_any(info: dict[str, Any], excluded: set[int], backend: Any, *rest: Any) -> Any:
         if backend.name() != NAME:
-            return finalize(info, excluded, backend)
+            return finalize(info, excluded, backend, *rest)
         from accl.torch import recovery
 
         return recovery.replace(info["process_group"], backend)
