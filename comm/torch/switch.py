@@ -20,7 +20,8 @@ from accl_torch_autoload import NAME, SWITCH
 c10d: Any = dist.distributed_c10d
 
 DEVICES = ("cpu", "cuda")
-REPLACED = ("gloo", "nccl")
+NCCLS = ("nccl", "nccl2", "nccl-lazy", "nccl-legacy", "nccl4py")
+REPLACED = ("gloo", *NCCLS)
 NCCL_TIMEOUT = timedelta(minutes=10)
 
 
@@ -64,12 +65,12 @@ def make_group(
 
     given = {device: NAME if device in replaced else name for device, name in asked.items()}
     # Torch would make two backends, so one thread may save a checkpoint while another trains.
-    host_apart = asked.get("cpu") == "gloo" and asked.get("cuda") in ("nccl", NAME)
+    host_apart = asked.get("cpu") == "gloo" and asked.get("cuda") in (*NCCLS, NAME)
     if host_apart:
         del given["cpu"]
     whole = not host_apart and set(given.values()) == {NAME}
     if whole:
-        kwargs["backend_options"] = None if "nccl" in asked.values() else LIKE_GLOO
+        kwargs["backend_options"] = LIKE_GLOO if set(asked.values()).isdisjoint(NCCLS) else None
     ours = NAME if whole else ",".join(f"{device}:{name}" for device, name in given.items())
 
     known = set(c10d._world.pg_map)

@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from datetime import timedelta
+from importlib.metadata import entry_points
 from unittest import mock
 
 import pytest
@@ -138,6 +139,24 @@ def ask_for(me, start, backend):
 )
 def test_group_gets_accl_and_keeps_its_name(run, backend):
     assert run(ask_for, backend) == [((backend or "undefined").lower(), "accl", "accl")] * 3
+
+
+def ask_for_other_nccl(me, start, backend):
+    start(backend)
+    assert (dist.get_backend(), carrier(), carrier(dist.new_group())) == (backend, "accl", "accl")
+    cuda = dist.group.WORLD._get_backend(CUDA)
+    assert cuda.name() == "accl"
+    assert cuda.supports_coalescing  # As NCCL does, and Gloo does not.
+
+
+# Newer releases list theirs. In a pair, any release takes any name.
+LISTED = entry_points(group="torch.distributed.backends").names
+OTHER_NCCLS = sorted(name for name in LISTED if name.startswith("nccl") and name != "nccl")
+
+
+@pytest.mark.parametrize("backend", ["cpu:gloo,cuda:nccl2", *OTHER_NCCLS])
+def test_torchs_other_nccl_backends_get_accl(run, backend):
+    run(ask_for_other_nccl, backend)
 
 
 def make_subgroups(me, start):
