@@ -1,11 +1,13 @@
 """Reuses a frozen module's outputs for the samples that it has seen before."""
 
+import collections
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch._utils import _flatten_dense_tensors, _take_tensors
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -13,7 +15,7 @@ from accl.train import _models, _stages
 from accl.train._snapshot import RandomState
 
 PLAIN = (type(None), bool, int, float, str)
-WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
+JOINED_BYTES = 64 << 20  # Of weights that are summed at once.
 ADAPTER_STATE = ("scaling", "merged_adapters", "_active_adapter", "_disable_adapters")
 
 
@@ -85,7 +87,7 @@ class Reuse(_stages.Stage):
     def _is_frozen(self, module: nn.Module) -> bool:
         """It also forgets everything if the weights have changed."""
         weights: list[Any] = []
-        sums = []  # Fused optimizers and edits through .data leave no other mark.
+        tensors = []
         before, self._weights = self._weights, None
         for each in module.modules():
             weights.append(each.training)
@@ -99,14 +101,27 @@ class Reuse(_stages.Stage):
                     if tensor.requires_grad or _models.is_sharded(tensor) or not tensor.numel():
                         return False
                     weights.append((tensor.data_ptr(), tensor._version))
-                    if not tensor.is_meta:
-                        sums.append(tensor.view(WORDS.get(tensor.element_size(), torch.int8)).sum())
-        if sums:
+                    tensors.append(tensor)
+        # Fused optimizers and edits through .data leave no other mark.
+        if sums := [*_checksums(tensors)]:
             weights += torch.stack([each.to(sums[0].device) for each in sums]).tolist()
         if weights != before:
             self._rows, self._bytes = {}, 0
         self._weights = weights
         return True
+
+
+def _checksums(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Of their bits. Tensors are joined, since a sum for each would take milliseconds to launch."""
+    groups = collections.defaultdict(list)
+    for tensor in tensors:
+        if not tensor.is_meta:
+            groups[tensor.device, tensor.dtype].append(tensor)
+    for group in groups.values():
+        for some in _take_tensors(group, JOINED_BYTES):  # type: ignore[no-untyped-call]
+            # Torch sums 64-bit words without a copy. The padding also aligns a lone tensor.
+            padding = some[0].new_zeros(8 - sum(each.numel() for each in some) % 8)
+            yield _flatten_dense_tensors([*some, padding]).view(torch.int64).sum()  # type: ignore[no-untyped-call]
 
 
 def _rows_of(leaves: list[Any]) -> int:

@@ -300,3 +300,27 @@ def test_a_second_optimizer_is_refused():
     fit(model, 1, first)
     with pytest.raises(accl.InvalidArgumentError, match="no masters"):
         second.step()
+
+
+def test_an_edit_of_some_elements_leaves_the_others_masters_exact(device):
+    model = nn.Sequential(nn.Linear(16, 1 << 14), nn.Linear(1 << 14, 1)).to(device)
+    before = copy.deepcopy(model.state_dict())
+    _, optimizer = train.mixed_precision(model, torch.optim.SGD(model.parameters(), lr=0))
+    for name, weight in model.named_parameters():
+        weight.data.view(-1)[0] = before[name].view(-1)[0] = 3
+    model(batch(0, device=device)).sum().backward()
+    optimizer.step()
+    assert all(map(torch.equal, train.master_parameters(optimizer), before.values()))
+
+
+@pytest.mark.gpu
+def test_a_step_in_bfloat16_does_not_wait_for_the_gpu():
+    model = Net().cuda()
+    _, optimizer = train.mixed_precision(model, torch.optim.AdamW(model.parameters(), fused=True))
+    fit(model, 1, optimizer)
+    model(batch(0, device="cuda")).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accl.errors import InvalidArgumentError
 from accl.train import _models
+from accl.train.precision import edits
 from accl.train.precision.gradients import Gradients
 from accl.train.precision.scaler import Scaler
 
@@ -76,50 +77,36 @@ class Masters:
                 _copy_as_float32(tensor)
         _refuse_other_optimizers()
 
-    def of(self, weights: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    def of(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Their masters, with their gradients."""
+        # A loop may ask at each step, to clip. Edits that leave no mark can wait for the step.
+        self._follow([w for w in weights if self._versions.get(w, w._version) != w._version])
         masters = []
         for weight in weights:
-            masters.append(master := self.current(weight) if weight in self._masters else weight)
+            masters.append(master := self.master(weight) if weight in self._masters else weight)
             if master is not weight:
                 master.grad = None if weight.grad is None else weight.grad.to(master.dtype)
         return masters
 
-    def current(self, weight: torch.Tensor) -> torch.Tensor:
-        """Its master, which follows where the job has changed the weight or moved it."""
+    def master(self, weight: torch.Tensor) -> torch.Tensor:
+        """It goes where the job has moved the weight."""
         master = self._masters[weight]
         if master.device != weight.device:
             master.data = master.data.to(weight.device)
-        if weight._version != self._versions[weight]:
-            self._versions[weight] = weight._version
-            narrow, wide = _models.local(weight).detach(), _models.local(master).detach()
-            wide.copy_(wide.where(wide.to(narrow.dtype) == narrow, narrow))
         return master
 
     def value(self, weight: torch.Tensor) -> torch.Tensor:
-        """Its master, or what a write through .data has put in its place, perhaps for a while."""
-        master = self.current(weight).detach()
-        if self._matches(weight):
-            return master
-        return master.where(master.to(weight.dtype) == weight, weight.detach().to(master.dtype))
+        """Its master, or what an edit has put in its place, perhaps only for a while."""
+        master = self.master(weight).detach()
+        edited = master.clone()
+        edits.follow([_models.local(edited)], [_models.local(weight)])
+        # A state_dict of copies would take as much memory again.
+        return master if torch.equal(_models.local(edited), _models.local(master)) else edited
 
-    def _matches(self, weight: torch.Tensor) -> bool:
-        rounded = _models.local(self.current(weight)).detach().to(weight.dtype)
-        return torch.equal(rounded, _models.local(weight))
-
-    @torch.no_grad()
-    def _watch_for_edits(self) -> None:
-        """Those through .data leave no mark, so this compares, and waits for the device once."""
-        if not self._masters:
-            return
-        weights = [_models.local(weight) for weight in self._masters]
-        gaps = [torch.empty_like(weight) for weight in weights]
-        torch._foreach_copy_(gaps, [_models.local(self.current(each)) for each in self._masters])
-        torch._foreach_sub_(gaps, weights)
-        sizes = torch.stack([size.to(self._device()) for size in torch._foreach_norm(gaps, 1)])
-        for weight, size in zip(self._masters, sizes.tolist(), strict=True):
-            if size != 0:
-                self._versions[weight] = -1
+    def _follow(self, weights: Collection[torch.Tensor]) -> None:
+        masters = [_models.local(self.master(weight)) for weight in weights]
+        edits.follow(masters, [*map(_models.local, weights)])
+        self._versions.update((weight, weight._version) for weight in weights)
 
     def before_backward(self, weight: torch.Tensor) -> None:
         """Another optimizer's scaled loss may reach these weights too."""
@@ -151,7 +138,8 @@ class Masters:
         if ddp and not self._under_ddp:
             # DDP has given every rank the first one's weights, and knows nothing of these.
             self._under_ddp = True
-            for master in map(self.current, self._masters):
+            self._follow(self._masters)
+            for master in self._masters.values():
                 dist.broadcast(master.detach(), group=ddp.process_group, group_src=0)
 
     @contextlib.contextmanager
@@ -210,7 +198,7 @@ class Masters:
             finally:
                 self._swap()
 
-        self._watch_for_edits()
+        self._follow(self._masters)  # All, since edits through .data leave no mark.
         with self.standing_in():
             result = step(evaluate, **kwargs) if closure else step(**kwargs)
         self._copy_to_model()
@@ -255,7 +243,7 @@ class Masters:
                 master.grad = None
         else:
             self.widen_gradients()
-            self.of(others := self._masters)
+            self.of([*(others := self._masters)])
         self._standing_in = not self._standing_in
         for group in vars(self._optimizer)["param_groups"]:
             group["params"][:] = [others.get(each, each) for each in group["params"]]
@@ -317,7 +305,7 @@ def _put_in_state_dict(module: nn.Module, state: Any, prefix: str, *_: Any) -> N
 def _take_from_state_dict(module: nn.Module, state: Any, prefix: str, *_: Any) -> None:
     for key, weight, masters in _with_master(module, prefix):
         if getattr(state.get(key), "shape", None) == weight.shape:  # Or torch will say so.
-            masters.current(weight).detach().copy_(state[key].detach())
+            masters.master(weight).detach().copy_(state[key].detach())
 
 
 def _copy_as_float32(tensor: torch.Tensor) -> None:
