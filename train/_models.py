@@ -67,13 +67,17 @@ def gathers_inside(module: nn.Module) -> bool:
     )
 
 
+def inner_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Where the layers inside it keep their hooks."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return [getattr(each, kind) for each in list(module.modules())[1:] for kind in kinds]
+
+
 def inner_hooks(module: nn.Module) -> Iterator[str]:
     """The Python module that defines each hook on the layers inside it."""
-    for each in list(module.modules())[1:]:
-        forward = each._forward_pre_hooks, each._forward_hooks
-        for table in (*forward, each._backward_pre_hooks, each._backward_hooks):
-            for hook in table.values():
-                yield getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    for table in inner_hook_tables(module):
+        for hook in table.values():
+            yield getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
 def has_hooks_of_the_job(module: nn.Module) -> bool:

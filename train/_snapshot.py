@@ -16,24 +16,21 @@ from accl.train import _models
 
 # FSDP swaps the parameters as it goes, and the rest are hooks.
 _NOT_STATE = frozenset(vars(nn.Module())) - {"_buffers"}
+CONTAINERS = (list, dict, set, collections.deque)
 
 
-class RandomState:
-    """Of torch's generators, Python's and NumPy's."""
+class TorchRandomState:
+    """Of the default generators of the CPU and of a device."""
 
     def __init__(self, device: torch.device):
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
         self._states = [generator.get_state() for generator in self._generators]
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
 
     def restore(self) -> None:
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
 
     def seed_torch(self, seed: int) -> None:
         """Only the generators that restore() puts back."""
@@ -43,6 +40,20 @@ class RandomState:
     def torch_has_drawn(self) -> bool:
         states = (generator.get_state() for generator in self._generators)
         return not all(map(torch.equal, states, self._states))
+
+
+class RandomState(TorchRandomState):
+    """With Python's and NumPy's."""
+
+    def __init__(self, device: torch.device):
+        super().__init__(device)
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
+
+    def restore(self) -> None:
+        super().restore()
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
 
     def others_have_drawn(self) -> bool:
         same_numpy = all(map(np.array_equal, np.random.get_state(), self._numpy))
@@ -56,7 +67,7 @@ class Snapshot:
         self.random = RandomState(_models.device_of(module))
         self._attributes = [(vars(each), _state_of(each)) for each in module.modules()]
         values = [value for _, state in self._attributes for value in state.values()]
-        tensors = [*module.buffers(), *filter(_is_plain_tensor, values)]
+        tensors = [*module.buffers(), *filter(is_plain_tensor, values)]
         # By way of .data, which autograd does not take for a change to a tensor that it has saved.
         self._buffers = [(each.data, each.data.clone()) for each in tensors]
         self._containers = [(each, copy.copy(each)) for each in _containers_in(values)]
@@ -77,9 +88,7 @@ class Snapshot:
                 del attributes[name]
             attributes.update(kept)
         for container, items in self._containers:
-            if not _same_items(container, items):
-                container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(items)
+            refill(container, items)
 
     def attributes_changed(self) -> bool:
         return not all(_same_items(*pair) for pair in self._containers) or any(
@@ -107,11 +116,20 @@ def preserved(module: nn.Module) -> Iterator[Snapshot]:
         snapshot.restore()
 
 
+def refill(container: Any, items: Any) -> bool:
+    """Makes it like its copy again. Returns whether it had changed."""
+    if _same_items(container, items):
+        return False
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
+    return True
+
+
 def _state_of(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _NOT_STATE}
 
 
-def _is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> bool:
     return (
         type(value) is torch.Tensor
         and value.layout == torch.strided
@@ -124,7 +142,7 @@ def _containers_in(values: list[Any]) -> list[Any]:
     found, pending = {}, [*values]
     while pending:
         value = pending.pop()
-        if isinstance(value, list | dict | set | collections.deque) and id(value) not in found:
+        if isinstance(value, CONTAINERS) and id(value) not in found:
             found[id(value)] = value
             pending.extend(value.values() if isinstance(value, dict) else value)
     return [*found.values()]

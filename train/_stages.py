@@ -25,6 +25,7 @@ class Order(enum.IntEnum):
     UNPAD = enum.auto()
     CHECKPOINT = enum.auto()
     COMPILE = enum.auto()
+    ELEMENTWISE = enum.auto()  # Inside, so that the compiler sees what it may not keep.
 
 
 class Stage:

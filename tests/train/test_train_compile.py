@@ -7,6 +7,7 @@ import io
 import json
 import random
 import time
+import weakref
 
 import pytest
 import torch
@@ -345,3 +346,100 @@ def test_torchscript_works_before_and_after():
     for scripted in torch.jit.trace(model, batch(1)), torch.jit.script(model):
         assert torch.equal(scripted(x), Scriptable.forward(model, x))
         assert train.compile_status(train.compile(scripted)) is None
+
+
+@pytest.mark.parametrize(
+    ("breaks", "backend"),
+    [
+        (False, "aot_eager"),
+        pytest.param(True, "aot_eager", marks=pytest.mark.slow),
+        pytest.param(False, "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_a_gradient_penalty_may_start_at_any_step(device, breaks, backend, capfd):
+    def run(model):
+        optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.01)
+        torch.manual_seed(1)
+        for step in range(8):
+            x = batch(step, device=device).requires_grad_()
+            loss = model(x).square().mean()
+            if step in (5, 7):
+                (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+                loss = loss + 10 * slope.square().sum()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    model = Net(depth=1 + breaks, slow=True, breaks=breaks)
+    run(train.compile(model, backend=backend, modes=["default"]))
+    assert_same_state(model, run(Net(depth=1 + breaks)), rtol=1e-3, atol=1e-5)
+    printed = capfd.readouterr().err
+    assert "runs in mode default" in printed and printed.count("gradients of gradients") == 1
+    assert modes(model) == ["eager"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["retain_graph", "create_graph"])
+def test_cuda_graphs_allow_a_second_backward_pass_at_any_step(option, capfd):
+    def run(model):
+        fit(model, 7)
+        loss = model(batch(0, device="cuda")).square().mean()
+        (slope,) = torch.autograd.grad(loss, model.blocks[0].up.weight, **{option: True})
+        (loss + slope.square().sum()).backward()
+        return slope, [weight.grad.clone() for weight in model.parameters()], fit(model, 2)
+
+    model = train.compile(Net(slow=True).cuda(), modes=["reduce-overhead"])
+    torch.testing.assert_close(run(model), run(Net().cuda()), rtol=1e-3, atol=1e-4)
+    assert "runs in mode reduce-overhead" in capfd.readouterr().err and modes(model) == ["eager"]
+
+
+def test_a_kept_loss_does_not_keep_the_compiled_passes_inputs():
+    model = train.compile(Net(depth=1, slow=True), backend="aot_eager")
+    fit(model, 4)
+    loss = model(x := batch(0)).sum()
+    loss.backward()
+    x = weakref.ref(x)
+    assert modes(model) == ["default"] and x() is None
+
+
+class Meter:
+    total = 0
+
+    def __init__(self):
+        self.count = 0
+
+    def update(self):
+        self.count += 1
+        Meter.total += 1
+
+
+CALLS, SEEN, TOTALS, METER = 0, [], {"sum": torch.zeros(())}, Meter()
+
+
+def note(x):
+    global CALLS
+    CALLS += 1
+    SEEN.append(x.detach())
+    TOTALS["sum"] += 1
+    METER.update()
+
+
+def test_trials_leave_no_trace_in_globals_closures_and_the_jobs_objects():
+    steps, rows = 0, []
+
+    class Noting(nn.Linear):
+        def forward(self, x):
+            nonlocal steps
+            steps += 1
+            rows.append(len(x))
+            self.meter.update()
+            note(x)
+            return super().forward(x)
+
+    model = Noting(16, 1)
+    model.meter = Meter()
+    fit(train.compile(model, backend="eager"), 5)
+    assert train.compile_status(model).seconds, "there were no trials"
+    counts = [steps, len(rows), model.meter.count, CALLS, len(SEEN), TOTALS["sum"], METER.count]
+    assert counts == [5] * 7 and Meter.total == 10

@@ -10,7 +10,7 @@ from torch.profiler import profile
 
 import accl
 from accl import train
-from tiny_models import Block, Net, assert_same_state, batch, fit
+from tiny_models import Block, Net, assert_same_state, batch, fit, slow_in_eager_mode
 
 ROWS, DEPTH = 2048, 8
 
@@ -144,6 +144,24 @@ def test_it_goes_with_compile(breaks):
     assert list(train.compile_status(model).modes.values()) == ["default"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_checkpoints_keep_their_dropout_masks(backend):
+    """Torch's own do not, if no compiler takes them: in the first backend, and in a replay."""
+
+    def run(model):
+        fit(model, 5, rows=lambda _: 128)
+        loss = model(batch(0, 128)).square().mean()
+        return torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+
+    model, step = job("cpu", Net(slow=True, norm=nn.LayerNorm))
+    train.recompute(model, step, train.recompute(model, step).options[-1].peak)
+    torch.testing.assert_close(
+        run(train.compile(model, backend=backend)), run(Net(norm=nn.LayerNorm))
+    )
+    assert train.compile_status(model).blocks == (backend == "eager")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -158,3 +176,106 @@ def test_bad_arguments(arguments, message):
     model, step = job("cpu")
     with pytest.raises(accl.Error, match=message):
         train.recompute(**{"model": model, "step": step} | arguments)
+
+
+class Gated(nn.Module):
+    """As a Llama's norm and MLP."""
+
+    def __init__(self, inner=64, slow=False):
+        super().__init__()
+        self.scale, self.down = nn.Parameter(torch.ones(16)), nn.Linear(inner, 16)
+        self.gate, self.up = nn.Linear(16, inner), nn.Linear(16, inner)
+        self.slow = slow
+
+    def forward(self, x):
+        if self.slow:
+            slow_in_eager_mode()
+        normed = self.scale * (x * x.square().mean(-1, keepdim=True).rsqrt())
+        return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
+
+
+def gated(device, **block):
+    torch.manual_seed(0)
+    return nn.Sequential(*(Gated(**block) for _ in range(4))).to(device)
+
+
+def with_cheap_results_recomputed(model, step):
+    roomy = train.recompute(model, step, "1TiB")
+    advice = train.recompute(model, step, int(0.3 * roomy.resting + 0.7 * roomy.peak))
+    assert advice.blocks and all(name.endswith(".(elementwise)") for name in advice.blocks)
+    return advice
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_cheap_results_go_first_and_come_back_exactly(device, autocast):
+    x = batch(0, ROWS, device).requires_grad_()
+
+    def loss_of(model):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            return model(x).square().mean()
+
+    def gradients(model):
+        loss = loss_of(model)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return torch.autograd.grad(loss + slope.square().sum(), [*model.parameters()])
+
+    model, plain = gated(device, slow=True), gated(device)
+    advice = with_cheap_results_recomputed(model, step := lambda: loss_of(model).backward())
+    assert measured_peak(model, step, device) == pytest.approx(advice.peak, rel=0.1)
+    loss_of(plain).backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
+    assert all(map(torch.equal, gradients(model), gradients(plain)))
+
+    loss = loss_of(model)
+    with torch.no_grad():
+        model[0].scale.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.slow
+def test_compiled_code_drops_the_cheap_results_too(device):
+    model, step = job(device, gated(device, slow=True))
+    advice = with_cheap_results_recomputed(model, step)
+    train.compile(model, backend="aot_eager")
+    torch.testing.assert_close(
+        fit(model, rows=lambda _: ROWS), fit(gated(device), rows=lambda _: ROWS)
+    )
+    status = train.compile_status(model)
+    assert list(status.modes.values()) == ["default"] and not status.blocks
+    assert measured_peak(model, step, device) < 1.1 * advice.peak
+
+
+def test_a_result_that_the_block_edits_unseen_is_kept():
+    class Quantized(Gated):
+        def forward(self, x):
+            hidden = self.gate(x) * self.up(x)
+            hidden.data.round_()
+            return x + self.down(hidden)
+
+    model, step = job("cpu", nn.Sequential(*(Quantized() for _ in range(4))))
+    roomy = train.recompute(model, step)
+    advice = train.recompute(model, step, int(0.9 * roomy.peak))
+    assert len(advice.blocks) == 1 and advice.blocks[0].isdigit()
+
+
+def test_a_block_that_writes_to_a_global_is_not_run_twice():
+    losses = []
+
+    class Routed(Block):
+        def forward(self, x):
+            losses.append(x.mean())
+            return super().forward(x)
+
+    model = Net(2, norm=nn.LayerNorm)
+    model.blocks.extend([Routed(norm=nn.LayerNorm), Routed(norm=nn.LayerNorm)])
+    x = batch(0, ROWS)
+
+    def step():
+        (model(x).mean() + losses.pop() + losses.pop()).backward()
+        assert not losses
+
+    least = train.recompute(model, step).options[-1].peak
+    assert "blocks.0" in train.recompute(model, step, least).blocks
+    step()

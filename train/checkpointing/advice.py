@@ -63,9 +63,14 @@ class Advice:
         return "\n".join([title, *(f"  {line}" for line in aligned(rows, right=range(3)))])
 
 
-def advise(names: Sequence[str], owners: Sequence[int], profiles: Sequence[Profile]) -> Advice:
+def advise(
+    names: Sequence[str],
+    owners: Sequence[int],
+    is_part: Sequence[bool],
+    profiles: Sequence[Profile],
+) -> Advice:
     """`owners` has the place of each one's block. If nothing fits, the lowest peak is chosen."""
-    costs = _Costs(np.array(owners), profiles)
+    costs = _Costs(np.array(owners), np.array(is_part), profiles)
     budget = min(profile.budget for profile in profiles)
     path = costs.by_yield()
     options = [costs.option(chosen) for chosen in path]
@@ -87,10 +92,10 @@ def advise(names: Sequence[str], owners: Sequence[int], profiles: Sequence[Profi
 
 
 class _Costs:
-    """Of any set of blocks and parts. A set never has both a block and a part of it."""
+    """Of any set of choices. Of one block, a set has some of the parts, or one other choice."""
 
-    def __init__(self, owners: Any, profiles: Sequence[Profile]):
-        self._owners = owners
+    def __init__(self, owners: Any, is_part: Any, profiles: Sequence[Profile]):
+        self._owners, self._is_part = owners, is_part
         self._dropped = np.concatenate([profile.dropped for profile in profiles])
         peaks = np.concatenate([profile.peaks for profile in profiles])
         self._unaided = peaks + self._dropped[:, np.unique(owners)].sum(axis=1)
@@ -103,7 +108,12 @@ class _Costs:
     def adding(self, chosen: frozenset[int], unit: int) -> frozenset[int]:
         if self._owners[unit] in chosen:
             return chosen
-        return frozenset(other for other in chosen if self._owners[other] != unit) | {unit}
+        owners, is_part = self._owners, self._is_part
+        return frozenset(
+            other
+            for other in chosen
+            if owners[other] != owners[unit] or (is_part[other] and is_part[unit])
+        ) | {unit}
 
     def by_yield(self) -> list[frozenset[int]]:
         """From none on, always adding what takes most from the fullest span, for its time.
@@ -114,16 +124,20 @@ class _Costs:
         while True:
             chosen = list(path[-1])
             dropped = self._dropped[self._peaks(path[-1]).argmax()]
-            savings, seconds = dropped.astype(float), self.seconds.copy()
-            # A block adds only what its chosen parts have not.
-            np.subtract.at(savings, self._owners[chosen], dropped[chosen])
-            np.subtract.at(seconds, self._owners[chosen], self.seconds[chosen])
+            savings, seconds = (self._gains(each, chosen) for each in (dropped, self.seconds))
             savings[chosen] = 0
             savings[np.isin(self._owners, chosen)] = 0
             yields = savings / np.maximum(seconds, 1e-9)
             if yields.max() <= 0:
                 return path
             path.append(self.adding(path[-1], int(np.argmax(yields >= 0.98 * yields.max()))))
+
+    def _gains(self, amounts: Any, chosen: list[int]) -> Any:
+        """What each choice would add, less what it would replace."""
+        of_parts, of_others = np.zeros((2, len(amounts)))
+        for unit in chosen:
+            (of_parts if self._is_part[unit] else of_others)[self._owners[unit]] += amounts[unit]
+        return amounts - of_others[self._owners] - of_parts[self._owners] * ~self._is_part
 
     def _peaks(self, chosen: frozenset[int]) -> Any:
         return self._unaided - self._dropped[:, list(chosen)].sum(axis=1)

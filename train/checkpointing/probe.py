@@ -4,6 +4,7 @@ Parts differ much in that: a transformer's MLP holds more bytes for its time tha
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -14,12 +15,14 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from accl.train import _models, _stages
+from accl.train._job_state import JobState
 from accl.train._snapshot import preserved
-from accl.train.checkpointing import stage
+from accl.train.checkpointing import elementwise, stage
 from accl.train.checkpointing.meters import Meter
 
 OVERHEAD_SECONDS = 1e-4  # Of any checkpoint.
 LEAST_PART_SHARE = 0.02  # Of its block's bytes.
+ELEMENTWISE = "(elementwise)"  # Stands among a block's parts for its cheap results.
 
 
 def parts_of(block: nn.Module) -> dict[str, nn.Module]:
@@ -60,6 +63,16 @@ class Probe:
     def __init__(self, block: nn.Module, forward: _stages.Forward, args: Any, kwargs: Any):
         self._block, self._forward, self._inputs = block, forward, (args, kwargs)
         self._parts = parts_of(block)
+        self._job_state = JobState()
+
+    @functools.cached_property
+    def _writes_outside(self) -> bool:
+        """As to a global list. Asking also lets _aside() undo that."""
+        args, kwargs = copied(self._inputs)
+        with stage.no_autocast_cache(), preserved(self._block):
+            with self._job_state.watching():
+                self._forward(*args, **kwargs)
+            return self._job_state.restore()
 
     def time(self) -> Timing:
         timing, device = Timing(), _models.device_of(self._block)
@@ -83,6 +96,14 @@ class Probe:
             timed("", self._forward, *copied(self._inputs))
             timing.stateful = snapshot.anything_changed()
         timing.unfit = {name for name, inputs, before in calls if versions(inputs) != before}
+        if self._writes_outside:  # It would write again, in the backward pass.
+            timing.unfit |= {"", *self._parts}
+        with self._aside({}), contextlib.closing(elementwise.Rehearsal()) as rehearsal:
+            args, kwargs = copied(self._inputs)
+            rehearsal.run(self._forward, *args, **kwargs)
+            timed(ELEMENTWISE, rehearsal.remake, (), {})
+            if not rehearsal.is_exact():
+                timing.unfit.add(ELEMENTWISE)
         return timing
 
     def weigh(self, meter: Meter, unfit: Collection[str]) -> dict[str, int]:
@@ -95,13 +116,20 @@ class Probe:
         if len(saved) > 1:  # One part's checkpoint may keep what another's let go.
             share = min((whole - self._kept(meter, saved)) / sum(saved.values()), 1)
             saved = {name: int(size * share) for name, size in saved.items()}
+        cheap = 0 if ELEMENTWISE in unfit else whole - self._kept(meter, [ELEMENTWISE])
+        if cheap > LEAST_PART_SHARE * whole:
+            saved[ELEMENTWISE] = cheap
         return saved | {"": 0 if "" in unfit else whole}
 
     def _kept(self, meter: Meter, checkpointed: Collection[str]) -> int:
         """For the backward pass, beside its inputs and outputs."""
-        with self._aside({name: stage.Checkpoint(stateful=False) for name in checkpointed}):
+        parts = self._parts.keys() & checkpointed
+        with self._aside({name: stage.Checkpoint(stateful=False) for name in parts}):
             args, kwargs = copied(self._inputs)
-            outputs = self._forward(*args, **kwargs)
+            if ELEMENTWISE in checkpointed:
+                outputs = elementwise.Hooks().run(self._forward, *args, **kwargs)
+            else:
+                outputs = self._forward(*args, **kwargs)
             with_graph = meter.live()
             outputs = tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
             return with_graph - meter.live()
@@ -109,6 +137,8 @@ class Probe:
     @contextlib.contextmanager
     def _aside(self, stages: dict[str, Any]) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
+            if self._writes_outside:
+                stack.callback(self._job_state.restore)
             for name, each in stages.items():
                 _stages.add(self._parts[name], each)
                 stack.callback(_stages.remove, self._parts[name], type(each))

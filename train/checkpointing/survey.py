@@ -21,7 +21,8 @@ from accl.train import _models, _stages
 from accl.train._kv_cache import skip_kv_cache
 from accl.train.checkpointing import meters, probe, stage
 from accl.train.checkpointing.advice import Advice, Profile, advise
-from accl.train.checkpointing.probe import Probe, Timing
+from accl.train.checkpointing.elementwise import Elementwise
+from accl.train.checkpointing.probe import ELEMENTWISE, Probe, Timing
 from accl.train.checkpointing.stage import Checkpoint
 from accl.train.compiler.regions import name_kind, signature
 
@@ -47,11 +48,11 @@ class Survey:
     def __init__(self, model: nn.Module):
         self._model = model
         blocks = _models.repeated_blocks(model)
-        # What may be checkpointed: each block, and each part of one. A part is named within it.
+        # What may be recomputed: each block, its cheap results, and each part, named within it.
         self._units = [
             (block, name, unit)
             for block, whole in blocks.items()
-            for name, unit in {"": whole, **probe.parts_of(whole)}.items()
+            for name, unit in {"": whole, ELEMENTWISE: whole, **probe.parts_of(whole)}.items()
         ]
         self._places = {(block, name): place for place, (block, name, _) in enumerate(self._units)}
         self._earlier = [_stages.find(unit, Checkpoint) for *_, unit in self._units]
@@ -104,12 +105,14 @@ class Survey:
             dist.all_gather_object(gathered, profiles, group)
             profiles = [profile for theirs in gathered for profile in theirs]
         names = [f"{block}.{name}".rstrip(".") for block, name, _ in self._units]
-        return advise(names, [self._places[block, ""] for block, *_ in self._units], profiles)
+        owners = [self._places[block, ""] for block, *_ in self._units]
+        is_part = [name not in ("", ELEMENTWISE) for _, name, _ in self._units]
+        return advise(names, owners, is_part, profiles)
 
     def apply(self, advice: Advice) -> None:
         self._install(
             [
-                Checkpoint(block in self._stateful)
+                (Elementwise if name == ELEMENTWISE else Checkpoint)(block in self._stateful)
                 if f"{block}.{name}".rstrip(".") in advice.blocks
                 else None
                 for block, name, _ in self._units
@@ -120,9 +123,10 @@ class Survey:
         self._install(self._earlier)
 
     def _install(self, stages: list[Any]) -> None:
-        for (*_, unit), each in zip(self._units, stages, strict=True):
+        for *_, unit in self._units:
             _stages.remove(unit, _Measured)
             _stages.remove(unit, Checkpoint)
+        for (*_, unit), each in zip(self._units, stages, strict=True):
             if each:
                 _stages.add(unit, each)
 

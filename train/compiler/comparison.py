@@ -16,6 +16,7 @@ SAMPLE = 4096  # Elements of each tensor. All of them would take as much memory 
 NOISES, ROUNDINGS = 4, 8  # How many of each a difference may be.
 FEW_ELEMENTS = 64  # With fewer, how far two draws lie apart is largely chance.
 SIZE_SHARE = 0.1  # By which other masks may change the size of an output, or of the whole gradient.
+SAME_MASKS = 1e-3  # Outputs that differ by this share of what a seed does had the same masks.
 
 Numbers = dict[str, torch.Tensor]
 
@@ -73,6 +74,9 @@ def is_another_draw(got: Numbers, eager: Numbers, others: Sequence[Numbers]) -> 
     # A smaller difference is no matter of masks, so it is an error.
     if not min(usual_noise) / 4 <= usual_gap <= 2 * max(usual_noise):
         return False
+    # So is a backward pass with other masks than its forward pass had.
+    if all(gaps[name][0] < SAME_MASKS * min(gaps[name][1:]) for name in eager if _is_output(name)):
+        return False
     for name, (gap, *noise) in gaps.items():
         is_few = len(eager[name]) < FEW_ELEMENTS
         slack = SIZE_SHARE * (
@@ -80,12 +84,16 @@ def is_another_draw(got: Numbers, eager: Numbers, others: Sequence[Numbers]) -> 
         )
         if not gap <= (2 + 6 * is_few) * max(noise) + slack + 2.0**-7 * max(sizes[name][1:]):
             return False
-    outputs = [sizes[name] for name in eager if name.startswith("output")]
+    outputs = [sizes[name] for name in eager if _is_output(name)]
     return all(
         abs(ours - statistics.fmean(theirs))
         <= SIZE_SHARE * max(theirs) + 2 * (max(theirs) - min(theirs))
         for ours, *theirs in [*outputs, _in_all([sizes[name] for name in gradients])]
     )
+
+
+def _is_output(name: str) -> bool:
+    return name.startswith("output")
 
 
 def _in_all(rows: Sequence[Sequence[float]]) -> list[float]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from accl.train import _stages
+from accl.train import _models, _stages
 from accl.train.compiler import cuda_graphs
+from accl.train.compiler.replay import Replayable
 
 EAGER, CHANNELS_LAST = "eager", "channels-last"
 WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
@@ -52,8 +54,9 @@ class Runner:
     """Runs the forward of any module of one kind, in one mode."""
 
     compilations = 0  # How many calls had to compile something.
+    outgrown: str | None = None  # What the job has begun to do that this mode cannot.
 
-    def __call__(self, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, forward: _stages.Forward, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -63,7 +66,7 @@ class Runner:
 class ChannelsLast(Runner):
     """Eager mode, on images in the layout that tensor cores want. The weights keep theirs."""
 
-    def __call__(self, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, module: nn.Module, forward: _stages.Forward, args: Any, kwargs: Any) -> Any:
         args, kwargs = _with_layout((args, kwargs), torch.channels_last)
         return _with_layout(forward(*args, **kwargs), torch.contiguous_format)
 
@@ -83,41 +86,68 @@ class Compiled(Runner):
         self._settings, self._mode = settings, mode
         # Or a block that notes anything on the side could not be compiled inside a checkpoint.
         tracing = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
-        tracing["skip_nnmodule_hook_guards"] = False  # Or a hook added later would never run.
         if not whole:  # Dynamo cuts graphs so that DDP can send early. Blocks are small already.
             tracing["optimize_ddp"] = False
-        self._tracing = torch._dynamo.config.patch(tracing)
         self._options = INDUCTOR_OPTIONS | {"fallback_random": eager_masks}
         self._graphs = 0
-        # Dynamo keeps its cache, its limit and its guesses about shapes by code object and name.
-        self._code = _enter.__code__.replace(co_name=f"accl_compiled_{next(_numbers)}")
-        self._run = torch.compile(
-            types.FunctionType(self._code, globals()),
-            backend=lambda graph, inputs: self._compile(graph, inputs),
-            fullgraph=fullgraph,
-            dynamic=dynamic,
-        )
+        # Without guards on hooks, one that is added later would never run. But Dynamo's take half
+        # a millisecond of each ResNet-50 step, so they are only in the code for a module with some.
+        self._code = {
+            has_hooks: _Code(
+                lambda graph, inputs: self._compile(graph, inputs),
+                tracing | {"skip_nnmodule_hook_guards": not has_hooks},
+                fullgraph,
+                dynamic,
+            )
+            for has_hooks in (False, True)
+        }
+        self._hooks: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
-    def __call__(self, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
-        before = self._graphs
+    def __call__(self, module: nn.Module, forward: _stages.Forward, args: Any, kwargs: Any) -> Any:
+        if (tables := self._hooks.get(module)) is None:
+            tables = self._hooks[module] = _models.inner_hook_tables(module)
+        before, code = self._graphs, self._code[any(tables)]
         try:
-            with self._tracing:
+            with code.tracing:
                 if self._mode in WITH_CUDA_GRAPHS:
-                    return cuda_graphs.run(lambda: self._run(forward, args, kwargs))
-                return self._run(forward, args, kwargs)
+                    return cuda_graphs.run(lambda: code.run(forward, args, kwargs))
+                return code.run(forward, args, kwargs)
         finally:
             self.compilations += self._graphs != before
 
     def close(self) -> None:
-        torch._dynamo.reset_code(self._code)  # type: ignore[attr-defined]
+        for code in self._code.values():
+            code.close()
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         self._graphs += 1
+        self._hooks.clear()  # The job may have added layers.
+        replayable = Replayable(graph, inputs, self._mode in WITH_CUDA_GRAPHS, self._outgrow)
+        options = {}
+        if self._settings.is_inductor:
+            options["config_patches"] = (
+                torch._inductor.list_mode_options(self._mode) | self._options
+            )
         with _safe_backward():
-            if not self._settings.is_inductor:
-                return self._settings.backend(graph, inputs)
-            options = torch._inductor.list_mode_options(self._mode) | self._options
-            return self._settings.backend(graph, inputs, config_patches=options)
+            return replayable.around(self._settings.backend(graph, inputs, **options))
+
+    def _outgrow(self, reason: str) -> None:
+        self.outgrown = reason
+
+
+class _Code:
+    """Dynamo keeps its cache, its limit and its guesses about shapes by code object and name."""
+
+    def __init__(
+        self, backend: Callable[..., Any], tracing: dict[str, bool], fullgraph: bool, dynamic: bool
+    ):
+        self.tracing = torch._dynamo.config.patch(tracing)
+        self._code = _enter.__code__.replace(co_name=f"accl_compiled_{next(_numbers)}")
+        function = types.FunctionType(self._code, globals())
+        self.run = torch.compile(function, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+
+    def close(self) -> None:
+        torch._dynamo.reset_code(self._code)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

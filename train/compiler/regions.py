@@ -42,7 +42,7 @@ class Kind:
             with _statistics_apart(module):
                 return forward(*args, **kwargs)
         try:
-            return self.candidates[self.mode](forward, *args, **kwargs)
+            return self.candidates[self.mode](module, forward, args, kwargs)
         except Exception as error:
             if torch._C._current_graph_task_id() != -1:
                 raise  # A checkpoint ends its recomputation with an exception.

@@ -166,7 +166,7 @@ class Search:
         return (
             trial.device.type == "cuda"
             and not self._dynamic
-            and not trial.changes_attributes
+            and not trial.has_side_effects
             and not any(each.requires_grad for each in _models.tensors_in(inputs))
             and not any(each._forward_hooks for each in list(module.modules())[1:])
             and not torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from accl.train import _models, _stages
+from accl.train._job_state import JobState
 from accl.train._snapshot import preserved
 from accl.train.compiler import comparison
 from accl.train.compiler.comparison import Numbers
@@ -48,9 +49,11 @@ class Trial:
         self.held_bytes = 0  # Of GPU memory, by a step.
         self._loss_scale = 1
         guard = _Guard(module)
-        with self._isolated() as snapshot, guard:
-            self._call(None)
-            self.changes_attributes = snapshot.attributes_changed()
+        self._job_state = JobState()
+        with self._isolated() as snapshot:
+            with guard, self._job_state.watching():
+                self._call(None)
+            self.has_side_effects = self._job_state.restore() or snapshot.attributes_changed()
             self._draws = snapshot.random.torch_has_drawn()
         self._loss_scale = FP16_LOSS_SCALE if torch.float16 in guard.dtypes else 1
         # Convolutions on a GPU round their float32 inputs to TF32.
@@ -132,7 +135,9 @@ class Trial:
         args, kwargs = tree_unflatten([twins[id(leaf)] for leaf in self._leaves], self._structure)
         try:
             if runner:
-                return _models.tensors_in(runner(self._forward, *args, **kwargs)), sources
+                return _models.tensors_in(
+                    runner(self._module, self._forward, args, kwargs)
+                ), sources
             return _models.tensors_in(self._forward(*args, **kwargs)), sources
         finally:
             torch.clear_autocast_cache()
@@ -182,6 +187,7 @@ class Trial:
         ]
         with contextlib.ExitStack() as stack:
             stack.callback(self._weights.clear)
+            stack.callback(self._job_state.restore)
             for table in tables:
                 stack.callback(table.update, dict(table))
                 table.update({name: aliases.get(id(each), each) for name, each in table.items()})

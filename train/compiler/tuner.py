@@ -18,6 +18,7 @@ from accl.train import _models, _stages
 from accl.train.compiler import cuda_graphs, regions, remembered
 from accl.train.compiler.agreement import Agreement, Decision, Report
 from accl.train.compiler.modes import EAGER, WITH_CUDA_GRAPHS, Settings
+from accl.train.compiler.replay import DOUBLE_BACKWARD
 from accl.train.compiler.search import Known, Search
 
 # By then the optimizer has its memory, DDP has its buckets, and varying shapes have shown.
@@ -131,6 +132,10 @@ class Tuner(_stages.Stage):
                 self._adopt(module, self._search, decision, self._agreement.rank)
             return
         kinds = self._search.kinds.values()
+        runners = [runner for kind in kinds for runner in kind.candidates.values()]
+        if reason := next(filter(None, (runner.outgrown for runner in runners)), None):
+            self._give_up(module, reason)
+            return
         self._misses += any(kind.missed for kind in kinds)
         for kind in kinds:
             kind.missed = False
@@ -183,7 +188,7 @@ class Tuner(_stages.Stage):
             self._unfinished.discard(this)
             self._graphs &= not torch._C._autograd._get_current_graph_task_keep_graph()
             if torch.is_grad_enabled() and not self._done:
-                self._give_up(module, "the job takes gradients of gradients")
+                self._give_up(module, DOUBLE_BACKWARD)
 
         for output in _models.tensors_in(outputs):
             if output.grad_fn:
