@@ -31,7 +31,10 @@ def discover(*, sysfs: str | os.PathLike[str] = "/sys") -> Machine:
     return describe(reports, notes, Sysfs(Path(sysfs)))
 
 
-def describe(reports: list[nvml.Report], notes: list[str], system: Sysfs) -> Machine:
+def describe(
+    reports: list[nvml.Report], notes: list[str], system: Sysfs, *, hidden: bool = False
+) -> Machine:
+    """With `hidden`, the GPUs that CUDA does not show follow those that it does, if it shows any."""
     nodes = system.numa_nodes()
     gpus = (_gpu(index, report, system) for index, report in enumerate(reports))
     machine = Machine(
@@ -47,6 +50,8 @@ def describe(reports: list[nvml.Report], notes: list[str], system: Sysfs) -> Mac
         except InvalidArgumentError as error:
             log(f"NCCL_TOPO_FILE={path} is ignored: {error}")
     shown, more = visible_gpus(reports)
+    if hidden and shown:
+        shown += [place for place in range(len(reports)) if place not in shown]
     machine = renumbered(machine.select(shown))
     if not all(gpu.pcie_path for gpu in machine.gpus):
         more.append("sysfs does not show where the GPUs are on PCIe. NCCL_TOPO_FILE can say it.")

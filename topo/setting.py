@@ -53,7 +53,10 @@ def _discovered(*_steering: str | None) -> str:
         from accl.topo.discovery import describe
         from accl.topo.sysfs import Sysfs
 
-        return describe(reports, notes, Sysfs(Path("/sys"))).setting() if reports else ""
+        if not reports:
+            return ""
+        # The host's other ranks may be on GPUs that this process cannot see.
+        return describe(reports, notes, Sysfs(Path("/sys")), hidden=True).setting()
     except UnsupportedError:
         return ""
     except Exception as error:  # A job runs without the description, if less well.

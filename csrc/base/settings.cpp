@@ -53,6 +53,8 @@ constexpr std::array kRows{
         "With tcp or rdma, every rank counts as a host of its own, and uses only that transport."},
     Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
         "Allow only plans that sum by rank within a host, then by host."},
+    Row{"ACCL_TIME_LINKS", Form::kFlag, Scope::kGroup, "0, 1", "1",
+        "GPUs that reach each other over PCIe time each algorithm as a group is set up."},
     Row{"ACCL_COMPRESSION", Form::kChoice, Scope::kGroup,
         "none, fp16, bf16, powersgd, batched_powersgd", "none",
         "Compresses the gradients of torch's DDP, and nothing else. It is lossy."},

@@ -19,7 +19,8 @@ enum class Network : std::uint8_t { kMesh, kRing, kHalving, kTree };
 // How data moves among a host's ranks.
 enum class Inner : std::uint8_t {
   kHost,        // Through slots in host memory.
-  kDirect,      // Kernels read every other GPU of their island.
+  kDirect,      // Kernels reach every other GPU of their island.
+  kRing,        // Kernels pass it round their island, each to its next.
   kTrees,       // Kernels pass it along trees packed onto NVLinks.
   kRegistered,  // As kDirect, but straight between the callers' buffers.
 };
@@ -43,7 +44,8 @@ int hybrid_cells(const plan::Shape& shape, const plan::Topology& topology, const
 plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                        const Choice& choice);
 
-// Direct and N-trees, where all ranks are in one island. They serve the same five collectives.
+// Direct, the ring and N-trees, where all ranks are in one island. They serve the same five
+// collectives, but the ring none that has a root.
 plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
                      const Choice& choice);
 std::vector<WeightedTree> peer_trees(const plan::Shape& shape, const plan::Island& island,
@@ -53,6 +55,9 @@ plan::Load tree_load(std::span<const WeightedTree> trees, const plan::Island& is
                      const plan::Shape& shape);
 // Uses no slot. Serves all_reduce, all_gather and reduce_scatter, without a premultiplier.
 plan::Plan registered_plan(const plan::Shape& shape, int ranks, int rank);
+
+// Any collective, among kernels that each reach all the others.
+plan::Plan one_hop_plan(const plan::Shape& shape, int ranks, int rank);
 
 // An all_reduce inside one host in which every rank sums everything.
 plan::Plan one_shot_plan(const plan::Shape& shape, int ranks, int rank);

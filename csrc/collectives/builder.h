@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -37,6 +38,9 @@ class Builder {
 
   const plan::Shape& shape() const { return shape_; }
   int rank() const { return rank_; }
+  int cells() const { return plan_.cells; }
+  // For a plan that finds out late how many cells its busiest rank needs.
+  void widen(int cells) { plan_.cells = std::max(plan_.cells, cells); }
 
   Region input(int block) const { return whole(plan::Space::kInput, block); }
   Region output(int block) const { return whole(plan::Space::kOutput, block); }

@@ -166,7 +166,8 @@ class Hybrid {
     return block.part(shard_cell(shard), layout_.shard_chunks);
   }
 
-  // Where a shard's result is left. For a GPU all shards meet in one slot, to go back in one copy.
+  // Where a shard's result is left. For a GPU all shards meet in one slot, to go back in one copy,
+  // unless that would have ranks write their sums to another NUMA node.
   Region result_of(int shard) const {
     const Region output = shard_of(builder_.output(0), shard);
     const bool only_mine = shape_.collective == Collective::kReduce
@@ -174,7 +175,8 @@ class Hybrid {
                                : alone();
     if (only_mine && !shape_.on_device) return output;
     if (passes_back()) return output.in_cells(rank_, shard_cell(shard));
-    return output.in_cells(shape_.on_device ? local_.front() : carrier(shard), shard_cell(shard));
+    const bool meets = shape_.on_device && !hosts_.spans_numa_nodes();
+    return output.in_cells(meets ? local_.front() : carrier(shard), shard_cell(shard));
   }
 
   void offer(const Region& input, int cell, int shard) {

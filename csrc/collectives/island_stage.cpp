@@ -32,7 +32,8 @@ IslandStage::IslandStage(Builder& builder, const plan::Topology& topology, Inner
   const int rank = builder.rank();
   const plan::Fabric* fabric = topology.fabric_of(rank);
   if (fabric != nullptr && topology.island_of(rank).size() > 1) {
-    emitter_.emplace(builder, topology.island_of(rank), topology.ranks_beside(rank));
+    emitter_.emplace(builder, topology.island_of(rank), topology.ranks_beside(rank),
+                     builder.cells());
     trees_ = island_trees(topology.island_of(rank), inner);
   }
 }
@@ -74,6 +75,7 @@ void IslandStage::finish() {
   builder_.use_kernel(plan::Engine::kKernel);
   emitter_->gather(offers_, plan::Division::kNone);
   builder_.use_kernel(plan::Engine::kLateKernel);
+  emitter_->free_all_cells();
   emitter_->spread(deliveries_);
 }
 

@@ -1,9 +1,11 @@
 // Plans that a kernel runs from end to end, for one host whose GPUs form one island.
 //
 // The message is cut into shares, and each share travels its own tree. With a star at each rank
-// that is the two-shot direct algorithm. With trees packed to fill a mesh it is N-trees.
+// that is the two-shot direct algorithm, and with a chain from each it is a ring. With trees packed
+// to fill a mesh it is N-trees.
 
 #include <algorithm>
+#include <limits>
 
 #include "base/types.h"
 #include "collectives/algorithms.h"
@@ -53,11 +55,12 @@ std::vector<WeightedTree> peer_trees(const plan::Shape& shape, const plan::Islan
   }
   if (rooted && choice.one_shot) return {{shape.root, 1, star(island.size(), shape.root)}};
   if (shape.collective == Collective::kBroadcast) return relays(island.size(), shape.root);
-  std::vector<WeightedTree> stars;
+  const auto tree_at = choice.inner == Inner::kRing ? chain : star;
+  std::vector<WeightedTree> trees;
   for (int root = 0; root < island.size(); ++root) {
-    if (!rooted || root != shape.root) stars.push_back({root, 1, star(island.size(), root)});
+    if (!rooted || root != shape.root) trees.push_back({root, 1, tree_at(island.size(), root)});
   }
-  return stars;
+  return trees;
 }
 
 plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, int rank,
@@ -69,10 +72,10 @@ plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, i
   const int blocks = has_blocks(collective) ? island.size() : 1;
   Builder builder(shape, rank, chunks, chunks * blocks, 0);
   builder.use_kernel(plan::Engine::kKernel);
-  const bool sums_in_steps = choice.inner == Inner::kTrees;
-  if (sums_in_steps) builder.divide_input();
+  if (choice.inner != Inner::kDirect) builder.divide_input();
   const plan::Division division = builder.last_division();
-  TreeEmitter tree_emitter(builder, island, topology.ranks_beside(rank));
+  TreeEmitter tree_emitter(builder, island, topology.ranks_beside(rank),
+                           std::numeric_limits<int>::max());
 
   std::vector<Flow> flows;
   int cell = 0;
@@ -89,14 +92,16 @@ plan::Plan peer_plan(const plan::Shape& shape, const plan::Topology& topology, i
 
   const bool sums_elsewhere = collective == Collective::kReduce && trees[0].root != shape.root;
   const bool spreads_sums = collective == Collective::kAllReduce || sums_elsewhere;
-  if (is_reduction(collective)) tree_emitter.gather(flows, division, spreads_sums);
+  std::vector<Region> sums;
+  if (is_reduction(collective)) sums = tree_emitter.gather(flows, division, spreads_sums);
   for (std::size_t index = 0; spreads_sums && index < flows.size(); ++index) {
     Flow& flow = flows[index];
-    flow.source = tree_emitter.own_cells(flow.source, flow.cell);
+    flow.source = sums[index];
     if (trees[index].root == tree_emitter.me()) flow.target = {};
     if (sums_elsewhere) flow.tree = last_hop(island.size(), trees[index].root, shape.root);
   }
   if (spreads_sums || !is_reduction(collective)) tree_emitter.spread(flows);
+  builder.widen(tree_emitter.cells_used());
   return moved_to_kernel(builder.finish(true));
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/types.h"
 
 namespace accl::collectives {
@@ -32,6 +33,10 @@ bool is_local_one_shot(const Choice& choice, const plan::Shape& shape,
 
 bool is_in_kernel(const Choice& choice, const plan::Topology& topology) {
   return choice.inner != Inner::kHost && topology.is_one_island();
+}
+
+bool is_on_pcie(const plan::Topology& topology) {
+  return topology.is_one_island() && topology.island_of(0).kind == plan::Island::Kind::kPcie;
 }
 
 plan::Shape with_device(plan::Shape shape, bool on_device) {
@@ -72,10 +77,15 @@ void add_kernel_choices(std::vector<Choice>& choices, Collective collective,
   }
   const bool whole = topology.is_one_island();
   if (is_exchange(collective) && !whole) return;
+  // Of two GPUs, a ring is the direct algorithm.
+  const bool has_ring = is_on_pcie(topology) && topology.size() > 2 && !is_rooted(collective) &&
+                        !is_exchange(collective);
   for (Choice choice : std::vector(choices)) {
     if (choice.flat || (choice.one_shot && !whole)) continue;
     choice.inner = Inner::kDirect;
     if (all_complete) choices.push_back(choice);
+    choice.inner = Inner::kRing;
+    if (has_ring && !choice.one_shot) choices.push_back(choice);
     choice.inner = Inner::kTrees;
     if (any_mesh && !choice.one_shot && !is_exchange(collective)) choices.push_back(choice);
   }
@@ -137,6 +147,7 @@ std::string_view family(const Choice& choice, const plan::Shape& shape,
   if (choice.flat) return kNetworkNames[static_cast<int>(choice.network)];
   if (topology.host_count() > 1 && !is_exchange(shape.collective)) return "hybrid";
   if (choice.inner == Inner::kTrees && topology.is_one_island()) return "ntrees";
+  if (choice.inner == Inner::kRing) return "ring";
   return shape.on_device && !is_in_kernel(choice, topology) ? "cpu_reduce" : "direct";
 }
 
@@ -174,7 +185,7 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
   }
   if (demand.needs_one_sum || (policy.deterministic && is_reduction(shape.collective))) {
     std::erase_if(choices, [&](const Choice& c) {
-      return c.inner == Inner::kTrees || (c.inner == Inner::kDirect && !topology.is_one_island());
+      return c.inner != Inner::kHost && (c.inner != Inner::kDirect || !topology.is_one_island());
     });
     const bool flat = demand.needs_one_sum && crosses;
     prefer(choices, [&](const Choice& c) { return c.network == Network::kMesh && c.flat == flat; });
@@ -192,13 +203,17 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
 }
 
 std::vector<Bid> price(const std::vector<Choice>& choices, const Demand& demand,
-                       const plan::Topology& topology, std::size_t block_bytes) {
+                       const plan::Topology& topology, std::size_t block_bytes,
+                       const Policy& policy) {
   std::vector<Bid> bids;
   for (const Choice& choice : choices) {
     const plan::Load load = load_of(choice, demand.shape, topology);
     // Too little to outweigh a real difference, but it breaks ties toward fewer roundings.
     const double rounding = demand.rounds_each_hop ? 1 + (1e-4 * load.hops) : 1;
-    bids.push_back({choice, plan::predict_seconds(load, block_bytes) * rounding, load});
+    const auto timed = policy.slowdowns.find(choice.inner);
+    const double slowdown = timed != policy.slowdowns.end() && !choice.flat ? timed->second : 1;
+    const auto bytes = static_cast<std::size_t>(static_cast<double>(block_bytes) * slowdown);
+    bids.push_back({choice, plan::predict_seconds(load, bytes) * rounding, load});
   }
   std::ranges::stable_sort(bids, {}, &Bid::seconds);
   return bids;
@@ -215,10 +230,13 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   });
   // Its ranks do not know each other's sizes, so one choice serves them all.
   if (demand.shape.collective == Collective::kAllToAll && topology.is_one_island()) {
-    prefer(choices,
-           [&](const Choice& c) { return (c.inner == Inner::kHost) == topology.island_of(0).far; });
+    const bool uses_host =
+        policy.slowdowns.empty()
+            ? !topology.island_of(0).far_pairs.empty()
+            : price(choices, demand, topology, kMiB, policy).front().choice.inner == Inner::kHost;
+    prefer(choices, [&](const Choice& c) { return (c.inner == Inner::kHost) == uses_host; });
   }
-  return price(choices, demand, topology, block_bytes);
+  return price(choices, demand, topology, block_bytes, policy);
 }
 
 std::vector<Bid> Selector::list_bids(const Demand& demand, std::size_t block_bytes) const {
@@ -231,7 +249,7 @@ std::vector<Bid> Selector::list_bids(const Demand& demand, std::size_t block_byt
            (demand.shape.compression != Compression::kNone ||
             (c.network == Network::kMesh && topology_.host_count() == 1));
   });
-  std::vector<Bid> bids = price(choices, demand, topology_, block_bytes);
+  std::vector<Bid> bids = price(choices, demand, topology_, block_bytes, policy_);
   std::ranges::stable_partition(bids, [&](const Bid& bid) { return bid.choice == usual; });
   return bids;
 }
@@ -246,6 +264,7 @@ plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, 
     if (!is_exchange(shape.collective) && !is_local_one_shot(choice, shape, topology)) {
       return peer_plan(shape, topology, rank, choice);
     }
+    if (is_on_pcie(topology)) return one_hop_plan(shape, topology.size(), rank);
     return moved_to_kernel(
         write_plan(with_device(shape, false), topology, rank, {.one_shot = choice.one_shot}));
   }
@@ -266,6 +285,7 @@ std::string describe(const Choice& choice, const plan::Shape& shape,
     text += choice.inner == Inner::kTrees ? ", with trees inside islands"
                                           : ", with peer access inside islands";
   }
+  if (choice.inner == Inner::kRing) text += ", with peer access";
   if (adds_in_turn(choice, topology)) text += ", in turn";
   return choice.one_shot ? text + ", one shot" : text;
 }

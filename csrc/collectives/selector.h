@@ -21,6 +21,8 @@ inline constexpr std::array<std::string_view, 4> kNetworkNames{"direct", "ring",
 struct Policy {
   std::string algorithm = "auto";  // A value of ACCL_ALGO.
   bool deterministic = false;
+  // Where they have been timed: how many times longer than modelled each way takes for its bytes.
+  std::map<Inner, double> slowdowns;
 };
 
 // A call, as far as the choice of a plan goes.
@@ -72,6 +74,7 @@ class Selector {
   const Selection& select(const Demand& demand, std::size_t block_bytes);
   // Of the rules, only those for the memory of the calls that it is asked about count.
   void set_rules(std::vector<Rule> rules);
+  void set_slowdowns(std::map<Inner, double> slowdowns);
   // All that a rule may ask for: the choice under no rule, and then the rest, cheapest first.
   std::vector<Bid> list_bids(const Demand& demand, std::size_t block_bytes) const;
   const plan::Plan& plan_for(const plan::Shape& shape, const Choice& choice);

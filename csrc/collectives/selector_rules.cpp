@@ -40,11 +40,18 @@ bool is_algorithm_name(std::string_view name) {
   if (name.starts_with("flat:") || name.starts_with("hybrid:")) {
     return std::ranges::count(kNetworkNames, name.substr(name.find(':') + 1)) != 0;
   }
-  return name == "direct" || name == "direct+in_turn" || name == "cpu_reduce" || name == "ntrees";
+  return name == "direct" || name == "direct+in_turn" || name == "cpu_reduce" || name == "ntrees" ||
+         name == "ring";
 }
 
 void Selector::set_rules(std::vector<Rule> rules) {
   rules_ = std::move(rules);
+  by_size_class_.clear();
+  latest_ = nullptr;
+}
+
+void Selector::set_slowdowns(std::map<Inner, double> slowdowns) {
+  policy_.slowdowns = std::move(slowdowns);
   by_size_class_.clear();
   latest_ = nullptr;
 }

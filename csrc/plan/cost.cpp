@@ -77,9 +77,10 @@ double lower_bound_seconds(Collective collective, const Topology& topology, std:
 }
 
 LinkLoad busiest_link(const LinkVolumes& volumes, const Island& island) {
-  // Reading a peer through a root complex is slower than copying to and from the host, and much
-  // slower between sockets.
-  const double pcie_lanes = island.far ? 0.1 : 0.3;
+  // Peer access through a root complex is slower than copying to and from the host, and much slower
+  // between sockets, where all pairs share one link.
+  constexpr double kPcieLanes = 0.3;
+  constexpr double kLanesBetweenSockets = 0.1;
   LinkLoad busiest;
   const auto consider = [&](const LinkLoad& link) {
     if (link.per_lane() > busiest.per_lane()) busiest = link;
@@ -96,10 +97,15 @@ LinkLoad busiest_link(const LinkVolumes& volumes, const Island& island) {
     }
     if (island.kind == Island::Kind::kMesh) continue;
     const double lanes =
-        island.kind == Island::Kind::kPcie ? pcie_lanes : std::ranges::max(island.lanes[a]);
+        island.kind == Island::Kind::kPcie ? kPcieLanes : std::ranges::max(island.lanes[a]);
     consider({a, -1, lanes, sent});
     consider({-1, a, lanes, received});
   }
+  if (island.far_pairs.empty()) return busiest;
+  const auto [first, second] = island.far_pairs.front();
+  LinkLoad between{first, second, kLanesBetweenSockets};
+  for (const auto& [from, to] : island.far_pairs) between.volume += volumes[from][to] / 2;
+  consider(between);
   return busiest;
 }
 

@@ -26,7 +26,7 @@ Island describe(const Wiring& wires, std::vector<int> places, bool over_pcie) {
     for (const int b : island.places) {
       const Wire wire = between(wires, a, b);
       row.push_back(over_pcie && a != b ? 1 : wire.lanes);
-      island.far |= over_pcie && wire.far;
+      if (over_pcie && wire.far) island.far_pairs.emplace_back(island.member_at(a), row.size() - 1);
       switched &= a == b || (wire.switched && wire.lanes != 0);
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace accl::plan {
@@ -41,7 +42,8 @@ struct Island {
   std::vector<int> places;
   // Between members. A switch gives each GPU's total, and PCIe gives 1.
   std::vector<std::vector<int>> lanes;
-  bool far = false;  // Whether some of its PCIe links lead to another NUMA node.
+  // The ordered pairs of members whose PCIe link leads to another NUMA node.
+  std::vector<std::pair<int, int>> far_pairs;
 
   int size() const { return static_cast<int>(places.size()); }
   bool complete() const;  // Whether every pair is linked.

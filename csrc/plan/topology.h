@@ -40,6 +40,9 @@ class Topology {
   // Whether one's kernels may touch the other's memory.
   bool linked(int rank, int other) const;
   bool is_one_island() const;
+  // Whether some host has the group's GPUs on several NUMA nodes.
+  bool spans_numa_nodes() const { return spans_numa_nodes_; }
+  void set_spans_numa_nodes(bool spans) { spans_numa_nodes_ = spans; }
 
  private:
   std::vector<int> host_of_;
@@ -49,6 +52,7 @@ class Topology {
   std::vector<int> fabric_of_;  // For each host; -1 if it has none.
   int fewest_ = 0;
   int most_ = 0;
+  bool spans_numa_nodes_ = false;
 };
 
 }  // namespace accl::plan

@@ -25,8 +25,8 @@ class HostLauncher : public cuda::StreamLauncher {
   std::unique_ptr<cuda::Pin> pin(std::span<std::byte> memory) override {
     return std::make_unique<InPlace>(memory.data());
   }
-  std::unique_ptr<cuda::CallSequence> make_sequence(const cuda::ControlMemory& control) override {
-    return std::make_unique<Sequence>(*this, control);
+  std::unique_ptr<cuda::CallSequence> make_sequence(const cuda::Pipes& pipes) override {
+    return std::make_unique<Sequence>(*this, pipes[0]);
   }
   bool is_capturing(void*) override { return false; }
   std::uint64_t id_of(void*) override { return 1; }
@@ -46,6 +46,7 @@ class HostLauncher : public cuda::StreamLauncher {
     Sequence(HostLauncher& launcher, const cuda::ControlMemory& control)
         : launcher_(launcher), control_(control) {}
 
+    void try_beside(cuda::Program&, void*) override {}  // It has one stream.
     void enqueue(cuda::Program& program, void*) override {
       cuda::SyncFlags& flags = *control_.flags;
       while (cuda::load_flag(flags.holder) != 0) pause();

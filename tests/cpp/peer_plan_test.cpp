@@ -48,7 +48,12 @@ constexpr plan::Wire kSwitch{true, 12, true};
 
 std::vector<Topology> wired_topologies() {
   std::vector<Topology> topologies{alike(1, 2, kSwitch), alike(1, 5, kSwitch), alike(1, 3, {true}),
-                                   alike(2, 2, kSwitch), alike(3, 3, kSwitch), bridged_pairs(6)};
+                                   alike(2, 2, kSwitch), alike(3, 3, kSwitch), bridged_pairs(6),
+                                   alike(1, 2, {true}),  alike(1, 5, {true}),  alike(2, 3, {true})};
+  topologies.push_back(wired(placed({0, 1, 0, 0, 1}), [](std::size_t gpus) {
+    return Wiring(gpus, std::vector<plan::Wire>(gpus, {true}));
+  }));
+  topologies.back().set_spans_numa_nodes(true);
   std::mt19937 random(4);
   for (const Topology& topology :
        {Topology::uniform(1, 3), Topology::uniform(1, 4), Topology::uniform(1, 7),
@@ -84,7 +89,7 @@ TEST_CASE("every plan with kernel steps passes the checker, on GPUs and on host 
       }
     }
   }
-  CHECK(seen == std::set{Inner::kDirect, Inner::kTrees});
+  CHECK(seen == std::set{Inner::kDirect, Inner::kRing, Inner::kTrees});
 }
 
 TEST_CASE("compression composes with kernels inside islands") {
@@ -222,6 +227,52 @@ TEST_CASE("only small calls use peer access over PCIe between sockets") {
   const plan::Machine machine("v1;gpu=,0,0,;gpu=,0,0,;gpu=,1,0,;gpu=,-1,0,;link=1-2:2");
   CHECK(machine.wire(0, 2).far);
   for (const auto& [a, b] : {std::pair(0, 1), {1, 2}, {2, 3}}) CHECK_FALSE(machine.wire(a, b).far);
+}
+
+TEST_CASE("over PCIe no kernel reads another GPU") {
+  for (const Topology& topology : {alike(1, 2, {true}), alike(1, 5, {true}), alike(2, 3, {true})}) {
+    for (const Shape& shape : all_shapes(topology)) {
+      for (const auto& bid : bids(shape, topology, kMiB)) {
+        INFO(label(shape, topology, bid.choice));
+        const Plans plans(topology, shape, bid.choice);
+        for (int rank = 0; rank < topology.size(); ++rank) {
+          CHECK(std::ranges::none_of(plans.of[rank].sources, [&](const plan::Ref& source) {
+            return source.space == plan::Space::kGpuSlot && source.index != rank;
+          }));
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("a ring crosses between two sockets twice, and is chosen where it is timed quickest") {
+  Wiring wires(8, std::vector<plan::Wire>(8, {true}));
+  for (int a = 0; a < 8; ++a) {
+    for (int b = 0; b < 8; ++b) wires[a][b].far = a / 4 != b / 4;
+  }
+  const Topology topology = wired(Topology::uniform(1, 8), [&](std::size_t) { return wires; });
+  const auto crossing = [&](Inner inner) {
+    const Plans plans(topology, {.on_device = true}, {.inner = inner});
+    return busiest_link(count_peer_traffic(plans.of, topology, 0), topology.island_of(0)).volume;
+  };
+  CHECK(crossing(Inner::kRing) == doctest::Approx(2 * 7 / 8.0));
+  CHECK(crossing(Inner::kDirect) == doctest::Approx(4));
+  CHECK(chosen(topology, 64 * kMiB) == "cpu_reduce");
+  CHECK(chosen(topology, 64 * kMiB, {.slowdowns = {{Inner::kRing, 0.1}}}) ==
+        "ring, with peer access");
+  CHECK(chosen(topology, 64 * kMiB, {"ring"}) == "ring, with peer access");
+}
+
+TEST_CASE("across NUMA nodes CPU-Reduce writes each sum to the slot of the rank that makes it") {
+  Topology topology = Topology::uniform(1, 4);
+  topology.set_spans_numa_nodes(true);
+  const Plans plans(topology, {.on_device = true}, {});
+  CHECK(plans.fault() == "");
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    for (const plan::Step& step : plans.of[rank].steps) {
+      if (step.action == plan::Action::kReduce) CHECK(step.target.index == rank);
+    }
+  }
 }
 
 TEST_CASE("deterministic plans sum by rank, whatever the links") {

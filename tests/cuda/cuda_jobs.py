@@ -70,7 +70,7 @@ class Machine:
 
     def environment(self, process: int) -> dict[str, str]:
         gpus = self.processes[process]
-        env = {"NCCL_SOCKET_IFNAME": "lo", "ACCL_LOG": "info"}
+        env = {"NCCL_SOCKET_IFNAME": "lo", "ACCL_LOG": "info", "ACCL_TIME_LINKS": "0"}
         if len(set(gpus)) < len(gpus) or (self.real and len(gpus) > 1):
             env["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # Transfers between threads need their own.
         if self.discovered and self.gpus > 1:

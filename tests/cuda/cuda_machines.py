@@ -38,6 +38,7 @@ SIMULATED = {
     ),
     "switch": Machine([[0, 1], [2]], "direct", switch_lanes=12),
     "pcie_pair": Machine(threads(0, 1), "direct", least_gpus=4),
+    "pcie_switch": Machine(processes(0, 1, 2), "", least_gpus=6),
     "one_queue": Machine(processes(0, 1, 2, 3), "inside islands", PAIRS, env=ONE_QUEUE),
     "three_without_peers": Machine(threads(0, 1, 2), "cpu_reduce", pcie=nowhere),
     "one_queue_without_peers": Machine(
@@ -64,6 +65,7 @@ MACHINES = {
     **{f"real_{name}": replace(machine, real=True) for name, machine in SHARED_GPU.items()},
     "real_mesh": Machine(threads(0, 1, 2, 3), "ntrees", KITE, real=True),
     "real_pairs": Machine(threads(0, 1, 2, 3), "inside islands", PAIRS, real=True),
+    "real_pcie": Machine(threads(0, 1, 2), "", least_gpus=6, real=True),
     "real_ipc": Machine(processes(0, 1), "direct", {(0, 1): 4}, real=True),
 }
 

@@ -27,6 +27,32 @@ SCENARIO(several_streams) {
   for (const CheckedCall& call : calls) call.check(0);
 }
 
+// Large calls take two streams in turn, so that each may begin before the last has ended. The third
+// reads what the second writes, and only ACCL orders the two.
+SCENARIO(consecutive_calls) {
+  me.join();
+  constexpr std::size_t kCount = 270'001;
+  const std::array streams{me.new_stream(), me.new_stream()};
+  std::array calls{CheckedCall(me, {Collective::kAllReduce, kCount, 0, true}),
+                   CheckedCall(me, {Collective::kAllGather, kCount / me.size}),
+                   CheckedCall(me, {Collective::kReduceScatter, kCount / me.size}),
+                   CheckedCall(me, {Collective::kAllReduce, 33}),
+                   CheckedCall(me, {Collective::kAllReduce, kCount})};
+  Array& twice = me.array(kCount);
+  for (int round = 0; round < 2; ++round) {
+    for (CheckedCall& call : calls) call.write_input(round, me.stream);
+    me.await_stream();
+    for (std::size_t i = 0; i < calls.size(); ++i) calls[i].enqueue(streams[i % 2]);
+    me.comm->all_reduce(calls.back().output().all(), twice.all(), {ReduceOp::kMax},
+                        {.stream = streams[calls.size() % 2]});
+    // The last call's stream comes after all the calls.
+    cuda(cuStreamSynchronize(streams[calls.size() % 2]));
+    for (const CheckedCall& call : calls) call.fetch_output(me.stream);
+    me.expect_values(twice, sums_of(me.size, round), "a call on the output of the last");
+    for (const CheckedCall& call : calls) call.check(round);
+  }
+}
+
 SCENARIO(several_groups) {
   me.join();
   for (int round = 0; round < 2; ++round) {

@@ -46,14 +46,45 @@ def test_peer_access_keeps_to_nccl_p2p_level(gpus, level, algorithm):
 
 
 @pytest.mark.parametrize(
-    "machine", on_all("", slow="bridged_pairs two_hosts shared_by_time_sliced_kernels")
+    "machine", on_all("", slow="bridged_pairs two_hosts pcie_switch shared_by_time_sliced_kernels")
 )
 def test_every_algorithm(machine):
     run_well("every_algorithm", machine)
 
 
+@pytest.mark.parametrize("machine", on("real_pcie", slow="pcie_pair"))
+def test_links_over_pcie_are_timed_at_set_up(machine):
+    log = run_well("large_all_reduce", replace(machine, env={"ACCL_TIME_LINKS": "1"}))
+    timed = re.findall(r"timed at set-up: (\w+) sums", log)
+    assert sorted(timed) == ["cpu_reduce", "direct", "ring"][: machine.size], log
+
+
 @pytest.mark.parametrize(
-    "machine", on("real_ipc", slow="switch shared_by_processes one_queue_without_peers")
+    "machine",
+    on("real_pairs", slow="shared_by_staging_threads one_queue_without_peers two_hosts"),
+)
+def test_consecutive_calls(machine):
+    run_well("consecutive_calls", replace(machine, env={**machine.env, "SIM_CUDA_SMS": "60"}))
+
+
+@pytest.mark.parametrize(
+    ("machine", "level", "is_linked"),
+    [
+        pytest.param(MACHINES["one_visible_gpu"], "", True, marks=pytest.mark.slow),
+        pytest.param(MACHINES["pcie_pair"], "NVL", False, marks=pytest.mark.slow),
+        pytest.param(
+            Machine(processes(0, 1), "", pcie=lambda a, b: "L"), "", False, marks=pytest.mark.slow
+        ),
+        pytest.param(MACHINES["real_ipc"], "", True, marks=pytest.mark.gpu),
+    ],
+)
+def test_only_transfers(machine, level, is_linked):
+    log = run_well("only_transfers", replace(machine, env={"NCCL_P2P_LEVEL": level}))
+    assert log.count("use peer access") == is_linked * machine.size, log
+
+
+@pytest.mark.parametrize(
+    "machine", on("real_ipc", slow="pcie_switch switch shared_by_processes one_queue_without_peers")
 )
 def test_slots_in_turn(machine):
     run_well("slots_in_turn", machine)

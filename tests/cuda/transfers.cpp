@@ -47,6 +47,23 @@ SCENARIO(transfers) {
   me.expect_values(relayed, values_of(0), "a chain of transfers");
 }
 
+// The group makes no CUDA collective until the end, as a pipeline's may not.
+SCENARIO(only_transfers) {
+  me.join_on_host();
+  const int previous = (me.rank + me.size - 1) % me.size;
+  for (int round = 0; round < 9; ++round) {
+    if (round == 8) me.expect_sum(*me.comm, 5);
+    const std::size_t count = round == 7 ? count_of_many_pieces(me) / 3 : 40001;
+    Array& received = me.array(count);
+    const Array& sent = me.array(count, values_of(me.rank, round));
+    me.comm->barrier();
+    const std::array ring{Transfer{kSend, sent.all(), (me.rank + 1) % me.size},
+                          Transfer{kReceive, received.all(), previous}};
+    me.comm->transfer(ring, me.options()).wait();
+    me.expect_values(received, values_of(previous, round), "a transfer before any collective");
+  }
+}
+
 // Rank 0 sends to ranks 1 and 2 in one batch, and then receives from both. Rank 2 takes part only
 // once rank 1 is done.
 SCENARIO(late_peer_of_a_batch) {

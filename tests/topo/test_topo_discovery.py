@@ -179,6 +179,11 @@ def test_the_setting_comes_from_the_first_source_that_is_set(install, save, monk
     library = install(four_cards())
     assert topo.core_setting() == topo.core_setting()
     assert (topo.core_setting().count("gpu="), library.starts) == (4, 1)
+    everything = topo.core_setting()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert (
+        topo.core_setting() == everything
+    )  # Other ranks are on the GPUs that this one cannot see.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert topo.core_setting() == ""
     monkeypatch.setenv("ACCL_TOPO_FILE", str(save(MESH)))

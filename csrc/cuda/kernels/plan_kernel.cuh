@@ -36,6 +36,8 @@ class Interpreter {
   __device__ bool run(Handshake& handshake) {
     const Instruction* instructions = load_script();
     operands_ = reinterpret_cast<const Operand*>(instructions + pass_.instructions);
+    // A peer that has not greeted may have left, and put its slots to another use.
+    if (arguments_.pushes && !handshake.wait(0, 0)) return false;
     for (slice_ = 0; slice_ < pass_.slices; ++slice_) {
       const std::uint32_t start = slice_ * Handshake::kChannels;
       if (slice_ >= 1) handshake.retire(start);

@@ -143,6 +143,7 @@ struct PlanArguments {
   std::uint8_t place;
   bool uneven;
   bool forwards;  // Whether some GPUs are not linked, so that others pass their data on.
+  bool pushes;    // Whether it writes to its peers' slots.
   bool one_gpu;   // Whether the peers are all on this GPU, which makes fences cheaper.
 
   std::uint64_t pages[kMostPeers];

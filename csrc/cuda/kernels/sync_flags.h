@@ -34,6 +34,8 @@ struct SyncFlags {
   alignas(128) std::uint32_t log_taken;  // CPU: how many entries it has cleared.
   // CPU: whether the group has failed. A waiting kernel then gives up.
   alignas(128) std::uint32_t aborted;
+  // Kernel: what it has read back from each neighbour's GPU, for TransferLinks.
+  alignas(128) std::uint64_t probes[16][2];
 };
 
 }  // namespace accl::cuda

@@ -13,18 +13,28 @@ namespace {
 
 class DriverSequence final : public CallSequence {
  public:
-  DriverSequence(const ControlMemory& control, const Device* const& current)
-      : control_(control), sync_flags_(*control.flags), device_(current) {}
+  DriverSequence(const Pipes& pipes, const Device* const& current)
+      : pipes_(pipes), control_(pipes[0]), sync_flags_(*control_.flags), device_(current) {}
+
+  void try_beside(Program& program, void* stream) override {
+    if (program.stage_blocks == 0 || !program.uploads.empty() || has_graphs() ||
+        !must_wait(static_cast<CUstream>(stream), 0)) {
+      return;
+    }
+    program.is_beside = true;
+    program.pipe = 1 - last_pipe_;
+  }
 
   void enqueue(Program& program, void* handle) override {
     auto* stream = static_cast<CUstream>(handle);
-    order_before(stream);
+    order_after(stream, program.is_beside ? 1 : 0);
     // Replays are launched without our knowledge, so an event orders them with other calls.
     const bool among_graphs = has_graphs();
     if (among_graphs) await(stream, helpers().serial);
     submit(program, stream);
     ++enqueued_;
-    last_stream_ = {device_, stream_id(stream)};
+    last_streams_ = {std::pair(device_, stream_id(stream)), last_streams_[0]};
+    last_pipe_ = program.pipe;
     if (among_graphs) record(helpers().serial, stream);
   }
 
@@ -52,15 +62,18 @@ class DriverSequence final : public CallSequence {
 
   bool has_graphs() const override { return graphs_.use_count() > 1; }
 
-  void order_before(void* handle) override {
-    auto* stream = static_cast<CUstream>(handle);
-    if (load_flag(sync_flags_.ended) == enqueued_ ||
-        last_stream_ == std::pair(device_, stream_id(stream)))
-      return;
-    apply(stream, {wait(sync_flags_.ended, enqueued_)});
-  }
+  void order_before(void* stream) override { order_after(static_cast<CUstream>(stream), 0); }
 
  private:
+  // Whether `stream` could get ahead of the uncaptured call that came `back` calls before the last.
+  bool must_wait(CUstream stream, std::uint32_t back) const {
+    return enqueued_ - load_flag(sync_flags_.ended) > back &&
+           last_streams_[back] != std::pair(device_, stream_id(stream));
+  }
+  void order_after(CUstream stream, std::uint32_t back) const {
+    if (must_wait(stream, back)) apply(stream, {wait(sync_flags_.ended, enqueued_ - back)});
+  }
+
   // What graphs and the copy engines' way need on a device.
   struct Helpers {
     Stream out = make_stream();  // Copies out, while the caller's stream copies in.
@@ -155,8 +168,8 @@ class DriverSequence final : public CallSequence {
       return;
     }
     const bool may_spin = program.stage_blocks != 0;
-    if (may_spin && try_relay(program, stream)) return;
-    if (!may_spin || (program.prefers_copy_engines && !program.stage_plan)) {
+    if (may_spin && !program.is_beside && try_relay(program, stream)) return;
+    if (!may_spin || program.prefers_copy_engines) {
       use_copy_engines(program, stream);
     } else {
       launch_stage(program, stream);
@@ -238,10 +251,11 @@ class DriverSequence final : public CallSequence {
   }
 
   void launch_stage(Program& program, CUstream stream) {
-    const StageArguments stage{.sync_flags = control_.flags_address,
-                               .lists = control_.flags_address + sizeof(SyncFlags),
+    const ControlMemory& pipe = pipes_[program.pipe];
+    const StageArguments stage{.sync_flags = pipe.flags_address,
+                               .lists = pipe.flags_address + sizeof(SyncFlags),
                                .timeout_ns = timeout_ns(),
-                               .list_bytes = control_.list_bytes,
+                               .list_bytes = pipe.list_bytes,
                                .call = program.call,
                                .slices = program.slices};
     const unsigned blocks = 2 * program.stage_blocks;
@@ -265,22 +279,23 @@ class DriverSequence final : public CallSequence {
     return true;
   }
 
-  ControlMemory control_;
+  Pipes pipes_;
+  ControlMemory control_;  // The first.
   SyncFlags& sync_flags_;
   const Device* const& device_;
   std::map<const Device*, Helpers> helpers_;
   SliceCopies copies_;
   std::uint32_t enqueued_ = 0;  // Counts what SyncFlags::ended does.
-  std::pair<const Device*, std::uint64_t> last_stream_;
+  std::array<std::pair<const Device*, std::uint64_t>, 2> last_streams_;  // The latest first.
+  int last_pipe_ = 0;
   std::shared_ptr<int> graphs_ = std::make_shared<int>();  // Each live captured call holds a copy.
   std::chrono::milliseconds longest_timeout_{};
 };
 
 }  // namespace
 
-std::unique_ptr<CallSequence> make_call_sequence(const ControlMemory& control,
-                                                 const Device* const& current) {
-  return std::make_unique<DriverSequence>(control, current);
+std::unique_ptr<CallSequence> make_call_sequence(const Pipes& pipes, const Device* const& current) {
+  return std::make_unique<DriverSequence>(pipes, current);
 }
 
 }  // namespace accl::cuda

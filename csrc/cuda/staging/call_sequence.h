@@ -8,7 +8,6 @@
 namespace accl::cuda {
 
 // `current` is the launcher's, and points to whichever device it has entered.
-std::unique_ptr<CallSequence> make_call_sequence(const ControlMemory& control,
-                                                 const Device* const& current);
+std::unique_ptr<CallSequence> make_call_sequence(const Pipes& pipes, const Device* const& current);
 
 }  // namespace accl::cuda

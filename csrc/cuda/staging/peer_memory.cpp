@@ -56,14 +56,14 @@ class Allocation {
 
   CUdeviceptr address() const { return address_; }
   int next_page() { return std::exchange(next_page_, (next_page_ + 1) % PeerLayout::kPages); }
-  void quarantine() { is_quarantined_ = true; }
+  void quarantine(Clock::time_point until) { quarantined_until_ = until; }
 
  private:
   static std::shared_ptr<Allocation> find_spare(const Device& device, std::size_t bytes) {
     const std::scoped_lock lock(mutex());
     const auto spare = std::ranges::find_if(kept(), [&](const auto& one) {
       return one.use_count() == 1 && &one->device_ == &device && one->bytes_ == bytes &&
-             !one->is_quarantined_;
+             Clock::now() > one->quarantined_until_;
     });
     return spare == kept().end() ? nullptr : *spare;
   }
@@ -84,7 +84,7 @@ class Allocation {
   CUdeviceptr address_;
   std::size_t bytes_;
   int next_page_ = 0;
-  bool is_quarantined_ = false;
+  Clock::time_point quarantined_until_;
 };
 
 class Import {
@@ -168,6 +168,10 @@ class DeviceMemory final : public PeerMemory {
   }
 
   const Export& exported() const override { return exported_; }
+  const Export& offer() override {
+    Allocation::keep_for_good(allocation_);
+    return exported_;
+  }
   int page() const override { return page_; }
 
   Fd export_slots() override {
@@ -181,8 +185,8 @@ class DeviceMemory final : public PeerMemory {
     return Fd::try_open([&] { return number; });
   }
 
-  void quarantine() override {
-    allocation_->quarantine();
+  void quarantine(Clock::time_point until) override {
+    allocation_->quarantine(until);
     Allocation::keep_for_good(allocation_);
   }
 
@@ -226,6 +230,8 @@ class DeviceMemory final : public PeerMemory {
     cached_bytes_ += bytes;
     return &scripts_.emplace(std::move(key), cached).first->second;
   }
+
+  void* stream() const override { return stream_.get(); }
 
   void write(const Upload& upload) override {
     const RelaxedCapture relaxed;

@@ -54,12 +54,14 @@ class PeerMemory {
   virtual ~PeerMemory() = default;
 
   virtual const Export& exported() const = 0;
+  // The same, for ranks that may map it although this one maps nothing of theirs.
+  virtual const Export& offer() = 0;
   // The number of its page, which starts as zeros.
   virtual int page() const = 0;
   // The slots as a dma-buf, for RDMA devices. Empty if the driver or the GPU has none.
   virtual Fd export_slots() = 0;
-  // Keeps the memory from any later use, since a neighbour may yet write to it.
-  virtual void quarantine() = 0;
+  // Keeps the memory from any other use until then, since a neighbour may yet write to it.
+  virtual void quarantine(Clock::time_point until) = 0;
 
   // Another rank's memory as this one addresses it, or null if it cannot.
   virtual std::shared_ptr<const std::uint64_t> import(const Export& memory) = 0;
@@ -77,6 +79,7 @@ class PeerMemory {
   virtual CachedScript* cache_script(std::span<const std::uint64_t> words) = 0;
 
   // These work on a stream of their own, with kernels, and so test what kernels can reach.
+  virtual void* stream() const = 0;
   virtual void write(const Upload& upload) = 0;
   virtual void copy(std::uint64_t target, std::uint64_t source, std::size_t words) = 0;
   // Whether those have ended. They may be queued behind other streams' work.

@@ -42,8 +42,8 @@ class DriverLauncher final : public StreamLauncher {
     return std::make_unique<Registered>(device_->context, memory);
   }
 
-  std::unique_ptr<CallSequence> make_sequence(const ControlMemory& control) override {
-    return make_call_sequence(control, device_);
+  std::unique_ptr<CallSequence> make_sequence(const Pipes& pipes) override {
+    return make_call_sequence(pipes, device_);
   }
 
   bool is_capturing(void* stream) override {

@@ -69,6 +69,10 @@ struct Program {
   };
 
   std::uint32_t call = 0;  // Not zero.
+  // Set by CallSequence::try_beside. Its kernel is then not ordered after that of the call before,
+  // and the CPU sees to their order.
+  bool is_beside = false;
+  int pipe = 0;  // Of the channel's two.
   std::uint32_t slices = 1;
   std::uint32_t depth = 2;
   std::function<void(std::uint32_t slice, SliceCopies&)> fill;  // Null rules out the relay.
@@ -103,11 +107,18 @@ struct ControlMemory {
   std::uint32_t list_bytes = 0;
 };
 
+// A channel has two, so that a call can begin while the one before it ends. The second serves only
+// the stage kernel.
+using Pipes = std::array<ControlMemory, 2>;
+
 // Puts one channel's calls on streams, in one order.
 class CallSequence {
  public:
   virtual ~CallSequence() = default;
 
+  // Before enqueue(). Lets the call's kernel start beside the last call's, if that is unfinished on
+  // another stream and this one can be the stage kernel.
+  virtual void try_beside(Program& program, void* stream) = 0;
   virtual void enqueue(Program& program, void* stream) = 0;
   // As enqueue(), for a stream that is being captured. `on_release` runs once the graph and its
   // instances are gone, on a thread that must not call CUDA.
@@ -138,7 +149,7 @@ class StreamLauncher {
   // Null if the GPU has no room. `process` is what Export::process holds for this process.
   virtual std::unique_ptr<PeerMemory> allocate(const PeerLayout& layout, std::uint64_t process) = 0;
   virtual std::unique_ptr<Pin> pin(std::span<std::byte> memory) = 0;
-  virtual std::unique_ptr<CallSequence> make_sequence(const ControlMemory& control) = 0;
+  virtual std::unique_ptr<CallSequence> make_sequence(const Pipes& pipes) = 0;
 
   virtual bool is_capturing(void* stream) = 0;
   // Unlike its handle, a stream's id is never used again.

@@ -65,7 +65,8 @@ struct Config {
 };
 
 struct CallOptions {
-  // Host buffers: return at once instead of blocking. CUDA calls always return at once.
+  // Host buffers: return at once instead of blocking. CUDA calls never wait for their end, and with
+  // this, take no longer to enqueue for being large.
   bool async = false;
   // CUDA buffers: the CUstream that orders the call. Null is the legacy default stream.
   void* stream = nullptr;
@@ -208,6 +209,9 @@ class ACCL_API Communicator {
   // first CUDA collective blocks to do that, and until then transfers go through host memory. A
   // rank that has no GPU passes kHostMemory. One with peer access can use no other GPU afterwards.
   void attach_device(int device);
+  // Whether it pays to put consecutive large CUDA collectives on two streams in turn: the next then
+  // begins while this one ends, unless they share memory. False until the group is attached.
+  bool overlaps_calls() const;
 
   // Lets other ranks' kernels read and write a CUDA buffer in place, in large all_reduce,
   // all_gather and reduce_scatter calls for which every rank has registered both its buffers. It is

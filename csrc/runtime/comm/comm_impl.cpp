@@ -73,7 +73,10 @@ void CommImpl::attach(int device) {
   const std::scoped_lock lock(attach_mutex_);
   if (attached_) return;
   try {
-    device_calls_->use(make_selector(device_calls_->attach(device, all_gather())));
+    const bool may_time = flag_setting("ACCL_TIME_LINKS") && setting("ACCL_ALGO") == "auto" &&
+                          !flag_setting("ACCL_DETERMINISTIC");
+    device_calls_->use(make_selector(device_calls_->attach(device, all_gather())), may_time,
+                       all_gather());
     adopt_device_rules();
   } catch (const Error& error) {
     device_calls_->fail_group("set-up for CUDA calls", error);
@@ -113,7 +116,7 @@ Work CommImpl::run(Call&& call, const CallOptions& options) {
     const auto on_rejected = [this, collective = signature.collective](const Error& error) {
       take_place_of(collective, error.what());
     };
-    return device_calls_->run(std::move(call), demand, options.stream, on_rejected);
+    return device_calls_->run(std::move(call), demand, options, on_rejected);
   }
   {
     const std::scoped_lock lock(mutex_);

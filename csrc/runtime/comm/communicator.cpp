@@ -245,6 +245,8 @@ void Communicator::attach_device(int device) {
   comm_->attach(device);
 }
 
+bool Communicator::overlaps_calls() const { return comm_->device_calls().overlaps_calls(); }
+
 std::uint64_t Communicator::register_buffer(const Buffer& buffer) {
   comm_->check_usable();
   if (buffer.data == nullptr) {

@@ -68,6 +68,10 @@ plan::Topology topology_of(const Question& question) {
   if (std::ssize(machine.gpus()) < local || local > plan::kMostGpus) {
     return topology;
   }
+  topology.set_spans_numa_nodes(
+      std::ranges::any_of(std::span(machine.gpus()).first(local), [&](const auto& gpu) {
+        return plan::are_far(gpu.numa_node, machine.gpus().front().numa_node);
+      }));
   const plan::PeerLevel level = plan::allowed_peer_level();
   plan::Wiring wiring(local);
   for (int a = 0; a < local; ++a) {

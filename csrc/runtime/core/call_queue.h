@@ -57,12 +57,12 @@ class CallQueue {
   // Ends the calls with the group's error.
   void fail_all();
 
-  // The collective, if there is one.
+  // The collective that began last, if it is unfinished.
   Operation* running(MemoryType memory) const {
     if (memory == MemoryType::kDevice) {
-      const auto found = std::ranges::find_if(
-          on_device_, [](const Operation* one) { return one->call() != nullptr; });
-      return found == on_device_.end() ? nullptr : *found;
+      const auto found = std::find_if(on_device_.rbegin(), on_device_.rend(),
+                                      [](const Operation* one) { return one->call() != nullptr; });
+      return found == on_device_.rend() ? nullptr : *found;
     }
     return collectives_.empty() ? nullptr : collectives_.front().get();
   }

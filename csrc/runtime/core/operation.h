@@ -69,6 +69,7 @@ class Operation {
     stall.reset();
   }
 
+  std::uint64_t number = 0;  // Of a collective that has begun.
   bool finished = false;
   std::shared_ptr<Completion> completion;
   const cuda::SlicePipe* pipe = nullptr;  // To the stream of a CUDA call.

@@ -10,6 +10,7 @@
 #include "plan/plan.h"
 #include "runtime/core/call.h"
 #include "runtime/core/membership.h"
+#include "runtime/core/rank_gpu.h"
 #include "transport/shm/shm_link.h"
 
 // A group's shared memory on one host: for each rank, the words that only it writes, and the small
@@ -82,6 +83,23 @@ struct alignas(kCacheBlock) Postings {
   std::array<Posting, 48> all;
 };
 
+// Where neighbours may write their sends to a rank whose group has no channel: see TransferLinks.
+struct alignas(kCacheBlock) Landing {
+  std::atomic<bool> is_posted;  // Set once the next three are written.
+  RankGpu gpu;
+  cuda::Export memory;
+  int page;
+  // By place: whether this rank's latest offer of a transfer may go to that neighbour's landing.
+  std::array<std::atomic<bool>, cuda::kMostPeers> can_write_to;
+};
+
+// How far a rank's thread has come in making the group's CUDA collectives, which may be far ahead
+// of its stream.
+struct alignas(kCacheBlock) Launches {
+  SeqFlag made;
+  std::atomic<bool> has_other_channels;
+};
+
 // It also reaches the neighbours' arenas. Every method that takes a rank takes one on this host.
 class ShmSegment {
  public:
@@ -105,6 +123,8 @@ class ShmSegment {
     return header(rank).by_memory[static_cast<std::size_t>(memory)];
   }
   Postings& postings(int rank) const { return header(rank).postings; }
+  Landing& landing(int rank) const { return header(rank).landing; }
+  Launches& launches(int rank) const { return header(rank).launches; }
   std::byte* small_slots(int rank) const {
     return mapping_->bytes().data() + offset_of(rank) + kHeaderBytes;
   }
@@ -143,6 +163,8 @@ class ShmSegment {
     alignas(kCacheBlock) std::atomic<bool> failed;
     std::atomic<bool> stopped;
     Postings postings;
+    Landing landing;
+    Launches launches;
   };
   static constexpr std::size_t kHeaderBytes = 28 * kKiB;
   static constexpr std::size_t kRankBytes = kHeaderBytes + (kSlots * kSlotBytes);

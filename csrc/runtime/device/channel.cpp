@@ -3,25 +3,40 @@
 namespace accl::runtime {
 namespace {
 
+// Of one pipe.
 std::size_t control_bytes_for(std::size_t most_copies) {
   constexpr std::size_t kLargestPage = 64 * kKiB;
   return round_up(cuda::SlicePipe::control_bytes(cuda::SlicePipe::list_bytes_for(most_copies)),
-                  kLargestPage);
+                  kLargestPage / 2);
+}
+
+cuda::Pipes pipes_in(Mapping& memory, const cuda::Pin& pin, std::size_t most_copies) {
+  const auto at = [&](std::size_t offset) {
+    return cuda::ControlMemory{&memory.at<cuda::SyncFlags>(offset), pin.address() + offset,
+                               cuda::SlicePipe::list_bytes_for(most_copies)};
+  };
+  return {at(0), at(control_bytes_for(most_copies))};
 }
 
 }  // namespace
 
 Channel::Channel(cuda::StreamLauncher& launcher, std::size_t most_copies)
-    : control_memory_(create_shared_memory("accl-channel", control_bytes_for(most_copies)),
-                      control_bytes_for(most_copies)),
+    : control_memory_(create_shared_memory("accl-channel", 2 * control_bytes_for(most_copies)),
+                      2 * control_bytes_for(most_copies)),
       control_pin_(launcher.pin(control_memory_.bytes())),
-      control_{&control_memory_.at<cuda::SyncFlags>(0), control_pin_->address(),
-               cuda::SlicePipe::list_bytes_for(most_copies)},
-      sequence_(launcher.make_sequence(control_)),
-      queue_(control_) {}
+      pipes_(pipes_in(control_memory_, *control_pin_, most_copies)),
+      sequence_(launcher.make_sequence(pipes_)),
+      queue_(pipes_) {}
 
+// A neighbour's CPU may go on with a transfer at any time. Its kernel pushes for two slices at most
+// before it needs to hear from this rank's.
 Channel::~Channel() {
-  if (may_be_written) gpu_memory->quarantine();
+  constexpr auto kLongestPush = std::chrono::seconds(5);
+  if (may_be_written) {
+    gpu_memory->quarantine(Clock::time_point::max());
+  } else if (is_pushed_to && queue_.has_lost_calls()) {
+    gpu_memory->quarantine(Clock::now() + kLongestPush);
+  }
 }
 
 std::uint64_t Channel::pin_ring(cuda::StreamLauncher& launcher) {

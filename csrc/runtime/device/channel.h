@@ -20,7 +20,8 @@ class Channel {
   Channel& operator=(const Channel&) = delete;
   ~Channel();
 
-  cuda::SyncFlags& flags() const { return *control_.flags; }
+  cuda::SyncFlags& flags() const { return *pipes_[0].flags; }
+  std::uint64_t flags_address() const { return pipes_[0].flags_address; }
   DeviceQueue& queue() { return queue_; }
   cuda::CallSequence& sequence() const { return *sequence_; }
 
@@ -28,6 +29,8 @@ class Channel {
   std::uint32_t number_call(bool captured) {
     return captured ? 2 * ++captured_ : (2 * eager_++) + 1;
   }
+  // Of the uncaptured call before that one.
+  static std::uint32_t number_before(std::uint32_t call) { return call - 2; }
 
   // Its slots in host memory. They cost nothing until they are pinned.
   void map_ring(const Fd& memory, std::size_t bytes) { ring_.emplace(memory, bytes); }
@@ -38,6 +41,8 @@ class Channel {
   std::span<std::byte> exposed;                  // The part of the ring that RDMA may use.
   std::unique_ptr<cuda::PeerMemory> gpu_memory;  // Null without peer access.
   std::atomic<bool> may_be_written{false};  // That memory, by a neighbour in a failed transfer.
+  bool is_pushed_to = false;                // By neighbours' kernels, in collectives.
+  bool has_calls = true;                    // If not, it is there only for that memory.
 
   // These are for transfers.
   std::pair<int, std::uint64_t> last_stream;  // Its device and id.
@@ -47,7 +52,7 @@ class Channel {
  private:
   Mapping control_memory_;
   std::unique_ptr<cuda::Pin> control_pin_;
-  cuda::ControlMemory control_;
+  cuda::Pipes pipes_;
   std::optional<Mapping> ring_;
   std::unique_ptr<cuda::Pin> ring_pin_;
   std::unique_ptr<cuda::CallSequence> sequence_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "base/numa.h"
 #include "runtime/device/placement.h"
@@ -75,7 +76,18 @@ std::shared_ptr<Channel> ChannelSet::for_transfers(const ExecContext& context, i
 }
 
 std::size_t ChannelSet::group_channels() const {
-  return of_groups_.size() - std::ranges::count_if(of_groups_, is_unused);
+  return std::ranges::count_if(of_groups_,
+                               [](const auto& one) { return one->has_calls && !is_unused(one); });
+}
+
+SumThreads* ChannelSet::sum_threads(int ranks) {
+  if (ranks > most_local_ranks_) {
+    most_local_ranks_ = ranks;
+    spare_cores_ = SumThreads::spare_cores(ranks);
+  }
+  if (spare_cores_ == 0) return nullptr;
+  if (!sum_threads_) sum_threads_.emplace(spare_cores_, numa_node_);
+  return &*sum_threads_;
 }
 
 bool ChannelSet::has_only(const Channel& channel) const {
@@ -92,7 +104,10 @@ bool ChannelSet::is_early(const Channel& channel) const {
 
 void ChannelSet::free_unused(const ExecContext& context, std::size_t at_least) {
   const std::scoped_lock lock(mutex);
-  if (of_groups_.size() - group_channels() < at_least || !DeviceQueue::is_process_idle()) return;
+  if (std::cmp_less(std::ranges::count_if(of_groups_, is_unused), at_least) ||
+      !DeviceQueue::is_process_idle()) {
+    return;
+  }
   Channels unused;
   context.status.engine().run([&] {
     const auto rest = std::ranges::stable_partition(of_groups_, std::not_fn(is_unused));

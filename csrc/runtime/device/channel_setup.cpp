@@ -18,18 +18,12 @@ constexpr std::size_t kMostUnusedChannels = 4;
 
 RankGpu describe_own(const Membership& members, ChannelSet& channels, const Placement& placement,
                      int device) {
-  RankGpu own{.assumed = assumed_gpu_index(placement, members.rank()),
-              .peer_level = static_cast<int>(plan::allowed_peer_level())};
-  if (device == kHostMemory) return own;
-  channels.with_gpu(device, [&](const cuda::StreamLauncher& launcher) {
-    own.gpu = launcher.gpu();
+  if (device == kHostMemory) return {.peer_level = static_cast<int>(plan::allowed_peer_level())};
+  return channels.with_gpu(device, [&](const cuda::StreamLauncher& launcher) {
+    RankGpu own = describe_gpu(launcher, placement, members.rank());
     own.channels = static_cast<int>(channels.group_channels());
+    return own;
   });
-  if (const auto found = placement.machine.find(own.gpu.bus.data())) {
-    own.switch_lanes = placement.machine.gpus()[*found].switch_lanes;
-    own.numa_node = placement.machine.gpus()[*found].numa_node;
-  }
-  return own;
 }
 
 void find_sharing(const Membership& members, GroupChannel& group) {

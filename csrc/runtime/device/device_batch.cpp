@@ -13,8 +13,6 @@ using Way = cuda::Copy::Way;
 
 constexpr std::uint64_t kReceiptTag = 1;
 constexpr std::uint64_t kRouteTag = 2;
-// Up to here the way through host memory is as quick, and may be eager.
-constexpr std::size_t kMostStagedBytes = 128 * kKiB;
 constexpr std::size_t kMostCells = 16;
 constexpr std::size_t kGpuCells = 4;
 // A list's pieces leave only once all are copied, so it takes no more after this much.
@@ -39,7 +37,9 @@ class DeviceBatch final : public Batch {
 
   ~DeviceBatch() override {
     for (const Flow& flow : flows_) {
-      if (!flow.sends && flow.route == Route::kGpu) state_.group_channel->may_be_written = true;
+      if (flow.sends || !is_on_gpu(flow.route)) continue;
+      (flow.route == Route::kGroupCells ? *state_.group_channel : state_.links.channel())
+          .may_be_written = true;
     }
   }
 
@@ -82,7 +82,9 @@ class DeviceBatch final : public Batch {
   }
 
  private:
-  enum class Route : std::uint8_t { kUnknown, kHost, kGpu };
+  // The last two lead into the receiver's GPU: to the group's channel, or else to a landing.
+  enum class Route : std::uint8_t { kHost, kGroupCells, kLanding };
+  static bool is_on_gpu(Route route) { return route != Route::kHost; }
 
   struct Piece {
     const Transfer* transfer;
@@ -104,8 +106,8 @@ class DeviceBatch final : public Batch {
     std::size_t cells_used = 0;
     std::deque<Piece> pieces;
 
-    Route route = Route::kUnknown;  // Of the first, or of the last until its pieces have gone.
-    std::uint8_t answer = 0;        // Whether the receiver takes it on its GPU.
+    Route route = Route::kHost;   // Of the first, or of the last until its pieces have gone.
+    Route answer = Route::kHost;  // The receiver's choice.
     Request offer;
     Request reply;
   };
@@ -185,19 +187,14 @@ class DeviceBatch final : public Batch {
     return true;
   }
 
-  bool is_negotiated(const Transfer& transfer) const {
-    return transfer.buffer.bytes() > kMostStagedBytes && transfer.peer != context_.members.rank() &&
-           context_.members.is_local(transfer.peer);
-  }
-
   // For the first transfer. Returns whether its pieces may be cut.
   bool choose_route(Flow& flow) {
     const Transfer& transfer = *flow.transfers.front();
     if (flow.cut_bytes != 0) return true;
-    const bool negotiates = is_negotiated(transfer);
-    if ((negotiates || flow.route == Route::kGpu) && !flow.pieces.empty()) return false;
+    const bool negotiates = DeviceTransfers::is_negotiated(context_.members, transfer);
+    if ((negotiates || is_on_gpu(flow.route)) && !flow.pieces.empty()) return false;
     if (negotiates && !negotiate(flow, transfer)) return false;
-    flow.route = negotiates && flow.answer != 0 ? Route::kGpu : Route::kHost;
+    flow.route = negotiates ? flow.answer : Route::kHost;
     flow.offer = flow.reply = {};
     return true;
   }
@@ -205,24 +202,25 @@ class DeviceBatch final : public Batch {
   // The offer carries the transfer's label, so sides that disagree about its size find out.
   bool negotiate(Flow& flow, const Transfer& transfer) {
     if (flow.offer.state == Request::State::kIdle) {
+      if (flow.sends) state_.links.offer(transfer.buffer.device, flow.peer);
       post(flow.offer, transfer, {});
       moved_ = true;
     }
     if (!is_done(flow.offer)) return false;
     if (flow.reply.state == Request::State::kIdle) {
-      flow.answer = !flow.sends && is_linked(flow.peer) ? 1 : 0;
-      if (flow.answer != 0) flow.route = Route::kGpu;
+      if (!flow.sends) flow.route = flow.answer = route_from(flow.peer, transfer.buffer.device);
       answer(flow, flow.reply, kRouteTag, writable_bytes_of(flow.answer));
       moved_ = true;
     }
     // A sender that is told so is in the last step of its own set-up.
-    return is_done(flow.reply) && (flow.answer == 0 || state_.is_attached);
+    return is_done(flow.reply) && (flow.answer != Route::kGroupCells || state_.is_attached);
   }
 
-  bool is_linked(int peer) const {
-    return state_.is_attached && state_.access &&
-           (state_.access->arguments.peers >> context_.members.topology().local_index(peer) & 1) !=
-               0;
+  Route route_from(int peer, int device) const {
+    const int place = context_.members.topology().local_index(peer);
+    if (state_.is_attached && state_.access && (state_.access->arguments.peers >> place & 1) != 0)
+      return Route::kGroupCells;
+    return state_.links.accepts(device, peer) ? Route::kLanding : Route::kHost;
   }
 
   // Posts a message from the flow's receiver to its sender.
@@ -239,21 +237,22 @@ class DeviceBatch final : public Batch {
   // Each sender has its own in the receiver's GPU memory.
   std::span<std::byte> gpu_cell(const Flow& flow) const {
     const Membership& members = context_.members;
-    const PeerAccess& access = *state_.access;
-    const int own = members.local_index();
-    const int other = members.topology().local_index(flow.peer);
+    const int sender = members.topology().local_index(flow.sends ? members.rank() : flow.peer);
+    const int receiver = flow.sends ? flow.peer : members.rank();
+    const bool lands = flow.route == Route::kLanding;
+    const cuda::PeerLayout& layout = lands ? TransferLinks::kLayout : state_.access->layout;
+    const std::uint64_t base =
+        lands ? state_.links.address(receiver)
+              : *state_.access->bases[members.topology().local_index(receiver)];
     const std::size_t bytes =
-        round_down(access.layout.transfer_bytes / members.local_ranks().size() / kGpuCells, 256);
-    const std::size_t cell =
-        ((flow.sends ? own : other) * kGpuCells) + (flow.cut_bytes / bytes % kGpuCells);
-    return {reinterpret_cast<std::byte*>(*access.bases[flow.sends ? other : own] +
-                                         access.layout.transfers() + (cell * bytes)),
-            bytes};
+        round_down(layout.transfer_bytes / members.local_ranks().size() / kGpuCells, 256);
+    const std::size_t cell = (sender * kGpuCells) + (flow.cut_bytes / bytes % kGpuCells);
+    return {reinterpret_cast<std::byte*>(base + layout.transfers() + (cell * bytes)), bytes};
   }
 
   // Returns whether there was a cell for it.
   bool cut_piece(Flow& flow) {
-    const bool on_gpu = flow.route == Route::kGpu;
+    const bool on_gpu = is_on_gpu(flow.route);
     if (flow.pieces.size() == (on_gpu ? kGpuCells : cells_)) return false;
     const Transfer& transfer = *flow.transfers.front();
     const std::size_t offset = flow.ring_offset + (flow.cells_used++ % cells_ * piece_bytes_);
@@ -300,14 +299,13 @@ class DeviceBatch final : public Batch {
     if (!copy(out_, piece) || piece.message.state != Request::State::kIdle)
       return piece.list.has_value();
     post(piece.message, *piece.transfer, piece.payload);
-    if (flow.route == Route::kGpu) answer(flow, piece.receipt, kReceiptTag, {});
+    if (is_on_gpu(flow.route)) answer(flow, piece.receipt, kReceiptTag, {});
     return moved_ = true;
   }
 
   bool advance_receive(const Flow& flow, Piece& piece) {
     if (!is_done(piece.message)) return false;
-    if (copy(in_, piece) && flow.route == Route::kGpu &&
-        piece.receipt.state == Request::State::kIdle) {
+    if (copy(in_, piece) && is_on_gpu(flow.route) && piece.receipt.state == Request::State::kIdle) {
       answer(flow, piece.receipt, kReceiptTag, {});
       moved_ = true;
     }
@@ -316,7 +314,7 @@ class DeviceBatch final : public Batch {
 
   bool is_over(const Flow& flow, const Piece& piece) const {
     return is_done(piece.message) && piece.list && *piece.list < (flow.sends ? out_ : in_).done &&
-           (flow.route != Route::kGpu || is_done(piece.receipt));
+           (!is_on_gpu(flow.route) || is_done(piece.receipt));
   }
 
   std::shared_ptr<const DeviceTransfers> batch_;
@@ -331,6 +329,11 @@ class DeviceBatch final : public Batch {
 };
 
 }  // namespace
+
+bool DeviceTransfers::is_negotiated(const Membership& members, const Transfer& transfer) {
+  return transfer.buffer.bytes() > 128 * kKiB && transfer.peer != members.rank() &&
+         members.is_local(transfer.peer);
+}
 
 std::size_t DeviceTransfers::piece_bytes(int ranks) {
   return std::min(512 * kKiB, round_down(ChannelSet::ring_bytes(true) / 4 / ranks, 256));

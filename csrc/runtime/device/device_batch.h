@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/device/peer_setup.h"
+#include "runtime/device/transfer_links.h"
 
 namespace accl::runtime {
 
@@ -13,6 +13,8 @@ using Direction = std::pair<int, bool>;
 
 // What a group's CUDA transfers share.
 struct TransferState {
+  explicit TransferState(const ShmSegment& segment) : links(segment) {}
+
   // How many uncaptured batches have used each direction. A batch waits for those before it.
   std::map<Direction, std::uint64_t> enqueued;  // By callers, under the channels' mutex.
   std::map<Direction, std::uint64_t> ended;     // By the engine.
@@ -21,6 +23,7 @@ struct TransferState {
   std::atomic<bool> is_attached{false};
   std::shared_ptr<Channel> group_channel;
   std::shared_ptr<const PeerAccess> access;  // May be null.
+  TransferLinks links;                       // Until then.
 };
 
 // A batch of CUDA transfers, as it was enqueued.
@@ -28,6 +31,9 @@ struct DeviceTransfers {
   // The most that one message or copy carries. Both sides must cut alike without knowing each
   // other's batch, so it leaves two cells for each direction of a batch with every rank.
   static std::size_t piece_bytes(int ranks);
+
+  // Whether its two sides first agree on a route. Smaller ones are as quick through host memory.
+  static bool is_negotiated(const Membership& members, const Transfer& transfer);
 
   std::vector<Transfer> transfers;
   std::map<Direction, std::uint64_t> turns;  // Of TransferState::ended.

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <thread>
 #include <tuple>
 #include <utility>
 
+#include "base/types.h"
 #include "runtime/device/channel_setup.h"
 #include "runtime/device/kernel_op.h"
+#include "runtime/device/link_timing.h"
 #include "runtime/exec/executor.h"
 
 namespace accl::runtime {
@@ -14,6 +17,8 @@ namespace {
 
 // A block of the stage kernel moves about this much while it waits for one list.
 constexpr std::size_t kBytesPerStageBlock = 256 * kKiB;
+// From here a call is long enough to overlap the one before it, and to share its sums.
+constexpr std::size_t kOverlappedFrom = kMiB;
 
 bool has_one_hardware_queue() {
   static const bool kHasOne = [] {
@@ -30,7 +35,8 @@ DeviceCalls::DeviceCalls(ExecContext& context, ChannelSet& channels, const Place
       members_(context.members),
       channels_(channels),
       placement_(placement),
-      registry_(std::make_shared<Registry>(context.segment)) {}
+      registry_(std::make_shared<Registry>(context.segment)),
+      transfers_(std::make_shared<TransferState>(context.segment)) {}
 
 DeviceCalls::~DeviceCalls() {
   if (!graph_channel_ || context_.status.engine().inherited()) return;
@@ -61,13 +67,46 @@ plan::Topology DeviceCalls::attach(int device, const AllGather& all_gather) {
   if (peers.access) kernels_ = std::make_shared<KernelCalls>(members_, peers.access, registry_);
   transfers_->group_channel = group_.channel;
   transfers_->access = std::move(peers.access);
-  transfers_->is_attached = true;
   return std::move(peers.topology);
 }
 
-void DeviceCalls::use(std::shared_ptr<collectives::Selector> selector) {
-  const std::scoped_lock lock(channels_.mutex);
-  selector_ = std::move(selector);
+void DeviceCalls::use(std::shared_ptr<collectives::Selector> selector, bool may_time,
+                      const AllGather& all_gather) {
+  const bool is_one_island = selector->topology().is_one_island();
+  {
+    const std::scoped_lock lock(channels_.mutex);
+    selector_ = std::move(selector);
+  }
+  if (may_time && is_one_island && kernels_->access().is_on_pcie && group_.is_large)
+    time_ways(all_gather);
+  transfers_->is_attached = true;  // Not before, since the timing borrows their cells.
+  overlaps_calls_ = group_.is_large && !is_one_island && !group_.shares_gpu_with_process;
+}
+
+void DeviceCalls::time_ways(const AllGather& all_gather) {
+  const PeerAccess& access = kernels_->access();
+  const std::span scratch(
+      reinterpret_cast<std::byte*>(access.memory->exported().address + access.layout.transfers()),
+      access.layout.transfer_bytes);
+  const auto sum = [&](const collectives::Demand& demand, const std::vector<Rule>& rules,
+                       std::size_t bytes) {
+    with_plans([&](collectives::Selector* selector, const auto*) { selector->set_rules(rules); });
+    run({.signature = {.count = bytes / sizeof(std::int32_t),
+                       .root = Signature::kSetUp,
+                       .collective = Collective::kAllReduce,
+                       .type = DataType::kInt32},
+         .input = {scratch.data(), bytes},
+         .output = {scratch.data(), bytes},
+         .block_bytes = bytes,
+         .device = access.device,
+         .timeout = members_.config().timeout},
+        demand, {.async = true, .stream = access.memory->stream()}, [](const Error&) {})
+        .wait();
+  };
+  auto slowdowns = time_links(*selector_, sum, all_gather, members_.rank() == 0);
+  with_plans([&](collectives::Selector* selector, const auto*) {
+    selector->set_slowdowns(std::move(slowdowns));
+  });
 }
 
 std::vector<cuda::GpuFacts> DeviceCalls::gpus() const {
@@ -86,10 +125,34 @@ unsigned DeviceCalls::stage_blocks_for(std::size_t bytes, unsigned wanted) const
   return std::clamp<std::size_t>(bytes / kBytesPerStageBlock, 1, most);
 }
 
-// Copy engines are quicker than a kernel, and leave the GPU to the user. But their stream waits on
-// flags, which holds up whatever shares its hardware queue.
-bool DeviceCalls::may_use_copy_engines() const {
+bool DeviceCalls::is_only_channel() const {
   return channels_.has_only(*group_.channel) && !has_one_hardware_queue();
+}
+
+// Copy engines are quicker than a kernel, and leave the GPU to the user. But their stream waits on
+// flags, which holds up whatever shares its hardware queue. That can do no harm once every rank has
+// made the call, with no other channel that it could be waiting for.
+//
+// The wait for that is as long as enqueueing the copies takes, or while the GPU is busy with
+// earlier calls, up to as long as this one will run.
+bool DeviceCalls::have_all_made_call(std::size_t bytes, std::uint32_t slices) const {
+  using std::chrono::microseconds;
+  constexpr std::size_t kLeastBytes = 4 * kMiB;  // Below, a kernel is as quick.
+  constexpr std::size_t kBytesPerMicrosecond = 20'000;
+  if (bytes < kLeastBytes || members_.topology().host_count() > 1) return false;
+  const Clock::time_point start = Clock::now();
+  for (const int rank : members_.local_ranks()) {
+    const Launches& theirs = context_.segment.launches(rank);
+    while (!theirs.has_other_channels && !theirs.made.reached(made_, 0)) {
+      const auto limit =
+          microseconds(group_.channel->queue().empty() ? 10 * std::size_t{slices}
+                                                       : bytes / kBytesPerMicrosecond);
+      if (Clock::now() - start > std::min(limit, microseconds(10'000))) return false;
+      std::this_thread::yield();
+    }
+    if (theirs.has_other_channels) return false;
+  }
+  return true;
 }
 
 // A collective that is ready for the stream and the engine. Its program refers to its layout.
@@ -100,7 +163,7 @@ struct DeviceCalls::DeviceCall {
 };
 
 void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
-                          cuda::StreamLauncher& launcher) {
+                          cuda::StreamLauncher& launcher, const CallOptions& options) {
   if (!group_.channel)
     fail(ErrorCode::kInvalidArgument, "this rank has set the group up without a GPU");
   std::tie(call.plan, call.knobs) = selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
@@ -113,6 +176,10 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   if (program.captured) {
     using enum cuda::Program::Overlap;
     program.overlap = launch_barrier_ ? kNone : kLinked;
+  } else {
+    Launches& own = context_.segment.launches(members_.rank());
+    if (!channels_.has_only(*group_.channel)) own.has_other_channels = true;
+    own.made.set(++made_, 0);
   }
   // The selector owns the plan, and a graph may outlive the communicator.
   job.keeps = {selector_, kernels_};
@@ -140,29 +207,39 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
     layout.list_copies(slice, list);
   };
-  const bool may_use_engines = may_use_copy_engines();
   // Processes take turns on a GPU, so a kernel that spins there would delay the peer that it
   // awaits.
-  if (!group_.shares_gpu_with_process || !may_use_engines) {
+  if (!group_.shares_gpu_with_process || !is_only_channel()) {
     program.stage_blocks =
         stage_blocks_for(slicing.slice(0).chunk_bytes * call.plan->cells,
                          group_.is_large ? kPcieStageBlocks : kPcieStageBlocks / 2);
-    // A graph may be replayed beside channels that are yet to be made.
-    program.prefers_copy_engines = may_use_engines && !program.captured;
   }
   if (kernels_) kernels_->add_to(call, layout, program);
-  job.start = [&context = context_, call] {
-    return std::make_unique<Executor>(context, Call(call));
+  const std::size_t bytes =
+      call.block_bytes *
+      (call.uneven() || has_blocks(call.signature.collective) ? members_.size() : 1);
+  if (!program.captured && group_.is_large && bytes >= kOverlappedFrom)
+    group_.channel->sequence().try_beside(program, options.stream);
+  program.prefers_copy_engines = !options.async && !program.captured && !program.is_beside &&
+                                 program.stage_blocks != 0 && !program.stage_plan &&
+                                 is_only_channel() && have_all_made_call(bytes, slicing.slices);
+  const auto ranks = std::max(members_.local_ranks().size(), placement_.machine.gpus().size());
+  SumThreads* threads = is_reduction(call.signature.collective) && bytes >= kOverlappedFrom
+                            ? channels_.sum_threads(static_cast<int>(ranks))
+                            : nullptr;
+  job.start = [&context = context_, call, threads] {
+    return std::make_unique<Executor>(context, Call(call), threads);
   };
 }
 
-Work DeviceCalls::run(Call call, const collectives::Demand& demand, void* stream,
+Work DeviceCalls::run(Call call, const collectives::Demand& demand, const CallOptions& options,
                       const std::function<void(const Error&)>& on_rejected) {
+  void* const stream = options.stream;
   bool is_handed_over = false;
   try {
     return channels_.with_gpu(call.device, [&](cuda::StreamLauncher& launcher) {
       DeviceCall ready{.program = {.captured = launcher.is_capturing(stream)}};
-      prepare(ready, call, demand, launcher);
+      prepare(ready, call, demand, launcher, options);
       is_handed_over = true;
       if (!launch_barrier_ || ready.program.captured) {
         return enqueue(group_.channel, stream, ready.program, std::move(ready.job));
@@ -215,11 +292,14 @@ Work DeviceCalls::run(std::vector<Transfer> transfers, std::chrono::milliseconds
       const Direction direction(transfer.peer, sends(transfer));
       batch->turns[direction] = transfers_->enqueued[direction];
       bytes += transfer.buffer.bytes();
+      if (!transfers_->is_attached && DeviceTransfers::is_negotiated(members_, transfer))
+        transfers_->links.prepare(channels_, placement_, device, transfer.peer, sends(transfer));
     }
     const std::shared_ptr<Channel> channel = channel_for(*batch, device, launcher, stream);
     batch->ring = channel->ring();
     if (channel->last_stream.first == device) batch->direct_ring = channel->direct_ring;
-    const bool is_on_nvlink = kernels_ && !kernels_->access().is_on_pcie;
+    const bool is_on_nvlink =
+        kernels_ ? !kernels_->access().is_on_pcie : transfers_->links.has_nvlink();
     const unsigned wanted = is_on_nvlink && channels_.is_early(*channel) ? cuda::kMostStageBlocks
                                                                          : kPcieStageBlocks / 2;
     cuda::Program program{.slices = cuda::kStop,
@@ -243,6 +323,8 @@ Work DeviceCalls::enqueue(const std::shared_ptr<Channel>& channel, void* stream,
   job.slices = program.alone ? 0 : program.slices;
   job.stage_blocks = program.stage_blocks;
   job.ring_shift = program.ring_shift;
+  job.pipe = program.pipe;
+  if (program.is_beside) job.beside = Channel::number_before(number);
   if (!program.captured) job.completion = std::make_shared<Completion>(context_.status);
   Work work(job.completion);
   // The worker and the channel last while the job does, so a graph's release may refer to them.

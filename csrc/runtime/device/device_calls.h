@@ -25,8 +25,12 @@ class DeviceCalls {
   // A collective, which comes before any other. It gives the group its channel, and finds out which
   // GPUs can reach each other. Returns the topology with those links.
   plan::Topology attach(int device, const AllGather& all_gather);
-  // For that topology.
-  void use(std::shared_ptr<collectives::Selector> selector);
+  // For that topology. Where it leaves open which way is quickest, this is a collective that times
+  // them, if `may_time`.
+  void use(std::shared_ptr<collectives::Selector> selector, bool may_time,
+           const AllGather& all_gather);
+  // Whether a large collective may begin before the end of the one before it, on another stream.
+  bool overlaps_calls() const { return overlaps_calls_; }
   // Once attached, each rank's.
   std::vector<cuda::GpuFacts> gpus() const;
   std::size_t ring_bytes() const { return ChannelSet::ring_bytes(group_.is_large); }
@@ -38,7 +42,7 @@ class DeviceCalls {
   }
 
   // Calls `on_rejected` before it throws for a call that has left no trace.
-  Work run(Call call, const collectives::Demand& demand, void* stream,
+  Work run(Call call, const collectives::Demand& demand, const CallOptions& options,
            const std::function<void(const Error&)>& on_rejected);
   Work run(std::vector<Transfer> transfers, std::chrono::milliseconds timeout, void* stream);
 
@@ -53,9 +57,11 @@ class DeviceCalls {
   struct DeviceCall;
 
   void prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
-               cuda::StreamLauncher& launcher);
+               cuda::StreamLauncher& launcher, const CallOptions& options);
+  void time_ways(const AllGather& all_gather);
   unsigned stage_blocks_for(std::size_t bytes, unsigned wanted) const;
-  bool may_use_copy_engines() const;
+  bool is_only_channel() const;
+  bool have_all_made_call(std::size_t bytes, std::uint32_t slices) const;
   std::shared_ptr<Channel> channel_for(const DeviceTransfers& batch, int device,
                                        cuda::StreamLauncher& launcher, void* stream);
   Work enqueue(const std::shared_ptr<Channel>& channel, void* stream, cuda::Program& program,
@@ -66,6 +72,7 @@ class DeviceCalls {
   ChannelSet& channels_;
   const Placement& placement_;
   std::atomic<int> checked_device_{kHostMemory};
+  std::atomic<bool> overlaps_calls_{false};
 
   // Under the channels' mutex.
   GroupChannel group_;
@@ -73,7 +80,8 @@ class DeviceCalls {
   std::shared_ptr<collectives::Selector> selector_;
   std::shared_ptr<Registry> registry_;
   std::shared_ptr<KernelCalls> kernels_;  // Null without peer access.
-  std::shared_ptr<TransferState> transfers_ = std::make_shared<TransferState>();
+  std::shared_ptr<TransferState> transfers_;
+  std::uint64_t made_ = 0;                  // Uncaptured collectives.
   std::shared_ptr<Channel> graph_channel_;  // For transfers, while graphs hold some.
 };
 

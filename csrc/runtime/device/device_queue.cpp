@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "runtime/exec/executor.h"
 
 namespace accl::runtime {
 namespace {
@@ -46,13 +47,17 @@ void DeviceQueue::add(std::uint32_t call, DeviceJob job) {
 // A call cannot give the sync flags up without us, so whatever is in the log came before their
 // holder.
 std::uint32_t DeviceQueue::next_announced() const {
-  const std::uint32_t holder = pipe_.holder();
-  const std::uint32_t logged = log_.front();
-  return logged != 0 ? logged : holder;
+  const std::array holders{pipes_[0].holder(), pipes_[1].holder()};
+  if (const std::uint32_t logged = log_.front(); logged != 0) return logged;
+  for (const std::uint32_t holder : holders) {
+    const auto job = jobs_.find(holder);
+    if (job != jobs_.end() && !jobs_.contains(job->second.beside)) return holder;
+  }
+  return 0;
 }
 
 bool DeviceQueue::is_announced(std::uint32_t call) const {
-  return log_.contains(call) || call == pipe_.holder();
+  return log_.contains(call) || call == pipes_[0].holder() || call == pipes_[1].holder();
 }
 
 void DeviceQueue::remove(std::uint32_t call) {
@@ -66,6 +71,7 @@ void DeviceQueue::remove(std::uint32_t call) {
 
 void DeviceQueue::end_with_error(const DeviceJob& job) {
   const ExecContext& context = *job.context;
+  has_lost_calls_ = true;
   if (job.completion) {
     context.status.note_lost_call(MemoryType::kDevice);
     job.completion->finish(context.status, context.status.error());
@@ -75,7 +81,10 @@ void DeviceQueue::end_with_error(const DeviceJob& job) {
 }
 
 void DeviceQueue::fail(const CallQueue& calls) {
-  if (operation_ && &jobs_.at(current_).context->calls == &calls) operation_.reset();
+  if (operation_ && &jobs_.at(current_).context->calls == &calls) {
+    operation_.reset();
+    follower_.reset();
+  }
   for (const DeviceJob& job : std::views::values(jobs_)) {
     if (&job.context->calls == &calls) end_with_error(job);
   }
@@ -114,28 +123,49 @@ bool DeviceQueue::is_unfinished(const CallQueue& calls) const {
 
 void DeviceQueue::for_each_queued(const CallQueue& calls, const CallQueue::Visitor& visit) const {
   for (const auto& [call, job] : jobs_) {
-    if (&job.context->calls != &calls || !job.completion || call == current_) continue;
+    if (&job.context->calls != &calls || !job.completion || call == current_ || call == next_)
+      continue;
     if (!visit(*job.start())) return;
   }
 }
 
+bool DeviceQueue::open(const DeviceJob& job) {
+  if (!job.context->status.failed() && must_wait(job)) return false;
+  return job.slices == 0 || pipes_[job.pipe].open(job.stage_blocks, job.ring_shift);
+}
+
+void DeviceQueue::run(Operation& operation, const DeviceJob& job) {
+  operation.pipe = &pipes_[job.pipe];
+  operation.replayed = !job.completion;
+  operation.lone_kernel = job.slices == 0;
+  job.context->calls.run_on_device(operation);
+}
+
 bool DeviceQueue::begin(DeviceJob& job) {
-  const ExecContext& context = *job.context;
-  if (!context.status.failed() && must_wait(job)) return false;
-  if (job.slices != 0 && !pipe_.open(job.stage_blocks, job.ring_shift)) return false;
+  if (!open(job)) return false;
   if (!job.completion) ++calls_in_process;
-  if (context.status.failed()) return true;
+  if (job.context->status.failed()) return true;
   operation_ = job.start();
-  operation_->pipe = &pipe_;
-  operation_->replayed = !job.completion;
-  operation_->lone_kernel = job.slices == 0;
-  context.calls.run_on_device(*operation_);
+  run(*operation_, job);
+  return true;
+}
+
+bool DeviceQueue::begin_follower() {
+  const auto* leader = dynamic_cast<const Executor*>(operation_.get());
+  if (leader == nullptr || next_ != 0) return false;
+  const auto found = jobs_.find(pipes_[1 - jobs_.at(current_).pipe].holder());
+  if (found == jobs_.end() || found->second.beside != current_) return false;
+  if (!follower_) follower_ = found->second.start();
+  if (!leader->may_lead(*follower_->call()) || !open(found->second)) return false;
+  next_ = found->first;
+  dynamic_cast<Executor&>(*follower_).follow(leader);
+  run(*follower_, found->second);
   return true;
 }
 
 // A call may have run to its end in spite of the failure.
 bool DeviceQueue::blocks_stream(const DeviceJob& job) const {
-  return job.slices == 0 ? !log_.front_has_ended() : pipe_.holds_stream(job.slices);
+  return job.slices == 0 ? !log_.front_has_ended() : pipes_[job.pipe].holds_stream(job.slices);
 }
 
 // The program may be waiting for the stream, and would then do so for ever.
@@ -166,7 +196,7 @@ bool DeviceQueue::release(const DeviceJob& job) {
       return false;
     }
   }
-  return job.slices == 0 ? log_.front_has_ended() : pipe_.flush(job.slices);
+  return job.slices == 0 ? log_.front_has_ended() : pipes_[job.pipe].flush(job.slices);
 }
 
 void DeviceQueue::reset() {
@@ -177,12 +207,17 @@ void DeviceQueue::reset() {
   if (job.slices == 0) {
     log_.pop();
   } else {
-    pipe_.reset();
+    pipes_[job.pipe].reset();
   }
   if (completion) cuda::store_flag(flags_.ended, flags_.ended + 1);
   --calls_in_process;
   if (completion || (job.removed && !is_announced(current_))) erase(current_);
-  current_ = 0;
+  current_ = std::exchange(next_, 0);
+  if (current_ != 0 && follower_) {
+    dynamic_cast<Executor&>(*follower_).follow(nullptr);
+    operation_ = std::move(follower_);
+  }
+  follower_.reset();
   hold_.reset();
   if (completion) completion->finish(context->status);
 }
@@ -198,8 +233,9 @@ bool DeviceQueue::advance() {
   }
   const DeviceJob& job = jobs_.at(current_);
   const bool over = operation_ ? operation_->finished : release(job);
-  if (over) reset();
-  return over;
+  if (!over) return jobs_.size() > 1 && begin_follower();
+  reset();
+  return true;
 }
 
 }  // namespace accl::runtime

@@ -19,8 +19,11 @@ struct DeviceJob {
   std::function<std::unique_ptr<Operation>()> start;
   std::array<std::shared_ptr<const void>, 2> keeps;  // What its plan and its kernels refer to.
   std::uint32_t slices = 1;                          // Zero if it takes no flag, and is logged.
-  unsigned stage_blocks = 0;                         // These two are its program's.
+  unsigned stage_blocks = 0;                         // These three are its program's.
   std::uint64_t ring_shift = 0;
+  int pipe = 0;
+  // The call before it, if its kernel may arrive before that one has ended, or even begun.
+  std::uint32_t beside = 0;
   std::shared_ptr<Completion> completion;  // Null if it is captured, and so may run many times.
   std::uint32_t rejections_before = 0;
   bool removed = false;  // Its graph is gone, but a replay has yet to end here.
@@ -30,8 +33,10 @@ struct DeviceJob {
 // ended. It never calls CUDA. Only the engine uses it, but for the first three methods.
 class DeviceQueue {
  public:
-  explicit DeviceQueue(const cuda::ControlMemory& control)
-      : flags_(*control.flags), pipe_(control), log_(flags_) {}
+  explicit DeviceQueue(const cuda::Pipes& pipes)
+      : flags_(*pipes[0].flags),
+        pipes_{cuda::SlicePipe(pipes[0]), cuda::SlicePipe(pipes[1])},
+        log_(flags_) {}
 
   // Comes before the job is sent to the engine.
   void expect(const DeviceJob& job);
@@ -47,6 +52,8 @@ class DeviceQueue {
   void fail(const CallQueue& calls);
   bool advance();
 
+  // Whether any of its jobs has ended with an error.
+  bool has_lost_calls() const { return has_lost_calls_; }
   // Whether the running call has long waited for another rank, which will wake this one.
   bool awaits_rank() const;
   // Whether it has a job of the group with these calls.
@@ -61,18 +68,24 @@ class DeviceQueue {
   void erase(std::uint32_t call);
   std::uint32_t next_announced() const;
   bool is_announced(std::uint32_t call) const;
+  bool open(const DeviceJob& job);
+  void run(Operation& operation, const DeviceJob& job);
   bool begin(DeviceJob& job);
+  bool begin_follower();
   bool blocks_stream(const DeviceJob& job) const;
   void watch_held(const ExecContext& context);
   bool release(const DeviceJob& job);
   void reset();
 
   cuda::SyncFlags& flags_;
-  cuda::SlicePipe pipe_;
+  std::array<cuda::SlicePipe, 2> pipes_;
   cuda::KernelLog log_;
   std::map<std::uint32_t, DeviceJob> jobs_;
   std::uint32_t current_ = 0;
   std::unique_ptr<Operation> operation_;  // The current job's, unless its group has failed.
+  std::uint32_t next_ = 0;                // The job beside that one, once it has begun too.
+  std::unique_ptr<Operation> follower_;   // Its operation, from when its kernel arrives.
+  bool has_lost_calls_ = false;
   struct Hold {
     Clock::time_point since;
     bool has_warned = false;

@@ -13,11 +13,11 @@ KernelOp::KernelOp(ExecContext& context, cuda::KernelLog log, Call call, std::ui
       rounds_(rounds) {}
 
 std::string KernelOp::describe() const {
-  return describe_call(call_.signature, MemoryType::kDevice, number_);
+  return describe_call(call_.signature, MemoryType::kDevice, number);
 }
 
 bool KernelOp::has_retired(int rank) const {
-  return context_.segment.flags(rank, MemoryType::kDevice).retired.reached(number_ + 1, 0);
+  return context_.segment.flags(rank, MemoryType::kDevice).retired.reached(number + 1, 0);
 }
 
 std::vector<int> KernelOp::needed() const {
@@ -38,7 +38,7 @@ Awaited KernelOp::awaited() const {
 
 // In an all_to_all, a rank with less to move has fewer rounds.
 bool KernelOp::has_run(int rank) const {
-  return context_.segment.flags(rank, MemoryType::kDevice).signals[0].reached(number_, run_) ||
+  return context_.segment.flags(rank, MemoryType::kDevice).signals[0].reached(number, run_) ||
          has_retired(rank);
 }
 
@@ -47,7 +47,7 @@ bool KernelOp::advance_rounds() {
   if (run_ == pipe->released() && pipe->copied_out() > run_) {
     context_.segment.flags(context_.members.rank(), MemoryType::kDevice)
         .signals[0]
-        .set(number_, ++run_);
+        .set(number, ++run_);
   }
   const auto is_done = [&](int rank) { return has_run(rank); };
   // A neighbour that has failed may have put its slots to another use under us.
@@ -63,9 +63,7 @@ bool KernelOp::advance_rounds() {
 
 bool KernelOp::advance() {
   bool progressed = !agreement_;
-  if (!agreement_) {
-    number_ = agreement_.emplace(context_, *this, Tally{call_.balance, 0}, false).number();
-  }
+  if (!agreement_) agreement_.emplace(context_, *this, Tally{call_.balance, 0}, false);
   progressed |= agreement_->advance();
   if (rounds_ != 0) {
     progressed |= advance_rounds();
@@ -76,8 +74,7 @@ bool KernelOp::advance() {
         (agreement_->agreed() || !context_.members.departures().empty()) && log_.front_has_ended();
   }
   if (finished)
-    context_.segment.flags(context_.members.rank(), MemoryType::kDevice)
-        .retired.set(number_ + 1, 0);
+    context_.segment.flags(context_.members.rank(), MemoryType::kDevice).retired.set(number + 1, 0);
   if (progressed || finished) context_.segment.ring_neighbours();
   return progressed || finished;
 }

@@ -32,7 +32,6 @@ class KernelOp final : public Operation {
   cuda::KernelLog log_;
   Call call_;
   std::uint32_t rounds_;
-  std::uint64_t number_ = 0;
   std::optional<Agreement> agreement_;
   std::uint32_t run_ = 0;
 };

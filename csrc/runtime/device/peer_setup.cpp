@@ -15,7 +15,6 @@ namespace {
 
 using cuda::Page;
 using cuda::PeerMemory;
-using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
 using Row = std::array<plan::Wire, plan::kMostGpus>;
 
 constexpr auto kHangTime = std::chrono::seconds(20);
@@ -112,11 +111,7 @@ class Setup {
                1;
   }
 
-  Pattern pattern(int from, int to) const {
-    Pattern words;
-    for (std::size_t i = 0; i < words.size(); ++i) words[i] = hash_of(members_.id(), from, to, i);
-    return words;
-  }
+  Pattern pattern(int from, int to) const { return probe_pattern(members_, from, to); }
   std::uint64_t page_at(int place) const {
     return *access_->bases[place] + access_->layout.page(offers_[rank_at(place)].page);
   }
@@ -187,19 +182,7 @@ class Setup {
   }
 
   plan::Wire wire_to(const cuda::StreamLauncher& launcher, const RankGpu& other) const {
-    const plan::Machine& machine = placement_.machine;
-    if (has_assumed(machine, own().assumed) && has_assumed(machine, other.assumed)) {
-      return machine.wire(own().assumed, other.assumed);
-    }
-    if (own().gpu.id == other.gpu.id) return {true, plan::kMostLanes, true};
-    const std::optional<int> here = machine.find(own().gpu.bus.data());
-    const std::optional<int> there = machine.find(other.gpu.bus.data());
-    if (here && there) return machine.wire(*here, *there);
-    // CUDA_VISIBLE_DEVICES may hide the other GPU from this process.
-    const int lanes = std::min({own().switch_lanes, other.switch_lanes, plan::kMostLanes});
-    if (lanes > 0) return {true, static_cast<std::uint8_t>(lanes), true};
-    if (launcher.has_nvlink_to(other.gpu)) return {true, 1};
-    return {.reaches = true, .far = plan::are_far(own().numa_node, other.numa_node)};
+    return wire_between(launcher, placement_.machine, own(), other);
   }
 
   // Returns whether any neighbour is linked.
@@ -232,6 +215,7 @@ class Setup {
     if (!arguments.one_gpu) blocks = std::min<unsigned>(blocks, cuda::kMostBlocks / 2);
     access_->is_on_pcie = arguments.peers != 0 &&
                           topology.island_of(members_.rank()).kind == plan::Island::Kind::kPcie;
+    arguments.pushes = group_.channel->is_pushed_to = access_->is_on_pcie;
     access_->most_blocks = access_->is_on_pcie ? std::min(blocks, kMostPcieBlocks) : blocks;
     access_->device = device_;
     return arguments.peers != 0;
@@ -253,6 +237,39 @@ class Setup {
 };
 
 }  // namespace
+
+RankGpu describe_gpu(const cuda::StreamLauncher& launcher, const Placement& placement, int rank) {
+  RankGpu own{.gpu = launcher.gpu(),
+              .assumed = assumed_gpu_index(placement, rank),
+              .peer_level = static_cast<int>(plan::allowed_peer_level())};
+  if (const auto found = placement.machine.find(own.gpu.bus.data())) {
+    own.switch_lanes = placement.machine.gpus()[*found].switch_lanes;
+    own.numa_node = placement.machine.gpus()[*found].numa_node;
+  }
+  return own;
+}
+
+plan::Wire wire_between(const cuda::StreamLauncher& launcher, const plan::Machine& machine,
+                        const RankGpu& own, const RankGpu& other) {
+  if (has_assumed(machine, own.assumed) && has_assumed(machine, other.assumed)) {
+    return machine.wire(own.assumed, other.assumed);
+  }
+  if (own.gpu.id == other.gpu.id) return {true, plan::kMostLanes, true};
+  const std::optional<int> here = machine.find(own.gpu.bus.data());
+  const std::optional<int> there = machine.find(other.gpu.bus.data());
+  if (here && there) return machine.wire(*here, *there);
+  // A container may hide the other GPU from this process.
+  const int lanes = std::min({own.switch_lanes, other.switch_lanes, plan::kMostLanes});
+  if (lanes > 0) return {true, static_cast<std::uint8_t>(lanes), true};
+  if (launcher.has_nvlink_to(other.gpu)) return {true, 1};
+  return {.reaches = true, .far = plan::are_far(own.numa_node, other.numa_node)};
+}
+
+Pattern probe_pattern(const Membership& members, int from, int to) {
+  Pattern words;
+  for (std::size_t i = 0; i < words.size(); ++i) words[i] = hash_of(members.id(), from, to, i);
+  return words;
+}
 
 int assumed_gpu_index(const Placement& placement, int rank) {
   const plan::Machine& machine = placement.machine;
@@ -283,7 +300,13 @@ PeerSetup set_up_peers(const ExecContext& context, ChannelSet& channels, const G
                        const Placement& placement, const AllGather& all_gather) {
   const plan::Topology& topology = context.members.topology();
   if (topology.most_per_host() == 1) return {topology, nullptr};
-  return Setup(context, channels, group, placement, all_gather).run();
+  PeerSetup found = Setup(context, channels, group, placement, all_gather).run();
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    const int first = topology.ranks_beside(rank).front();
+    if (plan::are_far(group.gpus[rank].numa_node, group.gpus[first].numa_node))
+      found.topology.set_spans_numa_nodes(true);
+  }
+  return found;
 }
 
 plan::Topology assume_links(const Membership& members, const Placement& placement,

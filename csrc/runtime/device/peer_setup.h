@@ -51,16 +51,6 @@ struct Placement {
   int gpu_index = 0;  // Its GPU, if the machine is an assumed one.
 };
 
-// What each rank tells the others when a group gets its channel.
-struct RankGpu {
-  cuda::GpuFacts gpu;  // Its id is zero for none.
-  int assumed = -1;    // Its GPU in an assumed machine.
-  int switch_lanes = 0;
-  int numa_node = -1;
-  int channels = 0;    // That its other groups hold.
-  int peer_level = 0;  // The strictest plan::PeerLevel holds for the group.
-};
-
 // A group's channel on one rank, and what the ranks have agreed about it.
 struct GroupChannel {
   int device = kHostMemory;
@@ -87,6 +77,16 @@ bool await_idle(const std::function<bool()>& is_idle, std::chrono::milliseconds 
 // both ways.
 PeerSetup set_up_peers(const ExecContext& context, ChannelSet& channels, const GroupChannel& group,
                        const Placement& placement, const AllGather& all_gather);
+
+// With the launcher's device current.
+RankGpu describe_gpu(const cuda::StreamLauncher& launcher, const Placement& placement, int rank);
+// What joins that GPU to another, if peer access works.
+plan::Wire wire_between(const cuda::StreamLauncher& launcher, const plan::Machine& machine,
+                        const RankGpu& own, const RankGpu& other);
+
+// What shows that the kernels of the rank at place `from` reach the memory of the one at `to`.
+using Pattern = std::array<std::uint64_t, cuda::kProbeWords>;
+Pattern probe_pattern(const Membership& members, int from, int to);
 
 // The rank's GPU in an assumed machine, or -1.
 int assumed_gpu_index(const Placement& placement, int rank);

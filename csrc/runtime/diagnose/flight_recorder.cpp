@@ -86,7 +86,7 @@ void FlightRecorder::fill(RecordedCall& call, const Operation& operation, CallSt
   const bool done = state == CallState::kDone;
   call = {.began = operation.began,
           .signature = signature,
-          .number = operation.began != 0 ? context_.calls.history(made.memory()).number : 0,
+          .number = operation.number,
           .bytes = recorded_bytes(made, members_.size()),
           .group = serial_,
           .peer = static_cast<std::int16_t>(done ? -1 : operation.last_awaited),

@@ -35,6 +35,8 @@ std::vector<int> tally_hosts(const plan::Topology& topology, int host) {
   return hosts;
 }
 
+bool Agreement::renews_signals(std::uint64_t number) { return number % kCallsPerRenewal == 0; }
+
 Agreement::Agreement(ExecContext& context, Operation& operation, const Tally& own,
                      bool between_hosts)
     : context_(context),
@@ -44,7 +46,8 @@ Agreement::Agreement(ExecContext& context, Operation& operation, const Tally& ow
       between_hosts_(between_hosts),
       total_(own) {
   context.calls.history(call_.memory()).signature = call_.signature;
-  if (number_ % kCallsPerRenewal == 0) {
+  operation.number = number_;
+  if (renews_signals(number_)) {
     for (SeqFlag& signal : context.segment.flags(context.members.rank(), call_.memory()).signals)
       signal.set(number_, 0);
   }

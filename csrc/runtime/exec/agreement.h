@@ -30,7 +30,9 @@ class Agreement {
   // Returns whether anything moved. Marks the operation once ranks are known to disagree.
   bool advance();
 
-  std::uint64_t number() const { return number_; }
+  // Whether the call of that number resets this rank's signals as it begins.
+  static bool renews_signals(std::uint64_t number);
+
   bool host_agrees() const { return stage_ > Stage::kReading; }
   bool reached() const { return stage_ == Stage::kReached; }
   bool agreed() const { return reached() && total_.balance == 0; }

@@ -21,10 +21,28 @@ bool is_output_cold(const Call& call, int ranks) {
          (!is_reduction(collective) || call.input[0].data() != call.output[0].data());
 }
 
+// In parts that are worth a thread's turn, if there are several such.
+void combine_shared(const reduce::Job& job, SumThreads& threads) {
+  constexpr std::size_t kReadByPart = 128 * kKiB;
+  const std::size_t element = size_of(job.type);
+  const std::size_t each = round_up(divide_up(kReadByPart, job.inputs.size()), 4 * kKiB) / element;
+  if (job.count < 2 * each) return reduce::combine(job);
+  threads.share(divide_up(job.count, each), [&](std::size_t number) {
+    const std::size_t first = number * each;
+    std::vector<const std::byte*> inputs(job.inputs.begin(), job.inputs.end());
+    for (const std::byte*& input : inputs) input += first * element;
+    reduce::Job part = job;
+    part.inputs = inputs;
+    part.output += first * element;
+    part.count = std::min(each, job.count - first);
+    reduce::combine(part);
+  });
+}
+
 }  // namespace
 
 void compute(ExecContext& context, const Call& call, const Layout& layout, const plan::Step& step,
-             std::uint32_t slice, std::size_t bytes) {
+             std::uint32_t slice, std::size_t bytes, SumThreads* threads) {
   const plan::Plan& plan = *call.plan;
   const Signature& signature = call.signature;
   const std::span<const plan::Ref> sources = plan.sources_of(step);
@@ -63,15 +81,21 @@ void compute(ExecContext& context, const Call& call, const Layout& layout, const
     for (const plan::Ref& source : sources) {
       inputs.push_back(layout.address(advanced(source, chunk), slice));
     }
-    reduce::combine({.type = signature.type,
-                     .op = signature.op,
-                     .inputs = inputs,
-                     .output = layout.address(advanced(step.target, chunk), slice),
-                     .count = std::min(stride, bytes - (chunk * stride)) / size_of(signature.type),
-                     .divisor = averages ? divisor_of(step.division, context.members.size()) : 1,
-                     .wraps = call.wraps,
-                     .from = from,
-                     .to = to});
+    const reduce::Job job{
+        .type = signature.type,
+        .op = signature.op,
+        .inputs = inputs,
+        .output = layout.address(advanced(step.target, chunk), slice),
+        .count = std::min(stride, bytes - (chunk * stride)) / size_of(signature.type),
+        .divisor = averages ? divisor_of(step.division, context.members.size()) : 1,
+        .wraps = call.wraps,
+        .from = from,
+        .to = to};
+    if (wide && threads != nullptr) {
+      combine_shared(job, *threads);
+    } else {
+      reduce::combine(job);
+    }
   }
 }
 

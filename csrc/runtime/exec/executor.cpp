@@ -27,23 +27,43 @@ void tune_links(transport::Network& network, const Knobs& knobs) {
   network.tune({knobs.connections, bytes != 0 ? bytes : network.tuning().buffer_bytes});
 }
 
+// The memory of a call that uses all of its buffers on every rank, and that cuts them as any other
+// such call does.
+std::optional<std::array<std::span<std::byte>, 2>> plain_buffers(const Call& call, int ranks) {
+  const Collective collective = call.signature.collective;
+  if ((collective != Collective::kAllReduce && !has_blocks(collective)) || call.knobs != Knobs() ||
+      !call.input.listed().empty() || !call.output.listed().empty()) {
+    return {};
+  }
+  const auto whole = [&](const BlockList& blocks, Collective with_blocks) {
+    return std::span(blocks[0].data(), call.block_bytes * (collective == with_blocks ? ranks : 1));
+  };
+  return std::array{whole(call.input, Collective::kReduceScatter),
+                    whole(call.output, Collective::kAllGather)};
+}
+
+bool share_memory(std::span<std::byte> one, std::span<std::byte> other) {
+  return one.data() < other.data() + other.size() && other.data() < one.data() + one.size();
+}
+
 }  // namespace
 
-Executor::Executor(ExecContext& context, Call&& call)
+Executor::Executor(ExecContext& context, Call&& call, SumThreads* threads)
     : Operation(call.timeout),
       context_(context),
       call_(std::move(call)),
+      threads_(threads),
       on_device_(call_.memory() == MemoryType::kDevice) {}
 
 Executor::~Executor() {
   if (holds_pool_)
     context_.pool.give_back(finished ? nullptr
                                      : context_.status.share(std::as_const(context_.segment)));
-  if (number_ != 0 && call_.knobs.connections != 0) tune_links(context_.network, {});
+  if (number != 0 && call_.knobs.connections != 0) tune_links(context_.network, {});
 }
 
 std::string Executor::describe() const {
-  return describe_call(call_.signature, call_.memory(), number_);
+  return describe_call(call_.signature, call_.memory(), number);
 }
 
 void Executor::begin() {
@@ -56,7 +76,6 @@ void Executor::begin() {
   holds_pool_ = wants_pool(context_.members.topology(), call_) && context_.pool.borrow();
   agreement_.emplace(context_, *this, Tally{call_.balance, holds_pool_ ? 0U : 1U},
                      passes_tally(context_.members.topology(), call_));
-  number_ = agreement_->number();
   waits_ = &context_.waits[call_.memory()];
   observer_ = context_.observer;
 }
@@ -75,27 +94,57 @@ bool Executor::choose_layout() {
     if (std::exchange(holds_pool_, false)) context_.pool.give_back();
   }
   // Each call starts in the next slot, so a run of short calls never waits for a slot.
-  layout_.emplace(context_.segment, call_, Staging::kSegment, number_ % ShmSegment::kSlots);
+  layout_.emplace(context_.segment, call_, Staging::kSegment, number % ShmSegment::kSlots);
   context_.calls.history(MemoryType::kHost).was_single_slice =
       layout_->slicing().slices == 1 && !call_.uneven();
   return true;
 }
 
-bool Executor::host_has_retired(std::uint64_t number, std::uint32_t slices) const {
+bool Executor::host_has_retired(std::uint64_t call, std::uint32_t slices) const {
   return std::ranges::all_of(context_.members.local_ranks(), [&](int rank) {
-    return context_.segment.flags(rank, call_.memory()).retired.reached(number, slices);
+    return context_.segment.flags(rank, call_.memory()).retired.reached(call, slices);
+  });
+}
+
+bool Executor::may_lead(const Call& next) const {
+  if (!layout_ || pipe->copied_out() < layout_->slicing().slices ||
+      admitted_ < layout_->slicing().slices || !agreement_->agreed() ||
+      Agreement::renews_signals(number + 1) || observer_ != nullptr) {
+    return false;
+  }
+  const auto own = plain_buffers(call_, context_.members.size());
+  const auto theirs = plain_buffers(next, context_.members.size());
+  return own && theirs && std::ranges::none_of(*theirs, [&](std::span<std::byte> buffer) {
+           return share_memory(buffer, own->back()) || share_memory(theirs->back(), own->front());
+         });
+}
+
+// Whether every rank of the host has retired the last slice that uses the slot.
+bool Executor::has_freed(std::uint32_t slot) const {
+  const plan::Slicing& slicing = layout_->slicing();
+  if (slot >= slicing.slices) return true;
+  return host_has_retired(number, slicing.slices - ((slicing.slices - 1 - slot) % slicing.depth));
+}
+
+bool Executor::has_signalled(int channel) const {
+  const plan::Slicing& slicing = layout_->slicing();
+  const std::size_t next = flights_[(slicing.slices - 1) % slicing.depth].step;
+  return std::ranges::none_of(std::span(call_.plan->steps).subspan(next), [&](const auto& step) {
+    return step.action == Action::kSignal && step.engine == plan::Engine::kCpu &&
+           step.channel == channel;
   });
 }
 
 bool Executor::can_admit() const {
   const plan::Slicing& slicing = layout_->slicing();
   if (admitted_ == slicing.slices || admitted_ - retired_ == slicing.depth) return false;
-  if (admitted_ >= slicing.depth) return host_has_retired(number_, admitted_ - slicing.depth + 1);
+  if (admitted_ >= slicing.depth) return host_has_retired(number, admitted_ - slicing.depth + 1);
+  if (leader_ != nullptr && !leader_->has_freed(admitted_)) return false;
   // A message may land in a neighbour's pinned slots, which serve other calls until it has begun.
   if (on_device_ && context_.members.topology().host_count() > 1) return agreement_->host_agrees();
   // Large slots are handed over clean. Small ones may still be read for the call before.
   return layout_->staging() != Staging::kSegment || (admitted_ == 0 && follows_single_slice_) ||
-         agreement_->host_agrees() || host_has_retired(number_, 0);
+         agreement_->host_agrees() || host_has_retired(number, 0);
 }
 
 void Executor::free_for_stream(std::uint32_t slice) {
@@ -135,7 +184,7 @@ void Executor::admit() {
     const bool sends = step.action == Action::kSend;
     transport::Request& request = flight.requests.emplace_back(
         context_.control.request(step.peer, transport::Channel::kPlan,
-                                 message_tag(call_, number_, slice, step.channel, bytes)));
+                                 message_tag(call_, number, slice, step.channel, bytes)));
     request.data =
         layout_->stored(sends ? call_.plan->sources_of(step)[0] : step.target, bytes, slice);
     request.in_bulk = layout_->slicing().slices >= kBulkSlices && request.data.size() >= kBulkBytes;
@@ -165,18 +214,19 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
     case Action::kCopy:
     case Action::kScale:
     case Action::kReduce:
-      compute(context_, call_, *layout_, step, slice, bytes);
+      compute(context_, call_, *layout_, step, slice, bytes, threads_);
       return true;
     case Action::kSignal:
+      if (leader_ != nullptr && !leader_->has_signalled(step.channel)) return false;
       waits_->settle();
       context_.segment.flags(context_.members.rank(), call_.memory())
           .signals[step.channel]
-          .set(number_, slice + 1);
+          .set(number, slice + 1);
       return true;
     case Action::kWait:
       return context_.segment.flags(step.peer, call_.memory())
                  .signals[step.channel]
-                 .reached(number_, slice + 1) &&
+                 .reached(number, slice + 1) &&
              agreement_->host_agrees();
     case Action::kSend:
       // A message vouches for its whole host's signatures.
@@ -216,6 +266,7 @@ bool Executor::run_steps(std::uint32_t slice, bool may_compute) {
 // The last slice releases the stream, so it waits for everything that could still fail the call.
 bool Executor::release_to_stream() {
   const std::uint32_t slice = pipe->released();
+  if (leader_ != nullptr) return false;
   if (slice == admitted_ || flight_of(slice).step < call_.plan->steps.size()) return false;
   if (slice + 1 == layout_->slicing().slices && !(agreement_->agreed() && slots_are_sound()))
     return false;
@@ -236,7 +287,7 @@ bool Executor::retire() {
   ++retired_;
   // The next call's zero stands for every slice of this one, however many a peer has.
   context_.segment.flags(context_.members.rank(), call_.memory())
-      .retired.set(number_ + (last ? 1 : 0), last ? 0 : retired_);
+      .retired.set(number + (last ? 1 : 0), last ? 0 : retired_);
   return true;
 }
 
@@ -245,12 +296,13 @@ bool Executor::can_finish() const {
   if (retired_ < layout_->slicing().slices) return false;
   return layout_->staging() == Staging::kSegment ||
          std::ranges::all_of(context_.members.local_ranks(), [&](int rank) {
-           return context_.segment.flags(rank, call_.memory()).retired.reached(number_ + 1, 0) ||
+           return context_.segment.flags(rank, call_.memory()).retired.reached(number + 1, 0) ||
                   context_.members.has_departed(rank);
          });
 }
 
 bool Executor::advance() {
+  moved |= leader_ != nullptr;  // Its clock starts when the leader has finished.
   if (agreement_) return advance_slices(agreement_->advance());
   begin();
   // A first slice is staged before any header is read, so that those misses overlap the copy.
@@ -303,8 +355,8 @@ Awaited Executor::awaited() const {
   for (const int rank : context_.members.local_ranks()) {
     const std::uint32_t slices = layout_->slicing().slices;
     const SeqFlag& retired = context_.segment.flags(rank, call_.memory()).retired;
-    if (!(retired_ == slices ? retired.reached(number_ + 1, 0)
-                             : retired.reached(number_, retired_))) {
+    if (!(retired_ == slices ? retired.reached(number + 1, 0)
+                             : retired.reached(number, retired_))) {
       return {rank};
     }
   }
@@ -324,7 +376,7 @@ std::vector<int> Executor::needed() const {
   std::vector<int> ranks = agreement_->needed();
   for (const int rank : context_.members.local_ranks()) {
     if (retired_ < (layout_ ? layout_->slicing().slices : 1) &&
-        !context_.segment.flags(rank, call_.memory()).retired.reached(number_ + 1, 0)) {
+        !context_.segment.flags(rank, call_.memory()).retired.reached(number + 1, 0)) {
       ranks.push_back(rank);
     }
   }

@@ -7,6 +7,7 @@
 #include "runtime/core/operation.h"
 #include "runtime/exec/agreement.h"
 #include "runtime/exec/layout.h"
+#include "runtime/exec/sum_threads.h"
 
 namespace accl::runtime {
 
@@ -14,9 +15,13 @@ namespace accl::runtime {
 //
 // Slices pass every step in order, so one count for each signal says how far a rank has come. A
 // slice takes its slot once every rank of the host has retired the slice that had it before.
+//
+// A CUDA call may begin while its leader, the call before it, has its last slices in flight. Its
+// own then follow those through the slots and the signals, and reach its stream only after them.
 class Executor final : public Operation {
  public:
-  Executor(ExecContext& context, Call&& call);
+  // `threads` may be null.
+  Executor(ExecContext& context, Call&& call, SumThreads* threads = nullptr);
   ~Executor() override;
 
   bool advance() override;
@@ -25,6 +30,11 @@ class Executor final : public Operation {
   std::size_t pulses() const override;
   std::string describe() const override;
   const Call* call() const override { return &call_; }
+
+  // Whether that call may begin now, with this one as its leader.
+  bool may_lead(const Call& next) const;
+  // Null once the leader has finished.
+  void follow(const Executor* leader) { leader_ = leader; }
 
  private:
   struct Flight {
@@ -37,6 +47,8 @@ class Executor final : public Operation {
   bool advance_slices(bool progressed);
   bool choose_layout();
   bool can_admit() const;
+  bool has_freed(std::uint32_t slot) const;
+  bool has_signalled(int channel) const;
   void free_for_stream(std::uint32_t slice);
   void admit();
   bool run_steps(std::uint32_t slice, bool may_compute);
@@ -45,16 +57,17 @@ class Executor final : public Operation {
   bool release_to_stream();
   bool retire();
   bool can_finish() const;
-  bool host_has_retired(std::uint64_t number, std::uint32_t slices) const;
+  bool host_has_retired(std::uint64_t call, std::uint32_t slices) const;
   bool slots_are_sound() const;
   Flight& flight_of(std::uint32_t slice) { return flights_[slice % layout_->slicing().depth]; }
 
   ExecContext& context_;
   Call call_;
+  SumThreads* threads_;
   bool on_device_;
+  const Executor* leader_ = nullptr;
   WaitTimer* waits_ = nullptr;
   StepObserver* observer_ = nullptr;
-  std::uint64_t number_ = 0;
   bool follows_single_slice_ = false;
   bool holds_pool_ = false;
   std::optional<Agreement> agreement_;

@@ -111,6 +111,14 @@ plan::Slicing slicing_of(const plan::Topology& topology, const Call& call, Stagi
       plan::cut(*call.plan, call.block_bytes, call.uneven(), budget_for(topology, call, staging));
   if (cuts_by_pair(topology, call, staging)) {
     slicing.slices = slices_of_pair(*call.plan, call.block_bytes, slicing.chunk_bytes);
+  } else if (staging == Staging::kDeviceRing && !call.uneven() && call.knobs == Knobs() &&
+             slicing.slices > slicing.depth) {
+    // The next call starts in the first slot, which is then free while several slices are still in
+    // flight.
+    const std::size_t slices = round_up(slicing.slices, slicing.depth / 2);
+    slicing = plan::cut(*call.plan, call.block_bytes, false,
+                        {slicing.slot_bytes, slicing.depth,
+                         divide_up(call.block_bytes, slices * call.plan->chunks)});
   }
   return slicing;
 }
