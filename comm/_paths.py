@@ -20,6 +20,11 @@ def torch_source_dir() -> Path:
     return _installed_or_source("torch_src", "csrc/bindings/torch")
 
 
+def shipped_torch_dir() -> Path:
+    """Where a wheel from tools/build-wheels has a folder of modules for each release of torch."""
+    return _PACKAGE / "torch_modules"
+
+
 def _installed_or_source(installed: str, source: str) -> Path:
     folder = _PACKAGE / installed
     return folder if folder.is_dir() else _PACKAGE.parent / source

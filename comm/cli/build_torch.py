@@ -2,8 +2,10 @@
 
 import argparse
 import importlib.util
+import sys
 from typing import Any
 
+from accl._torch_modules import REDUCER
 from accl.errors import UnsupportedError
 
 
@@ -12,7 +14,7 @@ def add_parser(subparsers: Any) -> None:
         "build-torch",
         help="compile the torch adapter now, not on first use",
         description="Compiles the adapter for the installed torch into ACCL_CACHE_DIR, unless it "
-        "is there already, and prints its path.",
+        "is there already or came with the wheel, and prints its path.",
     )
     parser.add_argument("--force", action="store_true", help="compile even if it is cached")
     parser.set_defaults(run=run)
@@ -25,4 +27,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     path = build.build(force=arguments.force)
     build.load()  # Better to fail here than in the job.
+    try:
+        build.build(REDUCER, force=arguments.force)
+        build.load_reducer()
+    except UnsupportedError as error:
+        print(f"ACCL: the backend works without this part, but {error}", file=sys.stderr)
     print(path)

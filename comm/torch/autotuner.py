@@ -69,7 +69,7 @@ class Tuner:
         self._knobs: Knobs | None = None
         self._search = Search(Choice(), [])
         self._trials = self._search.trials()
-        self._watch = build.load().StepWatch(model.reducer, models.untraced(self.step))
+        self._watch = build.load_reducer().StepWatch(model.reducer, models.untraced(self.step))
 
     def status(self) -> AutotuneStatus:
         chosen = self._knobs.changes(self._search.best) if self._knobs else {}

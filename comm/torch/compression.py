@@ -35,7 +35,7 @@ class _Hook:
         model: Any = self._model()
         size = model.process_group.size()
         # Under join(), DDP may divide by the number of ranks that still have inputs.
-        divisor = build.load().divisor(model.reducer)
+        divisor = build.load_reducer().divisor(model.reducer)
         divisor = divisor if divisor > 0 else size
         if not (self.powersgd and self.powersgd.takes(bucket)):
             bucket.buffer().mul_(1 / divisor)
@@ -100,8 +100,8 @@ def _warn(model: Any, method: str, reason: str) -> None:
 def _obstacle(model: Any, method: str) -> str | None:
     if models.has_user_hook(model):
         return _OWN_HOOK
-    adapter = build.load()
-    kinds = zip(adapter.parameters(model.reducer), adapter.sparse(model.reducer), strict=True)
+    access = build.load_reducer()
+    kinds = zip(access.parameters(model.reducer), access.sparse(model.reducer), strict=True)
     dtypes = {parameter.dtype for parameter, sparse in kinds if not sparse}
     if method in LOW_RANK and dtypes.isdisjoint(DTYPES):
         return "it has no dense gradients in float32, bfloat16 or float64"
@@ -113,9 +113,11 @@ def _obstacle(model: Any, method: str) -> str | None:
 
 
 def _install(model: Any, method: str, rank: int = 1, start: int = 2) -> None:
-    adapter = build.load()
-    cast = getattr(adapter.Compression, method if method in CASTS else "none")
-    adapter.set_compression(model.reducer, model.process_group, cast)
+    group = model.process_group
+    if method in CASTS:
+        adapter = build.load()
+        group = adapter.gradient_group(group, getattr(adapter.Compression, method))
+    model.reducer._update_process_group(group)
     if method in LOW_RANK:
         if model not in _hooks:
             _hooks[model] = _Hook(model)

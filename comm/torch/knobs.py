@@ -30,16 +30,16 @@ class Knobs:
     """Everything here depends only on what all ranks share, so they all see the same choices."""
 
     def __init__(self, model: Any) -> None:
-        adapter = build.load()
-        parameters = adapter.parameters(model.reducer)
+        access = build.load_reducer()
+        parameters = access.parameters(model.reducer)
         self._model = weakref.ref(model)
         self._backend = models.backend_of(model)
         self._cuda = model.device.type == "cuda"
         self._bytes = [parameter.nbytes for parameter in parameters]
         # Parameters may share a bucket if they are of one kind. A sparse one is of its own.
-        sparse = adapter.sparse(model.reducer)
+        sparse = access.sparse(model.reducer)
         self._kinds = [i if sparse[i] else (p.dtype, p.device) for i, p in enumerate(parameters)]
-        self._first_layout: Layout = adapter.layout(model.reducer)
+        self._first_layout: Layout = access.layout(model.reducer)
         self._layout = self._first_layout
         self.bucket_bytes: int | None = None  # Of the choice in force.
         self._order = list(itertools.chain(*self._layout))
@@ -62,7 +62,7 @@ class Knobs:
         self.bucket_bytes = choice.bucket_bytes
         layout, model = self._layout_for(choice.bucket_bytes), self._model()
         if layout != self._layout and model is not None:
-            build.load().set_layout(model.reducer, layout)
+            build.load_reducer().set_layout(model.reducer, layout)
             self._layout = layout
 
     def apply_rule(self, choice: Choice) -> None:

@@ -74,6 +74,7 @@ def start_again(me, survivors, port):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="torch has it from 2.10 on")
 @pytest.mark.parametrize("device", DEVICES)
 def test_survivors_shrink_by_a_list_and_then_past_the_store_s_host(device):
     with Ranks(4, ENV) as ranks:

@@ -5,7 +5,9 @@ import pytest
 
 # Not find_spec: without torch, it would find this folder.
 try:
-    importlib.metadata.version("torch")
+    release = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    # tools/test-torch runs these.
+    collect_ignore = ["test_torch_2_14.py"] if release < (2, 14) else []
 except importlib.metadata.PackageNotFoundError:
     collect_ignore_glob = ["test_*.py"]
 
@@ -13,9 +15,11 @@ except importlib.metadata.PackageNotFoundError:
 @pytest.fixture(scope="session", autouse=True)
 def adapter() -> None:
     """Compiles the adapter before any test's clock starts."""
+    from accl._torch_modules import MODULES
     from accl.torch import build
 
-    build.build()
+    for module in MODULES:
+        build.build(module)
 
 
 @pytest.fixture(scope="session")

@@ -19,11 +19,11 @@ STEPS = 40
 
 
 def state_of(model):
-    return repr((build.load().layout(model.reducer), models.backend_of(model).rules()))
+    return repr((build.load_reducer().layout(model.reducer), models.backend_of(model).rules()))
 
 
 def bucket_count(model):
-    return len(build.load().layout(model.reducer))
+    return len(build.load_reducer().layout(model.reducer))
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def test_a_late_hook_keeps_the_buckets_and_undoes_the_rule_on_trial(me):
             check_step(me, model, step)
             if models.backend_of(model).rules():
                 break
-        layout = build.load().layout(model.reducer)
+        layout = build.load_reducer().layout(model.reducer)
         model.register_comm_hook(group, default_hooks.allreduce_hook)
         for step in range(2):
             check_step(me, model, step)

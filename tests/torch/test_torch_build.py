@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import accl
+from accl._torch_modules import ADAPTER, REDUCER, release_of
 from accl.torch import build
 
 
@@ -128,6 +129,81 @@ def test_a_cache_that_another_user_can_change_is_refused(compiler, level, how):
         accl.UnsupportedError, match=f"no code from {re.escape(str(path))}, .*{how}"
     ):
         build.build()
+
+
+@pytest.fixture(scope="module")
+def adapter_file():
+    return build.build()
+
+
+def test_a_torch_that_breaks_the_reducers_part_keeps_the_backend(adapter_file, compiler):
+    assert "reducer" not in ADAPTER.unit()
+    compiler(f"""for word; do case $word in *.cpp) unit=$word;; esac; done
+        grep -q reducer "$unit" && echo "no member named buckets_" >&2 && exit 1
+        while [ "$1" != -o ]; do shift; done; cp {adapter_file} "$2" """)
+    command = [sys.executable, "-m", "accl", "build-torch"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout) == (0, f"{build.adapter_path()}\n")
+    assert re.search(r"(?s)works without this part.*autotuning failed.*buckets_", done.stderr)
+    with pytest.raises(accl.UnsupportedError, match="buckets_"):
+        build.build(REDUCER)
+
+
+def make_torch(folder, version="2.11.0+cu130", commit="abc", debug=False, pybind11="3.0.1"):
+    (folder / "include/pybind11/detail").mkdir(parents=True)
+    if pybind11:
+        (folder / "include/pybind11/detail/common.h").write_text(pybind11)
+    (folder / "version.py").write_text(
+        f"__version__ = {version!r}\ndebug = {debug}\ngit_version = {commit!r}\n"
+    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        ({"version": "2.11.0+cpu"}, True),
+        ({"version": "2.11.0+cu126"}, True),
+        ({"version": "2.11.0"}, True),
+        ({"version": "2.11.1+cu130"}, False),
+        ({"version": "2.11.0a0+gitabc"}, False),
+        ({"version": "2.11.0+rocm7.1"}, False),
+        ({"commit": "def"}, False),
+        ({"debug": True}, False),
+        ({"pybind11": "2.13.6"}, False),
+        ({"pybind11": None}, False),
+    ],
+)
+def test_only_builds_of_one_release_share_a_wheels_modules(tmp_path, other, is_same):
+    release = release_of(make_torch(tmp_path / "one"))
+    assert release.startswith("torch-2.11.0-")
+    assert (release_of(make_torch(tmp_path / "other", **other)) == release) == is_same
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    """Where a wheel would have its modules."""
+    monkeypatch.setattr(build, "shipped_torch_dir", lambda: tmp_path / "shipped")
+    return tmp_path / "shipped"
+
+
+def test_a_wheels_adapter_needs_no_compiler_and_no_cache(compiler, shipped, tmp_path):
+    path = shipped / release_of(build.TORCH_DIR) / ADAPTER.file_name
+    path.parent.mkdir(parents=True)
+    path.touch()
+    assert build.build() == build.adapter_path() == path
+    assert not (tmp_path / "cache").exists()
+    with pytest.raises(accl.UnsupportedError, match="came with ACCL's wheel"):
+        build.build(force=True)
+
+
+def test_a_wheel_compiles_for_a_torch_that_it_lacks(compiler, shipped, tmp_path):
+    for release in ("2.10.0", "2.9.1"):
+        (shipped / f"torch-{release}-0123").mkdir(parents=True)
+    with pytest.raises(accl.UnsupportedError, match=r"of 2\.9\.1, 2\.10\.0\. .*no C\+\+ compiler"):
+        build.build()
+    compiler(WRITES_OUTPUT)
+    assert build.build().is_relative_to(tmp_path / "cache")
 
 
 def test_changed_source_gets_its_own_place(tmp_path, monkeypatch):

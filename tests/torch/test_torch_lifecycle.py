@@ -101,12 +101,14 @@ def name_group(me, path, backend):
     return name
 
 
+# Newer releases of torch name a pair after its GPU half.
 @pytest.mark.parametrize(
-    ("backend", "name"),
-    [("cpu:gloo", "gloo"), ("cpu:gloo,cuda:accl", "gloo"), ("cpu:accl", "custom")],
+    ("backend", "names"),
+    [("cpu:gloo", ["gloo"]), ("cpu:gloo,cuda:accl", ["gloo", "custom"]), ("cpu:accl", ["custom"])],
 )
-def test_groups_keep_their_names(shared_ranks, tmp_path, backend, name):
-    assert shared_ranks(2, **LOOPBACK).run(name_group, tmp_path / "store", backend) == [name] * 2
+def test_groups_keep_their_names(shared_ranks, tmp_path, backend, names):
+    first, second = shared_ranks(2, **LOOPBACK).run(name_group, tmp_path / "store", backend)
+    assert first == second and first in names
 
 
 def interrupt_a_wait(me, path, async_op):

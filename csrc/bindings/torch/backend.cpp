@@ -7,6 +7,7 @@
 
 #include "cuda_work.h"
 #include "errors.h"
+#include "old_releases.h"
 
 namespace accl::torch_adapter {
 
@@ -19,13 +20,18 @@ Backend::Backend(Communicator communicator, GroupConfig config)
 
 c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {
   // A copy, because ProcessGroup::splitGroup writes the child's name and timeout into it.
-  return c10::make_intrusive<Options>(*options_);
+  return options_->clone();
 }
 
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) throw_backend_error("a timeout must be above 0");
   options_->timeout = timeout;
-  group_->set_timeout(timeout);
+  group_->timeouts().set(timeout);
+}
+
+void Backend::addEphemeralTimeout(const std::chrono::milliseconds& timeout) {
+  if (timeout.count() < 0) throw_backend_error("a timeout cannot be extended by less than 0");
+  group_->timeouts().extend(timeout);
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
@@ -38,13 +44,13 @@ void Backend::eagerConnectSingleDevice(at::Device device) {
 c10::intrusive_ptr<c10d::Backend> Backend::split(
     const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
     const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
-  if (store && split_store_.lock() == store) return split_result_.lock();
+  if (store && last_store_.lock() == store) return last_made_.lock();
   for (const int rank : ranks) {
     if (rank >= 0 && rank < size_) continue;
     throw_backend_error(c10::str("cannot split rank ", rank, " from a group of ", size_, " ranks"));
   }
   GroupConfig config = group_->config();
-  config.name = opts->group_desc.empty() ? opts->group_name : opts->group_desc;
+  config.name = name_in(*opts);
   config.timeout = opts->timeout;
   const auto place = std::ranges::find(ranks, rank_);
   const int color = place == ranks.end() ? -1 : std::ranges::min(ranks);
@@ -67,8 +73,8 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
     result = child;
     if (attached_) result->eagerConnectSingleDevice(*attached_);
   }
-  split_store_ = c10::weak_intrusive_ptr<c10d::Store>(store);
-  split_result_ = c10::weak_intrusive_ptr<c10d::Backend>(result);
+  last_store_ = c10::weak_intrusive_ptr<c10d::Store>(store);
+  last_made_ = c10::weak_intrusive_ptr<c10d::Backend>(result);
   return result;
 }
 
@@ -88,6 +94,14 @@ c10d::ErrorType Backend::getError() {
   const std::exception_ptr error = communicator().error();
   if (!error) return c10d::ErrorType::SUCCESS;
   return is_timeout(error) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+}
+
+void Backend::waitForPendingWorks() {
+  with_torch_errors([&] {
+    communicator().synchronize();
+    group_->finish_cuda_calls(std::nullopt);
+  });
+  group_->finish_copy_backs();
 }
 
 void Backend::abort() {

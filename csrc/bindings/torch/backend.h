@@ -16,11 +16,19 @@
 #include "errors.h"
 #include "group.h"
 
+namespace pybind11 {
+class object;
+}
+
 namespace accl::torch_adapter {
 
 inline constexpr const char* kBackendName = "accl";
 
 // Torch's handle on a group, for CPU and CUDA tensors alike.
+//
+// A method that only some releases of torch have is not marked `override`, so that this compiles
+// against all of them, and against any snapshot between two.
+// NOLINTBEGIN(modernize-use-override)
 class Backend final : public c10d::Backend {
  public:
   using TensorLists = std::vector<Tensors>;
@@ -28,6 +36,10 @@ class Backend final : public c10d::Backend {
   struct Options : c10d::Backend::Options {
     explicit Options(std::chrono::milliseconds timeout = kBackendDefaultTimeout)
         : c10d::Backend::Options(kBackendName, timeout) {}
+
+    c10::intrusive_ptr<c10d::Backend::Options> clone() const {
+      return c10::make_intrusive<Options>(*this);
+    }
   };
 
   Backend(Communicator communicator, GroupConfig config);
@@ -39,8 +51,9 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> options() const { return options_; }
   c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
   void setTimeout(std::chrono::milliseconds timeout) override;
+  void addEphemeralTimeout(const std::chrono::milliseconds& timeout);
   // Torch asks the ranks to agree on where the count starts. Here it is 0 on all of them.
-  void setSequenceNumberForGroup() override { collectives_ = 0; }
+  void setSequenceNumberForGroup() { collectives_ = 0; }
   std::uint64_t getSequenceNumberForGroup() override { return collectives_; }
   // Torch calls it on every member of a group that is made with `device_id=`.
   void eagerConnectSingleDevice(at::Device device) override;
@@ -52,16 +65,28 @@ class Backend final : public c10d::Backend {
   // first call is a collective. It ends with this backend.
   c10::intrusive_ptr<Backend> background();
   c10d::ErrorType getError() override;
+  void waitForPendingWorks() override;
   void abort() override;
   void shutdown() override;
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
+  // merge.cpp.
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<c10d::Backend::Options>& opts,
+                                          const int& rank, const int& size) override;
+
+  // Registered memory: memory.cpp.
+  bool supportsTensorAlloc(c10::DeviceIndex device) override;
+  at::Tensor allocateTensor(long size, at::TensorOptions options) override;
+  // Its accl.torch.memory.Memory. It needs the GIL.
+  pybind11::object memory();
+
   // Smaller groups: shrink.cpp.
-  bool supportsShrinking() const override { return true; }
+  bool supportsShrinking() const { return true; }
   c10::intrusive_ptr<c10d::Backend> shrink(
       const std::vector<std::int64_t>& ranks_to_exclude, int shrink_flags,
-      const c10::intrusive_ptr<c10d::Backend::Options>& opts_override) override;
+      const c10::intrusive_ptr<c10d::Backend::Options>& opts_override);
   c10::intrusive_ptr<Backend> shrink_to_survivors(int min_size, std::chrono::milliseconds patience);
   // For a process group's second backend: one like this, of the ranks of the first's successor.
   c10::intrusive_ptr<Backend> shrink_like(Backend& model);
@@ -73,10 +98,10 @@ class Backend final : public c10d::Backend {
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ReduceScatterOptions& opts) override;
-  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                               const c10d::ReduceScatterOptions& opts) override;
-  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_single(at::Tensor& output, at::Tensor& input,
+                                const c10d::ReduceScatterOptions& opts);
+  WorkPtr reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts);
 
   // sparse.cpp.
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
@@ -87,17 +112,42 @@ class Backend final : public c10d::Backend {
                     const c10d::AllgatherOptions& opts) override;
   WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                               const c10d::AllgatherOptions& opts) override;
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
-                          const c10d::AllgatherOptions& opts) override;
-  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr all_gather_single(at::Tensor& output, at::Tensor& input,
+                            const c10d::AllgatherOptions& opts);
+  WorkPtr all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
+                                      const c10d::AllgatherOptions& opts);
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& opts);
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+  WorkPtr all_to_all_single(at::Tensor& output, at::Tensor& input,
+                            std::vector<std::int64_t>& output_splits,
+                            std::vector<std::int64_t>& input_splits,
+                            const c10d::AllToAllOptions& opts);
+
+  // The names that torch calls before 2.14.
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& opts) {
+    return reduce_scatter_single(output, input, opts);
+  }
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) {
+    return reduce_scatter_single_coalesced(outputs, inputs, opts);
+  }
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& opts) {
+    return all_gather_single(output, input, opts);
+  }
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& opts) {
+    return all_gather_single_coalesced(outputs, inputs, opts);
+  }
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input,
                         std::vector<std::int64_t>& output_splits,
                         std::vector<std::int64_t>& input_splits,
-                        const c10d::AllToAllOptions& opts) override;
+                        const c10d::AllToAllOptions& opts) {
+    return all_to_all_single(output, input, output_splits, input_splits, opts);
+  }
 
   // Sends, receives and batches: transfers.cpp.
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
@@ -109,6 +159,8 @@ class Backend final : public c10d::Backend {
   WorkPtr endCoalescing() override;
 
  private:
+  struct Memory;
+
   struct TensorTransfer {
     Transfer::Direction direction;
     Tensors tensors;
@@ -154,6 +206,8 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<TorchWork> start(const std::vector<TensorTransfer>& transfers,
                                       c10d::OpType type);
 
+  std::shared_ptr<Memory>
+      memory_;  // Under the GIL. It outlives the group that it is registered in.
   const std::shared_ptr<Group> group_;
   const c10::intrusive_ptr<Options> options_;
   std::atomic<std::uint64_t> collectives_ = 0;
@@ -165,9 +219,10 @@ class Backend final : public c10d::Backend {
   std::atomic<std::thread::id> batch_owner_;
   Batch batch_;  // Touched only by its owner.
 
-  // Torch asks for each split once for each device type, with the same store.
-  c10::weak_intrusive_ptr<c10d::Store> split_store_{c10::intrusive_ptr<c10d::Store>()};
-  c10::weak_intrusive_ptr<c10d::Backend> split_result_{c10::intrusive_ptr<c10d::Backend>()};
+  // Torch asks for each split and merge once for each device type, with the same store.
+  c10::weak_intrusive_ptr<c10d::Store> last_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<c10d::Backend> last_made_{c10::intrusive_ptr<c10d::Backend>()};
 };
+// NOLINTEND(modernize-use-override)
 
 }  // namespace accl::torch_adapter

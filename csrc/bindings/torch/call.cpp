@@ -11,6 +11,7 @@
 #include "callback_pool.h"
 #include "convert.h"
 #include "cuda_work.h"
+#include "old_releases.h"
 #include "overlap.h"
 
 namespace accl::torch_adapter {
@@ -18,7 +19,7 @@ namespace accl::torch_adapter {
 Call::Call(Group& group, bool async, std::chrono::milliseconds timeout,
            const ProfiledCall::Subject& subject)
     : group_(group),
-      options_{.async = async, .timeout = group.timeout_for(timeout)},
+      options_{.async = async, .timeout = group.timeouts().for_call(timeout)},
       profiled_(ProfiledCall::of(subject)) {}
 
 Call::~Call() {
@@ -39,7 +40,7 @@ void Call::enter(c10::Device device) {
   }
   // Stand-ins are made, filled and freed on this stream, so the allocator orders their reuse.
   stream_guard_.reset_stream(*stream_);
-  options_.stream = stream_->native_handle();
+  options_.stream = native_handle(*stream_);
 }
 
 void Call::use(const at::Tensor& tensor) {
@@ -146,6 +147,7 @@ void Call::note_splits(const std::vector<std::int64_t>& inputs,
 
 void Call::add(Work work) {
   started_ = true;
+  group_.timeouts().note_call(work);
   if (stream_) group_.note_cuda_call(work, peer_.has_value());
   if (stream_ || options_.async) {
     works_.push_back(std::move(work));

@@ -101,12 +101,6 @@ void Group::close(const CloseOptions& options) {
   }
 }
 
-std::optional<std::chrono::milliseconds> Group::timeout_for(
-    std::chrono::milliseconds requested) const {
-  const std::chrono::milliseconds timeout = requested.count() > 0 ? requested : timeout_.load();
-  return timeout.count() > 0 ? std::optional(timeout) : std::nullopt;
-}
-
 c10::Stream Group::side_stream(c10::Device device, std::optional<int> peer) {
   // Torch deals its streams out in turn. Those of high priority are seldom shared with compute.
   const auto take = [&] {

@@ -14,6 +14,7 @@
 
 #include "accl/communicator.h"
 #include "host_work.h"
+#include "timeouts.h"
 
 namespace accl::torch_adapter {
 
@@ -55,9 +56,7 @@ class Group {
   Communicator& communicator() { return communicator_; }
   const GroupConfig& config() const { return config_; }
 
-  void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
-  // `requested` if it is set, or else the last set_timeout().
-  std::optional<std::chrono::milliseconds> timeout_for(std::chrono::milliseconds requested) const;
+  Timeouts& timeouts() { return timeouts_; }
 
   // Where asynchronous calls on `device` run. As with torch's NCCL backend, the sends and receives
   // with a `peer` that are in no batch have a stream of their own.
@@ -75,7 +74,7 @@ class Group {
 
   Communicator communicator_;
   const GroupConfig config_;
-  std::atomic<std::chrono::milliseconds> timeout_{};
+  Timeouts timeouts_{config_.timeout};
 
   std::atomic<bool> has_cuda_calls_ = false;
   std::mutex mutex_;

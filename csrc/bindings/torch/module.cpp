@@ -11,8 +11,8 @@
 #include "backend.h"
 #include "callback_pool.h"
 #include "ctrl_c.h"
+#include "gradient_group.h"
 #include "lazy_views.h"
-#include "reducer.h"
 
 namespace accl::torch_adapter {
 namespace {
@@ -71,6 +71,21 @@ void close_all(const std::string& failure) {
   stop_callbacks();
 }
 
+c10::intrusive_ptr<c10d::ProcessGroup> gradient_group(c10::intrusive_ptr<c10d::ProcessGroup> group,
+                                                      Compression compression) {
+  return c10::make_intrusive<GradientGroup>(std::move(group), compression);
+}
+
+std::uint64_t register_buffer(Backend& backend, std::uintptr_t address, std::size_t bytes,
+                              int device) {
+  const Buffer buffer{reinterpret_cast<void*>(address), bytes, DataType::kUInt8, device};
+  return with_torch_errors([&] { return backend.communicator().register_buffer(buffer); });
+}
+
+void deregister_buffer(Backend& backend, std::uint64_t id) {
+  with_torch_errors([&] { backend.communicator().deregister_buffer(id); });
+}
+
 void translate_blame(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(std::move(thrown));
@@ -111,7 +126,26 @@ void define_module(py::module_& module) {
              const std::span<const int> ranks = self.communicator().parent_ranks();
              return std::vector(ranks.begin(), ranks.end());
            })
+      // These are what torch's NCCL backend offers.
       .def("_set_default_timeout", &Backend::setTimeout)
+      .def("_add_ephemeral_timeout", &Backend::addEphemeralTimeout, py::arg("timeout"))
+      // To torch.cuda.MemPool, None means plain CUDA memory. ACCL can register any of that.
+      .def_property_readonly("mem_allocator", [](const Backend&) { return py::none(); })
+      .def(
+          "register_mem_pool",
+          [](const c10::intrusive_ptr<Backend>& self, const py::object& pool, bool symmetric) {
+            if (symmetric) throw_backend_error("symmetric memory needs NCCL; pass symm=False");
+            self->memory().attr("register")(self, pool);
+          },
+          py::arg("pool"), py::arg("symm") = false)
+      .def(
+          "deregister_mem_pool",
+          [](const c10::intrusive_ptr<Backend>& self, const py::object& pool) {
+            self->memory().attr("deregister")(self, pool);
+          },
+          py::arg("pool"))
+      .def("_register_buffer", register_buffer, py::call_guard<py::gil_scoped_release>())
+      .def("_deregister_buffer", deregister_buffer, py::call_guard<py::gil_scoped_release>())
       // With `device_id=`, new_group calls this on the ranks that it leaves out, because NCCL
       // needs them to take part. Here the members meet through the store, without them.
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
@@ -120,7 +154,11 @@ void define_module(py::module_& module) {
              py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
              py::arg("like_gloo"));
   module.def("close_all", close_all);
-  define_reducer_functions(module);
+
+  py::enum_<Compression>(module, "Compression", py::module_local())
+      .value("fp16", Compression::kFloat16)
+      .value("bf16", Compression::kBFloat16);
+  module.def("gradient_group", gradient_group);
 }
 
 }  // namespace

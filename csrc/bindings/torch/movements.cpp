@@ -111,8 +111,8 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
   });
 }
 
-WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
-                                 const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::all_gather_single(at::Tensor& output, at::Tensor& input,
+                                   const c10d::AllgatherOptions& opts) {
   return run(Collective::kAllGather, OpType::_ALLGATHER_BASE, opts, {output}, [&](Call& call) {
     check_same_type(output, input);
     check_blocks(output, input, size_, "output");
@@ -125,8 +125,8 @@ WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
   });
 }
 
-WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
-                                                 const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
+                                             const c10d::AllgatherOptions& opts) {
   return run(Collective::kAllGather, OpType::COALESCED, opts, outputs, [&](Call& call) {
     check_pairs(outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -167,6 +167,26 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   });
 }
 
+WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                               const c10d::GatherOptions& opts) {
+  const Tensors results = {rank_ == opts.rootRank ? output : input};
+  return run(Collective::kGather, OpType::GATHER, opts, results, [&](Call& call) {
+    call.moves_only();
+    const int root = checked_root(opts.rootRank, size_);
+    std::vector<Buffer> whole;
+    bool separate = false;
+    if (rank_ == root) {
+      check_same_type(output, input);
+      check_blocks(output, input, size_, "output");
+      const Extent written = Extent::of(output);
+      separate = written.clashes(Extent::of(input), written.block(rank_, size_));
+      whole.push_back(call.output(output));
+    }
+    const Buffer block = call.input(input, separate);
+    call.add(communicator().gather(block, whole, root, call.options()));
+  });
+}
+
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
   return run(Collective::kScatter, OpType::SCATTER, opts, outputs, [&](Call& call) {
     call.moves_only();
@@ -202,10 +222,10 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
   });
 }
 
-WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
-                               std::vector<std::int64_t>& output_splits,
-                               std::vector<std::int64_t>& input_splits,
-                               const c10d::AllToAllOptions& opts) {
+WorkPtr Backend::all_to_all_single(at::Tensor& output, at::Tensor& input,
+                                   std::vector<std::int64_t>& output_splits,
+                                   std::vector<std::int64_t>& input_splits,
+                                   const c10d::AllToAllOptions& opts) {
   return run(Collective::kAllToAll, OpType::ALLTOALL_BASE, opts, {output}, [&](Call& call) {
     check_same_type(output, input);
     call.note_splits(input_splits, output_splits);

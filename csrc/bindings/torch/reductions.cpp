@@ -71,8 +71,8 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
   });
 }
 
-WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
-                                      const c10d::ReduceScatterOptions& opts) {
+WorkPtr Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
+                                       const c10d::ReduceScatterOptions& opts) {
   const auto type = OpType::_REDUCE_SCATTER_BASE;
   return run(Collective::kReduceScatter, type, opts, {output}, [&](Call& call) {
     const Reduction reduction = call.reduction(opts.reduceOp, input);
@@ -86,7 +86,7 @@ WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
   });
 }
 
-WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+WorkPtr Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& opts) {
   return run(Collective::kReduceScatter, OpType::COALESCED, opts, outputs, [&](Call& call) {
     check_pairs(outputs, inputs);

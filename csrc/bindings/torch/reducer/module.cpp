@@ -1,7 +1,10 @@
-#include "reducer.h"
+// What accl.torch needs from DDP's reducer, and torch does not offer to Python. It is a module of
+// its own, so that a torch which breaks it still has the backend.
 
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -12,8 +15,6 @@
 #include <utility>
 #include <vector>
 
-#include "gradient_group.h"
-
 namespace accl::torch_adapter {
 namespace {
 
@@ -22,7 +23,7 @@ using Layout = std::vector<std::vector<std::size_t>>;  // Each bucket's paramete
 // Never made: a pointer to a protected member may be taken through a derived class.
 class ReducerAccess : c10d::Reducer {
  public:
-  static const Tensors& parameters(const Reducer& reducer) {
+  static const std::vector<at::Tensor>& parameters(const Reducer& reducer) {
     return reducer.*(&ReducerAccess::params_);
   }
 
@@ -114,23 +115,8 @@ class StepWatch {
   std::vector<std::pair<Node, std::uintptr_t>> hooks_;
 };
 
-void set_compression(c10d::Reducer& reducer, c10::intrusive_ptr<c10d::ProcessGroup> group,
-                     Compression compression) {
-  if (compression != Compression::kNone) {
-    group = c10::make_intrusive<GradientGroup>(std::move(group), compression);
-  }
-  reducer.update_process_group(std::move(group));
-}
-
-}  // namespace
-
-void define_reducer_functions(py::module_& module) {
+void define_reducer_module(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> no_gil;
-  py::enum_<Compression>(module, "Compression", py::module_local())
-      .value("none", Compression::kNone)
-      .value("fp16", Compression::kFloat16)
-      .value("bf16", Compression::kBFloat16);
-  module.def("set_compression", set_compression, no_gil);
   module.def("parameters", ReducerAccess::parameters);
   module.def("sparse", ReducerAccess::sparse);
   module.def("divisor", ReducerAccess::divisor);
@@ -140,4 +126,7 @@ void define_reducer_functions(py::module_& module) {
       .def(py::init<const std::shared_ptr<c10d::Reducer>&, py::function>());
 }
 
+}  // namespace
 }  // namespace accl::torch_adapter
+
+PYBIND11_MODULE(accl_torch_reducer, module) { accl::torch_adapter::define_reducer_module(module); }
