@@ -87,3 +87,28 @@ SAME_FIELD(network, netName);
 SAME_FIELD(split_shares, splitShare);
 SAME_FIELD(traffic_class, trafficClass);
 SAME_FIELD(name, commName);
+
+#ifdef NCCL_COMM_PROPERTIES_INITIALIZER
+#define SAME_PROPERTY(ours, theirs)                                         \
+  SAME(offsetof(Properties, ours), offsetof(ncclCommProperties_t, theirs)); \
+  SAME(sizeof(Properties::ours), sizeof(ncclCommProperties_t::theirs))
+
+static_assert(called_alike(accl::nccl::ncclCommQueryProperties, their_ncclCommQueryProperties));
+SAME(kConfigMagic, NCCL_API_MAGIC);
+SAME_PROPERTY(size, size);
+SAME_PROPERTY(magic, magic);
+SAME_PROPERTY(version, version);
+SAME_PROPERTY(rank, rank);
+SAME_PROPERTY(ranks, nRanks);
+SAME_PROPERTY(device, cudaDev);
+SAME_PROPERTY(nvml_device, nvmlDev);
+SAME_PROPERTY(has_device_api, deviceApiSupport);
+SAME_PROPERTY(has_multimem, multimemSupport);
+SAME_PROPERTY(gin_type, ginType);
+SAME_PROPERTY(lsa_teams, nLsaTeams);
+SAME_PROPERTY(has_one_sided_calls, hostRmaSupport);
+SAME_PROPERTY(railed_gin_type, railedGinType);
+SAME_PROPERTY(hash, commHash);
+SAME(0, NCCL_GIN_TYPE_NONE);
+SAME(0, NCCL_GIN_CONNECTION_NONE);
+#endif

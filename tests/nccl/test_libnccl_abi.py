@@ -48,14 +48,31 @@ def exported():
     return {line.split()[-1] for line in read_elf("nm", "-D", "--defined-only").splitlines()}
 
 
+def properties_in(headers):
+    """What later releases declare for ncclCommQueryProperties, among headers that need CUDA."""
+    if headers.name == "2.28.9":
+        return ""
+    text = "".join(map(without_comments, sorted(headers.glob("nccl_device/*.h"))))
+    patterns = [
+        r"typedef enum {[^}]*} ncclGinType_t;",
+        r"typedef enum {[^}]*} ncclGinConnectionType_t;",
+        r"typedef struct ncclCommProperties {[^}]*} \w+;",
+        r"#define NCCL_COMM_PROPERTIES_INITIALIZER",
+        r"ncclResult_t ncclCommQueryProperties\(.*;",
+    ]
+    return "\n".join(re.search(pattern, text)[0] for pattern in patterns)
+
+
 def test_sizes_offsets_values_and_signatures(headers, tmp_path):
     renames = "".join(f"#define {name} their_{name}\n" for name in IMPLEMENTED)
     restores = "".join(f"#undef {name}\n" for name in IMPLEMENTED)
-    (tmp_path / "renamed.h").write_text(f'{renames}#include "nccl.h"\n{restores}')
+    renamed = f'{renames}#include "nccl.h"\n{properties_in(headers)}\n{restores}'
+    (tmp_path / "renamed.h").write_text(renamed)
     (tmp_path / "functions.h").write_text(
         "".join(
             f"static_assert(called_alike(accl::nccl::{name}, their_{name}));\n"
             for name in IMPLEMENTED
+            if name != "ncclCommQueryProperties"
         )
     )
     for name in re.findall(r"#include <(cuda\w*\.h)>", (headers / "nccl.h").read_text()):

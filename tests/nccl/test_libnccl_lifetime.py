@@ -229,3 +229,28 @@ def test_a_rank_that_has_finished_may_just_exit_or_abort(aborts):
             ranks.run(abort, on=[0])
         assert ranks.exit(on=[0], timeout=30)[0].exit_code == 0
         assert ranks.run(send_or_receive, on=[1]) == [(7, SUCCESS)]
+
+
+def query_properties(me):
+    def blank(size, magic=0xCAFEBEEF):
+        words = np.full(64, -1, np.int32)
+        words[:4].view(np.uint32)[:] = size, 0, magic, 23207
+        return words
+
+    answers = []
+    for size in (44, 144):  # An early release's struct, and a later one's.
+        call("CommQueryProperties", me.state["comm"], words := blank(size))
+        assert words[:4].tolist() == blank(size)[:4].tolist() and (words[size // 4 :] == -1).all()
+        assert words[4:8].tolist() == [me.rank, 3, -1, -1]
+        assert (words[8] & 0xFFFF, words[9], words[10]) == (0, 0, 3)
+        answers.append(words)
+    assert (answers[1][11] & 0xFF, answers[1][12]) == (0, 0) and not answers[1][16:36].any()
+    for bad in (blank(144, magic=0), blank(8)):
+        assert_fails(INVALID_ARGUMENT, "INITIALIZER", "CommQueryProperties", me.state["comm"], bad)
+    assert_fails(INVALID_ARGUMENT, "null", "CommQueryProperties", me.state["comm"], None)
+    return answers[1][14:16].tobytes()
+
+
+def test_properties_fit_the_callers_struct_and_offer_no_device_api(trio):
+    (first,) = set(trio.run(query_properties))
+    assert set(join(trio).run(query_properties)) != {first}

@@ -3,6 +3,7 @@
 #include <array>
 #include <climits>
 #include <cstddef>
+#include <cstdint>
 
 // NCCL's binary interface, in our own names. tests/nccl checks it against NVIDIA's header.
 namespace accl::nccl {
@@ -70,6 +71,25 @@ struct Options {
   const char* name;
 };
 
+// The start of ncclCommProperties_t, which is from 2.29, and grows in the same way. The fields that
+// follow, and those that ACCL leaves alone, offer parts of the device API unless they are zero.
+struct Properties {
+  std::size_t size;
+  unsigned magic;
+  unsigned version;
+  int rank;
+  int ranks;
+  int device;
+  int nvml_device;
+  bool has_device_api;
+  bool has_multimem;
+  int gin_type;
+  int lsa_teams;
+  bool has_one_sided_calls;
+  int railed_gin_type;
+  std::uint64_t hash;
+};
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -94,6 +114,7 @@ Result ncclCommGetAsyncError(Handle comm, Result* state);
 Result ncclCommCount(Handle comm, int* size);
 Result ncclCommUserRank(Handle comm, int* rank);
 Result ncclCommCuDevice(Handle comm, int* device);
+Result ncclCommQueryProperties(Handle comm, Properties* properties);
 
 Result ncclMemAlloc(void** memory, std::size_t bytes);
 Result ncclMemFree(void* memory);

@@ -26,6 +26,7 @@ constexpr std::uintptr_t kPerThreadStream = 2;
 struct Driver {
   Function<int*> device_count{"cuDeviceGetCount"};
   Function<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
+  Function<char*, int, int> bus_id{"cuDeviceGetPCIBusId"};
   Function<int*> context_device{"cuCtxGetDevice"};
   Function<Context*, int> retain_context{"cuDevicePrimaryCtxRetain"};
   Function<Context> push_context{"cuCtxPushCurrent_v2"};
@@ -85,6 +86,25 @@ int current() {
   if (count() == 0) return kHostMemory;
   int device = 0;
   return driver().context_device.unchecked(&device) == 0 ? device : 0;
+}
+
+int nvml_index(int device) {
+  if (device == kHostMemory) return -1;
+  static void* const kNvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
+  const auto succeeds = [](const char* name, auto... arguments) {
+    void* function = kNvml != nullptr ? dlsym(kNvml, name) : nullptr;
+    return function != nullptr &&
+           reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...) == 0;
+  };
+  static const bool kHasStarted = succeeds("nvmlInit_v2");
+  std::array<char, 32> bus{};
+  driver().bus_id(bus.data(), bus.size() - 1, device);
+  void* handle = nullptr;
+  unsigned index = 0;
+  const bool is_known = kHasStarted &&
+                        succeeds("nvmlDeviceGetHandleByPciBusId_v2", bus.data(), &handle) &&
+                        succeeds("nvmlDeviceGetIndex", handle, &index);
+  return is_known ? static_cast<int>(index) : -1;
 }
 
 Memory locate(const void* pointer) {

@@ -12,6 +12,8 @@ namespace accl::nccl::gpu {
 int count();
 // The calling thread's GPU, which is 0 until it picks one. kHostMemory if there is none.
 int current();
+// Its number in nvidia-smi, which CUDA_VISIBLE_DEVICES does not change. -1 if NVML does not say.
+int nvml_index(int device);
 
 struct Memory {
   enum class Kind : std::uint8_t {

@@ -1,5 +1,9 @@
 // The entry points that ask about communicators, and end them.
 
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
 #include "group.h"
 #include "handles.h"
 
@@ -31,6 +35,30 @@ Result ncclCommUserRank(Handle comm, int* rank) {
 
 Result ncclCommCuDevice(Handle comm, int* device) {
   return answer(__func__, comm, device, [](Comm& found) { return found.traits().device; });
+}
+
+Result ncclCommQueryProperties(Handle comm, Properties* properties) {
+  return guarded(__func__, [&] {
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    non_null(properties, "the place for the properties");
+    if (properties->magic != kConfigMagic || properties->size < offsetof(Properties, lsa_teams)) {
+      refuse("the properties were not set up with NCCL_COMM_PROPERTIES_INITIALIZER");
+    }
+    const Communicator& core = found->core();
+    const int device = found->traits().device;
+    // No rank's kernels can load from another's windows, so each is a team of its own.
+    const Properties known{.size = properties->size,
+                           .magic = properties->magic,
+                           .version = properties->version,
+                           .rank = core.rank(),
+                           .ranks = core.size(),
+                           .device = device,
+                           .nvml_device = gpu::nvml_index(device),
+                           .lsa_teams = core.size(),
+                           .hash = found->key()};
+    std::memset(properties, 0, known.size);
+    std::memcpy(properties, &known, std::min(known.size, sizeof known));
+  });
 }
 
 Result ncclCommGetAsyncError(Handle comm, Result* state) {
@@ -89,6 +117,7 @@ ACCL_SECOND_NAME(ncclGetVersion);
 ACCL_SECOND_NAME(ncclCommCount);
 ACCL_SECOND_NAME(ncclCommUserRank);
 ACCL_SECOND_NAME(ncclCommCuDevice);
+ACCL_SECOND_NAME(ncclCommQueryProperties);
 ACCL_SECOND_NAME(ncclCommGetAsyncError);
 ACCL_SECOND_NAME(ncclCommFinalize);
 ACCL_SECOND_NAME(ncclCommDestroy);

@@ -40,7 +40,6 @@ Value decline(const char* function) {
 // The device API.
 ACCL_DECLINE(Result, ncclDevCommCreate);
 ACCL_DECLINE(Result, ncclDevCommDestroy);
-ACCL_DECLINE(Result, ncclCommQueryProperties);
 ACCL_DECLINE(Result, ncclWinGetUserPtr);
 ACCL_DECLINE(Result, ncclGetLsaDevicePointer);
 ACCL_DECLINE(Result, ncclGetLsaMultimemDevicePointer);
