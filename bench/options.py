@@ -36,6 +36,7 @@ class Options:
     against: tuple[str, ...]
     settings: tuple[tuple[str, dict[str, str]], ...]
     nccl_lib: Path | None
+    mpi_folders: tuple[Path, ...]
     no_peer_access: bool
     registered: bool
     cublas: str | None  # For --matmul.

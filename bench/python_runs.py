@@ -9,24 +9,11 @@ from pathlib import Path
 
 from accl._spawn import netns, ranks
 from accl._spawn.processes import Command, Record, Send, supervise
+from accl.bench import mpi_runs
 from accl.bench.options import Options
 from accl.bench.results import Run
 from accl.bench.worker import run_rank
 from accl.launcher import Launch
-
-# Open MPI's quickest way between the ranks of one host, with no network but loopback. As
-# variables, not flags, because other MPIs then ignore them.
-LOCAL_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
-BOUND_TO_CORES = {"OMPI_MCA_hwloc_base_binding_policy": "core:overload-allowed"}
 
 
 class PythonRuns:
@@ -39,11 +26,10 @@ class PythonRuns:
     def plan(self) -> list[Run]:
         options, runs = self.options, [Run("accl")]
         for peer in options.against:
-            built_in: list[dict[str, str]] = [{}]
-            # Left alone, Open MPI gives ranks cores of their own only if there are at most two.
-            if peer == "mpi" and not options.launch and 2 < options.ranks <= _cores():
-                built_in.append(BOUND_TO_CORES)
-            runs += [Run(peer, setting) for setting in options.settings_of(peer, built_in)]
+            if peer == "mpi":
+                runs += mpi_runs.plan(options)
+            else:
+                runs += [Run(peer, setting) for setting in options.settings_of(peer, [{}])]
         return runs
 
     def execute(self, run: Run, on_record: Callable[[Record], None]) -> None:
@@ -55,9 +41,7 @@ class PythonRuns:
         words = ranks.as_program(rank, options.netns, self.scratch)
         environment = ranks.ONE_THREAD | os.environ | run.setting
         if run.library == "mpi":
-            crowded = {"OMPI_MCA_mpi_yield_when_idle": "1"} if options.ranks > _cores() else {}
-            words = ["mpirun", "-n", str(options.ranks), *words]
-            commands = [Command(words, LOCAL_MPI | crowded | environment)]
+            commands = [mpi_runs.command(run, options.ranks, words, environment)]
         else:
             environments = ranks.local_environments(environment, options.ranks, options.netns)
             commands = [Command(words, own) for own in environments]
@@ -90,7 +74,3 @@ def _run_child(
 ) -> None:
     """mpirun joins all its ranks' output, so only rank 0 may send."""
     run_rank(options, library, store_file, launch, (lambda _: None) if launch.rank else send)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0))

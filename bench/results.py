@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from accl._spawn.processes import Record
 
@@ -27,6 +28,7 @@ class Run:
     version: str = ""
     notes: list[str] = field(default_factory=list)
     failure: str | None = None
+    installation: Path | None = None  # Of an MPI that is not the one on the PATH.
 
     @property
     def wrong(self) -> int:

@@ -43,7 +43,8 @@ OPS = {
 class Mpi:
     def __init__(self, launch: Launch):
         self.world = MPI.COMM_WORLD
-        self.version = MPI.Get_library_version().split(",")[0].splitlines()[0].strip("\0 ")
+        first_line = MPI.Get_library_version().split(",")[0].splitlines()[0]
+        self.version = " ".join(first_line.strip("\0").split())
         if self.world.size != launch.size:
             raise InvalidArgumentError(
                 f"MPI sees {self.world.size} of {launch.size} ranks: "

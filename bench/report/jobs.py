@@ -78,6 +78,7 @@ def _add_sweeps(
     else:
         words += ["--against", peer]
         words += ["--nccl-lib", str(flags.nccl_lib)] if peer == "nccl" and flags.nccl_lib else []
+        words += [f"--mpi={folder}" for folder in flags.mpi if peer == "mpi"]
     words += [
         *_hosts(testbed),
         "-d",

@@ -12,7 +12,7 @@ from pathlib import Path
 import accl
 from accl import _files
 from accl._spawn.processes import end_all, end_with_parent, scratch_folder
-from accl.bench.python_runs import LOCAL_MPI
+from accl.bench.mpi_runs import LOCAL_MPI
 from accl.bench.report import pages, stored
 from accl.bench.report.jobs import HOSTS, Job, Schedule, make_schedule
 from accl.bench.report.machine import Machine

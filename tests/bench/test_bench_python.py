@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from accl.bench.collectives import COLLECTIVES
-from accl.bench.python_runs import LOCAL_MPI
+from accl.bench.mpi_runs import LOCAL_MPI
 from ranks import free_port
 
 needs_mpi = pytest.mark.skipif(
@@ -79,6 +79,26 @@ def test_against_mpi(bench, collective):
     report = bench(f"{collective} --np 3 -r 1 {SMALL} --against mpi --setting mpi:default")
     report.assert_right(rows=1)
     assert_compared(report, "mpi")
+
+
+@needs_mpi
+@pytest.mark.slow
+def test_against_a_second_mpi(bench, tmp_path):
+    """The same one, in a folder whose mpirun leaves a mark."""
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "lib").mkdir()
+    mpirun = tmp_path / "bin/mpirun"
+    mpirun.write_text(
+        '#!/bin/sh\necho "$MPI4PY_LIBMPI" > "$0.used"\nunset MPI4PY_LIBMPI\nmpirun "$@"'
+    )
+    mpirun.chmod(0o755)
+    words = f"all_gather --np 2 {SMALL} --against mpi --setting mpi:default --mpi {tmp_path}"
+    assert "has no lib/libmpi.so" in bench(words).err
+    (tmp_path / "lib/libmpi.so.12").touch()
+    report = bench(words)
+    report.assert_right(rows=1)
+    assert all(half["peers"]["mpi.2"]["nwrong"] == 0 for half in report.halves)
+    assert (tmp_path / "bin/mpirun.used").read_text() == f"{tmp_path}/lib/libmpi.so.12\n"
 
 
 @needs_mpi

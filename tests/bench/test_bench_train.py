@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from accl.bench.python_runs import LOCAL_MPI
+from accl.bench.mpi_runs import LOCAL_MPI
 from accl.bench.train import table
 from accl.bench.train.options import Case
 from accl.bench.train.runs import Outcome, plan

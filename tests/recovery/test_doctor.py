@@ -195,7 +195,7 @@ def test_two_hosts_that_cannot_reach_each_other_are_named(hosts):
 @pytest.mark.slow
 def test_under_mpirun_it_says_when_the_adapter_cannot_be_built(tmp_path):
     pytest.importorskip("torch.distributed")
-    from accl.bench.python_runs import LOCAL_MPI
+    from accl.bench.mpi_runs import LOCAL_MPI
 
     env = {**LOCAL_MPI, "ACCL_CACHE_DIR": str(tmp_path), "CXX": "no-such-compiler"}
     done = run_command("mpirun", "-n", "2", *COMMAND, "--json", **env)

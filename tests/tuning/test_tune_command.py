@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import accl
-from accl.bench.python_runs import LOCAL_MPI
+from accl.bench.mpi_runs import LOCAL_MPI
 from accl.cli import main
 from accl.tune import profile, session
 from accl.tune.display import Display

@@ -77,3 +77,22 @@ def setting(text: str, libraries: tuple[str, ...] = PEERS) -> tuple[str, dict[st
             f"{text!r} is not like 'nccl:NCCL_MAX_CTAS=2 NCCL_PROTO=Simple' or 'gloo:default'"
         )
     return peer, {name: value for name, _, value in (word.partition("=") for word in words)}
+
+
+def add_mpi_flag(add: Callable[..., object]) -> None:
+    add(
+        "--mpi",
+        type=_mpi_folder,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="also time the MPI that is installed there, and UCC if it has that; may be repeated",
+    )
+
+
+def _mpi_folder(text: str) -> Path:
+    folder = Path(text).absolute()
+    for pattern in ("bin/mpirun", "lib/libmpi.so*"):
+        if not any(folder.glob(pattern)):
+            raise argparse.ArgumentTypeError(f"{folder} has no {pattern.rstrip('*')}")
+    return folder

@@ -35,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=seconds, default=0.05, metavar="S", help="of a repeat (0.05)")
     add("--repeats", type=whole(1), default=3, metavar="N", help="report their median (3)")
     add("--nccl-lib", type=Path, metavar="FILE", help="libnccl.so.2, gzipped or not (the wheel's)")
+    kinds.add_mpi_flag(add)
 
     add = parser.add_argument_group("the report").add_argument
     add("-o", "--output", type=Path, default="accl-report", metavar="FOLDER", help="(accl-report)")

@@ -13,6 +13,7 @@ from accl.cli.arguments import new_file, rank_count, refuse, seconds, some_of, w
 from accl.cli.bench.flags import (
     PEERS,
     add_host_flags,
+    add_mpi_flag,
     check_hosts,
     elements,
     ops,
@@ -76,6 +77,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="an environment to run a peer in, or PEER:default; replaces its built-in list",
     )
     add("--nccl-lib", type=Path, metavar="FILE", help="libnccl.so.2, gzipped or not (the wheel's)")
+    add_mpi_flag(add)
     add("--no-peer-access", action="store_true", help="make GPUs go through host memory")
     add_host_flags(add)
 
@@ -115,6 +117,7 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         against=flags.against,
         settings=tuple(flags.setting),
         nccl_lib=flags.nccl_lib,
+        mpi_folders=tuple(flags.mpi),
         no_peer_access=flags.no_peer_access,
         registered=bool(flags.local_register),
         cublas=_find_cublas() if flags.matmul else None,
@@ -194,6 +197,8 @@ def _check_peers(options: Options) -> None:
         )
     refuse("nccl" in against and options.device == "cpu", "nccl needs --device cuda")
     refuse(options.nccl_lib and "nccl" not in against, "--nccl-lib needs --against nccl")
+    refuse(options.mpi_folders and "mpi" not in against, "--mpi needs --against mpi")
+    refuse(options.mpi_folders and launch, "--mpi starts its own ranks: use --np, not a launcher")
     for peer, _ in options.settings:
         refuse(peer not in against, f"--setting {peer}:... needs --against {peer}")
         refuse(launch and peer != "nccl", f"under a launcher, give {peer}'s settings to it")
