@@ -10,7 +10,7 @@ from accl._core import (
     wait_all,
     wait_any,
 )
-from accl._enable import enable
+from accl._enable import enable, in_use
 from accl.communicator import Communicator, unique_id
 from accl.errors import (
     AbortedError,
@@ -46,6 +46,7 @@ __all__ = [
     "build_info",
     "dump",
     "enable",
+    "in_use",
     "list_settings",
     "reduce_local",
     "setting",

@@ -1,8 +1,11 @@
-"""`accl.enable()`, apart from accl.torch so that `import accl` needs no torch."""
+"""enable() and in_use(), apart from accl.torch so that `import accl` needs no torch."""
 
 import importlib
+import sys
+from typing import Any
 
-from accl.errors import UnsupportedError
+from accl import _core
+from accl.errors import InvalidArgumentError, UnsupportedError
 
 
 def enable() -> None:
@@ -18,3 +21,22 @@ def enable() -> None:
     from accl.torch import switch
 
     switch.turn_on()
+
+
+def in_use(group: Any = None) -> bool:
+    """Whether this process has an open group on ACCL: torch's, the drop-in's or a Communicator.
+
+    Given a torch.distributed group, whether ACCL carries that one. It is local, and makes no call.
+    """
+    if group is None:
+        return _core.stats()["open_groups"] > 0
+    if not isinstance(group, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
+        raise InvalidArgumentError(f"group must be a torch.distributed group, not {group!r}")
+    backends = {group._get_backend(device).name() for device in group._device_types}
+    return "accl" in backends or ("nccl" in backends and _is_drop_in_preloaded() and in_use())
+
+
+def _is_drop_in_preloaded() -> bool:
+    import ctypes
+
+    return hasattr(ctypes.CDLL(None), "acclCommParentRanks")

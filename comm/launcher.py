@@ -1,5 +1,6 @@
 """Reads what torchrun, mpirun or srun has told this process about its job."""
 
+import itertools
 import os
 import re
 import socket
@@ -34,6 +35,35 @@ def detect(environ: Mapping[str, str] = os.environ) -> Launch | None:
     if not present:
         return None
     return (_innermost(present, environ) if present[1:] else present[0]).read(environ)
+
+
+def torchrun_variables(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
+    """What a torch script expects in its environment, less what the user has chosen."""
+    place = {
+        "RANK": str(launch.rank),
+        "WORLD_SIZE": str(launch.size),
+        "LOCAL_RANK": str(launch.local_rank),
+        "LOCAL_WORLD_SIZE": str(launch.local_size),
+    }
+    # Both together are an outer launcher's, or `launch` would have come from them. One alone that
+    # differs belongs to a script that counts in its own way, as when each task starts workers.
+    if not all(map(environ.get, _TORCHRUN.required)):
+        if any(environ.get(name) not in (None, "", place[name]) for name in _TORCHRUN.required):
+            return {}
+        place = {name: value for name, value in place.items() if not environ.get(name)}
+    host = "127.0.0.1" if launch.local_size == launch.size else launch.host
+    meeting = {"MASTER_ADDR": host, "MASTER_PORT": str(launch.port)}
+    return place | {name: text for name, text in meeting.items() if text and not environ.get(name)}
+
+
+def is_in_lone_shell(launch: Launch) -> bool:
+    """Whether the job's only task is an ancestor of this process, as after `srun --pty bash`.
+
+    What is run in such a shell is no rank, and may start ranks of its own.
+    """
+    parent = next(itertools.islice(_lineage(), 1, None), {})
+    names = [one.rank for one in _LAUNCHERS if one is not _TORCHRUN and one.rank in os.environ]
+    return launch.size == 1 and all(parent.get(name) == os.environ[name] for name in names)
 
 
 @dataclass(frozen=True)

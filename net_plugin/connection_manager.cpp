@@ -8,6 +8,7 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "transport/socket/announce.h"
 
 namespace accl::plugin {
 namespace {
@@ -65,6 +66,10 @@ Peer& ConnectionManager::add(transport::PeerId id, std::unique_ptr<transport::Li
 }
 
 void ConnectionManager::connect(Sender& sender, const Handle& handle) {
+  const char* rank = std::getenv("RANK");  // NCCL does not tell a plugin.
+  transport::announce(rank == nullptr || std::string_view(rank) == "0", [&] {
+    return "ACCL carries NCCL's traffic between hosts, over " + network_.describe();
+  });
   contacts_[handle.worker] = handle.contact;
   const auto found = peers_.find(handle.worker);
   Peer& peer =

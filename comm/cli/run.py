@@ -11,8 +11,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from accl import launcher, setting
 from accl._paths import lib_dir
-from accl.errors import UnsupportedError
+from accl.cli import watcher
+from accl.errors import InvalidArgumentError, UnsupportedError
 from accl_torch_autoload import SWITCH, accelerations
 
 DROP_IN = "libnccl.so.2"
@@ -22,6 +24,12 @@ LONGEST_PLUGIN_PATH = 254  # NCCL passes over a longer one, and says so only at 
 CANNOT_RUN, NOT_FOUND = 126, 127  # A shell's exit statuses.
 
 Environment = dict[str, str]
+
+WHY_UNUSED = {
+    "torch": "it made no torch.distributed group for nccl or gloo, in a Python that has ACCL",
+    "libnccl": "it made no NCCL communicator, or has NCCL linked in statically",
+    "plugin": "NCCL made no connection to another host",
+}
 
 _PYTHON = re.compile(r"python[0-9.]*t?")
 _ASK_FOR_ACCL = """
@@ -68,7 +76,27 @@ def run(arguments: argparse.Namespace) -> int:
     WAYS[arguments.via](environment)
     if arguments.via == "torch":
         _check_python_has_accl(command[0])
-    return replace_process(command, environment)
+    is_first_rank = _export_launch(environment)
+    notice = f"this job did not use ACCL on this host: {WHY_UNUSED[arguments.via]}"
+    # A job may want only the accelerations, which speak for themselves.
+    is_wanted = is_first_rank and not accelerations() and setting("ACCL_LOG") != "none"
+    watcher.watch(environment, notice if is_wanted else None)
+    status = replace_process(command, environment)
+    watcher.dismiss(environment)
+    return status
+
+
+def _export_launch(environment: Environment) -> bool:
+    """Gives a rank of mpirun or srun torchrun's variables. Returns False on any rank but 0."""
+    try:
+        launch = launcher.detect(environment)
+    except InvalidArgumentError:
+        return True  # The job may read none of them. If it needs them, it will be told.
+    if launch is None:
+        return True
+    if launch.name != "torchrun" and not launcher.is_in_lone_shell(launch):
+        environment.update(launcher.torchrun_variables(launch, environment))
+    return launch.rank == 0
 
 
 def via_torch(environment: Environment) -> None:

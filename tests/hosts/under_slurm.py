@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +99,23 @@ def test_rank_0_on_a_later_node_needs_its_address(run, layout):
 def test_survivors_go_on(run):
     done = run("srun -N2 --ntasks-per-node=2 --kill-on-bad-exit=0 --wait=0", *PYTHON, "lose-one")
     assert done.stdout.split() == ["3"] * 3, done.stderr
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["srun -N2", "srun -N1 -n2", "salloc -N2 mpirun --allow-run-as-root --map-by node -n 2"],
+)
+def test_a_plain_torch_script(run, start):
+    job = [sys.executable, Path(__file__).parents[1] / "run/job.py", "nccl"]
+    done = run(start, sys.executable, "-m", "accl", "run", *job)
+    assert done.stdout.splitlines() == ["nccl on accl: 2.0"] * 2, done.stderr
+    over = "1 host, over shared memory" if "-N1" in start else "2 hosts, over TCP on eth0"
+    assert done.stderr.count("ACCL") == done.stderr.count(f"this job: 2 ranks on {over}") == 1
+
+
+def test_a_job_that_never_uses_accl(run):
+    done = run("srun -N2", sys.executable, "-m", "accl", "run", "true")
+    assert done.stderr.count("did not use ACCL") == 1, done.stderr
 
 
 def test_doctor(run):

@@ -11,8 +11,10 @@ import torch.distributed as dist
 
 
 def train(rank, backend, init_method):
-    dist.init_process_group(backend, init_method, rank=rank, world_size=2)
-    total = torch.tensor(rank + 0.5)
+    place = {"rank": rank, "world_size": 2} if init_method else {}
+    dist.init_process_group(backend, init_method, **place)
+    dist.new_group([1])
+    total = torch.tensor(dist.get_rank() + 0.5)
     dist.all_reduce(total)
     carrier = dist.group.WORLD._get_backend(torch.device("cpu")).name()
     report = f"{dist.get_backend()} on {carrier}: {total.item()}\n"
@@ -28,4 +30,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 2:
         spawn(*sys.argv[1:])
     else:
-        train(int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"]), sys.argv[1], None)
+        train(int(os.environ["LOCAL_RANK"]), sys.argv[1], None)

@@ -6,8 +6,12 @@ import subprocess
 from ranks import free_port
 
 
-def launch(*command, seconds=100, cwd=None, **env):
+def launch(*command, **options):
     """Returns the lines that it printed. A variable given as None is unset."""
+    return complete(*command, **options).stdout.splitlines()
+
+
+def complete(*command, seconds=100, cwd=None, **env):
     port = str(free_port())
     env = {
         **os.environ,
@@ -25,4 +29,4 @@ def launch(*command, seconds=100, cwd=None, **env):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout.splitlines()
+    return result

@@ -33,7 +33,7 @@ def run(*command, cwd=None, **env):
 @pytest.mark.parametrize("before", [[], ["--"], ["--via", "torch", "--"]])
 def test_arguments_arrive_as_they_are(before):
     words = ["--via", "plugin", "--", "-h", "", "a b", "$HOME", "*", "'", "é\udcff", "--"]
-    result = run(*before, "printf", "%s|", *words)
+    result = run(*before, "printf", "%s|", *words, ACCL_LOG="none")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout == "".join(f"{word}|" for word in words)
 
@@ -61,10 +61,11 @@ def test_input_and_signals_reach_the_command():
     assert (result.stdout, result.returncode) == ("from standard input", -signal.SIGPIPE)
 
 
-def test_only_the_switch_is_added_to_the_environment():
+def test_only_the_switch_and_the_watcher_are_added_to_the_environment():
     show = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
     plain = json.loads(subprocess.check_output(show, env=dict(os.environ), timeout=60))
-    assert json.loads(run(*show, ACCL_ENABLE="0").stdout) == {**plain, "ACCL_ENABLE": "1"}
+    ours = json.loads(run(*show, ACCL_ENABLE="0").stdout)
+    assert ours == {**plain, "ACCL_ENABLE": "1", "_ACCL_RUN": ours["_ACCL_RUN"]}
 
 
 @pytest.fixture

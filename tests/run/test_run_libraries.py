@@ -39,7 +39,7 @@ def run(folder, *ways, **env):
     clean = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     return subprocess.run(
         [*command, sys.executable, "-c", PROBE],
-        env={**clean, **env},
+        env={**clean, "ACCL_LOG": "none", **env},
         capture_output=True,
         text=True,
         timeout=60,

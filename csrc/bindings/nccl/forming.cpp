@@ -101,7 +101,7 @@ Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
     std::optional<Communicator> alone;
     FirstError().attempt([&] {
       if (spare.bytes != id.bytes)
-        alone.emplace(spare, 0, 1, Config{.interrupt = config.interrupt});
+        alone.emplace(spare, 0, 1, Config{.interrupt = config.interrupt, .announces = false});
     });
     return Communicator(id, rank, size, std::move(config));
   };

@@ -62,6 +62,8 @@ struct Config {
   // Takes the place of ending the process. Called, as `on_failure` is, once a failed call has
   // blocked its stream for the timeout, or for ten minutes if that is unlimited.
   std::function<void()> on_held;
+  // Whether it may stand for the job in the line that rank 0 prints under `accl run`.
+  bool announces = true;
 };
 
 struct CallOptions {

@@ -6,6 +6,7 @@
 #include "base/settings.h"
 #include "runtime/bootstrap/rendezvous.h"
 #include "runtime/comm/comm_impl.h"
+#include "transport/socket/announce.h"
 
 namespace accl::runtime {
 namespace {
@@ -27,6 +28,17 @@ void tell_neighbours(const Membership& group, transport::ShmTransport& shm, cons
     const PeerInfo& info = group.info(rank);
     shm.report_failure(info.worker, info.secret, group.id(), error);
   }
+}
+
+std::string describe_job(CommImpl& comm) {
+  const int ranks = comm.members().size();
+  const int hosts = comm.members().topology().host_count();
+  std::string text = concat("ACCL ", ACCL_VERSION, " carries this job: ", ranks);
+  if (ranks == 1) return text + " rank";
+  if (hosts == 1) return text + " ranks on 1 host, over shared memory";
+  text += concat(" ranks on ", hosts, " hosts, over ", hosts < ranks ? "shared memory and " : "");
+  comm.worker()->engine().run([&] { text += comm.state().context().network.describe(); });
+  return text;
 }
 
 }  // namespace
@@ -69,6 +81,7 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     }
     throw;
   }
+  if (config.announces) transport::announce(rank == 0, [&] { return describe_job(*comm); });
   return comm;
 }
 
