@@ -29,13 +29,16 @@ def check_call(
             comm.attach_device(device)
         trials = _Trials(comm, memory, name, seconds / _TRIALS_IN_BUDGET)
         start = time.monotonic()
+        times: list[float] = []  # For each size, of one call in each trial.
         for nbytes, following in itertools.pairwise((*SIZES, 0)):
-            one_of_each = 0.0
+            times.append(0.0)
             for row in trials.at(nbytes):
-                one_of_each += row["seconds"]
+                times[-1] += row["seconds"]
                 yield row
+            # Only what the last step in size added grows with the size. The rest is latency.
+            growing = max(times[-1] - times[-2:][0], 0)
             # Two checked calls, one to find how many to time, and the timed ones.
-            ahead = (3 + _LEAST_REPEATS) * one_of_each * following / nbytes
+            ahead = (3 + _LEAST_REPEATS) * (times[-1] + growing * following / nbytes)
             if _slowest(comm, time.monotonic() - start) + ahead > seconds:
                 return
 
