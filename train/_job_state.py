@@ -7,19 +7,18 @@ import dis
 import functools
 import gc
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from accl.train import _snapshot
+from accl.train import _models, _snapshot
 
 _ABSENT = object()
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -33,6 +32,8 @@ class JobState:
         self._bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._entered: set[types.CodeType] = set()
+        # Objects and imports that the pass made, by id. To undo those would leave them half made.
+        self._born: dict[int, object] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -48,7 +49,8 @@ class JobState:
         """Returns whether anything had changed."""
         changed = False
         for owner, name, value in self._bindings.values():
-            if _read(owner, name) is not value:
+            now = _read(owner, name)
+            if now is not value and not isinstance(now, types.ModuleType):  # An import stays.
                 _write(owner, name, value)
                 changed = True
         for value, kept in self._copies.values():
@@ -57,7 +59,14 @@ class JobState:
 
     def _on_call(self, frame: types.FrameType, event: str, argument: object) -> None:
         code = frame.f_code
-        if not _is_of_the_job(frame.f_globals.get("__name__"), code.co_filename):
+        if not _is_of_the_job(frame.f_globals.get("__name__")):
+            return
+        if code.co_name == "<module>":
+            self._born[id(frame.f_globals)] = frame.f_globals
+        elif code.co_name == "__init__" and code.co_argcount:
+            made = frame.f_locals[code.co_varnames[0]]
+            self._born[id(made)] = made
+        if id(frame.f_globals) in self._born:
             return
         names, seen = _names_in(code), set[int]()
         self._note_names(frame.f_globals, names, seen)
@@ -78,7 +87,7 @@ class JobState:
         return self._bindings.setdefault((id(owner), name), (owner, name, _read(owner, name)))[2]
 
     def _note(self, value: Any, names: frozenset[str], seen: set[int]) -> None:
-        if id(value) in seen:
+        if id(value) in seen or id(value) in self._born:
             return
         seen.add(id(value))
         if isinstance(value, nn.Module):  # A snapshot has the rest of it.
@@ -106,11 +115,19 @@ class JobState:
                     self._note(item, names, seen)
 
 
-def _is_of_the_job(module: object, file: str) -> bool:
+def _is_of_the_job(module: object) -> bool:
     package = str(module).partition(".")[0]
-    is_library = package == "accl" or package in sys.stdlib_module_names
-    is_installed = file.startswith(_INSTALLED) or "site-packages" in file
-    return package == "__main__" or not (is_library or is_installed or file.startswith("<"))
+    if package in _models.LIBRARIES or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(str(module)), "__file__", None)
+    return package == "__main__" or (isinstance(file, str) and not _is_installed(file, str(module)))
+
+
+@functools.cache
+def _is_installed(file: str, module: str) -> bool:
+    """Whether its package lies in a folder that an installer has filled."""
+    depth = module.count(".") + (Path(file).stem == "__init__")
+    return any(any(each.glob("*.dist-info")) for each in Path(file).parents[depth : depth + 1])
 
 
 def _holds_state(value: Any) -> bool:
@@ -120,10 +137,8 @@ def _holds_state(value: Any) -> bool:
     if not hasattr(value, "__dict__") or isinstance(value, (torch.Tensor, *_snapshot.CONTAINERS)):
         return False
     if isinstance(value, types.ModuleType):
-        name = value.__name__
-    else:
-        name = (value if isinstance(value, type) else type(value)).__module__
-    return _is_of_the_job(name, getattr(sys.modules.get(name), "__file__", None) or "<none>")
+        return _is_of_the_job(vars(value).get("__name__"))
+    return _is_of_the_job((value if isinstance(value, type) else type(value)).__module__)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import functools
 import inspect
 import io
 import json
 import random
+import sys
 import time
 import weakref
 
@@ -423,6 +425,26 @@ def note(x):
     SEEN.append(x.detach())
     TOTALS["sum"] += 1
     METER.update()
+
+
+def test_what_a_trial_is_first_to_import_or_make_stays_whole(tmp_path, monkeypatch):
+    (tmp_path / "late_gain.py").write_text("class Gain:\n  def __init__(self): self.value = 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @functools.cache
+    def gain():
+        from late_gain import Gain
+
+        return Gain()
+
+    class Late(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (gain().value if len(x) == 3 else 1)
+
+    model = train.compile(Late(16, 1), modes=[])
+    fit(model, 4, rows=lambda step: 1 + step)
+    assert train.compile_status(model).reason is None
+    assert sys.modules.pop("late_gain").Gain is type(gain()) and gain().value == 2
 
 
 def test_trials_leave_no_trace_in_globals_closures_and_the_jobs_objects():
