@@ -15,6 +15,7 @@ from accl import launcher, setting
 from accl._paths import lib_dir
 from accl.cli import watcher
 from accl.errors import InvalidArgumentError, UnsupportedError
+from accl.horovod import redirect
 from accl_torch_autoload import SWITCH, accelerations
 
 DROP_IN = "libnccl.so.2"
@@ -75,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         _check_autoload(environment, "call accl.train")
     WAYS[arguments.via](environment)
     if arguments.via == "torch":
+        redirect.prepare(environment, command[0])
         _check_python_has_accl(command[0])
     is_first_rank = _export_launch(environment)
     notice = f"this job did not use ACCL on this host: {WHY_UNUSED[arguments.via]}"

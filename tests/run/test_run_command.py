@@ -61,10 +61,13 @@ def test_input_and_signals_reach_the_command():
     assert (result.stdout, result.returncode) == ("from standard input", -signal.SIGPIPE)
 
 
-def test_only_the_switch_and_the_watcher_are_added_to_the_environment():
+def test_only_the_switch_the_watcher_and_horovods_folder_are_added_to_the_environment():
     show = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
     plain = json.loads(subprocess.check_output(show, env=dict(os.environ), timeout=60))
     ours = json.loads(run(*show, ACCL_ENABLE="0").stdout)
+    folder, *rest = ours.pop("PYTHONPATH").split(":", 1)
+    assert folder.endswith("horovod/_path")
+    assert "".join(rest) == plain.pop("PYTHONPATH", "")
     assert ours == {**plain, "ACCL_ENABLE": "1", "_ACCL_RUN": ours["_ACCL_RUN"]}
 
 

@@ -1,0 +1,1 @@
+"""`accl run` puts this folder on PYTHONPATH."""

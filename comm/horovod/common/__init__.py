@@ -1,0 +1,1 @@
+"""What the frameworks share, under the names that Horovod gives it."""

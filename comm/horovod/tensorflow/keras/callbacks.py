@@ -1,0 +1,1 @@
+from accl.horovod.keras.callbacks import *

@@ -1,0 +1,154 @@
+"""Reduces each gradient as soon as the backward pass has made it."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from accl.errors import InvalidArgumentError
+from accl.horovod._engine.request import Call
+from accl.horovod._groups import Groups, partition
+from accl.horovod.common.process_sets import ProcessSet
+from accl.horovod.torch._operation import Operation
+from accl.horovod.torch.compression import Compressor
+from accl.horovod.torch.mpi_ops import sparse_allreduce_async
+
+
+class OutOfTurnError(InvalidArgumentError, AssertionError):
+    """Horovod raises AssertionError for these."""
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    parameter: Any
+    name: str
+    group: list["_Slot"]
+    passes: int = 0
+    was_sparse: bool = False
+    # While its reduction is pending: the gradient, that tensor's version, and what finishes it.
+    gradient: Any = None
+    version: int = 0
+    finish: Callable[[], None] | None = None
+
+
+class Reducer:
+    def __init__(
+        self,
+        call: Call,
+        process_set: ProcessSet,
+        compression: type[Compressor],
+        passes: int,
+        sparse_as_dense: bool,
+    ) -> None:
+        self.passes = passes
+        self.has_gradients = False  # A backward pass has run since the last synchronize.
+        self._call = call
+        self._process_set = process_set
+        self._compression = compression
+        self._sparse_as_dense = sparse_as_dense
+        self._slots: dict[int, _Slot] = {}
+        self._hooks: list[Any] = []
+        # An optimizer that the program has dropped must not go on reducing.
+        weakref.finalize(self, _remove, self._hooks)
+
+    def watch(self, named: Iterable[tuple[str, torch.Tensor]], groups: Groups = None) -> None:
+        """Adds those that are new and need gradients."""
+        new = [
+            _Slot(parameter, name, [])
+            for name, parameter in named
+            if id(parameter) not in self._slots and parameter.requires_grad
+        ]
+        if isinstance(groups, int):
+            new.sort(key=lambda slot: slot.name)  # Ranks may list them in different orders.
+        for places in partition(groups or [], [id(slot.parameter) for slot in new], id):
+            group = [new[place] for place in places]
+            for slot in group:
+                slot.group = group
+        for slot in new:
+            self._slots[id(slot.parameter)] = slot
+            hook = _hook(weakref.ref(self))
+            self._hooks.append(slot.parameter.register_post_accumulate_grad_hook(hook))
+
+    def on_gradient(self, parameter: torch.Tensor) -> None:
+        slot = self._slots[id(parameter)]
+        if slot.finish or slot.passes >= self.passes:
+            raise OutOfTurnError(
+                f"{slot.name!r} got more than backward_passes_per_step={self.passes} gradients "
+                "before optimizer.step(). Raise that number to accumulate them"
+            )
+        self.has_gradients = True
+        slot.passes += 1
+        if all(member.passes >= self.passes for member in slot.group):
+            for member in slot.group:
+                self._start(member)
+
+    def synchronize(self) -> None:
+        """Also reduces what this rank's backward pass left out, since another's may not have."""
+        for slot in self._slots.values():
+            if not slot.finish and (slot.passes or slot.parameter.requires_grad):
+                self._start(slot)
+        if changed := self.drain():
+            raise OutOfTurnError(
+                f"the gradient of {changed[0]!r} was changed while it was being reduced. Call "
+                "optimizer.synchronize() before you clip gradients, and then step within "
+                "`with optimizer.skip_synchronize():`"
+            )
+
+    def drain(self) -> list[str]:
+        """Finishes what has started. Returns the names of gradients that were changed meanwhile."""
+        self.has_gradients = False
+        changed, finishers = [], []
+        for slot in self._slots.values():
+            if slot.finish:
+                finishers.append(slot.finish)
+                gradient = slot.gradient
+                if slot.parameter.grad is not gradient or gradient._version != slot.version:
+                    changed.append(slot.name)
+            slot.passes, slot.gradient, slot.finish = 0, None, None
+        with torch.no_grad():
+            for finish in finishers:
+                finish()
+        return changed
+
+    def _start(self, slot: _Slot) -> None:
+        parameter = slot.parameter
+        if (gradient := parameter.grad) is None:
+            gradient = torch.zeros_like(parameter)
+            gradient = parameter.grad = gradient.to_sparse(1) if slot.was_sparse else gradient
+        slot.gradient, slot.version = gradient, gradient._version
+        slot.was_sparse = gradient.is_sparse
+        if gradient.is_sparse and not self._sparse_as_dense:
+            result = sparse_allreduce_async(gradient, slot.name, self._call.op, self._process_set)
+            slot.finish = lambda: setattr(parameter, "grad", result())
+            return
+        # Through `.data`, so that only the program's writes count towards the version.
+        dense = gradient.to_dense() if gradient.is_sparse else gradient.data
+        sent, context = self._compression.compress(dense)
+        operation = Operation(
+            self._call, [sent], slot.name, self._process_set, in_place=True, unique=False
+        )
+        decompress = self._compression.decompress
+
+        def finish() -> None:
+            reduced = decompress(operation.wait()[0], context)
+            if gradient.is_sparse:
+                parameter.grad = reduced.to_sparse(gradient.sparse_dim())
+            elif reduced is not dense:
+                dense.copy_(reduced)
+
+        slot.finish = finish
+
+
+def _hook(reducer: "weakref.ref[Reducer]") -> Callable[[torch.Tensor], None]:
+    def on_gradient(parameter: torch.Tensor) -> None:
+        if alive := reducer():
+            alive.on_gradient(parameter)
+
+    return on_gradient
+
+
+def _remove(hooks: list[Any]) -> None:
+    for hook in hooks:
+        hook.remove()
