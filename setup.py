@@ -1,6 +1,7 @@
 """Builds the native code with CMake, and puts whatever CMake installs into the package.
 
 CMAKE_ARGS adds options to the configure step. CMAKE_BUILD_PARALLEL_LEVEL limits the jobs.
+CMAKE_BINARY_DIR names the build folder.
 """
 
 import os
@@ -38,7 +39,8 @@ def place_in_checkout(installed: Path) -> Path:
 class CMakeBuild(build_ext):
     def run(self) -> None:
         # pip's own build folder is temporary; this one makes the next build incremental.
-        folder = ROOT / "build" / sys.implementation.cache_tag
+        own = ROOT / "build" / sys.implementation.cache_tag
+        folder = Path(os.environ.get("CMAKE_BINARY_DIR") or own).absolute()
         self.configure(folder)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
         subprocess.run(["cmake", "--build", folder, "--parallel", jobs], check=True)

@@ -1,8 +1,8 @@
 # Runs elastic.py as a PyTorchJob of Kubeflow's Training Operator v1: kubectl apply -f this file.
 # It has not been run on a cluster. Its fields follow the operator's kubeflow.org/v1 API.
 #
-# Name your own image, with torch, ACCL and this checkout in /workspace. Run `accl build-torch` when
-# you build it, so that a restarted pod need not compile the adapter.
+# Name your own image, with torch, ACCL and this checkout in /workspace. Start from the Dockerfile, or
+# run `accl build-torch` in yours, so that a restarted pod need not compile the adapter.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
