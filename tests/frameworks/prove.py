@@ -25,7 +25,7 @@ from ranks import free_port
 
 JOBS = Path(__file__).with_name("jobs")
 PYTHON = sys.executable
-LIMIT = 900  # Seconds. On the CPU, DeepSpeed compiles an extension the first time.
+LIMIT = 600  # Seconds. The first job may compile the torch adapter.
 # Neither library can make a group with these, so a job that ends well has used neither.
 NO_GLOO_OR_NCCL = {"GLOO_SOCKET_IFNAME": "no-such-nic", "NCCL_NET": "no-such-network"}
 
@@ -148,8 +148,6 @@ def started(case: Case, device: str, folder: Path, prefix: list[str], **env: str
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        for leftover in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{port}_*"):
-            leftover.unlink()
 
 
 def check_log(case: Case, path: str, log: str) -> None:

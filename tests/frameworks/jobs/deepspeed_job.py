@@ -5,6 +5,8 @@ import torch
 from common import BATCH, DEVICE, RATE, STEPS, VARIANT, loss_of, make_model, make_rows, report
 from deepspeed.utils import safe_get_full_fp32_param
 
+# On the CPU it would spend a minute compiling an all-reduce that only its inference uses.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 model = make_model()
 engine, *_ = deepspeed.initialize(
     model=model,
