@@ -8,6 +8,7 @@ import atexit
 import functools
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,9 @@ ACCELERATE = "ACCL_ACCELERATE"
 ACCELERATIONS = ("compile", "fused_optimizer", "recompute", "unpad", "diffusion")
 
 _accelerating = False
+new_group = (
+    threading.local()
+)  # Its `description`, which torch gives a backend only once it is made.
 
 
 def register() -> None:
@@ -93,6 +97,7 @@ def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(make_group)
     def make_either_group(*args: Any, **kwargs: Any) -> Any:
+        new_group.description = kwargs.get("group_desc")
         # For any backend, so that a job which ends up on another is told that they do nothing.
         if any(os.environ.get(name, "") not in ("", "0", "none") for name in FOR_DDP):
             from accl.torch import ddp

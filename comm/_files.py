@@ -47,6 +47,15 @@ def write(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def write_private(path: Path, data: bytes) -> None:
+    """A new file that only this user can read. Makes its folder too."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+
+
 def write_json(path: Path, value: object) -> None:
     write(path, (json.dumps(value, indent=1) + "\n").encode())
 

@@ -1,7 +1,7 @@
 """Groups ranks by what they have, and names them."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from accl.errors import MismatchError
@@ -35,14 +35,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(listed) == 1 else 'ranks'} {spans(listed)}"
 
 
-def check_alike(deeds: Iterable[str]) -> None:
+def check_alike(deeds: Iterable[str], global_ranks: Sequence[int] = range(MOST_RANKS)) -> None:
     """`deeds` says what each rank did. Raises if they differ, and blames the minority."""
     (usual, most), *others = ranks_by(dict(enumerate(deeds)), str).items()
     if others:
         odd, ranks = others[0]
         error = MismatchError(
-            f"{name_ranks(ranks)} {odd}, but {name_ranks(most)} {usual}; "
+            f"{name_ranks(global_ranks[rank] for rank in ranks)} {odd}, but "
+            f"{name_ranks(global_ranks[rank] for rank in most)} {usual}; "
             "all ranks must pass the same"
         )
         error.ranks = tuple(sorted(rank for _, ranks in others for rank in ranks))
+        error.global_ranks = tuple(sorted(global_ranks[rank] for rank in error.ranks))
         raise error

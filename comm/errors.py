@@ -6,9 +6,11 @@ class Error(RuntimeError):
 
     `ranks` are the group's ranks that are at fault, sorted: those that died, froze, never called,
     aborted, or differ from the majority. It is empty if no rank is known to be.
+    `global_ranks` are the same ranks as the job numbers them, and as the message names them.
     """
 
     ranks: tuple[int, ...] = ()
+    global_ranks: tuple[int, ...] = ()
 
 
 class InvalidArgumentError(Error, ValueError):

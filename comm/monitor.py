@@ -5,7 +5,9 @@ import math
 import sys
 from typing import Any, Literal, TypedDict
 
-from accl import _core
+from accl import _call_sites, _core
+
+_call_sites.start_recording()
 
 # In seconds: the most that a call in each of a `latency` list's buckets took.
 LATENCY_BOUNDS = (*(2**power / 1e6 for power in range(_core.LATENCY_BUCKETS - 1)), math.inf)
@@ -30,6 +32,8 @@ class PeerStats(TypedDict):
     sent_bytes: int
     received_bytes: int
     reconnects: int
+    link_bytes: int
+    link_seconds: float
 
 
 class Stats(TypedDict):

@@ -20,6 +20,7 @@ SUBCOMMANDS = (
     "info",
     "plan",
     "run",
+    "top",
     "topo",
     "trace",
     "verdict",

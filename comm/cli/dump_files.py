@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,16 +12,18 @@ from accl.errors import InvalidArgumentError
 Loaded = TypeVar("Loaded")
 
 
-def find(paths: Iterable[Path], kind: str, setting: str) -> list[Path]:
-    """The files among `paths`, and those of this kind in the folders among them, by rank."""
+def find(paths: Iterable[Path], endings: Sequence[str], setting: str) -> list[Path]:
+    """The files among `paths`, and those with such endings in the folders among them, by rank."""
     found: list[Path] = []
+    patterns = [f"rank*.{ending}" for ending in endings]
     for path in paths:
         if not path.exists():
             raise InvalidArgumentError(f"{path} does not exist")
-        inside = sorted(path.rglob(f"rank*.{kind}.json"), key=_natural) if path.is_dir() else [path]
+        named = (file for pattern in patterns for file in path.rglob(pattern))
+        inside = sorted(named, key=_natural) if path.is_dir() else [path]
         if not inside:
             raise InvalidArgumentError(
-                f"{path} has no file named rank*.{kind}.json, as ranks write into {setting}"
+                f"{path} has no file named {' or '.join(patterns)}, as ranks write into {setting}"
             )
         found += inside
     return list({file.resolve(): file for file in found}.values())

@@ -54,7 +54,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def run(arguments: argparse.Namespace) -> None:
     output: Path = arguments.output
-    paths = dump_files.find(arguments.paths, "trace", "ACCL_TRACE_DIR")
+    paths = dump_files.find(arguments.paths, ["trace.json"], "ACCL_TRACE_DIR")
     if os.path.realpath(output) in map(os.path.realpath, paths):
         raise InvalidArgumentError(f"{output} is one of the traces; name another output")
     traces = sorted(dump_files.load_all(paths, "trace", _scan), key=lambda trace: trace.rank)

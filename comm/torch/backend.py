@@ -7,7 +7,8 @@ from torch._C._distributed_c10d import Store
 
 from accl import _leaving, setting
 from accl.topo import core_setting
-from accl.torch import batches, build, chained_hooks, checkpoints
+from accl.torch import batches, build, chained_hooks, checkpoints, flight_recorder
+from accl.torch.names import Names, of_new_group
 from accl.torch.rendezvous import Leader, decline, fetch_id
 
 LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo group.
@@ -15,37 +16,44 @@ LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo gro
 
 def create_backend(group: Any, options: Any) -> Any:
     """`group` is torch's _DistributedBackendOptions."""
-    name = group.group_id if group.global_ranks_in_group else "world"
-    backend = join_group(
-        group.store, group.group_rank, group.group_size, name, group.timeout, options is LIKE_GLOO
-    )
+    names = of_new_group(group.group_id, group.group_size, group.global_ranks_in_group)
+    backend = join_group(group.store, group.group_rank, names, group.timeout, options is LIKE_GLOO)
     backend.options.global_ranks_in_group = group.global_ranks_in_group  # For torch's profiler.
     return backend
 
 
-def join_group(
+def join_merged(
     store: Store, rank: int, size: int, name: str, timeout: timedelta, like_gloo: bool
 ) -> Any:
+    """For Backend.merge, whose ranks may come from several jobs."""
+    names = Names(name, list(range(size)), are_global=False)
+    return join_group(store, rank, names, timeout, like_gloo)
+
+
+def join_group(store: Store, rank: int, names: Names, timeout: timedelta, like_gloo: bool) -> Any:
     """Blocks until all the group's ranks have joined."""
+    size = len(names.ranks)
     try:
         adapter = build.load()
         batches.install()
         chained_hooks.install()
         checkpoints.install()
+        flight_recorder.install()
         config = {
-            "name": name,
+            "name": names.group,
+            "global_ranks": names.ranks if names.are_global else [],
             "timeout": timeout,
             "machine": core_setting(),
             "like_gloo": like_gloo,
         }
         seconds = float(setting("ACCL_TIMEOUT") or timeout.total_seconds())
     except Exception as error:
-        decline(store, name, rank, size, error)
+        decline(store, names, rank, error)
         raise
     if rank != 0:
-        group_id = fetch_id(store, name, rank, seconds)
+        group_id = fetch_id(store, names, rank, seconds)
         return adapter.join(group_id, rank, size, lambda: None, **config)
-    leader = Leader(store, name, size)
+    leader = Leader(store, names)
     group_id = leader.create_id(like_gloo)
     leader.serve_briefly()
     return adapter.join(group_id, rank, size, leader.serve, **config)
@@ -54,4 +62,5 @@ def join_group(
 def close_groups() -> None:
     """Runs at exit, while threads that call into Python may still do so."""
     if build.load.cache_info().currsize:
+        flight_recorder.write_after_failure()
         _leaving.close_at_exit([build.load().close_all])

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from accl import InvalidArgumentError
 from accl._ranks import check_alike
 from accl._text import log
+from accl.torch import names
 from accl_torch_autoload import NAME
 
 _said: set[str] = set()
@@ -67,4 +68,5 @@ def check_agreement(model: Any, numbers: list[int], describe: Callable[..., str]
     mine = torch.tensor(numbers, device="cpu")
     everyone = [torch.empty_like(mine) for _ in range(backend.size())]
     backend.allgather([everyone], [mine]).wait()
-    check_alike(f"called {describe(*theirs.tolist())}" for theirs in everyone)
+    members = names.global_ranks(torch.distributed.get_process_group_ranks(model.process_group))
+    check_alike((f"called {describe(*theirs.tolist())}" for theirs in everyone), members)

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from accl import InvalidArgumentError
+from accl.torch import names
 from accl_torch_autoload import NAME
 
 c10d: Any = dist.distributed_c10d
@@ -60,6 +61,7 @@ def replace(old: Any, shrunk: Any) -> dist.ProcessGroup:
     is_default = old is c10d._get_default_group()
     (label, store), config = world.pg_map[old], world.pg_backend_config[old]
     global_ranks = dist.get_process_group_ranks(old)
+    first_numbers = names.global_ranks([global_ranks[rank] for rank in shrunk.parent_ranks()])
     name, device_id = f"{old.group_name}/shrunk", old.bound_device_id
 
     if is_default:
@@ -95,6 +97,7 @@ def replace(old: Any, shrunk: Any) -> dist.ProcessGroup:
     c10d._register_process_group(name, group)
     if is_default:
         c10d._update_default_pg(group)
+        names.keep_global_ranks(group, first_numbers)
     result: dist.ProcessGroup = group
     return result
 

@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError
 
 from accl import Error, _core, _start_up
+from accl.torch.names import Names
 
 TICKETS = "accl/tickets"  # How many have been taken.
 ANSWERED = "accl/answered"  # How many of those need no answer any more.
@@ -40,10 +41,10 @@ def _poll(done: Callable[[], bool], limit: float) -> bool:
 class Leader:
     """Rank 0's side."""
 
-    def __init__(self, store: Store, name: str, size: int) -> None:
+    def __init__(self, store: Store, names: Names) -> None:
         self._store = store
-        self._name = name
-        self._others = size - 1
+        self._names = names
+        self._others = len(names.ranks) - 1
         self._number = store.add(LEADERS, 1)
         self._answer = b""
         self._local_id: bytes | None = None  # Until it is opened to the network.
@@ -112,7 +113,7 @@ class Leader:
 
     def _give_up(self, error: Error) -> Exception:
         self.decline(error)
-        return _rank_0_failure(self._name, str(error))
+        return _rank_0_failure(self._names, str(error))
 
     def _check_alone(self) -> None:
         latest = self._store.add(LEADERS, 0)
@@ -121,39 +122,43 @@ class Leader:
         elif not self._store.check([_clash(self._number)]):
             return
         raise DistBackendError(
-            f'ACCL: two processes joined group "{self._name}" as rank 0; check how RANK is set'
+            f'ACCL: two processes joined group "{self._names.group}" as rank '
+            f"{self._names.ranks[0]}; check how RANK is set"
         )
 
 
-def fetch_id(store: Store, name: str, rank: int, timeout: float) -> bytes:
+def fetch_id(store: Store, names: Names, rank: int, timeout: float) -> bytes:
     """The other ranks' side."""
     with _start_up.beacon() as beacon:
         ticket = store.add(TICKETS, 1)
         store.set(_beacon(ticket), beacon)
         if not _poll(lambda: store.check([_answer(ticket)]), timeout):
             raise DistBackendError(
-                f"ACCL: rank {rank} timed out after {timeout:g} s waiting for rank 0 to start "
-                f'group "{name}"'
+                f"ACCL: rank {names.ranks[rank]} timed out after {timeout:g} s waiting for rank "
+                f'{names.ranks[0]} to start group "{names.group}"'
             )
     leader, kind, body = store.get(_answer(ticket)).split(b" ", 2)
     store.add(_receipts(int(leader)), 1)
     if kind != b"id":
-        raise _rank_0_failure(name, body.decode(errors="replace"))
+        raise _rank_0_failure(names, body.decode(errors="replace"))
     return body
 
 
-def decline(store: Store, name: str, rank: int, size: int, error: Exception) -> None:
+def decline(store: Store, names: Names, rank: int, error: Exception) -> None:
     """Tells the other ranks why this one will not join, if they can be told."""
     with contextlib.suppress(RuntimeError, Error):
         if rank == 0:
-            Leader(store, name, size).decline(error)
+            Leader(store, names).decline(error)
         else:
-            _start_up.decline(fetch_id(store, name, rank, DECLINE_SECONDS), rank, size, error)
+            group_id = fetch_id(store, names, rank, DECLINE_SECONDS)
+            _start_up.decline(group_id, rank, len(names.ranks), error)
 
 
-def _rank_0_failure(name: str, reason: str) -> Exception:
-    error = DistBackendError(f'ACCL: start-up in group "{name}": rank 0 cannot start: {reason}')
-    error.ranks = (0,)  # type: ignore[attr-defined]
+def _rank_0_failure(names: Names, reason: str) -> Exception:
+    error = DistBackendError(
+        f'ACCL: start-up in group "{names.group}": rank {names.ranks[0]} cannot start: {reason}'
+    )
+    vars(error).update(ranks=(0,), global_ranks=(names.ranks[0],))
     return error
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from accl import InvalidArgumentError, setting
 from accl.torch.backend import LIKE_GLOO, join_group
+from accl.torch.names import Names, of_new_group
 from accl_torch_autoload import NAME, SWITCH
 
 c10d: Any = dist.distributed_c10d
@@ -78,16 +79,16 @@ def make_group(
     if store is None or group in known:  # This rank is left out, or a tag named an old group.
         return group, store
     if host_apart:
-        name = group.group_name if global_ranks_in_group else "world"
-        _add_host_backend(group, store, f"{name}:cpu", kwargs["timeout"])
+        names = of_new_group(group.group_name, group.size(), global_ranks_in_group)
+        _add_host_backend(group, store, Names(f"{names.group}:cpu", names.ranks), kwargs["timeout"])
     c10d._world.pg_map[group] = (backend, store)
     c10d._world.pg_backend_config[group] = str(config)
     return group, store
 
 
-def _add_host_backend(group: Any, store: Any, name: str, timeout: timedelta) -> None:
+def _add_host_backend(group: Any, store: Any, names: Names, timeout: timedelta) -> None:
     own_store = c10d.PrefixStore("cpu/", store)
-    backend = join_group(own_store, group.rank(), group.size(), name, timeout, like_gloo=True)
+    backend = join_group(own_store, group.rank(), names, timeout, like_gloo=True)
     group_name, description = group.group_name, group.group_desc
     # A group holds one backend of each type, and torch casts one of type GLOO to its own class.
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.UNDEFINED, backend)

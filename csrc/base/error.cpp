@@ -21,7 +21,23 @@ Error::Error(ErrorCode code, const std::string& message, std::vector<int> ranks)
 Error Error::reworded(const std::string& message) const {
   Error other(code_, message);
   other.ranks_ = ranks_;
+  other.global_ranks_ = global_ranks_;
   return other;
+}
+
+Error Error::with_global_ranks(std::span<const int> of_group) const {
+  Error other = *this;
+  other.global_ranks_ = std::make_shared<const std::vector<int>>(renumbered(ranks(), of_group));
+  return other;
+}
+
+std::vector<int> renumbered(std::span<const int> ranks, std::span<const int> numbers) {
+  std::vector<int> result;
+  for (const int rank : ranks) {
+    if (rank >= 0 && rank < std::ssize(numbers)) result.push_back(numbers[rank]);
+  }
+  std::ranges::sort(result);
+  return result;
 }
 
 std::string errno_text(int number) { return std::generic_category().message(number); }

@@ -44,6 +44,9 @@ inline void require(bool holds, const char* invariant) {
   if (!holds) fail(ErrorCode::kInternal, "ACCL bug: expected that ", invariant);
 }
 
+// The `numbers` of those ranks that have one, sorted.
+std::vector<int> renumbered(std::span<const int> ranks, std::span<const int> numbers);
+
 // "rank 3", or "ranks 0-2, 5". The ranks must be sorted.
 std::string describe_ranks(std::span<const int> ranks);
 

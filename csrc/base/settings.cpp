@@ -82,10 +82,11 @@ constexpr std::array kRows{
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
     Row{"ACCL_DUMP_DIR", Form::kText, Scope::kRank, "a folder", "",
-        "Where each rank writes its record of operations after a failure or a dump."},
+        "Where each rank keeps its record of operations, for `accl verdict`."},
     Row{"ACCL_DUMP_SIGNAL", Form::kChoice, Scope::kRank, "sigurg, sigusr1, sigusr2, sigquit, none",
         "sigurg",
-        "The signal on which a rank prints who is behind, unless the program handles it."},
+        "The signal on which a rank prints who is behind, unless the program handles it. With "
+        "none, ACCL leaves SIGTERM alone too."},
     Row{"ACCL_TRACE_DIR", Form::kText, Scope::kRank, "a folder", "",
         "Where each rank writes a trace of its calls' stages, for Perfetto."},
     Row{"ACCL_METRICS", Form::kListen, Scope::kRank, "PORT or HOST:PORT, as 9700", "",

@@ -55,8 +55,11 @@ def test_a_signal_to_any_rank_names_the_one_that_is_behind(ranks):
         text = dump_on_signal(ranks, rank, signal.SIGURG)
         assert (
             f"{who(ranks, 2, 'b')}: behind, has not begun all_reduce #2 (last: all_reduce #1); "
-            "now in no call\n    ranks 0-1, 3: waiting in all_reduce #2 for up to "
+            "now in no call, at "
         ) in text
+        assert (
+            "rank_worker.py:" in text and "ranks 0-1, 3: waiting in all_reduce #2 for up " in text
+        )
         assert 'all_reduce #1 in group "world" (16 bytes of float32): done after' in text
         assert (": running for " in text) == (rank == 1)
     # The dump has done the job no harm.
@@ -69,7 +72,10 @@ def test_a_rank_whose_main_thread_is_stuck_still_dumps(ranks):
     ranks.start(reduce, on=[0, 2, 3])
     ranks.start(hold_the_interpreter, on=[1])
     time.sleep(0.5)
-    assert f"{who(ranks, 1, 'a')}: behind" in dump_on_signal(ranks, 1, signal.SIGURG)
+    text = dump_on_signal(ranks, 1, signal.SIGURG)
+    line = hold_the_interpreter.__code__.co_firstlineno + 3
+    assert f"{who(ranks, 1, 'a')}: behind" in text
+    assert f"test_dumps.py:{line} in hold_the_interpreter" in text
     ranks.collect([1])
     ranks.run(reduce, on=[1])
     assert all(outcome.ok for outcome in ranks.collect([0, 2, 3]))
@@ -103,10 +109,11 @@ def test_the_verdict_sees_other_groups_and_receives(ranks):
     ranks.run(split_off)
     assert ranks.run(verdict_on, on=[3]) == ["no rank is behind, and none waits in a call"]
     ranks.run(post_receive, 3, on=[1])
-    assert ranks.run(verdict_on, on=[0])[0].splitlines() == [
-        f"{who(ranks, 3, 'c')}: behind, has posted no send or receive; now in no call",
-        f"{who(ranks, 1, 'a')}: waiting in receive from rank 3 with tag 7",
-    ]
+    behind, waiting = ranks.run(verdict_on, on=[0])[0].splitlines()
+    assert behind.startswith(
+        f"{who(ranks, 3, 'c')}: behind, has posted no send or receive; now in no"
+    )
+    assert waiting == f"{who(ranks, 1, 'a')}: waiting in receive from rank 3 with tag 7"
     ranks.start(begin, "other", on=[3])
     ranks.run(begin, on=[0, 1, 2])
     ranks.collect([3])
@@ -164,6 +171,7 @@ def test_a_failure_is_dumped_and_the_files_name_the_dead_rank(tmp_path, capsys):
         assert f"the whole record is in {folder}/rank2-" in dump_on_signal(ranks, 2, signal.SIGURG)
         until(lambda: len(files_of(folder, "record")) == 3)
         _, out, _ = command(capsys, "verdict", folder)
+        assert out.startswith('ranks 1-2 did not make all_reduce #2 in group "world"\n')
         assert "  ranks 1-2: behind, has not begun all_reduce #2 (last: all_reduce #1)" in out
 
         for file in folder.iterdir():
@@ -176,11 +184,11 @@ def test_a_failure_is_dumped_and_the_files_name_the_dead_rank(tmp_path, capsys):
         assert len(outcome.stderr.splitlines()) <= 8
     assert re.search(r"all_reduce #2 .*: failed after .*, waiting for rank", outcomes[0].stderr)
     record = files_of(folder, "record")[0]
-    assert (record["version"], record["reason"]) == (1, "failure")
+    assert (record["version"], record["reason"]) == (2, "failure")
     assert record["stats"]["calls"][0].items() >= {"calls": 1, "failures": 1}.items()
     status, out, _ = command(capsys, "verdict", folder)
     assert status == 0 and "with records of 2 of its 3 ranks" in out
-    assert f"pid {pid}): left no record" in out.splitlines()[1]
+    assert out.splitlines()[0].endswith(f"pid {pid}) died, and left no record")
 
 
 @pytest.mark.slow

@@ -198,6 +198,7 @@ def test_unix_sockets_refuse_another_user_both_ways():
         assert {kind for _, kind in listeners} == {socket.SOCK_STREAM, socket.SOCK_SEQPACKET}
         ranks.run(call_as_another_user, listeners, on=[1])
         ranks.replace(0)
-        (name,) = (name for name, kind in listeners if kind == socket.SOCK_STREAM)
+        streams = (name for name, kind in listeners if kind == socket.SOCK_STREAM)
+        (name,) = (name for name in streams if "-acc170b0" not in name)  # That is for `accl top`.
         (failure,) = ranks.run(join_an_impostor, id, name, on=[1])
         assert "cannot reach rank 0" in failure.message

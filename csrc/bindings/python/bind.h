@@ -22,6 +22,7 @@ void bind_exchange(pybind11::class_<Group>& type);
 void bind_scans(pybind11::class_<Group>& type);
 void bind_transfers(pybind11::class_<Group>& type);
 void bind_work(pybind11::module_& module);
+void bind_call_sites(pybind11::module_& module);
 void bind_dlpack(pybind11::module_& module);
 void bind_explain(pybind11::module_& module);
 void bind_diagnosis(pybind11::module_& module);

@@ -75,6 +75,9 @@ void set_error(const Error& error) {
   py::list ranks;
   for (const int rank : error.ranks()) ranks.append(rank);
   raised.attr("ranks") = py::tuple(ranks);
+  py::list global_ranks;
+  for (const int rank : error.global_ranks()) global_ranks.append(rank);
+  raised.attr("global_ranks") = py::tuple(global_ranks);
   py::set_error(kind, raised);
 }
 

@@ -28,7 +28,8 @@ py::dict read_stats() {
                           "collective_wait_seconds"_a = row.collective_wait_seconds,
                           "transfer_wait_seconds"_a = row.transfer_wait_seconds,
                           "sent_bytes"_a = row.sent_bytes, "received_bytes"_a = row.received_bytes,
-                          "reconnects"_a = row.reconnects));
+                          "reconnects"_a = row.reconnects, "link_bytes"_a = row.link_bytes,
+                          "link_seconds"_a = row.link_seconds));
   }
   return py::dict("rank"_a = found.rank < 0 ? py::object(py::none()) : py::int_(found.rank),
                   "open_groups"_a = found.open_groups,
@@ -45,11 +46,21 @@ py::list take_dumps() {
   return dumps;
 }
 
+py::list read_records() {
+  std::vector<std::string> found;
+  without_gil([&] { found = records(); });
+  py::list texts;
+  for (const std::string& one : found) texts.append(py::bytes(one));
+  return texts;
+}
+
 }  // namespace
 
 void bind_monitor(py::module_& module) {
   module.def("stats", read_stats);
   module.def("dump", take_dumps);
+  module.def("records", read_records);
+  bind_call_sites(module);
   module.attr("LATENCY_BUCKETS") = kLatencyBuckets;
 }
 

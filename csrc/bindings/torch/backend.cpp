@@ -62,8 +62,9 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(
   c10::intrusive_ptr<c10d::Backend> result;
   if (part) {
     if (part->size() != std::ssize(ranks)) {
-      throw_backend_error(c10::str("the ranks disagree about a split: rank ", rank_, " listed ",
-                                   ranks.size(), " members, but ", part->size(), " joined"));
+      throw_backend_error(c10::str("the ranks disagree about a split: rank ",
+                                   communicator().global_ranks()[rank_], " listed ", ranks.size(),
+                                   " members, but ", part->size(), " joined"));
     }
     const auto child = c10::make_intrusive<Backend>(std::move(*part), std::move(config));
     const std::vector<std::uint64_t>& ours = options_->global_ranks_in_group;

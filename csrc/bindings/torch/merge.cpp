@@ -15,7 +15,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::merge(
   c10::intrusive_ptr<c10d::Backend> result;
   {
     const py::gil_scoped_acquire gil;
-    const py::object join = py::module_::import("accl.torch.backend").attr("join_group");
+    const py::object join = py::module_::import("accl.torch.backend").attr("join_merged");
     result = join(store, rank, size, name_in(*opts), opts->timeout, group_->config().like_gloo)
                  .cast<c10::intrusive_ptr<Backend>>();
   }

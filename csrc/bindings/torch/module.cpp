@@ -35,7 +35,8 @@ std::string current_python_failure() {
 // Calls `while_joining` about every 50 ms until all ranks have joined.
 c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
                                  const py::function& while_joining, const std::string& name,
-                                 milliseconds timeout, const std::string& machine, bool like_gloo) {
+                                 milliseconds timeout, const std::string& machine, bool like_gloo,
+                                 std::vector<int> global_ranks) {
   GroupConfig config{.name = name,
                      .timeout = timeout,
                      .interrupt = ctrl_c_check(),
@@ -45,6 +46,7 @@ c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
   // The core keeps its Config, so the callback is lent to it for this call only.
   const auto lent = std::make_shared<py::handle>(while_joining);
   Config core = config.for_core();
+  core.global_ranks = std::move(global_ranks);
   core.interrupt = [check = config.interrupt, borrowed = std::weak_ptr(lent)] {
     check();
     if (const auto callback = borrowed.lock()) {
@@ -95,6 +97,9 @@ void translate_blame(std::exception_ptr thrown) {
         kind(py::bytes(error.what_without_backtrace()).attr("decode")("utf-8", "replace"));
     raised.attr("ranks") =
         py::tuple(py::cast(std::vector(error.ranks().begin(), error.ranks().end())));
+    const std::span<const int> global_ranks = error.cause().global_ranks();
+    raised.attr("global_ranks") =
+        py::tuple(py::cast(std::vector(global_ranks.begin(), global_ranks.end())));
     PyErr_SetObject(kind.ptr(), raised.ptr());
   }
 }
@@ -152,7 +157,7 @@ void define_module(py::module_& module) {
 
   module.def("join", join, py::arg("id"), py::arg("rank"), py::arg("size"),
              py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
-             py::arg("like_gloo"));
+             py::arg("like_gloo"), py::arg("global_ranks"));
   module.def("close_all", close_all);
 
   py::enum_<Compression>(module, "Compression", py::module_local())

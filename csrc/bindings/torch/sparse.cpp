@@ -38,8 +38,9 @@ std::vector<std::int64_t> gather_counts(Communicator& communicator, const at::Te
       throw Error(
           ErrorCode::kMismatch,
           c10::str("sparse all_reduce in group \"", communicator.name(), "\": rank ",
-                   communicator.rank(), " passed shape ", mine.sizes(), " with ", mine.sparse_dim(),
-                   " sparse dimensions, and rank ", counts.size(), " passed another"));
+                   communicator.global_ranks()[communicator.rank()], " passed shape ", mine.sizes(),
+                   " with ", mine.sparse_dim(), " sparse dimensions, and rank ",
+                   communicator.global_ranks()[counts.size()], " passed another"));
     }
     counts.push_back(count);
   }

@@ -52,8 +52,9 @@ c10::intrusive_ptr<TorchWork> Backend::start(const std::vector<TensorTransfer>& 
                            peer.value_or(kAnySource), tag});
     }
   } catch (const c10::Error& error) {
-    throw_backend_error(c10::str("send or receive on rank ", rank_, " in group \"",
-                                 communicator().name(), "\": ", error.what_without_backtrace()));
+    throw_backend_error(c10::str("send or receive on rank ", communicator().global_ranks()[rank_],
+                                 " in group \"", communicator().name(),
+                                 "\": ", error.what_without_backtrace()));
   }
   return with_torch_errors([&] {
     call.add(communicator().transfer(converted, call.options()));

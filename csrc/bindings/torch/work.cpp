@@ -71,8 +71,8 @@ void TorchWork::block(std::chrono::milliseconds timeout) const {
         work.wait();
       } else if (const auto left = std::chrono::ceil<milliseconds>(deadline - Clock::now());
                  !work.wait_for(std::max(left, milliseconds(0)))) {
-        throw_backend_error(c10::str("wait() timed out after ", timeout.count(), " ms on rank ",
-                                     rank_, "; the call is still running"));
+        throw_backend_error(
+            c10::str("wait() timed out after ", timeout.count(), " ms; the call is still running"));
       }
     } catch (const Error&) {
       if (!work.error()) throw;

@@ -13,6 +13,7 @@
 #include <string_view>
 #include <vector>
 
+#include "accl/call_site.h"
 #include "accl/error.h"
 #include "accl/export.h"
 #include "accl/tuning.h"
@@ -64,6 +65,9 @@ struct Config {
   std::function<void()> on_held;
   // Whether it may stand for the job in the line that rank 0 prints under `accl run`.
   bool announces = true;
+  // Each rank's number in the job, if the program knows them: see Communicator::global_ranks().
+  // split() and shrink() take their parent's instead.
+  std::vector<int> global_ranks = {};
 };
 
 struct CallOptions {
@@ -126,6 +130,8 @@ struct Transfer {
   };
   Fit fit = Fit::kExact;
   bool any_tag = false;
+
+  CallOrigin origin = {};  // The core fills it in.
 };
 
 // One rank's handle on a group of ranks.
@@ -156,6 +162,10 @@ class ACCL_API Communicator {
   const std::string& name() const;
   // Hosts are numbered from 0. Ranks on one host can map each other's memory.
   int host_of(int rank) const;
+  // Each rank's number in the job, by which messages, records and metrics name it. Without
+  // Config::global_ranks, a rank keeps its number from a larger group of its thread, or else from a
+  // launcher of more ranks. If there is none, or they clash, they are 0 to size - 1.
+  std::span<const int> global_ranks() const;
 
   Work all_reduce(const Buffer& input, const Buffer& output, Reduction reduction = {},
                   const CallOptions& options = {});

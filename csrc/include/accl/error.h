@@ -33,12 +33,19 @@ class ACCL_API Error : public std::runtime_error {
   std::span<const int> ranks() const noexcept {
     return ranks_ ? std::span<const int>(*ranks_) : std::span<const int>();
   }
+  // The same ranks, as the job numbers them: see Communicator::global_ranks().
+  std::span<const int> global_ranks() const noexcept {
+    return global_ranks_ ? std::span<const int>(*global_ranks_) : ranks();
+  }
+  // The same error in a group whose rank r is the job's rank `of_group[r]`.
+  Error with_global_ranks(std::span<const int> of_group) const;
   // The same error in other words.
   Error reworded(const std::string& message) const;
 
  private:
   ErrorCode code_;
   std::shared_ptr<const std::vector<int>> ranks_;  // Copying an exception must not throw.
+  std::shared_ptr<const std::vector<int>> global_ranks_;
 };
 
 }  // namespace accl

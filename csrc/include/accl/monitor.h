@@ -31,7 +31,7 @@ struct CallStats {
 };
 
 struct PeerStats {
-  int rank = 0;  // In the largest group that this rank had joined.
+  int rank = 0;  // Its global rank.
   std::string host;
   // A wait for a rank that is itself held up by a third counts against the third.
   double collective_wait_seconds = 0;
@@ -40,11 +40,15 @@ struct PeerStats {
   std::uint64_t sent_bytes = 0;
   std::uint64_t received_bytes = 0;
   std::uint64_t reconnects = 0;
+  // Of large messages from it: their bytes, and the time in which both ends were ready and one was
+  // under way. Their ratio is the link's rate, however late either rank was.
+  std::uint64_t link_bytes = 0;
+  double link_seconds = 0;
 };
 
 // Sums over the process's ranks since it started. Only the first three fields can fall.
 struct Stats {
-  int rank = -1;  // In the first of the largest groups that the process has joined.
+  int rank = -1;  // Its global rank, in the first of the largest groups that it has joined.
   int open_groups = 0;
   double oldest_call_seconds = 0;  // The age of the oldest collective that is running.
   std::vector<CallStats> calls;
@@ -62,5 +66,8 @@ struct Dump {
 // frozen, and returns a dump for each of this process's ranks. With ACCL_DUMP_DIR, every rank that
 // is asked writes its record there.
 ACCL_API std::vector<Dump> dump();
+
+// The JSON record of each of this process's ranks. It asks no other rank, and writes no file.
+ACCL_API std::vector<std::string> records();
 
 }  // namespace accl

@@ -56,10 +56,10 @@ class Visit {
             Clock::now() < deadline_) {
           return false;
         }
-        fail_for({0}, ErrorCode::kPeerLost, "rank 0 has died or given up (", error.what(), ")");
+        fail_for({0}, ErrorCode::kPeerLost, leader_, " has died or given up (", error.what(), ")");
       }
       if (Clock::now() > deadline_) {
-        fail_for({0}, ErrorCode::kTimeout, "rank 0 has stopped answering");
+        fail_for({0}, ErrorCode::kTimeout, leader_, " has stopped answering");
       }
     }
   }
@@ -113,10 +113,10 @@ class Visit {
         if (!give_up || may_be_early || (has_come_ && !was_refused_)) give_up = now + kRetryTime;
         if (error.code() != ErrorCode::kTimeout && now < std::min(*give_up, deadline_)) continue;
         if (has_come_) {
-          fail_for({0}, error.code(), "rank 0 has died or given up (", error.what(), ")");
+          fail_for({0}, error.code(), leader_, " has died or given up (", error.what(), ")");
         }
-        fail_for({0}, bootstrap_id_.derived ? ErrorCode::kTimeout : error.code(),
-                 "cannot reach rank 0 (", error.what(),
+        fail_for({0}, bootstrap_id_.derived ? ErrorCode::kTimeout : error.code(), "cannot reach ",
+                 leader_, " (", error.what(),
                  "). It has died or not started, or the group has already formed",
                  bootstrap_id_.port == 0
                      ? ""
@@ -127,6 +127,7 @@ class Visit {
 
   const BootstrapId& bootstrap_id_;
   const Config& config_;
+  const std::string leader_ = concat("rank ", shown_rank(config_.global_ranks, 0));
   const transport::Hello hello_{.token = bootstrap_id_.token, .sender = Token::random().words[0]};
   Clock::time_point deadline_;
   transport::Poller poller_;

@@ -112,11 +112,14 @@ Fd find_nearby(const BootstrapId& bootstrap_id, Entry& entry) {
 }
 
 Entry start_entry(int rank, int size, const PeerInfo& info, const Config& config) {
+  // If all listed them, the entries of a large group would grow as its square.
+  const bool lists_ranks = std::ssize(config.global_ranks) == size && (rank == 0 || size <= 64);
   return {.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
           .rank = static_cast<std::uint32_t>(rank),
           .size = static_cast<std::uint32_t>(std::clamp(size, 1, kMostRanks)),
           .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
-          .info = info};
+          .info = info,
+          .global_ranks = lists_ranks ? config.global_ranks : std::vector<int>()};
 }
 
 void check_host(std::string_view host) {

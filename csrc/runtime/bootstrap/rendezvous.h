@@ -59,12 +59,18 @@ struct Entry {
   std::string settings;
   PeerInfo info;
   Terms ready_for;
-  std::uint64_t network = 0;     // Equal for ranks in one network namespace, and in its clones.
-  std::vector<int> nearby;       // Ranks whose Unix sockets it has reached.
-  std::optional<Error> failure;  // Why it cannot start.
+  std::uint64_t network = 0;      // Equal for ranks in one network namespace, and in its clones.
+  std::vector<int> nearby;        // Ranks whose Unix sockets it has reached.
+  std::optional<Error> failure;   // Why it cannot start.
+  std::vector<int> global_ranks;  // Of the whole group, or empty. They name those that never come.
 
   WireWriter write() const;
 };
+
+// A rank's number in a start-up message. `global_ranks` is empty unless the program gave them.
+inline int shown_rank(std::span<const int> global_ranks, std::uint32_t rank) {
+  return rank < global_ranks.size() ? global_ranks[rank] : static_cast<int>(rank);
+}
 
 // Gets a rank ready for the terms, and returns its PeerInfo.
 using Prepare = std::function<PeerInfo(const Terms&)>;

@@ -21,10 +21,6 @@ WireWriter start_answer(AnswerKind kind) {
   return body;
 }
 
-std::string who(const Entry& entry) {
-  return describe_rank(static_cast<int>(entry.rank), entry.info);
-}
-
 }  // namespace
 
 Terms Terms::read(WireReader& reader) {
@@ -35,12 +31,17 @@ void Terms::write(WireWriter& writer) const {
   writer.put(group).put(static_cast<std::uint32_t>(reach));
 }
 
+std::string Roster::who(const Entry& entry) const {
+  return describe_rank(shown_rank(global_ranks_, entry.rank), entry.info);
+}
+
 WireWriter Entry::write() const {
   WireWriter body;
   body.put_text(version).put(rank).put(size).put(timeout_ms).put_text(settings);
   info.write(body);
   ready_for.write(body);
-  body.put(network).put_ranks(nearby).put(std::uint32_t{failure ? 1U : 0U});
+  body.put(network).put_ranks(nearby).put(static_cast<std::uint32_t>(global_ranks.size()));
+  body.append(std::as_bytes(std::span(global_ranks))).put(std::uint32_t{failure ? 1U : 0U});
   if (failure) body.put_error(*failure);
   return body;
 }
@@ -54,6 +55,9 @@ void Roster::read_rest(WireReader& reader, Entry& entry) {
   entry.ready_for = Terms::read(reader);
   entry.network = reader.get<std::uint64_t>();
   entry.nearby = reader.get_ranks(static_cast<int>(entry.size));
+  std::vector<int> listed(reader.get_below(kMostRanks + 1));
+  for (int& rank : listed) rank = std::max(reader.get<int>(), 0);
+  if (global_ranks_.empty()) global_ranks_ = std::move(listed);
   most_ranks_ = std::max<std::size_t>(most_ranks_, entry.size);
   if (reader.get<std::uint32_t>() == 0) return;
 
@@ -77,8 +81,8 @@ std::optional<std::uint32_t> Roster::enter(std::span<const std::byte> record) {
     Entry entry{reader.get_text(), reader.get<std::uint32_t>()};
     rank = entry.rank;
     if (first_ && entry.version != first_->version) {
-      fail(ErrorCode::kMismatch, "rank ", entry.rank, " runs ACCL ", entry.version, ", ",
-           who(*first_), " runs ", first_->version);
+      fail(ErrorCode::kMismatch, "rank ", shown_rank(global_ranks_, entry.rank), " runs ACCL ",
+           entry.version, ", ", who(*first_), " runs ", first_->version);
     }
     read_rest(reader, entry);
     if (!failure_) enrol(entry);
@@ -158,8 +162,8 @@ void Roster::enrol(const Entry& entry) {
   if (entry.rank >= entry.size) fail(ErrorCode::kMismatch, who(entry), " is out of range");
   const auto [place, is_new] = entries_.emplace(entry.rank, entry);
   if (!is_new) {
-    fail(ErrorCode::kMismatch, "rank ", entry.rank, " was started twice: as ", who(entry),
-         " and as ", describe_rank(place->first, place->second.info));
+    fail(ErrorCode::kMismatch, "rank ", shown_rank(global_ranks_, entry.rank),
+         " was started twice: as ", who(entry), " and as ", who(place->second));
   }
   const std::chrono::milliseconds timeout(
       std::min<std::uint64_t>(entry.timeout_ms, std::uint64_t{1} << 39));
@@ -174,9 +178,8 @@ void Roster::enrol(const Entry& entry) {
 void Roster::on_gone(std::uint32_t rank) {
   if (failure_) return;
   const auto number = static_cast<int>(rank);
-  on_error(Error(ErrorCode::kPeerLost,
-                 describe_rank(number, entries_.at(number).info) + " has died or given up",
-                 {number}));
+  on_error(
+      Error(ErrorCode::kPeerLost, who(entries_.at(number)) + " has died or given up", {number}));
 }
 
 void Roster::on_error(const Error& error) {
@@ -192,7 +195,8 @@ void Roster::watch_missing(Clock::time_point now) {
   for (int rank = 0; std::cmp_less(rank, first_->size); ++rank) {
     if (!entries_.contains(rank) || unready_.contains(rank)) missing.push_back(rank);
   }
-  const std::string names = describe_ranks(missing);
+  const std::string names = describe_ranks(
+      global_ranks_.size() == first_->size ? renumbered(missing, global_ranks_) : missing);
   if (now >= deadline_) {
     on_error(Error(ErrorCode::kTimeout, concat("timed out: ", names, " did not join"), missing));
     return;

@@ -36,9 +36,11 @@ class Roster {
   void set_terms();
   void check_ready(const Entry& entry);
   void watch_missing(Clock::time_point now);
+  std::string who(const Entry& entry) const;
 
   std::optional<Entry> first_;
   std::map<int, Entry> entries_;
+  std::vector<int> global_ranks_;  // Once an entry has listed them.
   // Once all have come:
   Terms terms_;
   std::vector<int> hosts_;  // For each rank, the lowest that it can share memory with.

@@ -187,7 +187,7 @@ void CallBuilder::balance_blocks() {
     const std::size_t expected = call_.output[peer].size();
     if (peer == rank_ && sent != expected) {
       const std::size_t element = size_of(call_.signature.type);
-      refuse("rank ", rank_, " sends itself ", sent / element, " elements, but expects ",
+      refuse("this rank sends itself ", sent / element, " elements, but expects ",
              expected / element);
     }
     call_.balance += hash_of(rank_, peer, sent) - hash_of(peer, rank_, expected);

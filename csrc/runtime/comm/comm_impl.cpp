@@ -110,6 +110,7 @@ Work CommImpl::run(Call&& call, const CallOptions& options) {
     demand.rounds_each_hop = true;
   }
   call.timeout = timeout_of(options);
+  call.origin = worker_->monitor().next_origin();
   if (call.memory() == MemoryType::kDevice) {
     if (has_rejection_) settle_rejections();
     if (!attached_) attach(call.device);
@@ -130,6 +131,8 @@ Work CommImpl::run(Call&& call, const CallOptions& options) {
 
 Work CommImpl::run(std::vector<Transfer> transfers, const CallOptions& options) {
   const std::chrono::milliseconds timeout = timeout_of(options);
+  const CallOrigin origin = worker_->monitor().next_origin();
+  for (Transfer& transfer : transfers) transfer.origin = origin;
   if (transfers.front().buffer.device != kHostMemory) {
     return device_calls_->run(std::move(transfers), timeout, options.stream);
   }

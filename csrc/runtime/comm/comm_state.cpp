@@ -61,7 +61,7 @@ void CommState::guarded(const Action& action) {
   } catch (const std::exception& error) {
     const int rank = members_.rank();
     fail({ErrorCode::kSystem,
-          concat(members_.place("a call"), " failed on rank ", rank, ": ", error.what()),
+          concat(members_.place("a call"), " failed on ", members_.name(rank), ": ", error.what()),
           {rank}},
          false);
   }
@@ -158,7 +158,7 @@ bool CommState::advance_drain(Drain& drain) {
   if (drain.closing && !status_.is_closed) {
     // With a failure of its own, the program has a worse error to report.
     if (drain.closing->failure.empty()) drain.error = status_.unseen_error(drain.closing->occasion);
-    leave();
+    leave(drain.closing->failure);
     drain.started = Clock::now();
     return true;
   }
@@ -169,9 +169,9 @@ bool CommState::advance_drain(Drain& drain) {
   return true;
 }
 
-void CommState::leave() {
+void CommState::leave(const std::string& failure) {
   status_.is_closed = true;
-  recorder_.close();
+  recorder_.close(failure);
   monitor_.remove(watchdog_);
   if (!status_.failed()) {
     end_calls({ErrorCode::kAborted, concat("group \"", members_.config().name, "\" is closed")});
@@ -193,9 +193,10 @@ void CommState::end_calls(const Error& error) {
   if (formed_) std::exchange(formed_, nullptr)->finish(status_, status_.error());
 }
 
-void CommState::fail(const Error& error, bool by_own_wish) {
+void CommState::fail(const Error& cause, bool by_own_wish) {
   // Sending the news runs the transports, whose own trouble may lead back here.
   if (status_.failed() || std::exchange(is_failing_, true)) return;
+  const Error error = cause.with_global_ranks(members_.global_ranks());
   if (by_own_wish) status_.mark_seen();
   segment_.mark_failed();
   watchdog_.announce(error);
@@ -279,6 +280,7 @@ void CommState::on_departure(transport::PeerId peer, const std::string& loss) {
   } else if (const std::optional<int> rank = members_.rank_of(peer)) {
     if (members_.note_departure(*rank, loss) && !loss.empty() && !status_.failed()) {
       watchdog_.blame().share_loss(*rank);
+      monitor_.on_loss();
     }
   }
 }

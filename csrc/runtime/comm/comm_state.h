@@ -48,7 +48,7 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
   // Runs a host collective for a few microseconds, and returns whether that was enough.
   bool try_to_finish(Operation& operation);
 
-  void fail(const Error& error, bool by_own_wish) override;
+  void fail(const Error& cause, bool by_own_wish) override;
   void abort(const std::string& reason, bool releases_streams) override;
   // Releases any stream that the failed group holds.
   void give_up();
@@ -70,7 +70,7 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
   bool has_said_goodbye(Clock::duration waited) const;
   void abort_now(const std::string& reason);
   void end_calls(const Error& error);
-  void leave();
+  void leave(const std::string& failure);
 
   transport::ShmTransport& shm_;
   ChannelSet& channels_;

@@ -86,8 +86,8 @@ void CommImpl::set_rules(std::vector<Rule> rules) {
   }
   if (!others.empty()) {
     fail(ErrorCode::kMismatch, members().place("set_rules"), ": ",
-         others.size() == 1 ? members().describe(others.front()) : describe_ranks(others),
-         " passed other rules than rank 0, so the old ones stay");
+         others.size() == 1 ? members().describe(others.front()) : members().name(others),
+         " passed other rules than ", members().name(0), ", so the old ones stay");
   }
   const std::scoped_lock attaching(attach_mutex_);
   profile_applies_ = false;

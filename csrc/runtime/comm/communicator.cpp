@@ -29,8 +29,10 @@ Work run(CommImpl& comm, Collective collective, const CallOptions& options,
     if (call->device != kHostMemory) comm.device_calls().check_device(call->device);
   } catch (const Error& error) {
     comm.take_place_of(collective, error.what());
-    fail_for({comm.members().rank()}, error.code(), comm.members().place(name_of(collective)), ": ",
-             error.what());
+    const runtime::Membership& members = comm.members();
+    throw Error(error.code(), concat(members.place(name_of(collective)), ": ", error.what()),
+                {members.rank()})
+        .with_global_ranks(members.global_ranks());
   }
   return comm.run(std::move(*call), options);
 }
@@ -50,6 +52,7 @@ Communicator::~Communicator() = default;
 int Communicator::rank() const { return comm_->members().rank(); }
 int Communicator::size() const { return comm_->members().size(); }
 const std::string& Communicator::name() const { return comm_->members().config().name; }
+std::span<const int> Communicator::global_ranks() const { return comm_->members().global_ranks(); }
 
 int Communicator::host_of(int rank) const {
   if (rank < 0 || rank >= size()) {

@@ -1,5 +1,9 @@
 #include "runtime/comm/join.h"
 
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <optional>
 #include <utility>
 
 #include "accl/rendezvous.h"
@@ -18,6 +22,45 @@ void check_place(int rank, int size) {
   if (rank < 0 || rank >= size) {
     fail(ErrorCode::kInvalidArgument, "rank ", rank, " is out of range for a group of ", size);
   }
+}
+
+void check_global_ranks(std::vector<int> ranks, int size) {
+  std::ranges::sort(ranks);
+  if (ranks.empty() || (std::ssize(ranks) == size && ranks.front() >= 0 &&
+                        std::ranges::adjacent_find(ranks) == ranks.end())) {
+    return;
+  }
+  fail(ErrorCode::kInvalidArgument, "global_ranks must be ", size,
+       " different numbers, none of them negative");
+}
+
+std::optional<int> number_in_environment(const char* name) {
+  const char* value = std::getenv(name);
+  const std::string_view text = value != nullptr ? value : "";
+  int number = 0;
+  const bool is_number =
+      std::from_chars(text.data(), text.data() + text.size(), number).ec == std::errc();
+  return is_number ? std::optional(number) : std::nullopt;
+}
+
+// This rank's number in a job of which a group of `size` is only a part. The drop-in sees nothing
+// but such parts under a framework that makes its groups on first use.
+std::optional<int> rank_in_larger_job(Worker& worker, int size) {
+  std::optional<int> known;
+  worker.engine().run([&] {
+    if (worker.monitor().job_size() > size) known = worker.monitor().job_rank();
+  });
+  if (known) return known;
+  // The innermost launcher first.
+  for (const auto& [rank, job_size] : {std::pair{"RANK", "WORLD_SIZE"},
+                                       {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+                                       {"PMI_RANK", "PMI_SIZE"},
+                                       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
+    if (const std::optional<int> ranks = number_in_environment(job_size)) {
+      return *ranks > size ? number_in_environment(rank) : std::nullopt;
+    }
+  }
+  return {};
 }
 
 // The news of a failure goes over links, which the ranks of a host may not have yet.
@@ -49,13 +92,18 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
   std::unique_ptr<CommImpl> comm;
   std::vector<PeerInfo> infos;
   bool is_bootstrapping = false;
+  std::optional<int> global_rank;
   try {
     check_place(rank, size);
+    check_global_ranks(config.global_ranks, size);
     const BootstrapId bootstrap_id = BootstrapId::read(id);
     check_settings();
     const std::shared_ptr<Worker> worker = Worker::of_this_thread(bootstrap_id.for_gloo);
     comm = std::make_unique<CommImpl>(worker, bootstrap_id.group_id(), config);
     PeerInfo info = worker->info();
+    global_rank = config.global_ranks.empty() ? rank_in_larger_job(*worker, size)
+                                              : std::optional(config.global_ranks[rank]);
+    info.global_rank = global_rank.value_or(rank);
     if (rank == 0 && size > 1) info.profile = GroupProfile::offer();
     const Config settled = comm->members().config();
     is_bootstrapping = true;
@@ -69,6 +117,7 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
   } catch (const Error& error) {
     // Any other error of the session either came from it, or says that it cannot be reached.
     if (!is_bootstrapping || is_lack_of_descriptors(error)) decline(id, rank, size, error, config);
+    if (global_rank) throw error.with_global_ranks(config.global_ranks);
     throw;
   }
   try {

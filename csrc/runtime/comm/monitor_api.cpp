@@ -20,6 +20,14 @@ Stats stats() {
   return all;
 }
 
+std::vector<std::string> records() {
+  std::vector<std::string> all;
+  for (const auto& worker : runtime::Worker::all()) {
+    worker->engine().run([&] { all.push_back(worker->monitor().whole_record()); });
+  }
+  return all;
+}
+
 std::vector<Dump> dump() {
   const auto workers = runtime::Worker::all();
   std::vector<Dump> dumps(workers.size());

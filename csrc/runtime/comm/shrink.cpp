@@ -54,7 +54,7 @@ void call_off(CommState& state) {
                                     group.describe(group.rank()));
     state.fail(gone.empty() ? Error(ErrorCode::kAborted, text)
                             : Error(ErrorCode::kPeerLost,
-                                    concat(text, ", having lost ", describe_ranks(gone)), gone),
+                                    concat(text, ", having lost ", group.name(gone)), gone),
                true);
     state.status().mark_seen();
     state.give_up();
@@ -89,7 +89,7 @@ std::optional<Error> find_loss(CommState& state, const Membership& fresh,
   for (int place = 0; place < std::ssize(members); ++place) {
     const int rank = members[place];
     const auto blame = [&](ErrorCode code, const std::string& what) {
-      const std::string who = describe_rank(place, old.info(rank));
+      const std::string who = old.describe(rank);
       return Error(code, concat(fresh.place("start-up"), ": ", who, " ", what), {place});
     };
     if (old.has_departed(rank)) {
@@ -156,15 +156,17 @@ class Shrink {
     if (!child || rank == std::ssize(decision.members) ||
         decision.infos[rank].worker != child->worker()->info().worker) {
       fail_for({group_.rank()}, ErrorCode::kAborted, group_.place("shrink"), ": ",
-               group_.describe(group_.rank()), " came after ", describe_ranks(decision.members),
+               group_.describe(group_.rank()), " came after ", group_.name(decision.members),
                " had agreed on the new group");
     }
     on_engine([&] { state_.mailbox().on_tick = watch_over(*child, decision.members); });
     std::vector<PeerInfo> infos = decision.infos;
     infos.front().profile = group_.info(0).profile;
     // Only start-up can find out who shares a host.
-    for (std::size_t place = 0; place < infos.size(); ++place)
+    for (std::size_t place = 0; place < infos.size(); ++place) {
       infos[place].host = group_.info(decision.members[place]).host;
+      infos[place].global_rank = group_.global_rank(decision.members[place]);
+    }
     try {
       child->form(static_cast<int>(rank), std::move(infos), parent_.gpu_index());
       child->run({.signature = {.collective = Collective::kBarrier}}, {.timeout = forming_time_});
@@ -215,10 +217,14 @@ class Shrink {
 
 Communicator Communicator::shrink(const ShrinkOptions& options) {
   comm_->worker()->engine().check_process();
-  runtime::Shrink shrink(*comm_, runtime::checked_proposal(comm_->members(), options));
-  runtime::Decision decision = shrink.agree(options);
-  std::unique_ptr<runtime::CommImpl> child = shrink.form(decision);
-  return {std::move(child), std::move(decision.members)};
+  try {
+    runtime::Shrink shrink(*comm_, runtime::checked_proposal(comm_->members(), options));
+    runtime::Decision decision = shrink.agree(options);
+    std::unique_ptr<runtime::CommImpl> child = shrink.form(decision);
+    return {std::move(child), std::move(decision.members)};
+  } catch (const Error& error) {
+    throw error.with_global_ranks(global_ranks());
+  }
 }
 
 }  // namespace accl

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "accl/call_site.h"
 #include "accl/tuning.h"
 #include "accl/types.h"
 #include "plan/cost.h"
@@ -83,6 +84,7 @@ struct Call {
   std::size_t ring_bytes =
       plan::kLargeSlots * plan::kPinnedSlotBytes;  // Of its channel, for each rank.
   std::chrono::milliseconds timeout{};
+  CallOrigin origin;
 
   bool uneven() const {
     return signature.as_all_to_all != 0 || signature.collective == Collective::kAllToAll;

@@ -24,6 +24,9 @@ enum class Note : std::uint8_t {
   kStatus,
   kFinding,
   kVerdict,
+  // See StatusServer.
+  kAskRecord,
+  kRecordPiece,
   // See ShrinkMailbox.
   kShrinkPiece,
   kShrinkLastPiece,

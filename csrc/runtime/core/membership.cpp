@@ -1,5 +1,6 @@
 #include "runtime/core/membership.h"
 
+#include <set>
 #include <utility>
 
 namespace accl::runtime {
@@ -7,8 +8,14 @@ namespace accl::runtime {
 void Membership::assign(int rank, std::vector<PeerInfo> infos) {
   rank_ = rank;
   infos_ = std::move(infos);
+  std::set<int> distinct;
+  for (const PeerInfo& info : infos_) distinct.insert(info.global_rank);
+  // As when threads of one process are ranks, and all have its number from the launcher.
+  const bool clash = distinct.size() != infos_.size() || *distinct.begin() < 0;
   std::vector<std::uint64_t> hosts;
-  for (const PeerInfo& info : infos_) {
+  for (PeerInfo& info : infos_) {
+    if (clash) info.global_rank = static_cast<int>(hosts.size());
+    global_ranks_.push_back(info.global_rank);
     ranks_.emplace(info.worker, static_cast<int>(hosts.size()));
     hosts.push_back(info.host);
   }

@@ -52,7 +52,19 @@ class Membership {
   const std::map<int, Departure>& departures() const { return departures_; }
   bool has_departed(int rank) const { return departures_.contains(rank); }
 
-  std::string describe(int rank) const { return describe_rank(rank, infos_[rank]); }
+  // Messages name ranks by these. Before the ranks are assigned, a rank stands for itself.
+  std::span<const int> global_ranks() const { return global_ranks_; }
+  int global_rank(int rank) const {
+    return rank >= 0 && rank < size() ? global_ranks_[rank] : rank;
+  }
+  int global_rank() const { return global_rank(rank_); }
+  // As "rank 3 (host b, pid 911)".
+  std::string describe(int rank) const { return describe_rank(global_rank(rank), infos_[rank]); }
+  // As "rank 3", and "ranks 0-2".
+  std::string name(int rank) const { return concat("rank ", global_rank(rank)); }
+  std::string name(std::span<const int> ranks) const {
+    return describe_ranks(renumbered(ranks, global_ranks_));
+  }
   // As 'all_reduce #4 in group "dp"'.
   std::string place(std::string_view what) const;
   // The error for all ranks, when `what` could not be done on this one.
@@ -63,6 +75,7 @@ class Membership {
   Config config_;
   int rank_ = 0;
   std::vector<PeerInfo> infos_;
+  std::vector<int> global_ranks_;
   std::unordered_map<transport::PeerId, int> ranks_;
   std::optional<plan::Topology> topology_;
   std::span<const int> local_ranks_;

@@ -36,13 +36,14 @@ PeerInfo PeerInfo::read(WireReader& reader) {
           .pid = reader.get<std::uint32_t>(),
           .contact = transport::Contact::read(reader),
           .cpu = reader.get_text(),
-          .profile = reader.get_text()};
+          .profile = reader.get_text(),
+          .global_rank = reader.get<std::int32_t>()};
 }
 
 void PeerInfo::write(WireWriter& writer) const {
   writer.put(worker).put(secret).put(host).put(machine).put(process).put_text(host_name);
   contact.write(writer.put(pid));
-  writer.put_text(cpu).put_text(profile);
+  writer.put_text(cpu).put_text(profile).put(global_rank);
 }
 
 std::string describe_rank(int rank, const PeerInfo& info) {

@@ -21,6 +21,7 @@ struct PeerInfo {
   transport::Contact contact;
   std::string cpu;
   std::string profile;  // Rank 0's is the group's: see GroupProfile.
+  std::int32_t global_rank = 0;
 
   // This thread's PeerInfo, without a worker's fields.
   static PeerInfo of_this_thread();

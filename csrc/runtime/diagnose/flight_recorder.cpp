@@ -48,11 +48,11 @@ void FlightRecorder::open() {
   key_ = hash_of(members_.id());
   for (int rank = 0; rank < members_.size(); ++rank)
     key_ = hash_of(key_, members_.info(rank).worker);
-  counted_as_ =
-      StatsTable::of_process().enter(members_.config().name, members_.rank(), members_.size());
-  job_ranks_ = monitor_.enter(members_);
+  counted_as_ = StatsTable::of_process().enter(members_.config().name, members_.global_rank(),
+                                               members_.size());
   context_.waits.nanoseconds_by_rank.resize(members_.size());
   transfer_waits_.resize(members_.size());
+  monitor_.enter(members_);
   if (TraceFile* trace = monitor_.trace())
     tracer_ = std::make_unique<Tracer>(*trace, context_, key_);
   context_.observer = tracer_.get();
@@ -87,9 +87,11 @@ void FlightRecorder::fill(RecordedCall& call, const Operation& operation, CallSt
   call = {.began = operation.began,
           .signature = signature,
           .number = operation.number,
+          .order = made.origin.order,
           .bytes = recorded_bytes(made, members_.size()),
           .group = serial_,
           .peer = static_cast<std::int16_t>(done ? -1 : operation.last_awaited),
+          .site = made.origin.site,
           .kind = signature.root == Signature::kSetUp ? CallKind::kSetUp
                                                       : static_cast<CallKind>(signature.collective),
           .memory = made.memory(),
@@ -106,14 +108,17 @@ void FlightRecorder::fill(RecordedCall& call, const Operation& operation, const 
   if (peer == kAnySource && operation.completion) peer = operation.completion->source;
   call = {.began = operation.began,
           .signature = {.count = buffer.count, .type = buffer.type},
+          .order = transfer.origin.order,
           .bytes = buffer.bytes(),
           .group = serial_,
           .tag = transfer.tag,
           .peer = static_cast<std::int16_t>(peer),
+          .site = transfer.origin.site,
           .kind = sends ? CallKind::kSend : CallKind::kReceive,
           .memory = buffer.device == kHostMemory ? MemoryType::kHost : MemoryType::kDevice,
           .state = state,
-          .replayed = operation.replayed};
+          .replayed = operation.replayed,
+          .is_unawaited = !context_.calls.is_awaited(operation)};
 }
 
 void FlightRecorder::enter(const Operation& operation, CallState state) {
@@ -166,7 +171,9 @@ void FlightRecorder::abandon(CallState state) {
 
 void FlightRecorder::fail(const Error& error) {
   const std::uint64_t before = record_.count();
-  error_ = error.what();
+  std::vector<int> culprits = monitor_.global_ranks_of(context_.status.origins());
+  if (culprits.empty()) culprits.assign(error.global_ranks().begin(), error.global_ranks().end());
+  failure_ = {error.code(), error.what(), read_ticks(), std::move(culprits)};
   abandon(CallState::kFailed);
   // Programs also abort groups that are idle, to be rid of them.
   if (error.code() != ErrorCode::kAborted || record_.count() != before) {
@@ -174,24 +181,34 @@ void FlightRecorder::fail(const Error& error) {
   }
 }
 
-void FlightRecorder::close() {
+void FlightRecorder::close(const std::string& failure) {
   abandon(CallState::kCancelled);
   post();
-  record_.add_closed(facts());
+  GroupFacts last = facts();
+  last.left_after = failure;
+  record_.add_closed(std::move(last));
   if (tracer_) monitor_.trace()->flush();
 }
 
-GroupFacts FlightRecorder::facts() const {
-  GroupFacts facts{.serial = serial_,
-                   .key = key_,
-                   .name = members_.config().name,
-                   .rank = members_.rank(),
-                   .size = members_.size(),
-                   .closed = context_.status.is_closed,
-                   .begun = {context_.calls.history(MemoryType::kHost).number,
-                             context_.calls.history(MemoryType::kDevice).number},
-                   .error = error_};
-  if (facts.size <= kAllListMembers || facts.rank < 2 || facts.rank == facts.size - 1) {
+GroupFacts FlightRecorder::facts(bool lists_members) const {
+  GroupFacts facts{
+      .serial = serial_,
+      .key = key_,
+      .name = members_.config().name,
+      .rank = members_.rank(),
+      .size = members_.size(),
+      .closed = context_.status.is_closed,
+      .begun = {context_.calls.history(MemoryType::kHost).number,
+                context_.calls.history(MemoryType::kDevice).number},
+      .failure = failure_,
+      .global_ranks = {members_.global_ranks().begin(), members_.global_ranks().end()}};
+  for (const auto& [rank, departure] : members_.departures()) {
+    if (!departure.loss.empty() && !context_.control.may_have_closed(rank)) {
+      facts.dead.push_back(members_.global_rank(rank));
+    }
+  }
+  if (lists_members &&
+      (facts.size <= kAllListMembers || facts.rank < 2 || facts.rank == facts.size - 1)) {
     for (int rank = 0; rank < facts.size; ++rank) {
       facts.members.emplace_back(members_.info(rank).host_name, members_.info(rank).pid);
     }
@@ -220,6 +237,12 @@ std::vector<RecordedCall> FlightRecorder::unfinished() const {
   return calls;
 }
 
+bool FlightRecorder::is_routine(const Operation& operation) const {
+  RecordedCall call;
+  fill(call, operation, CallState::kRunning);
+  return record_.is_routine(call);
+}
+
 void FlightRecorder::post() {
   for (std::size_t memory = 0; memory < kMemoryTypes; ++memory) {
     for (std::size_t kind = 0; kind < static_cast<std::size_t>(CallKind::kSetUp); ++kind) {
@@ -243,13 +266,16 @@ void FlightRecorder::post() {
 void FlightRecorder::post_peers() {
   for (int rank = 0; rank < members_.size(); ++rank) {
     const transport::Traffic traffic = monitor_.new_traffic(members_.info(rank).worker);
-    PeerStats peer{.rank = job_ranks_[rank],
-                   .collective_wait_seconds =
-                       in_seconds(std::exchange(context_.waits.nanoseconds_by_rank[rank], 0)),
-                   .transfer_wait_seconds = in_seconds(std::exchange(transfer_waits_[rank], 0)),
-                   .sent_bytes = traffic.sent_bytes,
-                   .received_bytes = traffic.received_bytes,
-                   .reconnects = traffic.reconnects};
+    PeerStats peer{
+        .rank = members_.global_rank(rank),
+        .collective_wait_seconds =
+            in_seconds(std::exchange(context_.waits.nanoseconds_by_rank[rank], 0)),
+        .transfer_wait_seconds = in_seconds(std::exchange(transfer_waits_[rank], 0)),
+        .sent_bytes = traffic.sent_bytes,
+        .received_bytes = traffic.received_bytes,
+        .reconnects = traffic.reconnects,
+        .link_bytes = traffic.granted_bytes,
+        .link_seconds = in_seconds(static_cast<std::int64_t>(traffic.granted_nanoseconds))};
     const bool has_news = peer.collective_wait_seconds + peer.transfer_wait_seconds > 0 ||
                           peer.sent_bytes + peer.received_bytes + peer.reconnects != 0;
     if (rank == members_.rank() || !has_news) continue;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,7 @@ class FlightRecorder {
   void open();
   // Both come before the group drops its unfinished calls.
   void fail(const Error& error);
-  void close();
+  void close(const std::string& failure);
 
   // Advances the operation, and returns whether anything moved.
   bool advance(Operation& operation);
@@ -32,9 +33,11 @@ class FlightRecorder {
   void begin(Operation& operation);
   void end(const Operation& operation) { enter(operation, CallState::kDone); }
 
-  GroupFacts facts() const;
+  GroupFacts facts(bool lists_members = true) const;
   // Running calls, and the first few of those that are queued.
   std::vector<RecordedCall> unfinished() const;
+  // For a running collective: see CallRecord::is_routine.
+  bool is_routine(const Operation& operation) const;
   // Moves what has been counted to the stats table.
   void post();
 
@@ -61,12 +64,11 @@ class FlightRecorder {
   std::uint32_t serial_ = 0;
   std::uint64_t key_ = 0;
   std::string counted_as_;
-  std::string error_;
+  std::optional<GroupFailure> failure_;
   bool has_ended_ = false;
 
   std::array<std::array<Counts, kCallKindCount>, kMemoryTypes> counts_;
   // By rank.
-  std::vector<int> job_ranks_;
   std::vector<std::int64_t> transfer_waits_;
 
   std::unique_ptr<Tracer> tracer_;

@@ -19,11 +19,11 @@ std::string_view name_of_state(CallState state) {
   return kNames[static_cast<std::size_t>(state)];
 }
 
-std::string RecordedCall::describe() const {
+std::string RecordedCall::describe(std::span<const int> global_ranks) const {
   const char* const prefix = memory == MemoryType::kDevice ? "CUDA " : "";
   if (is_transfer()) {
     return concat(prefix, kind == CallKind::kSend ? "send to " : "receive from ",
-                  peer < 0 ? "any rank" : concat("rank ", peer), " with tag ", tag);
+                  peer < 0 ? "any rank" : concat("rank ", global_ranks[peer]), " with tag ", tag);
   }
   return number == 0 ? concat(prefix, name_of_kind(kind))
                      : describe_call(signature, memory, number);
@@ -34,10 +34,22 @@ void CallRecord::add_closed(GroupFacts group) {
   closed_.push_back(std::move(group));
 }
 
-std::vector<RecordedCall> CallRecord::calls() const {
+bool CallRecord::is_routine(const RecordedCall& call) const {
+  const std::vector<RecordedCall> past = calls();
+  for (std::size_t index = 1; index < past.size(); ++index) {
+    const RecordedCall& one = past[index];
+    if (one.state == CallState::kDone && one.group == call.group && one.site == call.site &&
+        one.signature == call.signature && past[index - 1].site == past.back().site) {
+      return true;
+    }
+  }
+  return false;
+}
+
+std::vector<RecordedCall> CallRecord::calls(std::uint64_t skipped) const {
   std::vector<RecordedCall> all;
-  for (std::uint64_t index = count_ - std::min<std::uint64_t>(count_, kCalls); index < count_;
-       ++index) {
+  const std::uint64_t oldest = count_ - std::min<std::uint64_t>(count_, kCalls);
+  for (std::uint64_t index = std::max(oldest, skipped); index < count_; ++index) {
     all.push_back(ring_[index % kCalls]);
   }
   return all;

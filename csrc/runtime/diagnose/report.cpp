@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "runtime/core/call_sites.h"
 #include "runtime/diagnose/verdict.h"
 
 namespace accl::runtime {
@@ -26,12 +27,13 @@ std::string span_between(Ticks from, Ticks to) {
   return nanoseconds >= 1e6 ? in(1e6, " ms") : in(1e3, " us");
 }
 
-std::string describe_outcome(const RecordedCall& call, Ticks now) {
+std::string describe_outcome(const RecordedCall& call, const GroupFacts& group, Ticks now) {
   if (call.state == CallState::kQueued) return "queued";
   const bool runs = call.state == CallState::kRunning;
   std::string text = concat(name_of_state(call.state), runs ? " for " : " after ",
                             span_between(call.began, runs ? now : call.ended));
-  if (!call.is_transfer() && call.peer >= 0) text += concat(", waiting for rank ", call.peer);
+  if (!call.is_transfer() && call.peer >= 0)
+    text += concat(", waiting for rank ", group.global_ranks[call.peer]);
   return runs ? text : concat(text, ", ", span_between(call.ended, now), " ago");
 }
 
@@ -41,15 +43,22 @@ std::string describe_contents(const RecordedCall& call) {
                 call.replayed ? ", replayed" : "", ")");
 }
 
+std::vector<int> sorted(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
 std::string list_verdicts(const std::vector<GroupFacts>& groups) {
   std::string text;
   std::size_t idle = 0;
   for (const GroupFacts& group : groups) {
     if (group.closed || (group.verdict == kIdleVerdict && ++idle > kMostIdleGroupsListed)) continue;
     text += concat("  group \"", group.name, "\"");
-    if (group.size != 0) text += concat(", in which this is rank ", group.rank, " of ", group.size);
+    if (group.size != 0) {
+      text += concat(", of ", describe_ranks(sorted(group.global_ranks)));
+    }
     text += ":\n    ";
-    for (const char letter : group.error.empty() ? group.verdict : "failed: " + group.error) {
+    for (const char letter : group.failure ? "failed: " + group.failure->text : group.verdict) {
       text += letter == '\n' ? "\n    " : std::string(1, letter);
     }
     text += '\n';
@@ -85,18 +94,21 @@ std::string Report::text() const {
   take(calls, CallState::kRunning, most / 2);
   take(calls, CallState::kQueued, std::min(most / 2, shown.size() + 2));
   for (const RecordedCall& call : std::views::reverse(calls)) {
-    if (call.ended != 0 && shown.size() < most) shown.push_back(&call);
+    if (call.ended != 0 && shown.size() < most && group_of(call) != nullptr) shown.push_back(&call);
   }
   std::ranges::sort(shown);
 
   text += shown.empty() ? "  no operations so far\n" : "  last operations:\n";
   for (const RecordedCall* call : shown) {
-    text += concat("    ", call->describe(), " in group \"", group_of(*call)->name, "\"",
-                   describe_contents(*call), ": ", describe_outcome(*call, clock.now()), "\n");
+    const GroupFacts& group = *group_of(*call);
+    const std::string_view site = innermost_frames(text_of(call->site));
+    text += concat("    ", call->describe(group.global_ranks), " in group \"", group.name, "\"",
+                   describe_contents(*call), ": ", describe_outcome(*call, group, clock.now()),
+                   site.empty() ? "" : ", at ", site, "\n");
   }
   if (failed) {
     const auto last = std::ranges::find(groups, failed_group, &GroupFacts::serial);
-    text += concat("  verdict: ", last->error, "\n");
+    text += concat("  verdict: ", last->failure->text, "\n");
   }
   if (!file.empty()) text += concat("  the whole record is in ", file, "\n");
   return printable(std::move(text));

@@ -1,10 +1,13 @@
 // A report, and a trace's events, as JSON.
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <string>
 
 #include "base/error.h"
 #include "base/types.h"
+#include "runtime/core/call_sites.h"
 #include "runtime/diagnose/report.h"
 #include "runtime/diagnose/trace_file.h"
 
@@ -13,7 +16,7 @@ namespace {
 
 using nlohmann::ordered_json;
 
-constexpr int kRecordVersion = 1;
+constexpr int kRecordVersion = 2;
 constexpr int kTraceVersion = 1;
 
 // Names of groups and hosts are any bytes. Those that are not UTF-8 become U+FFFD.
@@ -23,14 +26,35 @@ std::string as_json_text(const ordered_json& json, int indent = -1) {
 
 const char* memory_name(bool on_device) { return on_device ? "cuda" : "host"; }
 
-ordered_json group_as_json(const GroupFacts& group) {
+ordered_json unix_seconds(const WallClock& clock, Ticks ticks) {
+  if (ticks == 0) return {};
+  return static_cast<double>(clock.unix_nanoseconds(ticks)) / 1e9;
+}
+
+const char* name_of_code(ErrorCode code) {
+  constexpr std::array kNames{"invalid_argument", "unsupported", "mismatch", "peer_lost",
+                              "timeout",          "aborted",     "system",   "internal"};
+  return kNames[static_cast<std::size_t>(code)];
+}
+
+ordered_json group_as_json(const GroupFacts& group, const WallClock& clock) {
   ordered_json json{{"id", as_group_id(group.key)},
                     {"name", group.name},
                     {"rank", group.rank},
                     {"size", group.size},
                     {"closed", group.closed},
                     {"begun", {{"host", group.begun[0]}, {"cuda", group.begun[1]}}}};
-  if (!group.error.empty()) json["error"] = group.error;
+  if (!std::ranges::equal(group.global_ranks, std::views::iota(0, group.size))) {
+    json["global_ranks"] = group.global_ranks;
+  }
+  if (group.failure) {
+    json["error"] = group.failure->text;
+    json["error_kind"] = name_of_code(group.failure->code);
+    json["error_time"] = unix_seconds(clock, group.failure->time);
+    json["culprits"] = group.failure->culprits;
+  }
+  if (!group.dead.empty()) json["dead"] = group.dead;
+  if (!group.left_after.empty()) json["left_after"] = group.left_after;
   if (!group.verdict.empty()) json["verdict"] = group.verdict;
   ordered_json& members = json["members"] = ordered_json::array();
   for (const auto& [host, pid] : group.members) members.push_back({{"host", host}, {"pid", pid}});
@@ -55,12 +79,23 @@ ordered_json stats_as_json(const Stats& stats) {
                              {"transfer_wait_seconds", row.transfer_wait_seconds},
                              {"sent_bytes", row.sent_bytes},
                              {"received_bytes", row.received_bytes},
-                             {"reconnects", row.reconnects}});
+                             {"reconnects", row.reconnects},
+                             {"link_bytes", row.link_bytes},
+                             {"link_seconds", row.link_seconds}});
   }
   return json;
 }
 
-void add_call_fields(ordered_json& json, const RecordedCall& call) {
+// `key` keeps the group's number for the rank, and "global_<key>" has the job's.
+void add_rank(ordered_json& json, const std::string& key, int rank,
+              std::span<const int> global_ranks) {
+  if (rank < 0 || rank >= std::ssize(global_ranks)) return;
+  json[key] = rank;
+  json["global_" + key] = global_ranks[rank];
+}
+
+void add_call_fields(ordered_json& json, const RecordedCall& call,
+                     std::span<const int> global_ranks) {
   const Signature& signature = call.signature;
   json["operation"] = name_of_kind(call.kind);
   json["memory"] = memory_name(call.memory == MemoryType::kDevice);
@@ -68,12 +103,12 @@ void add_call_fields(ordered_json& json, const RecordedCall& call) {
   json["bytes"] = call.bytes;
   json["count"] = signature.count;
   json["dtype"] = name_of(signature.type);
-  if (call.number != 0) json["number"] = call.number;
+  if (call.number != 0) json["number"] = std::uint64_t{call.number};
   if (call.is_transfer()) json["tag"] = call.tag;
-  if (call.peer >= 0) json[call.is_transfer() ? "peer" : "waiting_for"] = call.peer;
+  add_rank(json, call.is_transfer() ? "peer" : "waiting_for", call.peer, global_ranks);
   if (call.kind < CallKind::kSend) {
     if (is_reduction(signature.collective)) json["op"] = name_of(signature.op);
-    if (is_rooted(signature.collective)) json["root"] = signature.root;
+    if (is_rooted(signature.collective)) add_rank(json, "root", signature.root, global_ranks);
     if (signature.rejected != 0) json["rejected"] = true;
   }
   if (signature.compression != Compression::kNone) {
@@ -81,11 +116,12 @@ void add_call_fields(ordered_json& json, const RecordedCall& call) {
   }
   if (call.replayed) json["replayed"] = true;
   if (call.lone_kernel) json["lone_kernel"] = true;
+  if (call.is_unawaited) json["unawaited"] = true;
 }
 
 // An empty object that will not have to grow, since growing one copies its members.
 ordered_json reserved_object() {
-  constexpr std::size_t kUsualMembers = 12;
+  constexpr std::size_t kUsualMembers = 16;
   ordered_json json = ordered_json::object();
   json.get_ref<ordered_json::object_t&>().reserve(kUsualMembers);
   return json;
@@ -96,35 +132,69 @@ std::string metadata_event(const char* name, TraceRow row, const ordered_json& a
       {{"ph", "M"}, {"name", name}, {"pid", row.process}, {"tid", row.thread}, {"args", args}});
 }
 
+ordered_json call_as_json(const Report& report, const RecordedCall& call) {
+  const GroupFacts& group = *report.group_of(call);
+  ordered_json json = reserved_object();
+  json["group"] = as_group_id(group.key);
+  json["began"] = unix_seconds(report.clock, call.began);
+  json["ended"] = unix_seconds(report.clock, call.ended);
+  json["order"] = std::uint64_t{call.order};
+  add_call_fields(json, call, group.global_ranks);
+  if (call.site != CallSite::kUnknown) json["site"] = std::to_string(static_cast<int>(call.site));
+  return json;
+}
+
+ordered_json report_as_json(const Report& report, const Stats& stats, std::set<CallSite> sites,
+                            bool lists_ended_calls) {
+  ordered_json groups = ordered_json::array();
+  for (const GroupFacts& group : report.groups)
+    groups.push_back(group_as_json(group, report.clock));
+  ordered_json operations = ordered_json::array();
+  for (const RecordedCall& call : report.calls) {
+    if ((call.ended != 0 && !lists_ended_calls) || report.group_of(call) == nullptr) continue;
+    operations.push_back(call_as_json(report, call));
+    sites.insert(call.site);
+  }
+  ordered_json texts = ordered_json::object();
+  sites.erase(CallSite::kUnknown);
+  for (const CallSite site : sites) texts[std::to_string(static_cast<int>(site))] = text_of(site);
+  return {{"format", "accl-record"},
+          {"version", kRecordVersion},
+          {"reason", report.reason},
+          {"time", unix_seconds(report.clock, report.clock.now())},
+          {"rank", report.rank},
+          {"host", report.info.host_name},
+          {"pid", report.info.pid},
+          {"process", as_group_id(report.info.process)},
+          {"clock", as_group_id(report.info.machine)},
+          {"main_thread", report.main_thread},
+          {"recorded", report.recorded},
+          {"groups", std::move(groups)},
+          {"operations", std::move(operations)},
+          {"sites", std::move(texts)},
+          {"stats", stats_as_json(stats)}};
+}
+
 }  // namespace
 
 std::string as_group_id(std::uint64_t key) { return concat(std::hex, key); }
 
-std::string Report::json(const Stats& stats) const {
-  const auto time = [&](Ticks ticks) {
-    if (ticks == 0) return ordered_json();
-    return ordered_json(static_cast<double>(clock.unix_nanoseconds(ticks)) / 1e9);
-  };
-  ordered_json json{{"format", "accl-record"},
-                    {"version", kRecordVersion},
-                    {"reason", reason},
-                    {"time", time(clock.now())},
-                    {"rank", rank},
-                    {"host", info.host_name},
-                    {"pid", info.pid},
-                    {"recorded", recorded},
-                    {"groups", ordered_json::array()},
-                    {"operations", ordered_json::array()},
-                    {"stats", stats_as_json(stats)}};
-  for (const GroupFacts& group : groups) json["groups"].push_back(group_as_json(group));
-  for (const RecordedCall& call : calls) {
-    ordered_json& operation = json["operations"].emplace_back(reserved_object());
-    operation["group"] = as_group_id(group_of(call)->key);
-    operation["began"] = time(call.began);
-    operation["ended"] = time(call.ended);
-    add_call_fields(operation, call);
-  }
-  return as_json_text(json, 1) + "\n";
+std::string Report::json(const Stats& stats, Layout layout) const {
+  return as_json_text(report_as_json(*this, stats, {}, true), layout == Layout::kLine ? -1 : 1) +
+         "\n";
+}
+
+std::string Report::journal_call(const RecordedCall& call, std::uint64_t index) const {
+  ordered_json json = call_as_json(*this, call);
+  json["index"] = index;
+  return as_json_text(json);
+}
+
+std::string Report::journal_state(const Stats& stats, const std::set<CallSite>& sites,
+                                  std::uint64_t serial) const {
+  return as_json_text({{"serial", serial},
+                       {"record", report_as_json(*this, stats, sites, false)},
+                       {"end", serial}});
 }
 
 std::string header_event(int process, int rank, const PeerInfo& info,
@@ -157,11 +227,12 @@ std::string span_event(TraceRow row, const TraceSpan& span, std::int64_t start_n
   args["group"] = span.group->name;
   if (is_call) {
     args["group_id"] = span.group->id;
-    add_call_fields(args, call);
+    add_call_fields(args, call, span.group->global_ranks);
+    if (call.site != CallSite::kUnknown) args["site"] = text_of(call.site);
   } else {
     args["slice"] = span.slice;
-    if (call.number != 0) args["number"] = call.number;
-    if (call.peer >= 0) args["peer"] = call.peer;
+    if (call.number != 0) args["number"] = std::uint64_t{call.number};
+    add_rank(args, "peer", call.peer, span.group->global_ranks);
     if (call.bytes != 0) args["bytes"] = call.bytes;
   }
   return as_json_text(event);

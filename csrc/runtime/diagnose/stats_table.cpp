@@ -43,6 +43,8 @@ void StatsTable::post(const PeerStats& peer) {
   sum.sent_bytes += peer.sent_bytes;
   sum.received_bytes += peer.received_bytes;
   sum.reconnects += peer.reconnects;
+  sum.link_bytes += peer.link_bytes;
+  sum.link_seconds += peer.link_seconds;
 }
 
 Stats StatsTable::totals() const {

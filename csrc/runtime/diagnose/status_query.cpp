@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "runtime/core/call_sites.h"
 #include "runtime/diagnose/monitor.h"
 #include "runtime/diagnose/watchdog.h"
 
@@ -293,8 +294,12 @@ RankStatus StatusQuery::own_status() const {
         .signature = calls_.history(memory).signature,
         .running = call != nullptr ? 1U : 0U,
         .expected = calls_.expects_calls(memory) ? 1U : 0U};
-    if (call != nullptr && !call->rejection.empty()) status.rejection = clipped(call->rejection);
+    if (call == nullptr) continue;
+    if (!call->rejection.empty()) status.rejection = clipped(call->rejection);
+    status.origins[static_cast<int>(memory)] = {std::string(text_of(call->origin.site)),
+                                                recorder_.is_routine(*operation)};
   }
+  if (status.hindrance.text.empty()) status.main_thread = where_is_main_thread();
   return status;
 }
 
@@ -309,7 +314,7 @@ void StatusQuery::add_dump_details(RankStatus& status) const {
     }
   }
   if (const RecordedCall* transfer = oldest_of(calls, true)) {
-    status.transfer = transfer->describe();
+    status.transfer = transfer->describe(members_.global_ranks());
     status.transfer_peer = transfer->peer;
   }
   constexpr std::size_t kMostText = 500;
@@ -320,7 +325,9 @@ void StatusQuery::add_dump_details(RankStatus& status) const {
     const RecordedCall* call = oldest_of(theirs, false);
     if (call == nullptr || call->began > earliest) continue;
     earliest = call->began;
-    status.elsewhere = other->members().place(call->describe()).substr(0, kMostText);
+    status.elsewhere = other->members()
+                           .place(call->describe(other->members().global_ranks()))
+                           .substr(0, kMostText);
   }
 }
 

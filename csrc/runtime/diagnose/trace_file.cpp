@@ -1,6 +1,5 @@
 #include "runtime/diagnose/trace_file.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "runtime/diagnose/per_process.h"
+#include "runtime/diagnose/private_file.h"
 
 namespace accl::runtime {
 namespace {
@@ -39,28 +39,12 @@ void flush_open_traces() {
   for (TraceFile* trace : traces.all) trace->flush();
 }
 
-bool write_at(const Fd& file, std::string_view text, std::size_t offset) {
-  while (!text.empty()) {
-    const ssize_t written =
-        pwrite(file.get(), text.data(), text.size(), static_cast<off_t>(offset));
-    if (written < 0 && errno == EINTR) continue;
-    if (written <= 0) return false;
-    text.remove_prefix(written);
-    offset += written;
-  }
-  return true;
-}
-
 }  // namespace
 
 std::unique_ptr<TraceFile> TraceFile::open(const std::filesystem::path& path, int rank,
                                            const PeerInfo& info) {
   try {
-    std::filesystem::create_directories(path.parent_path());
-    Fd file = Fd::open("make " + path.string(), [&] {
-      return ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    });
-    return std::make_unique<TraceFile>(path, std::move(file), rank, info);
+    return std::make_unique<TraceFile>(path, create_private_file(path), rank, info);
   } catch (const std::exception& error) {
     log_warning(concat("rank ", rank, " writes no trace (ACCL_TRACE_DIR): ", error.what()));
     return nullptr;

@@ -24,6 +24,7 @@ inline constexpr std::size_t kTrackCount = static_cast<std::size_t>(Track::kToGp
 struct TracedGroup {
   std::string name;
   std::string id;
+  std::vector<int> global_ranks;
 };
 
 // A call, or one stage of one of its slices.

@@ -38,8 +38,10 @@ const char* name_of_passage(const Operation& operation, Track track) {
 Tracer::Tracer(TraceFile& file, const ExecContext& context, std::uint64_t key)
     : file_(file),
       context_(context),
-      traced_(std::make_shared<const TracedGroup>(
-          TracedGroup{context.members.config().name, as_group_id(key)})) {}
+      traced_(std::make_shared<const TracedGroup>(TracedGroup{
+          context.members.config().name,
+          as_group_id(key),
+          {context.members.global_ranks().begin(), context.members.global_ranks().end()}})) {}
 
 TraceSpan Tracer::span(Track track, const char* stage, std::uint32_t slice, Ticks from,
                        Ticks to) const {

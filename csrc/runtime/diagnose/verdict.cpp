@@ -1,9 +1,12 @@
 #include "runtime/diagnose/verdict.h"
 
 #include <algorithm>
+#include <set>
+#include <tuple>
 #include <vector>
 
 #include "base/types.h"
+#include "runtime/core/call_sites.h"
 #include "runtime/core/control_plane.h"
 
 namespace accl::runtime {
@@ -32,7 +35,7 @@ struct Differences {
 };
 
 // What a rank did, naming only the fields in which the calls differ.
-std::string describe_action(const RankStatus& status, MemoryType memory,
+std::string describe_action(const Membership& members, const RankStatus& status, MemoryType memory,
                             const Differences& differ) {
   const Signature& own = in(status, memory).signature;
   if (own.rejected != 0) {
@@ -52,7 +55,7 @@ std::string describe_action(const RankStatus& status, MemoryType memory,
   }
   if (differ.in_type) add(name_of(own.type));
   if (differ.in_op) add("op ", name_of(own.op));
-  if (differ.in_root) add("root ", own.root);
+  if (differ.in_root) add("root ", members.global_rank(own.root));
   if (differ.in_compression) add("compression ", name_of(own.compression));
   return text;
 }
@@ -67,6 +70,49 @@ std::string for_several(std::string action) {
     }
   }
   return action;
+}
+
+const RankStatus::Origin& origin_of(const RankStatus& status, MemoryType memory) {
+  return status.origins[static_cast<std::size_t>(memory)];
+}
+
+// The ranks by their call sites, each cut to the fewest frames that tell them all apart.
+Actions sites_of(const Statuses& statuses, const std::vector<int>& ranks, MemoryType memory) {
+  std::set<std::string_view> whole;
+  for (const int rank : ranks) whole.insert(origin_of(statuses.at(rank), memory).site);
+  if (whole.contains("")) return {};
+  for (int frames = 1;; ++frames) {
+    Actions sites;
+    for (const int rank : ranks) {
+      const std::string& site = origin_of(statuses.at(rank), memory).site;
+      sites[concat("at ", innermost_frames(site, frames))].push_back(rank);
+    }
+    if (sites.size() == whole.size()) return sites;
+  }
+}
+
+// With no majority, the likeliest mistake is that of a rank which has never made such a call.
+int find_novice(const Statuses& statuses, const std::vector<int>& ranks, MemoryType memory) {
+  const auto is_novice = [&](int rank) { return !origin_of(statuses.at(rank), memory).is_routine; };
+  return std::ranges::count_if(ranks, is_novice) == 1 ? *std::ranges::find_if(ranks, is_novice)
+                                                      : -1;
+}
+
+std::string join_actions(const Actions& actions, int suspect, const char* separator,
+                         const std::function<std::string(const std::vector<int>&)>& name) {
+  constexpr std::size_t kMostActions = 8;
+  std::vector<std::pair<std::string, std::vector<int>>> sorted(actions.begin(), actions.end());
+  std::ranges::sort(sorted, {}, [&](const auto& one) {
+    return std::tuple(one.second.size(), std::ranges::count(one.second, suspect) == 0,
+                      one.second[0]);
+  });
+  std::string text;
+  for (const auto& [action, ranks] :
+       std::span(sorted).first(std::min(sorted.size(), kMostActions))) {
+    text += concat(text.empty() ? "" : separator, name(ranks), " ",
+                   ranks.size() == 1 ? action : for_several(action));
+  }
+  return sorted.size() > kMostActions ? text + ", and others differ too" : text;
 }
 
 std::optional<Finding> mismatch_within(const Membership& members, const Statuses& statuses,
@@ -84,9 +130,18 @@ std::optional<Finding> mismatch_within(const Membership& members, const Statuses
     for (const Signature& one : all) differ.add(one, all.front());
     Actions actions;
     for (const int rank : ranks)
-      actions[describe_action(statuses.at(rank), memory, differ)].push_back(rank);
-    return Finding{concat(members.place(describe_call(all.front(), memory, number)), ": ",
-                          list_actions(members, actions)),
+      actions[describe_action(members, statuses.at(rank), memory, differ)].push_back(rank);
+    const int suspect = find_novice(statuses, ranks, memory);
+    std::string text = list_actions(members, actions, suspect);
+    const Actions sites = sites_of(statuses, ranks, memory);
+    if (sites.size() == 1) {
+      text += ", " + sites.begin()->first;
+    } else if (!sites.empty()) {
+      const auto name = [&](const std::vector<int>& some) { return members.name(some); };
+      text = concat("the ranks are at different lines (", join_actions(sites, suspect, "; ", name),
+                    "), so one may have skipped a call: ", text);
+    }
+    return Finding{concat(members.place(describe_call(all.front(), memory, number)), ": ", text),
                    doers(actions, ranks.size() / 2)};
   }
   return {};
@@ -110,7 +165,7 @@ std::optional<Finding> mismatch_across(const Membership& members, const Statuses
   }
   const std::string action =
       on_host.signature.rejected != 0
-          ? describe_action(host->second, MemoryType::kHost, {})
+          ? describe_action(members, host->second, MemoryType::kHost, {})
           : concat("called ", name_of(on_host.signature.collective), " on host memory");
   return Finding{
       concat(
@@ -123,21 +178,12 @@ std::optional<Finding> mismatch_across(const Membership& members, const Statuses
 }  // namespace
 
 std::string name_ranks(const Membership& members, const std::vector<int>& ranks) {
-  return ranks.size() == 1 ? members.describe(ranks.front()) : describe_ranks(ranks);
+  return ranks.size() == 1 ? members.describe(ranks.front()) : members.name(ranks);
 }
 
-std::string list_actions(const Membership& members, const Actions& actions) {
-  constexpr std::size_t kMostActions = 8;
-  std::vector<std::pair<std::string, std::vector<int>>> sorted(actions.begin(), actions.end());
-  std::ranges::sort(sorted, {},
-                    [](const auto& d) { return std::pair(d.second.size(), d.second[0]); });
-  std::string text;
-  for (const auto& [action, ranks] :
-       std::span(sorted).first(std::min(sorted.size(), kMostActions))) {
-    text += concat(text.empty() ? "" : ", ", name_ranks(members, ranks), " ",
-                   ranks.size() == 1 ? action : for_several(action));
-  }
-  return sorted.size() > kMostActions ? text + ", and others differ too" : text;
+std::string list_actions(const Membership& members, const Actions& actions, int suspect) {
+  return join_actions(actions, suspect, ", ",
+                      [&](const std::vector<int>& ranks) { return name_ranks(members, ranks); });
 }
 
 std::vector<int> doers(const Actions& actions, std::size_t most) {
@@ -177,6 +223,9 @@ RankStatus RankStatus::read(WireReader& reader, int size) {
                     Clock::duration(reader.get<Clock::rep>()),
                     reader.get_ranks(size),
                     reader.get<std::uint8_t>() != 0,
+                    {Origin{reader.get_text(), reader.get<std::uint8_t>() != 0},
+                     Origin{reader.get_text(), reader.get<std::uint8_t>() != 0}},
+                    reader.get_text(),
                     reader.get_text(),
                     reader.get<std::int32_t>(),
                     reader.get_text()};
@@ -191,7 +240,10 @@ RankStatus RankStatus::read(WireReader& reader, int size) {
 void RankStatus::write(WireWriter& writer) const {
   write_finding(writer.put(by_memory).put_text(rejection), hindrance);
   writer.put(idle_time.count()).put_ranks(unreachable).put(static_cast<std::uint8_t>(is_closing));
-  writer.put_text(transfer).put(transfer_peer).put_text(elsewhere);
+  for (const Origin& origin : origins) {
+    writer.put_text(origin.site).put(static_cast<std::uint8_t>(origin.is_routine));
+  }
+  writer.put_text(main_thread).put_text(transfer).put(transfer_peer).put_text(elsewhere);
 }
 
 Clock::duration idle_time_of(const Statuses& statuses) {

@@ -41,6 +41,12 @@ struct RankStatus {
   Clock::duration idle_time{};
   std::vector<int> unreachable;
   bool is_closing = false;
+  struct Origin {
+    std::string site;
+    bool is_routine = false;  // See CallRecord::is_routine.
+  };
+  std::array<Origin, kMemoryTypes> origins;  // Of the running collectives.
+  std::string main_thread;                   // Where that is, unless the rank is held up in a call.
 
   // These are filled for a dump only.
   std::string transfer;  // Its oldest send or receive in the group.
@@ -84,6 +90,7 @@ Finding read_finding(WireReader& reader, int size);
 
 // In order, and each once.
 std::vector<int> awaited_by(const Operation& operation);
+CallSite site_of(const Operation& operation);
 // An entry of Finding::waits, for a call of this rank's.
 std::string describe_wait(const Membership& members, const Operation& operation);
 // As "rank 3 (host b, pid 911)", or "ranks 0-2".
@@ -92,7 +99,8 @@ std::string name_ranks(const Membership& members, const std::vector<int>& ranks)
 // Ranks by what they did.
 using Actions = std::map<std::string, std::vector<int>>;
 // Joins "<ranks> <action>" for each action, the rarest first, as the likeliest to be the mistake.
-std::string list_actions(const Membership& members, const Actions& actions);
+// Among equally rare ones, that of `suspect` comes first.
+std::string list_actions(const Membership& members, const Actions& actions, int suspect = -1);
 // The ranks of all the actions, but for one that more than `most` ranks share.
 std::vector<int> doers(const Actions& actions, std::size_t most);
 

@@ -26,7 +26,7 @@ class Findings {
     std::string text;
     for (const auto& [what, ranks] : std::span(all_).first(std::min(all_.size(), kMostFindings))) {
       text += concat(text.empty() ? "" : "\n",
-                     ranks.size() == 1 ? members_.describe(ranks[0]) : describe_ranks(ranks), ": ",
+                     ranks.size() == 1 ? members_.describe(ranks[0]) : members_.name(ranks), ": ",
                      what);
     }
     if (all_.size() > kMostFindings) text += concat("\nand ", all_.size() - kMostFindings, " more");
@@ -55,7 +55,7 @@ std::string describe_occupation(const RankStatus& status) {
   if (in(status, MemoryType::kDevice).queued != 0) {
     return "its stream has not reached the CUDA calls that it has enqueued";
   }
-  return "now in no call";
+  return status.main_thread.empty() ? "now in no call" : "now in no call, at " + status.main_thread;
 }
 
 // The newest collective that any rank waits in, or null.

@@ -31,7 +31,8 @@ class Suspects {
   void add(int rank, const std::string& action) {
     const Finding& hindrance = statuses_.at(rank).hindrance;
     if (hindrance.text.empty()) {
-      at_fault_[action].push_back(rank);
+      const std::string& place = statuses_.at(rank).main_thread;
+      at_fault_[place.empty() ? action : concat(action, ", and is at ", place)].push_back(rank);
       return;
     }
     held_up_[concat(action, ", and ", hindrance.text)].push_back(rank);
@@ -128,6 +129,12 @@ std::vector<int> awaited_by(const Operation& operation) {
   std::ranges::sort(awaited);
   awaited.erase(std::ranges::unique(awaited).begin(), awaited.end());
   return awaited;
+}
+
+CallSite site_of(const Operation& operation) {
+  if (operation.call() != nullptr) return operation.call()->origin.site;
+  return operation.transfers().empty() ? CallSite::kUnknown
+                                       : operation.transfers().front().origin.site;
 }
 
 std::string describe_wait(const Membership& members, const Operation& operation) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "runtime/core/call_sites.h"
 #include "runtime/diagnose/monitor.h"
 
 namespace accl::runtime {
@@ -121,7 +122,7 @@ void Watchdog::watch(Operation& operation, Clock::time_point now) {
     query_.inquire(operation, now);
   } else if (now >= deadline) {
     blame_.fail_with(stall.finding, ErrorCode::kTimeout,
-                     concat(where(), ": rank ", members_.rank(), " timed out after ",
+                     concat(where(), ": rank ", members_.global_rank(), " timed out after ",
                             to_seconds(limit), " s: ", explain(operation)));
   } else if (now >= due) {
     warn(operation, now);
@@ -136,8 +137,22 @@ void Watchdog::warn(const Operation& operation, Clock::time_point now) {
     if (now - transfer_warned_at_ < waited / 4) return;
     transfer_warned_at_ = now;
   }
-  log_warning(concat(members_.place(operation.describe()), ": rank ", members_.rank(),
+  log_warning(concat(members_.place(operation.describe()), ": rank ", members_.global_rank(),
                      " is still waiting after ", to_seconds(waited), " s: ", explain(operation)));
+}
+
+std::optional<Watchdog::Standstill> Watchdog::standstill(Clock::time_point now) const {
+  const Operation* oldest = nullptr;
+  calls_.for_each_running([&](const Operation& operation) {
+    if (!operation.stall || operation.stall->finding.text.empty()) return;
+    if (oldest == nullptr || operation.still_since < oldest->still_since) oldest = &operation;
+  });
+  if (oldest == nullptr) return {};
+  const auto waited = std::chrono::round<std::chrono::seconds>(now - oldest->still_since);
+  const std::string_view site = innermost_frames(text_of(site_of(*oldest)));
+  return Standstill{oldest->still_since,
+                    concat("after ", waited.count(), " s in ", members_.place(oldest->describe()),
+                           site.empty() ? "" : " at ", site, ": ", explain(*oldest))};
 }
 
 std::string Watchdog::explain(const Operation& operation) const {
@@ -157,12 +172,13 @@ std::string Watchdog::explain(const Operation& operation) const {
     return control_.messenger().obstacle(members_.info(rank).worker);
   };
   for (const int rank : finding.ranks) {
-    if (!obstacle_to(rank).empty()) return concat(text, "; rank ", rank, " ", obstacle_to(rank));
+    if (!obstacle_to(rank).empty())
+      return concat(text, "; ", members_.name(rank), " ", obstacle_to(rank));
   }
   for (int rank = 0; rank < members_.size(); ++rank) {
     if (obstacle_to(rank).empty()) continue;
-    return concat(text, "; as rank ", members_.rank(), " sees it, rank ", rank, " ",
-                  obstacle_to(rank));
+    return concat(text, "; as rank ", members_.global_rank(), " sees it, ", members_.name(rank),
+                  " ", obstacle_to(rank));
   }
   return text;
 }
@@ -199,10 +215,12 @@ void Watchdog::compare_count(int from, WireReader& reader) {
   const auto sent = reader.get<std::uint64_t>();
   const std::size_t expected = call.output[from].size();
   if (sent == expected) return;
+  const std::string_view site = innermost_frames(text_of(call.origin.site));
   const std::size_t element = size_of(call.signature.type);
   fail_for({from, members_.rank()}, ErrorCode::kMismatch, members_.place(operation->describe()),
            ": ", members_.describe(from), " sends ", sent / element, " elements to ",
-           members_.describe(members_.rank()), ", which expects ", expected / element);
+           members_.describe(members_.rank()), ", which expects ", expected / element,
+           site.empty() ? "" : " at ", site);
 }
 
 void Watchdog::on_note(Note kind, int from, WireReader& reader) {
@@ -214,6 +232,8 @@ void Watchdog::on_note(Note kind, int from, WireReader& reader) {
     control_.send_note(from, start_note(Note::kPong));
   } else if (kind == Note::kCount) {
     compare_count(from, reader);
+  } else if (kind == Note::kAskRecord || kind == Note::kRecordPiece) {
+    monitor_.server().on_note(kind, members_, control_, from, reader);
   } else if (kind == Note::kDeath) {
     blame_.share_death(read_finding(reader, members_.size()));
   } else if (kind == Note::kTrouble) {

@@ -21,6 +21,8 @@ class Watchdog {
 
   const Membership& members() const { return members_; }
   const CallQueue& calls() const { return calls_; }
+  const ControlPlane& control() const { return control_; }
+  bool is_working() const { return status_.has_formed && !status_.failed(); }
   FlightRecorder& recorder() { return recorder_; }
   Blame& blame() { return blame_; }
   StatusQuery& query() { return query_; }
@@ -28,6 +30,13 @@ class Watchdog {
   // These two throw the error that is to fail the group.
   void tick(Clock::time_point now);
   void on_note(Note kind, int from, WireReader& reader);
+
+  struct Standstill {
+    Clock::time_point since;
+    std::string text;  // As 'after 41 s in all_reduce #2 in group "dp": rank 1 did not ...'.
+  };
+  // The call that has stood still for longest, of those for which a reason is known.
+  std::optional<Standstill> standstill(Clock::time_point now) const;
 
   // For an operation about which ranks are known to disagree.
   void dispute(const Operation& operation);

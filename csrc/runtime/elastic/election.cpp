@@ -14,9 +14,9 @@ constexpr auto kWakingTime = std::chrono::milliseconds(500);
 // A rank may be on its way from a shrink that has failed to the next.
 constexpr auto kListTimeout = std::chrono::milliseconds(2000);
 
-std::string describe_proposal(const Proposal& proposal) {
+std::string describe_proposal(const Membership& members, const Proposal& proposal) {
   if (!proposal.exact) return "whoever is lost";
-  return proposal.excluded.empty() ? "no rank" : describe_ranks(proposal.excluded);
+  return proposal.excluded.empty() ? "no rank" : members.name(proposal.excluded);
 }
 
 // The ranks that are known not to make their calls, though they may answer.
@@ -160,13 +160,14 @@ void Election::check_lists() {
   if (!differing_since_) differing_since_ = now_;
   if (now_ - *differing_since_ < kListTimeout) return;
   const Proposal& theirs = other->second.bid->proposal;
-  refuse({ErrorCode::kMismatch,
-          concat(members_.place("shrink"), ": ", members_.describe(members_.rank()), " leaves out ",
-                 describe_proposal(rules_.proposal), ", ", members_.describe(other->first),
-                 " leaves out ", describe_proposal(theirs),
-                 theirs.number == rules_.proposal.number ? "" : " (one has shrunk it more often)",
-                 "; with no list, all agree on who is lost"),
-          {members_.rank(), other->first}});
+  refuse(
+      {ErrorCode::kMismatch,
+       concat(members_.place("shrink"), ": ", members_.describe(members_.rank()), " leaves out ",
+              describe_proposal(members_, rules_.proposal), ", ", members_.describe(other->first),
+              " leaves out ", describe_proposal(members_, theirs),
+              theirs.number == rules_.proposal.number ? "" : " (one has shrunk it more often)",
+              "; with no list, all agree on who is lost"),
+       {members_.rank(), other->first}});
 }
 
 void Election::refuse(const Error& error) {
@@ -199,7 +200,7 @@ std::string Election::describe_missing(const std::vector<int>& missing) const {
   if (fate == Fate::kBidding) why = "cannot reach all of the others";
   if (fate == Fate::kGone) why = members_.departures().at(first).what();
   if (missing.size() == 1) return concat(members_.describe(first), " ", why);
-  return concat(describe_ranks(missing), " are lost, and of these ", members_.describe(first), " ",
+  return concat(members_.name(missing), " are lost, and of these ", members_.describe(first), " ",
                 why);
 }
 

@@ -181,7 +181,7 @@ void ShrinkMailbox::read(int from, WireReader& reader) {
     case Kind::kLeftOut:
       left_out_ = Error(ErrorCode::kAborted,
                         concat(members_.describe(members_.rank()), " was left out when ",
-                               describe_ranks(reader.get_ranks(size)), " shrank group \"",
+                               members_.name(reader.get_ranks(size)), " shrank group \"",
                                members_.config().name, "\"; it must not go on by itself"),
                         {members_.rank()});
       throw *left_out_;

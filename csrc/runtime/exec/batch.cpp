@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/core/call_sites.h"
 #include "runtime/exec/label.h"
 
 namespace accl::runtime {
@@ -28,7 +29,7 @@ std::string Batch::describe() const {
   const Transfer& only = transfers().front();
   const char* const receives = only.fit == Fit::kProbe ? "probe of " : "receive from ";
   return concat(sends(only) ? "send to " : receives,
-                only.peer == kAnySource ? "any rank" : concat("rank ", only.peer),
+                only.peer == kAnySource ? "any rank" : context_.members.name(only.peer),
                 describe_tag(only));
 }
 
@@ -85,11 +86,12 @@ bool Batch::is_done(const Request& request, const Transfer* transfer) const {
       transfer != nullptr
           ? describe_expected(*transfer) + describe_tag(*transfer)
           : concat(describe_contents(request.label), " with tag ", tag_in(request.label));
+  const std::string_view site = innermost_frames(text_of(transfers().front().origin.site));
   fail_for({source_of(request), context_.members.rank()}, ErrorCode::kMismatch,
            context_.members.place(describe()), ": ", context_.members.describe(source_of(request)),
            " sent ", describe_contents(request.sent_label), " with tag ",
            tag_in(request.sent_label), ", ", context_.members.describe(context_.members.rank()),
-           " expected ", expected);
+           " expected ", expected, site.empty() ? "" : " at ", site);
 }
 
 int Batch::source_of(const Request& request) const {

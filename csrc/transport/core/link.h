@@ -15,7 +15,7 @@
 namespace accl::transport {
 
 // Raised with any change to what ranks send each other, or keep in shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 6;
+inline constexpr std::uint32_t kProtocolVersion = 7;
 
 using PeerId = std::uint64_t;
 inline constexpr PeerId kAnyPeer = 0;
@@ -77,6 +77,9 @@ struct Traffic {
   std::uint64_t received_bytes = 0;
   std::uint64_t reconnects = 0;  // TCP connections that broke, and whose work went to others.
   std::size_t connections = 0;   // That this end sends data on just now.
+  // Of granted messages that have landed whole, and the time in which one was awaited.
+  std::uint64_t granted_bytes = 0;
+  std::uint64_t granted_nanoseconds = 0;
 };
 
 // No method blocks, and post() and write() never call the listener. One thread at a time uses a

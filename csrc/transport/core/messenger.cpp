@@ -102,6 +102,7 @@ class Messenger::Peer final : public LinkListener {
   }
 
   void grant(Request& request, std::uint64_t message) {
+    if (granted_.empty()) awaited_since_ = Clock::now();
     granted_.emplace(message, Landing{&request, request.data.size()});
     if (request.data.empty()) {
       landed(message, 0);
@@ -204,6 +205,10 @@ class Messenger::Peer final : public LinkListener {
     traffic_.received_bytes += bytes;
     landing.request->landed_bytes += bytes;
     if (landing.missing != 0) return;
+    const Clock::time_point now = Clock::now();
+    traffic_.granted_bytes += landing.request->data.size();
+    traffic_.granted_nanoseconds +=
+        std::chrono::nanoseconds(now - std::exchange(awaited_since_, now)).count();
     end_request(*landing.request, Request::State::kDone);
     granted_.erase(message);
     link_->post({.kind = FrameKind::kAck, .message = message}, {});
@@ -235,7 +240,8 @@ class Messenger::Peer final : public LinkListener {
   std::array<std::size_t, kChannelCount> credit_owed_{};
   std::unordered_map<std::uint64_t, Request*> offered_;
   std::unordered_map<std::uint64_t, Landing> granted_;
-  bool has_landed_ = false;  // Since the last pulse.
+  Clock::time_point awaited_since_;  // While a message is granted.
+  bool has_landed_ = false;          // Since the last pulse.
 };
 
 Messenger::Messenger(PeerId self) { add(self, make_self_link()); }

@@ -1,0 +1,1 @@
+"""Explains a job by its ranks' records, for `accl verdict` and `accl top`."""
