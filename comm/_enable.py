@@ -30,7 +30,8 @@ def in_use(group: Any = None) -> bool:
     """
     if group is None:
         return _core.stats()["open_groups"] > 0
-    if not isinstance(group, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
+    kind: Any = getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())
+    if not isinstance(group, kind):
         raise InvalidArgumentError(f"group must be a torch.distributed group, not {group!r}")
     backends = {group._get_backend(device).name() for device in group._device_types}
     return "accl" in backends or ("nccl" in backends and _is_drop_in_preloaded() and in_use())

@@ -148,8 +148,8 @@ def describe_new_array(dtype: Any) -> tuple[str | None, int, int, Callable[..., 
         ) from None
     if dtype.itemsize == 0 or dtype.shape:
         raise InvalidArgumentError(f"dtype {dtype} is not that of an array's elements")
-    wanted = (name, code, 1) if code == NUMBERS else ("uint8", code, dtype.itemsize)
-    return *wanted, lambda _, data: data.view(dtype)
+    name, itemsize = (name, 1) if code == NUMBERS else ("uint8", dtype.itemsize)
+    return name, code, itemsize, lambda _, data: data.view(dtype)
 
 
 def _view_as_sent(status: Status, data: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

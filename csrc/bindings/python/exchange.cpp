@@ -61,7 +61,8 @@ py::list exchange(Group& group, const std::string& name, py::handle pack, py::ha
   std::vector<Buffer> inputs;
   std::vector<std::uint64_t> sent;
   for (const py::handle payload : payloads) {
-    const std::string_view bytes = py::reinterpret_borrow<py::bytes>(payload);
+    const auto owner = py::reinterpret_borrow<py::bytes>(payload);
+    const std::string_view bytes = owner;
     inputs.push_back({const_cast<char*>(bytes.data()), bytes.size()});
     sent.push_back(bytes.size());
   }

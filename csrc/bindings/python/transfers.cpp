@@ -68,7 +68,8 @@ auto send(Group&, Call& call, handle array, handle peer, handle tag) {
 }
 
 auto send_pickle(Group&, Call& call, handle data, handle peer, handle tag) {
-  const std::string_view bytes = py::reinterpret_borrow<py::bytes>(data);
+  const auto owner = py::reinterpret_borrow<py::bytes>(data);
+  const std::string_view bytes = owner;
   const py::array_t<std::uint8_t> array(std::ssize(bytes),
                                         reinterpret_cast<const std::uint8_t*>(bytes.data()), data);
   Transfer transfer = add_send(call, array, peer, tag);

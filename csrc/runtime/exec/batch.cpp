@@ -15,7 +15,7 @@ std::string describe_tag(const Transfer& transfer) {
 }
 
 std::string describe_expected(const Transfer& receive) {
-  const std::string contents = describe_contents(label_of(receive));
+  std::string contents = describe_contents(label_of(receive));
   if (receive.fit == Fit::kExact || receive.format.code == Format::kObject) return contents;
   if (receive.fit == Fit::kAtMost) return "at most " + contents;
   if (receive.fit == Fit::kNew) return "any number of" + contents.substr(contents.find(' '));
