@@ -115,13 +115,13 @@ class Holdups:
             awaited = {rank: _awaited(rank, calls, last, time) for rank in list(calls)}
             ends = Counter(_chain_end(rank, awaited) for rank in calls if awaited[rank] is not None)
             self.moving_seconds += step * (ends.pop(_MOVING, 0) > 0)
-            for rank, waiters in ends.items():
-                if rank is None or rank not in self._job.processes:
+            for late, waiters in ends.items():
+                if late is None or late not in self._job.processes:
                     continue
-                laggard = laggards.setdefault(rank, Laggard(rank))
+                laggard = laggards.setdefault(late, Laggard(late))
                 laggard.seconds += step
                 laggard.waiting += step * waiters
-                own = self._job.processes[rank].operations
+                own = self._job.processes[late].operations
                 following = bisect.bisect(own, time, key=lambda call: call.began)
                 for call in own[following : following + 1]:
                     laggard.late_for[call.name, call.member.group_name, call.site] += 1

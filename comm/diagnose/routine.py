@@ -4,6 +4,7 @@ A training program repeats itself, and other ranks run it too. So each of a rank
 with what followed the same calls before: in its own past, and on the ranks that are not in doubt.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ def find_deviation(job: Job, suspects: Mapping[int, Collection[str]]) -> Deviati
             for rank, groups in suspects.items()
         ]
         if sum(map(bool, odd)) == 1:
-            return max(max(odd, key=len), key=lambda one: one.context)
+            return max((one for own in odd for one in own), key=lambda one: one.context)
     return None
 
 
@@ -75,21 +76,21 @@ def _program(process: Process) -> list[Operation]:
     """Its calls as it made them, with none left out, up to the one in which it is held."""
     calls = [call for call in process.operations if call.order is not None]
     calls.sort(key=lambda call: call.order or 0)
+    begun = [call.began for call in calls if call.state != "queued"]
+    past = max(begun, default=0) - RECOVERY_SECONDS
+    failures = (m.error_time for m in process.members if m.error and m.error_time > past)
+    failed_at = min(failures, default=math.inf)
     program: list[Operation] = []
     for call in calls:
         # A record lacks the calls that a failure dropped, and most of those that are queued.
         if program and (call.order or 0) > (program[-1].order or 0) + 1:
-            if any(one.is_awaited and one.state in ("running", "queued") for one in program):
+            if call.state == "queued" or call.ended >= failed_at:
                 break
             program = []
         program.append(call)
-        if call.state == "failed" and call.is_awaited and not _has_gone_on(calls, call):
+        if call.state == "failed" and call.is_awaited and call.ended > past:
             break
     return [call for call in program if call.name != "set_up"]
-
-
-def _has_gone_on(calls: list[Operation], failed: Operation) -> bool:
-    return calls[-1].began > failed.ended + RECOVERY_SECONDS and calls[-1].state != "queued"
 
 
 def _witnesses(job: Job, suspects: Collection[int], key: Key) -> list[list[Operation]]:

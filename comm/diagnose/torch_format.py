@@ -35,7 +35,7 @@ def convert(records: Iterable[Record], most_entries: int | None = None) -> dict[
     status: dict[str, dict[str, int]] = {}
     transfers: Counter[str] = Counter()
     numbers: dict[str, int] = {}
-    entries = []
+    entries: list[dict[str, Any]] = []
     for call in calls:
         if call.is_transfer and call.local_peer is None:
             continue  # The format has no receive from any rank.

@@ -184,6 +184,21 @@ def test_calls_that_a_failure_dropped_are_not_taken_for_skipped_ones(verdict):
     assert out.startswith("rank 1 (host b, pid 101) passed 5 elements to all_reduce #5")
 
 
+def test_a_wrong_send_is_found_though_it_succeeded_and_later_calls_were_dropped(verdict):
+    step, groups = [("pp", 7, 4), ("pp", 8, 4), ("dp", 9, 1)], {"pp": [0, 1], "dp": [0, 1]}
+    sender = program(0, [*step, *step, ("pp", 7, 5), *step[1:]], groups)
+    receiver = program(1, [*step, *step, step[0]], groups)
+    for one, name, peer in ((sender, "send", 1), (receiver, "receive", 0)):
+        one["groups"][0] |= {"error": "sizes", "error_kind": "mismatch", "culprits": [0, 1]}
+        for call in one["operations"]:
+            if call["site"] == "7":
+                call |= {"operation": name, "number": None, "peer": peer, "tag": 0}
+    sender["operations"] = [call for call in sender["operations"] if call["order"] != 5]
+    sender["operations"][-1] |= {"state": "queued", "began": None, "number": None}
+    out = verdict(sender, receiver)[1]
+    assert out.startswith('rank 0 (host b, pid 100) passed 5 elements to send in group "pp"')
+
+
 def test_a_deadlock_with_no_past_blames_neither_rank_alone(verdict):
     groups = {"a": [0, 1], "b": [0, 1]}
     out = verdict(program(0, [("a", 7, 4)], groups), program(1, [("b", 8, 4)], groups))[1]
