@@ -11,7 +11,7 @@
 namespace accl {
 
 // Stands for a text such as "model.py:41 in forward, from train.py:80 in main".
-enum class CallSite : std::uint16_t { kUnknown };
+enum class CallSite : std::uint16_t { kUnknown };  // NOLINT(performance-enum-size)
 
 // Which of a rank's calls this is. The core fills it in.
 struct CallOrigin {
