@@ -42,11 +42,11 @@ struct OtherStack {
   }
 };
 
-// Zero if it cannot be read.
+// Zero if it cannot be read. The value may itself be a pointer.
 template <typename Stack, typename Value>
 Value read(const Value* from) {
   Value value{};
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): the value may well be a pointer.
+  // NOLINTNEXTLINE(bugprone-sizeof-expression,bugprone-multi-level-implicit-pointer-conversion)
   return Stack::copy(&value, from, sizeof value) ? value : Value{};
 }
 
