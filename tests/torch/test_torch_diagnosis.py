@@ -67,5 +67,6 @@ def test_the_rank_the_dimension_and_the_line_come_first(tmp_path, capsys):
     assert sorted(file.name for file in (tmp_path / "exit").iterdir()) == ["rank_2", "rank_3"]
     for folder in (tmp_path / "asked", exported):
         (wrong,) = analyse(folder)
-        assert (wrong.pg_desc, wrong.collective_name) == ("mesh_tp", "nccl:all_reduce")
-        assert wrong.type_of_mismatch.state.name == "SIZE_OR_SYNTAX_MISMATCH"
+        assert wrong.pg_desc.endswith(":mesh_tp") and wrong.collective_name == "nccl:all_reduce"
+        found = (one.type_of_mismatch.state.name for one in wrong.mismatch_collectives.values())
+        assert list(found) == ["SIZE_OR_SYNTAX_MISMATCH"]
