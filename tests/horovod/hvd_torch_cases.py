@@ -299,6 +299,9 @@ def case_process_sets(me, device):
         hvd.add_process_set([0])
     assert hvd.remove_process_set(first) and hvd.remove_process_set(rest)
     assert first.process_set_id is None
+    with pytest.raises(ValueError, match=r"process_sets\[1\] is a duplicate"):
+        hvd.init(process_sets=[first, hvd.ProcessSet([0])])
+    assert first.size() == 1 and hvd.remove_process_set(first)
 
 
 def case_optimizer(me, device):

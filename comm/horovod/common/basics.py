@@ -80,10 +80,6 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         global_process_set.ranks = list(range(size()))
         global_process_set.mpi_comm = comm if hasattr(comm, "Get_rank") else None
     wanted = list(process_sets or ())
-    for place, one in enumerate(wanted):
-        earlier = [global_process_set, *wanted[:place]]
-        if one.ranks is not None and any(one.ranks == other.ranks for other in earlier):
-            raise InvalidArgumentError(f"process_sets[{place}] is a duplicate: {one}")
     for one in wanted:
         if one.process_set_id is not None:
             continue
@@ -91,6 +87,11 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
             _add_mpi_comms(one)
         else:
             sets.add_or_share(one)
+    # Only now, since the ranks of a communicator were not known, and some ranks may find no fault.
+    ids = [0, *(one.process_set_id for one in wanted)]
+    for place, one in enumerate(wanted):
+        if one.process_set_id in ids[: place + 1]:
+            raise InvalidArgumentError(f"process_sets[{place}] is a duplicate: {one}")
 
 
 def _add_mpi_comms(mine: ProcessSet) -> None:
