@@ -22,6 +22,7 @@ enum class Inner : std::uint8_t {
   kDirect,      // Kernels reach every other GPU of their island.
   kRing,        // Kernels pass it round their island, each to its next.
   kTrees,       // Kernels pass it along trees packed onto NVLinks.
+  kPackets,     // Kernels write data and flags together, with or without peer access.
   kRegistered,  // As kDirect, but straight between the callers' buffers.
 };
 
@@ -58,6 +59,8 @@ plan::Plan registered_plan(const plan::Shape& shape, int ranks, int rank);
 
 // Any collective, among kernels that each reach all the others.
 plan::Plan one_hop_plan(const plan::Shape& shape, int ranks, int rank);
+// Of that plan, run as packets.
+plan::Load packet_load(const plan::Shape& shape, const plan::Topology& topology);
 
 // An all_reduce inside one host in which every rank sums everything.
 plan::Plan one_shot_plan(const plan::Shape& shape, int ranks, int rank);

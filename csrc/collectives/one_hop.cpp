@@ -7,6 +7,7 @@
 #include "base/types.h"
 #include "collectives/algorithms.h"
 #include "collectives/builder.h"
+#include "plan/packets.h"
 
 namespace accl::collectives {
 
@@ -46,6 +47,22 @@ plan::Plan one_hop_plan(const plan::Shape& shape, int ranks, int rank) {
   if (is_reduction(collective) && !given.empty())
     builder.reduce(given, builder.output(0), plan::Division::kWhole);
   return moved_to_kernel(builder.finish(true));
+}
+
+plan::Load packet_load(const plan::Shape& shape, const plan::Topology& topology) {
+  constexpr double kOnWire = 2;  // For each byte of data.
+  constexpr double kRounds = 0.8;
+  const double ranks = topology.size();
+  if (plan::are_packets_on_gpus(topology)) {
+    // A whole block on every link, as in an allgather.
+    const double on_lane =
+        peer_load({Collective::kAllGather}, topology.island_of(0), {.inner = Inner::kDirect})
+            .lane_volume;
+    return {.kernel_rounds = kRounds, .lane_volume = kOnWire * on_lane, .gpu_volume = ranks};
+  }
+  // All GPUs poll one memory, through as little as one root complex.
+  const double pairs = (ranks - 1) * (is_rooted(shape.collective) ? 1 : ranks);
+  return {.pcie_volume = kOnWire * pairs * 0.75, .kernel_rounds = 2 * kRounds};
 }
 
 }  // namespace accl::collectives

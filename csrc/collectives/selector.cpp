@@ -32,7 +32,8 @@ bool is_local_one_shot(const Choice& choice, const plan::Shape& shape,
 }
 
 bool is_in_kernel(const Choice& choice, const plan::Topology& topology) {
-  return choice.inner != Inner::kHost && topology.is_one_island();
+  return choice.inner == Inner::kPackets ||
+         (choice.inner != Inner::kHost && topology.is_one_island());
 }
 
 bool is_on_pcie(const plan::Topology& topology) {
@@ -122,6 +123,7 @@ plan::Load exchange_load(const plan::Shape& shape, const plan::Topology& topolog
 }
 
 plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::Topology& topology) {
+  if (choice.inner == Inner::kPackets) return packet_load(shape, topology);
   if (is_in_kernel(choice, topology)) return kernel_load(choice, shape, topology);
   if (adds_in_turn(choice, topology)) return in_turn_load(shape, topology.size());
   if (is_exchange(shape.collective)) return exchange_load(shape, topology);
@@ -169,7 +171,7 @@ namespace {
 
 // What the call and the settings allow. No rule can reach beyond these.
 std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology& topology,
-                                      const Policy& policy) {
+                                      std::size_t block_bytes, const Policy& policy) {
   const plan::Shape& shape = demand.shape;
   const bool crosses = topology.host_count() > 1;
   std::vector<Choice> choices = all_choices(shape.collective, topology);
@@ -180,12 +182,19 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
     if (!shape.on_device)
       std::erase_if(choices, [](const Choice& c) { return c.inner == Inner::kDirect; });
   }
+  // One choice serves each doubling of the size. An all_to_all makes this one for each pair.
+  if (shape.on_device && !demand.needs_cpu && !shape.premultiply &&
+      shape.collective != Collective::kAllToAll &&
+      std::max<std::size_t>(1, 2 * std::bit_floor(block_bytes)) <= topology.packet_room()) {
+    choices.push_back({.inner = Inner::kPackets});
+  }
   if (!demand.rounds_each_hop && can_add_in_turn(shape, topology)) {
     choices.push_back({.network = Network::kRing});
   }
   if (demand.needs_one_sum || (policy.deterministic && is_reduction(shape.collective))) {
     std::erase_if(choices, [&](const Choice& c) {
-      return c.inner != Inner::kHost && (c.inner != Inner::kDirect || !topology.is_one_island());
+      return c.inner == Inner::kTrees || c.inner == Inner::kRing ||
+             (c.inner == Inner::kDirect && !topology.is_one_island());
     });
     const bool flat = demand.needs_one_sum && crosses;
     prefer(choices, [&](const Choice& c) { return c.network == Network::kMesh && c.flat == flat; });
@@ -223,7 +232,7 @@ std::vector<Bid> price(const std::vector<Choice>& choices, const Demand& demand,
 
 std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topology,
                               std::size_t block_bytes, const Policy& policy) {
-  std::vector<Choice> choices = permitted_choices(demand, topology, policy);
+  std::vector<Choice> choices = permitted_choices(demand, topology, block_bytes, policy);
   prefer(choices, [](const Choice& c) { return !c.flat; });
   prefer(choices, [&](const Choice& c) {
     return c.network != Network::kMesh || topology.host_count() <= kMostMeshMembers;
@@ -240,7 +249,7 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
 }
 
 std::vector<Bid> Selector::list_bids(const Demand& demand, std::size_t block_bytes) const {
-  std::vector<Choice> choices = permitted_choices(demand, topology_, policy_);
+  std::vector<Choice> choices = permitted_choices(demand, topology_, block_bytes, policy_);
   const Choice usual =
       collect_bids(demand, topology_, std::bit_floor(block_bytes), policy_).front().choice;
   // Flat plans do not compress, and inside one host a flat mesh is only a slower way to be direct.
@@ -260,6 +269,11 @@ plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, 
     return moved_to_cpu(write_plan(with_device(shape, true), topology, rank, choice));
   }
   if (choice.inner == Inner::kRegistered) return registered_plan(shape, topology.size(), rank);
+  if (choice.inner == Inner::kPackets) {
+    plan::Plan plan = one_hop_plan(shape, topology.size(), rank);
+    plan.in_packets = true;
+    return plan;
+  }
   if (is_in_kernel(choice, topology)) {
     if (!is_exchange(shape.collective) && !is_local_one_shot(choice, shape, topology)) {
       return peer_plan(shape, topology, rank, choice);
@@ -278,6 +292,7 @@ plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, 
 std::string describe(const Choice& choice, const plan::Shape& shape,
                      const plan::Topology& topology) {
   std::string text(family(choice, shape, topology));
+  if (choice.inner == Inner::kPackets) return text + ", in packets";
   if (text == "hybrid") {
     text += concat(" (", kNetworkNames[static_cast<int>(choice.network)], " between hosts)");
   }

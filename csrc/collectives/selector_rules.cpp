@@ -23,6 +23,7 @@ bool rule_covers(const Rule& rule, const plan::Shape& shape, std::size_t block_b
 std::string algorithm_name(const Choice& choice, const plan::Shape& shape,
                            const plan::Topology& topology) {
   std::string name(choice.flat ? "flat" : family(choice, shape, topology));
+  if (choice.inner == Inner::kPackets) return name + "+packets";
   if (choice.flat || name == "hybrid") {
     name += concat(":", kNetworkNames[static_cast<int>(choice.network)]);
   }
@@ -41,7 +42,7 @@ bool is_algorithm_name(std::string_view name) {
     return std::ranges::count(kNetworkNames, name.substr(name.find(':') + 1)) != 0;
   }
   return name == "direct" || name == "direct+in_turn" || name == "cpu_reduce" || name == "ntrees" ||
-         name == "ring";
+         name == "ring" || name == "direct+packets";
 }
 
 void Selector::set_rules(std::vector<Rule> rules) {

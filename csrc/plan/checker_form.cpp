@@ -39,7 +39,8 @@ class StepForm {
   }
   bool in_kernel() const { return is_kernel(step_.engine); }
   bool is_linked(int rank) const {
-    return is_neighbour(rank) && subject_.topology.linked(event_.rank, rank);
+    return is_neighbour(rank) &&
+           (subject_.plans.front().in_packets || subject_.topology.linked(event_.rank, rank));
   }
   bool is_neighbour(int rank) const {
     return within(rank, 1, subject_.ranks()) &&
@@ -172,7 +173,7 @@ void check_form(const Subject& subject) {
     const Plan& plan = subject.plans[rank];
     if (shape != subject.shape() || plan.chunks != first.chunks || plan.cells != first.cells ||
         plan.narrow != first.narrow || plan.hears_all_hosts != first.hears_all_hosts ||
-        plan.in_kernel != first.in_kernel) {
+        plan.in_kernel != first.in_kernel || plan.in_packets != first.in_packets) {
       subject.reject({rank}, "disagrees with rank 0 on shape, chunks, cells or hears_all_hosts");
     }
     for (int step = 0; step < subject.step_count(rank); ++step) {

@@ -144,6 +144,9 @@ struct Plan {
   bool has_kernel_steps = false;
   // Whether one kernel runs every step, so that the CPU has none.
   bool in_kernel = false;
+  // Whether that kernel's one signal travels in its data (plan/packets.h). Its GPU slots are then
+  // the rings of packets, which every rank of the host can reach.
+  bool in_packets = false;
 
   std::span<const Ref> sources_of(const Step& step) const {
     return std::span(sources).subspan(step.first_source, step.source_count);

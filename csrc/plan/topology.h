@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -40,6 +41,9 @@ class Topology {
   // Whether one's kernels may touch the other's memory.
   bool linked(int rank, int other) const;
   bool is_one_island() const;
+  // The most that a block may hold to go as packets (plan/packets.h), or zero if none may.
+  std::size_t packet_room() const { return packet_room_; }
+  void set_packet_room(std::size_t bytes) { packet_room_ = bytes; }
   // Whether some host has the group's GPUs on several NUMA nodes.
   bool spans_numa_nodes() const { return spans_numa_nodes_; }
   void set_spans_numa_nodes(bool spans) { spans_numa_nodes_ = spans; }
@@ -52,6 +56,7 @@ class Topology {
   std::vector<int> fabric_of_;  // For each host; -1 if it has none.
   int fewest_ = 0;
   int most_ = 0;
+  std::size_t packet_room_ = 0;
   bool spans_numa_nodes_ = false;
 };
 

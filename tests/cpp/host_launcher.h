@@ -76,7 +76,7 @@ class HostLauncher : public cuda::StreamLauncher {
       const bool stops = limit % cuda::kStop <= done;
       if (!stops) {
         const auto* header = reinterpret_cast<const cuda::StageHeader*>(
-            reinterpret_cast<const std::byte*>(control_.flags + 1) +
+            reinterpret_cast<const std::byte*>(control_.flags) + cuda::SlicePipe::kListsOffset +
             ((first_list + (done % cuda::kStageLists)) * control_.list_bytes));
         for (const cuda::RelayCopy& one :
              std::span(reinterpret_cast<const cuda::RelayCopy*>(header + 1), header->copies)) {

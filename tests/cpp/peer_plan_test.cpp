@@ -4,6 +4,7 @@
 #include "base/types.h"
 #include "cuda/kernels/lowering.h"
 #include "plan/machine.h"
+#include "plan/packets.h"
 #include "plan_cases.h"
 
 namespace accl::testing {
@@ -227,6 +228,41 @@ TEST_CASE("only small calls use peer access over PCIe between sockets") {
   const plan::Machine machine("v1;gpu=,0,0,;gpu=,0,0,;gpu=,1,0,;gpu=,-1,0,;link=1-2:2");
   CHECK(machine.wire(0, 2).far);
   for (const auto& [a, b] : {std::pair(0, 1), {1, 2}, {2, 3}}) CHECK_FALSE(machine.wire(a, b).far);
+}
+
+Topology with_packets(Topology topology) {
+  topology.set_packet_room(plan::packet_room(topology, true));
+  return topology;
+}
+
+TEST_CASE("plans in packets pass the checker, with or without links, and lower to matching hops") {
+  for (const Topology& topology : {alike(1, 2, kSwitch), alike(1, 5, {}), bridged_pairs(4)}) {
+    for (const Shape& shape : all_shapes(topology)) {
+      if (!shape.on_device || shape.premultiply) continue;
+      const Plans plans(topology, shape, {.inner = Inner::kPackets});
+      INFO(label(shape, topology, {.inner = Inner::kPackets}));
+      REQUIRE(plans.fault() == "");
+      for (int from = 0; from < topology.size(); ++from) {
+        for (int to = 0; to < topology.size(); ++to) {
+          if (from == to) continue;
+          CHECK((cuda::lower_to_hop(plans.of[from], from).to >> to & 1) ==
+                (cuda::lower_to_hop(plans.of[to], to).from >> from & 1));
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("packets serve small calls, and through host memory, fewer bytes among more ranks") {
+  const auto is_in_packets = [](int ranks, plan::Wire wire, std::size_t bytes) {
+    return chosen(with_packets(alike(1, ranks, wire)), bytes) == "direct, in packets";
+  };
+  CHECK(is_in_packets(8, kSwitch, 64 * kKiB));
+  CHECK_FALSE(is_in_packets(3, kSwitch, 128 * kKiB));
+  CHECK(is_in_packets(4, {}, 8 * kKiB));
+  CHECK(is_in_packets(8, {}, kKiB));
+  CHECK_FALSE(is_in_packets(8, {}, 8 * kKiB));
+  CHECK(with_packets(alike(2, 2, kSwitch)).packet_room() == 0);
 }
 
 TEST_CASE("over PCIe no kernel reads another GPU") {

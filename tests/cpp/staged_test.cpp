@@ -50,12 +50,15 @@ std::uint32_t run(Staged& me, const plan::Shape& shape, const Choice& choice, ru
   const runtime::Layout layout(context.segment, call, runtime::Staging::kDeviceRing);
   const auto done = std::make_shared<runtime::Completion>(context.status);
   cuda::Program program{.call = me.channel->number_call(false), .slices = layout.slicing().slices};
-  const runtime::DeviceJob job{
-      .context = context.status.share(context),
-      .start = [&] { return std::make_unique<runtime::Executor>(context, runtime::Call(call)); },
-      .slices = program.slices,
-      .stage_blocks = 1,
-      .completion = done};
+  const runtime::DeviceJob job{.context = context.status.share(context),
+                               .start =
+                                   [&](std::size_t) {
+                                     return std::make_unique<runtime::Executor>(
+                                         context, runtime::Call(call));
+                                   },
+                               .slices = program.slices,
+                               .stage_blocks = 1,
+                               .completion = done};
   me.channel->queue().expect(job);
   comm.worker()->engine().run(
       [&] { comm.worker()->channels().add(me.channel, program.call, job); });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 #include <utility>
 
@@ -12,7 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t kElements = 20011;
+// Too many for packets, unless the test asks for those.
+const std::size_t kElements = std::getenv("TEST_PACKETS") != nullptr ? 1011 : 33011;
 
 bool is_culprit(const Rank& me) { return me.rank == me.size - 1; }
 
@@ -176,6 +178,22 @@ SCENARIO(failure_beyond_a_neighbour) {
     me.await_stream();
     bystanders.barrier();
   }
+  expect_recovery(me);
+}
+
+SCENARIO(mismatch_in_a_fused_launch) {
+  const Buffer data = prepare_failure(me);
+  expect_blame(me, ErrorCode::kMismatch, [&] {
+    me.comm->fuse([&] {
+      for (std::size_t call = 0; call < 5; ++call) {
+        const Buffer part{static_cast<std::int32_t*>(data.data) + (100 * call),
+                          call == 3 && is_culprit(me) ? 98U : 100U, data.type, data.device};
+        me.comm->all_reduce(part, part, {}, me.options());
+      }
+    });
+    me.comm->synchronize();
+  });
+  expect(stays_blocked(me), "the stream has run past a failed call");
   expect_recovery(me);
 }
 

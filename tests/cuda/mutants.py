@@ -40,7 +40,7 @@ MUTANTS = {
         "shared_by_processes",
     ),
     "stage_kernel_drops_a_wait": Mutant(
-        {"comes_in() ? flags_.may_copy_in": "comes_in() && !MUTANT ? flags_.may_copy_in"},
+        {"flag = flags_.blocks[blockIdx.x]": "flag = flags_.blocks[MUTANT ? block() : blockIdx.x]"},
         "slots_in_turn",
         "one_queue_without_peers",
     ),

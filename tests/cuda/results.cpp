@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 #include <thread>
@@ -132,6 +133,8 @@ SCENARIO(types_and_ops) {
   using enum DataType;
   me.join();
   constexpr std::size_t kCount = 1033;
+  if (std::getenv("TEST_PACKETS") == nullptr)
+    me.comm->set_rules({{.on_device = true, .algorithm = "direct"}});
   for (const DataType type : {kInt8, kUInt8, kInt16, kInt32, kUInt32, kInt64, kUInt64, kFloat16,
                               kBFloat16, kFloat32, kFloat64, kComplex32, kComplex64, kComplex128}) {
     std::vector<std::byte> numbers = exact_numbers(me.rank, kCount, type);

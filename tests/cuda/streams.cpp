@@ -1,5 +1,7 @@
 // Scenarios of several streams, groups and graphs.
 
+#include <utility>
+
 #include "calls.h"
 
 namespace accl::test {
@@ -81,12 +83,48 @@ SCENARIO(many_calls) {
   me.expect_values(data, sums_of(me.size), "many small calls");
 }
 
+// Ranks group the same small calls differently, and go round the rings of packets several times.
+SCENARIO(fused_calls) {
+  me.join();
+  // A fifth group has small rings.
+  std::vector<Communicator> earlier;
+  for (int group = 0; group < 4; ++group) {
+    earlier.push_back(*std::exchange(me.comm, std::nullopt));
+    me.join();
+  }
+  std::vector<CheckedCall> calls;
+  for (std::size_t index = 0; index < 70; ++index) {
+    const Collective collective =
+        index < 16 ? kDataCollectives[index % 8] : kDataCollectives[index % 3];
+    calls.emplace_back(me, CallShape{collective, index * 37 % 700,
+                                     static_cast<int>(index % me.size), index % 2 == 0, index % 5});
+  }
+  Array& again = me.array(calls.back().output().all().count);
+  for (int round = 0; round < 3; ++round) {
+    for (CheckedCall& call : calls) call.write_input(round, me.stream);
+    const std::size_t together = std::array<std::size_t, 3>{70, 1, 9}[(me.rank + round) % 3];
+    for (std::size_t first = 0; first < calls.size(); first += together) {
+      me.comm->fuse([&] {
+        const std::size_t end = std::min(first + together, calls.size());
+        for (std::size_t index = first; index < end; ++index) calls[index].enqueue(me.stream);
+        if (end != calls.size()) return;
+        me.comm->all_reduce(calls.back().output().all(), again.all(), {ReduceOp::kMax},
+                            me.options());
+      });
+    }
+    for (const CheckedCall& call : calls) call.fetch_output(me.stream);
+    me.comm->synchronize();
+    me.expect_values(again, sums_of(me.size, round), "a fused call on the output of another");
+    for (const CheckedCall& call : calls) call.check(round);
+  }
+}
+
 SCENARIO(graphs) {
   me.join();
   // Many slices, so that copies out and in are branches of the graph.
-  me.comm->set_rules({{Collective::kReduceScatter, true, 0, Rule::kNoLimit, "", {4096, 3}}});
+  me.comm->set_rules({{Collective::kReduceScatter, true, 0, Rule::kNoLimit, "", {16384, 3}}});
   std::array captured{CheckedCall(me, {Collective::kAllReduce, 257}),
-                      CheckedCall(me, {Collective::kReduceScatter, 7001}),
+                      CheckedCall(me, {Collective::kReduceScatter, 33001}),
                       CheckedCall(me, {Collective::kAllToAll, 501})};
   std::array eager{CheckedCall(me, {Collective::kAllGather, 301})};
   constexpr std::size_t kCount = 40001;

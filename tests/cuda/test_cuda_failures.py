@@ -1,6 +1,7 @@
 """CUDA calls that fail, or meet a fault of the machine. The scenarios are in failures.cpp."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 from cuda_jobs import Machine, processes, run_well
@@ -49,6 +50,25 @@ def test_unseen_error(machine):
 @pytest.mark.parametrize("machine", on("", slow="dgx_1v bridged_pairs shared_by_processes"))
 def test_failure_beyond_a_neighbour(machine):
     run_well("failure_beyond_a_neighbour", machine)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    ["aborted_call", "aborted_replay", "mismatched_counts", "mismatch_in_a_fused_launch"],
+)
+@pytest.mark.parametrize("machine", on("real_ipc", slow="switch three_without_peers"))
+def test_failure_of_a_call_in_packets(machine, scenario):
+    machine = replace(machine, env={"TEST_PACKETS": "1"})
+    if machine.real:  # Of two ranks that disagree, neither is the odd one out.
+        machine = replace(machine, processes=processes(0, 1, 2), nvlinks={}, switch_lanes=12)
+    log = run_well(scenario, machine)
+    assert "uses direct, in packets" in log
+
+
+@pytest.mark.parametrize("machine", on("", slow="one_visible_gpu one_queue_without_peers"))
+def test_rank_killed_among_packets(machine):
+    machine = replace(machine, env={**machine.env, "TEST_PACKETS": "1"})
+    run_well("killed_rank", machine, last_status=-signal.SIGKILL)
 
 
 @pytest.mark.parametrize("machine", on("", slow="switch three_without_peers"))

@@ -39,9 +39,9 @@ def test_large_all_reduce(machine):
     ],
 )
 def test_peer_access_keeps_to_nccl_p2p_level(gpus, level, algorithm):
-    env = {"NCCL_P2P_LEVEL": level}
+    env = {"NCCL_P2P_LEVEL": level, "ACCL_ALGO": "direct"}
     log = run_well("several_streams", Machine(processes(*gpus), "", least_gpus=4, env=env))
-    assert set(re.findall(r"all_reduce from .* uses (\w+)", log)) == {algorithm}, log
+    assert set(re.findall(r"all_to_all from .* uses (\w+)", log)) == {algorithm}, log
     assert "warning" not in log
 
 
@@ -96,9 +96,10 @@ def test_uneven_blocks(machine):
 
 
 @pytest.mark.parametrize("machine", on("pcie_pair", slow="shared_by_threads"))
-def test_types_and_ops(machine):
+@pytest.mark.parametrize("way", [{}, {"TEST_PACKETS": "1"}], ids=["slots", "packets"])
+def test_types_and_ops(machine, way):
     # The sign of a zero in a complex product depends on the order of the ranks.
-    run_well("types_and_ops", replace(machine, env={"ACCL_DETERMINISTIC": "1"}))
+    run_well("types_and_ops", replace(machine, env={"ACCL_DETERMINISTIC": "1", **way}))
 
 
 @pytest.mark.parametrize("machine", on("real_ipc real_threads", slow="switch"))
@@ -128,6 +129,13 @@ def test_several_streams(machine):
 @pytest.mark.parametrize("machine", on_all("", slow=f"{EACH_PATH} one_queue dgx_1v"))
 def test_several_groups(machine):
     run_well("several_groups", machine)
+
+
+@pytest.mark.parametrize(
+    "machine", on("real_pairs", slow="switch shared_by_staging_threads shared_by_threads")
+)
+def test_fused_calls(machine):
+    assert "in packets" in run_well("fused_calls", machine)
 
 
 @pytest.mark.parametrize("machine", on("real_threads", slow="pcie_pair"))

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <span>
 #include <utility>
 
 namespace sim {
@@ -41,7 +42,8 @@ bool is_joined(const Graph& graph) {
 // Nodes are enqueued in the order of their capture. The first one's branch takes the stream's
 // hardware queue, and each other branch takes whichever is next.
 void replay(const std::shared_ptr<Executable>& executable, Stream& stream) {
-  const std::vector<Node>& nodes = executable->graph.nodes;
+  std::vector<Node> nodes = executable->graph.nodes;
+  nodes.insert(nodes.end(), executable->graph.leaves.begin(), executable->graph.leaves.end());
   const std::shared_ptr<Op> start = stream.submit({}, {executable->last_replay});
   std::vector<std::shared_ptr<Op>> ops;
   for (const Node& node : nodes) {
@@ -62,6 +64,10 @@ void replay(const std::shared_ptr<Executable>& executable, Stream& stream) {
   };
   executable->last_replay = stream.submit({.attempt = keep_user_objects}, std::move(ops));
 }
+
+// A handle is one more than the index of a node, or of a leaf.
+CUgraphNode handle_of(std::size_t index) { return reinterpret_cast<CUgraphNode>(index + 1); }
+std::size_t index_of(CUgraphNode node) { return reinterpret_cast<std::size_t>(node) - 1; }
 
 }  // namespace
 
@@ -142,16 +148,53 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 // CUDA 13 no longer declares this form.
-extern "C" __attribute__((visibility("default"))) CUresult cuStreamGetCaptureInfo_v2(
-    CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-    const CUgraphNode** dependencies, std::size_t* /*count*/) {
+extern "C" __attribute__((visibility("default"))) CUresult
+cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                          CUgraph* graph, const CUgraphNode** dependencies, std::size_t* count) {
   return entry(__func__, [&] {
     const Stream& stream = Stream::find(handle);
-    refuse_if(dependencies != nullptr, CUDA_ERROR_NOT_SUPPORTED);
     *status = sim::status_of(stream);
     if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
     *id = stream.capture()->id;
     *graph = reinterpret_cast<CUgraph>(stream.capture().get());
+    if (dependencies == nullptr) return;
+    std::vector<CUgraphNode>& tail = stream.capture()->shown_tail;
+    tail.clear();
+    for (const std::size_t index : stream.tail.nodes) tail.push_back(sim::handle_of(index));
+    *dependencies = tail.data();
+    *count = tail.size();
+  });
+}
+
+CUresult cuGraphAddEventRecordNode(CUgraphNode* node, CUgraph handle, const CUgraphNode* after,
+                                   std::size_t count, CUevent event) {
+  return entry(__func__, [&] {
+    Graph& graph = *Graphs::find(handle);
+    const sim::Node& first = graph.nodes.at(0);
+    *node = sim::handle_of(graph.leaves.size());
+    graph.leaves.push_back(
+        {.records = sim::Events::find(event), .context = first.context, .branch = first.branch});
+    for (CUgraphNode one : std::span(after, count))
+      graph.leaves.back().after.insert(sim::index_of(one));
+  });
+}
+
+// These two are the forms of CUDA 12.0, for one edge to a leaf.
+#undef cuGraphAddDependencies
+extern "C" __attribute__((visibility("default"))) CUresult cuGraphAddDependencies(
+    CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, std::size_t count) {
+  return entry(__func__, [&] {
+    std::set<std::size_t>& after = Graphs::find(graph)->leaves.at(sim::index_of(*to)).after;
+    refuse_if(count != 1 || !after.insert(sim::index_of(*from)).second, CUDA_ERROR_INVALID_VALUE);
+  });
+}
+
+#undef cuGraphRemoveDependencies
+extern "C" __attribute__((visibility("default"))) CUresult cuGraphRemoveDependencies(
+    CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, std::size_t count) {
+  return entry(__func__, [&] {
+    std::set<std::size_t>& after = Graphs::find(graph)->leaves.at(sim::index_of(*to)).after;
+    refuse_if(count != 1 || after.erase(sim::index_of(*from)) == 0, CUDA_ERROR_INVALID_VALUE);
   });
 }
 

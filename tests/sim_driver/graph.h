@@ -32,6 +32,8 @@ struct Graph {
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   bool invalidated = false;
   std::vector<Node> nodes;
+  std::vector<Node> leaves;  // Added by hand. They may follow any of those.
+  std::vector<CUgraphNode> shown_tail;
   std::vector<std::shared_ptr<void>> user_objects;
 };
 

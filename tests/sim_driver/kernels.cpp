@@ -93,6 +93,9 @@ __attribute__((no_sanitize("thread"))) inline void store_word(std::uint64_t addr
   *word = value;
 }
 
+inline void store_line(std::uint64_t address, uint4 line) { store_word(address, line); }
+inline void back_off(unsigned /*nanoseconds*/) { sim::spin(); }
+
 inline float from_half(std::uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
 inline std::uint16_t to_half(float value) {
@@ -113,9 +116,10 @@ constexpr Kernel describe(std::string_view name, void (*)(Arguments)) {
 }
 
 #define SIM_KERNEL(name) describe<accl::cuda::name>(#name, accl::cuda::name)
-constexpr std::array kListed{SIM_KERNEL(accl_plan),  SIM_KERNEL(accl_store),
-                             SIM_KERNEL(accl_relay), SIM_KERNEL(accl_long_relay),
-                             SIM_KERNEL(accl_stage), SIM_KERNEL(accl_stage_plan)};
+constexpr std::array kListed{SIM_KERNEL(accl_plan),    SIM_KERNEL(accl_store),
+                             SIM_KERNEL(accl_relay),   SIM_KERNEL(accl_long_relay),
+                             SIM_KERNEL(accl_stage),   SIM_KERNEL(accl_stage_plan),
+                             SIM_KERNEL(accl_packets), SIM_KERNEL(accl_long_packets)};
 
 }  // namespace
 

@@ -118,8 +118,18 @@ void start(Share& share) {
       call.comm->note_cuda_call(std::move(work));
     }
   };
-  for (const Call* call : share.collectives) {
-    errors.attempt([&] { keep(*call, call->start(true)); });
+  // Reading a late factor waits for the stream.
+  const auto may_fuse = [](const Call* call) { return call->fold.late_factor == nullptr; };
+  for (auto next = share.collectives.begin(); next != share.collectives.end();) {
+    const auto end = std::find_if(next + 1, share.collectives.end(), [&](const Call* call) {
+      return call->comm != (*next)->comm || !may_fuse(call);
+    });
+    const std::span<Call* const> run(std::exchange(next, end), end);
+    errors.attempt([&] {
+      run.front()->comm->core().fuse([&] {
+        for (const Call* call : run) errors.attempt([&] { keep(*call, call->start(true)); });
+      });
+    });
   }
   std::vector<Transfer> batch;
   for (auto next = share.transfers.begin(); next != share.transfers.end(); batch.clear()) {

@@ -33,6 +33,8 @@ Driver load() {
 #define ACCL_FIND(name) find(#name, loaded.name);
   ACCL_DRIVER_FUNCTIONS(ACCL_FIND)
 #undef ACCL_FIND
+  find("cuGraphAddDependencies", loaded.add_edges);
+  find("cuGraphRemoveDependencies", loaded.remove_edges);
   find("cuStreamGetCaptureInfo", loaded.get_capture_info);
   find("cuMemGetHandleForAddressRange", loaded.get_range_handle, false);
   // By its symbol, since a lookup by version would settle for the form of 12.8.

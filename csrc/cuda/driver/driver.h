@@ -14,7 +14,7 @@ inline constexpr int kDriverApiVersion = 12000;
 #define ACCL_DRIVER_FUNCTIONS(X) \
   X(cuCtxGetCurrent) X(cuCtxPopCurrent) X(cuCtxPushCurrent) X(cuDeviceGet) \
   X(cuDevicePrimaryCtxRetain) X(cuDeviceGetUuid) X(cuDeviceGetName) X(cuEventCreate) \
-  X(cuEventDestroy) X(cuEventRecord) X(cuEventRecordWithFlags) X(cuFuncGetAttribute) \
+  X(cuEventDestroy) X(cuEventRecord) X(cuFuncGetAttribute) \
   X(cuGraphRetainUserObject) X(cuLaunchKernel) \
   X(cuMemHostGetDevicePointer) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemcpyDtoDAsync) \
   X(cuMemcpyDtoHAsync) X(cuMemcpyHtoDAsync) X(cuModuleGetFunction) X(cuModuleLoadData) \
@@ -24,7 +24,7 @@ inline constexpr int kDriverApiVersion = 12000;
   X(cuDeviceGetByPCIBusId) X(cuDeviceGetP2PAttribute) X(cuDeviceGetPCIBusId) \
   X(cuIpcCloseMemHandle) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuMemAlloc) X(cuMemFree) \
   X(cuMemGetAddressRange) X(cuMemsetD8Async) X(cuStreamQuery) X(cuStreamSynchronize) \
-  X(cuMemcpy2DAsync)
+  X(cuMemcpy2DAsync) X(cuGraphAddEventRecordNode)
 // clang-format on
 
 // CUmemcpyAttributes, which toolkits before 12.8 lack: in stream order, by the copy engines.
@@ -44,7 +44,9 @@ struct Driver {
   // cuMemcpyBatchAsync as of CUDA 13, or null before that.
   CUresult (*copy_batch)(CUdeviceptr*, CUdeviceptr*, size_t*, size_t, BatchAttributes*, size_t*,
                          size_t, CUstream) = nullptr;
-  // Newer toolkits declare a form with another argument.
+  // Newer toolkits declare these three with another argument.
+  CUresult (*add_edges)(CUgraph, const CUgraphNode*, const CUgraphNode*, size_t) = nullptr;
+  decltype(add_edges) remove_edges = nullptr;
   CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                const CUgraphNode**, size_t*) = nullptr;
 };

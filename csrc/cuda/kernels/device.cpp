@@ -46,6 +46,8 @@ Device open_device(int ordinal) {
   check(cu.cuModuleLoadData(&module, &accl_kernel_image), "load ACCL's kernels for this GPU");
   for (const auto& [name, kernel] : {std::pair{"accl_relay", &device.relay},
                                      {"accl_long_relay", &device.long_relay},
+                                     {"accl_packets", &device.packets},
+                                     {"accl_long_packets", &device.long_packets},
                                      {"accl_plan", &device.plan},
                                      {"accl_stage", &device.stage},
                                      {"accl_stage_plan", &device.stage_plan},

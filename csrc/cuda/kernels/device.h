@@ -24,6 +24,8 @@ struct Device {
   CUcontext context = nullptr;
   CUfunction relay = nullptr;
   CUfunction long_relay = nullptr;
+  CUfunction packets = nullptr;
+  CUfunction long_packets = nullptr;
   CUfunction plan = nullptr;
   CUfunction stage = nullptr;
   CUfunction stage_plan = nullptr;

@@ -1,30 +1,13 @@
 #pragma once
 
+#include "lone_kernel.cuh"
 #include "plan_kernel.h"
-#include "primitives.cuh"
 
 namespace accl::cuda {
 
 inline __device__ std::uint64_t bytes_of(const Side& side, unsigned block) {
   return side.list != 0 ? reinterpret_cast<const ListedBlock*>(side.list)[block].bytes
                         : side.stride;
-}
-
-// Spins until `ready`, and returns false if the CPU aborts the group first. The bound is for a CPU
-// side that has stopped, and ends in a fault, never in a wrong result.
-template <typename Ready>
-__device__ bool spin_until(const PlanArguments& arguments, bool heeds_abort, const Ready& ready) {
-  constexpr unsigned kSpinsPerLook = 256;  // A look crosses the bus.
-  std::uint64_t start = 0;
-  for (unsigned spins = 1; !ready(); ++spins) {
-    if (spins % kSpinsPerLook != 0) continue;
-    const volatile SyncFlags& sync_flags =
-        *reinterpret_cast<const SyncFlags*>(arguments.sync_flags);
-    if (heeds_abort && sync_flags.aborted != 0) return false;
-    if (start == 0) start = now_ns();
-    if (now_ns() > start + arguments.timeout_ns) __trap();
-  }
-  return true;
 }
 
 // One block's dealings with its peers' blocks. Thread p speaks to the peer at place p. All of the
@@ -35,14 +18,19 @@ class Handshake {
   static constexpr std::uint32_t kEnded = (1U << 28) - 1;
 
   __device__ Handshake(const PlanArguments& arguments, unsigned bank, unsigned block)
-      : arguments_(arguments), block_(bank * kMostBlocks + block) {
-    if (arguments.peers != 0) calls_ = page(arguments.place).calls[block_];
+      : arguments_(arguments), block_(bank * kMostBlocks + block), peers_(arguments.peers) {
+    for (unsigned peer = 0; arguments.columns != 0 && peer < kMostPeers; ++peer) {
+      if (block >= arguments.columns_with[peer]) peers_ &= ~(1U << peer);
+    }
+    if (peers_ == 0) return;
+    has_given_up_ = page(arguments.place).has_given_up[block_] != 0;
+    for_each(peers_, [&](unsigned peer) { calls_ = page(arguments.place).calls[block_][peer]; });
   }
 
-  __device__ bool has_given_up() const { return calls_ == kGivenUp; }
+  __device__ bool has_given_up() const { return has_given_up_; }
 
   __device__ void greet(bool offers) const {
-    for_each(arguments_.peers, [&](unsigned peer) {
+    for_each(peers_, [&](unsigned peer) {
       Inbox& inbox = outbox(peer);
       const std::uint64_t greeting = greeting_for(arguments_.input, peer);
       if (!offers) return store_relaxed(inbox.greeting, greeting);
@@ -57,7 +45,7 @@ class Handshake {
   __device__ bool hear_offers(std::uint64_t (&offers)[2][kMostPeers], bool& unanimous) {
     if (!wait(0, 0)) return false;
     bool offered = true;
-    for_each(arguments_.peers, [&](unsigned peer) {
+    for_each(peers_, [&](unsigned peer) {
       offers[0][peer] = load_acquire(inbox(peer).input, arguments_.one_gpu);
       offers[1][peer] = load_acquire(inbox(peer).output, arguments_.one_gpu);
       offered &= offers[0][peer] != 0 && arguments_.offered_inputs[peer] != 0;
@@ -70,7 +58,7 @@ class Handshake {
   __device__ bool signal(std::uint32_t progress) const {
     __syncthreads();
     if (arguments_.forwards && !sources_are_sound()) return false;
-    for_each(arguments_.peers, [&](unsigned peer) {
+    for_each(peers_, [&](unsigned peer) {
       store_release(outbox(peer).progress, stamp(progress), arguments_.one_gpu);
     });
     return true;
@@ -79,14 +67,14 @@ class Handshake {
   // Says only that the block has done reading, which needs no fence: each load has fed a store.
   __device__ void retire(std::uint32_t progress) const {
     __syncthreads();
-    for_each(arguments_.peers,
+    for_each(peers_,
              [&](unsigned peer) { store_relaxed(outbox(peer).progress, stamp(progress)); });
   }
 
   // A peer in another call never greets as expected. The CPU finds out why, and aborts.
   __device__ bool wait(unsigned peers, std::uint32_t progress) {
     bool sound = true;
-    for_each(arguments_.peers, [&](unsigned peer) {
+    for_each(peers_, [&](unsigned peer) {
       const Inbox& from = inbox(peer);
       if (!greeted_) {
         const std::uint64_t expected = greeting_for(arguments_.output, peer);
@@ -107,27 +95,25 @@ class Handshake {
   }
 
   // Peers may greet for their next call once they hear this, so their greetings are read first.
-  __device__ void end(bool sound) {
-    if (arguments_.peers == 0) return;
+  __device__ bool end(bool sound) {
+    if (peers_ == 0) return sound;
     sound = sound && (greeted_ || wait(0, 0));
     if (sound) retire(kEnded);
-    sound = sound && wait(arguments_.peers, kEnded);
+    sound = sound && wait(peers_, kEnded);
     // The next kernel may overwrite slots that a slow peer is reading, so that peer must not end.
-    if (!sound) {
-      for_each(arguments_.peers,
-               [&](unsigned peer) { store_relaxed(outbox(peer).progress, gave_up()); });
-    }
-    if (threadIdx.x == 0) page(arguments_.place).calls[block_] = sound ? calls_ + 1 : kGivenUp;
+    for_each(peers_, [&](unsigned peer) {
+      page(arguments_.place).calls[block_][peer] = calls_ + 1;
+      if (sound) return;
+      store_relaxed(outbox(peer).progress, gave_up());
+      page(arguments_.place).has_given_up[block_] = 1;
+    });
+    return sound;
   }
 
  private:
-  static constexpr std::uint64_t kGivenUp = ~std::uint64_t{0};
-
   template <typename Visit>
   static __device__ void for_each(unsigned peers, const Visit& visit) {
-    for (unsigned peer = threadIdx.x; peer < kMostPeers; peer += blockDim.x) {
-      if ((peers >> peer & 1) != 0) visit(peer);
-    }
+    if (threadIdx.x < kMostPeers && (peers >> threadIdx.x & 1) != 0) visit(threadIdx.x);
   }
   static __device__ void store_relaxed(volatile std::uint64_t& word, std::uint64_t value) {
     word = value;
@@ -153,7 +139,7 @@ class Handshake {
   // peer would never know, so nothing more is published, and the block waits for the abort.
   __device__ bool sources_are_sound() const {
     bool sound = true;
-    for_each(arguments_.peers, [&](unsigned peer) {
+    for_each(peers_, [&](unsigned peer) {
       if (load_acquire(inbox(peer).progress, arguments_.one_gpu) != gave_up()) return;
       sound = spin_until(arguments_, true, [] { return false; });
     });
@@ -168,7 +154,9 @@ class Handshake {
 
   const PlanArguments& arguments_;
   unsigned block_;
-  std::uint64_t calls_ = 0;
+  unsigned peers_;
+  std::uint64_t calls_ = 0;  // With this thread's peer.
+  bool has_given_up_ = false;
   bool greeted_ = false;
 };
 

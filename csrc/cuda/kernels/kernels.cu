@@ -1,5 +1,6 @@
 // All kernels make one module, which is loaded before any of them can be waiting.
 
+#include "packet_kernel.cuh"
 #include "plan_kernel.cuh"
 #include "relay_kernel.cuh"
 #include "stage_kernel.cuh"

@@ -233,6 +233,24 @@ Script lower(const plan::Plan& plan, plan::Engine engine, const plan::Topology& 
   return lowering.finish();
 }
 
+Hop lower_to_hop(const plan::Plan& plan, int rank) {
+  Hop hop{};
+  for (const plan::Step& step : plan.steps) {
+    hop.reduces |= step.action == Action::kReduce;
+    for (const Ref& source : plan.sources_of(step)) {
+      const bool is_own = source.space == Space::kInput;
+      hop.has_input_for_each |= is_own && source.index != 0;
+      if (step.target.space == Space::kGpuSlot) {
+        hop.to |= 1U << step.target.index;
+      } else {
+        hop.from |= 1U << (is_own ? rank : source.chunk);
+        hop.has_output_for_each |= step.target.index != 0;
+      }
+    }
+  }
+  return hop;
+}
+
 Arithmetic arithmetic_of(DataType type, ReduceOp op) {
   return {element_of(type), fold_of(op), {1, 1, 1, 1}, 1, 1};
 }

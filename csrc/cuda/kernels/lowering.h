@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "cuda/kernels/plan_kernel.h"
+#include "cuda/kernels/packet_kernel.h"
 #include "plan/plan.h"
 #include "plan/topology.h"
 
@@ -18,6 +18,9 @@ struct Script {
 };
 
 Script lower(const plan::Plan& plan, plan::Engine engine, const plan::Topology& topology);
+
+// Of a plan that goes in packets, on one host.
+Hop lower_to_hop(const plan::Plan& plan, int rank);
 
 // Without its divisors and factors, which are 1.
 Arithmetic arithmetic_of(DataType type, ReduceOp op);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "handshake.cuh"
+#include "packet_kernel.cuh"
 #include "tiles.cuh"
 
 // The device executor: an interpreter for a plan's kernel steps. See plan_kernel.h.
@@ -122,8 +123,9 @@ class Interpreter {
     if (arguments_.uneven) {
       block_bytes = bytes_of(extent.where == Where::kInput ? arguments_.input : arguments_.output,
                              extent.block);
-      if (block_bytes <= offset_) return;
+      if (block_bytes <= offset_ || block_bytes <= arguments_.packet_bytes) return;
       width = column_width(least(chunk_bytes_, block_bytes - offset_));
+      if (width < kLeastColumnBytes) width = least(kLeastColumnBytes, cell_bytes_);
     }
     const std::uint64_t column = column_.block * width;
     if (column >= chunk_bytes_) return;
@@ -171,47 +173,34 @@ class Interpreter {
   unsigned turn_ = 0;
 };
 
-// Both run on one thread, which is not one that speaks to a peer. They only post writes to the CPU.
-inline __device__ void log_start(const PlanArguments& arguments) {
-  LogCounters& counters = *reinterpret_cast<LogCounters*>(arguments.counters);
-  volatile SyncFlags& sync_flags = *reinterpret_cast<SyncFlags*>(arguments.sync_flags);
-  const std::uint32_t logged = counters.logged;
-  if (logged - counters.taken >= kLogEntries) {
-    spin_until(arguments, false, [&] { return logged - sync_flags.log_taken < kLogEntries; });
-    counters.taken = sync_flags.log_taken;
-  }
-  sync_flags.log[logged % kLogEntries] = arguments.call;
-}
-
-inline __device__ void log_end(const PlanArguments& arguments) {
-  LogCounters& counters = *reinterpret_cast<LogCounters*>(arguments.counters);
-  if (gridDim.x > 1) {
-    __threadfence();
-    if (atomicInc(&counters.ended_blocks, gridDim.x - 1) != gridDim.x - 1) return;
-  }
-  volatile SyncFlags& sync_flags = *reinterpret_cast<SyncFlags*>(arguments.sync_flags);
-  const std::uint32_t ended = ++counters.logged;
-  __threadfence();
-  sync_flags.log_ended = ended;
-}
-
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
-    accl_plan(const __grid_constant__ PlanArguments arguments) {
+    accl_plan(const __grid_constant__ LoneArguments all) {
   __shared__ BlockMemory memory;
+  __shared__ Start shared;
+  const PlanArguments& arguments = all.plan;
   const bool logs = arguments.call != 0 && threadIdx.x == blockDim.x - 1;
+  const bool has_packets = arguments.packet_bytes != 0;
   Handshake handshake(arguments, 0, blockIdx.x);
-  if (logs && blockIdx.x == 0) log_start(arguments);
-  if (!handshake.has_given_up()) {
-    const bool offers = arguments.registered.slices != 0;
-    bool registered = false;
-    handshake.greet(offers);
-    bool sound = !offers || handshake.hear_offers(memory.offers, registered);
-    const Pass& pass = registered ? arguments.registered : arguments.pass;
-    sound =
-        sound && Interpreter(arguments, pass, {blockIdx.x, gridDim.x, 0, 0}, memory).run(handshake);
-    handshake.end(sound);
+  const Start start = read_start(arguments, shared);
+  if (logs && blockIdx.x == 0) log_start(arguments, start.logged);
+  bool sound = !start.has_lost_a_call && !handshake.has_given_up();
+  const bool offers = arguments.registered.slices != 0;
+  if (sound) handshake.greet(offers);
+  if (sound && has_packets && blockIdx.x == 0) {
+    sound = exchange_packets<false>(all.launch, &all.call, all.launch.is_listed ? &all.lists : nullptr,
+                                    start, 1, blockDim.x / kWarp);
   }
-  if (logs) log_end(arguments);
+  bool registered = false;
+  sound = sound && (!offers || handshake.hear_offers(memory.offers, registered));
+  const Pass& pass = registered ? arguments.registered : arguments.pass;
+  const Column column{blockIdx.x, arguments.columns != 0 ? arguments.columns : gridDim.x, 0, 0};
+  sound = handshake.end(sound && Interpreter(arguments, pass, column, memory).run(handshake));
+  __syncthreads();
+  if (!logs) return;
+  if (!sound) state_of(arguments).has_given_up = 1;
+  if (!is_last_block(arguments)) return;
+  if (has_packets) move_along_rings(all.launch, start);
+  log_end(arguments, start.logged);
 }
 
 extern "C" __global__ void accl_store(const __grid_constant__ StoreArguments arguments) {

@@ -18,6 +18,8 @@ inline constexpr int kMostBlocks = 64;
 // flags.
 inline constexpr int kBanks = 2;
 inline constexpr unsigned kColumnUnit = 128;
+// Less work than this for a block is not worth its flags.
+inline constexpr unsigned kLeastColumnBytes = 16 * 1024;
 inline constexpr unsigned kMostKernelSlices = (1U << 22) - 2;
 
 enum class Code : std::uint8_t {
@@ -111,18 +113,12 @@ inline constexpr int kProbeWords = 32;
 // One rank's flags for one group, in its GPU's memory.
 struct Page {
   Inbox inboxes[kBanks * kMostBlocks][kMostPeers];
-  std::uint64_t calls[kBanks * kMostBlocks];  // That each block has run.
+  std::uint64_t calls[kBanks * kMostBlocks][kMostPeers];  // That each block has run with each peer.
+  std::uint64_t has_given_up[kBanks * kMostBlocks];
   // For checking peer access: what peers read, what we read of them, and what they wrote.
   std::uint64_t shown[kProbeWords];
   std::uint64_t fetched[kMostPeers][kProbeWords];
   std::uint64_t received[kMostPeers][kProbeWords];
-};
-
-// One rank's counts for SyncFlags::log, in its GPU's memory.
-struct LogCounters {
-  std::uint32_t logged;
-  std::uint32_t taken;  // A copy of SyncFlags::log_taken, read again only when the log looks full.
-  std::uint32_t ended_blocks;
 };
 
 struct PlanArguments {
@@ -137,7 +133,7 @@ struct PlanArguments {
   std::uint64_t first_number;  // Differs between groups, so that no stale flag can pass.
   std::uint64_t timeout_ns;
   std::uint64_t sync_flags;
-  std::uint64_t counters;
+  std::uint64_t state;
   std::uint32_t call;   // If not zero, the kernel logs it.
   std::uint16_t peers;  // Empty if the stream, and not the kernel, does the waiting.
   std::uint8_t place;
@@ -145,6 +141,15 @@ struct PlanArguments {
   bool forwards;  // Whether some GPUs are not linked, so that others pass their data on.
   bool pushes;    // Whether it writes to its peers' slots.
   bool one_gpu;   // Whether the peers are all on this GPU, which makes fences cheaper.
+
+  // Whether a call that needs the CPU may have been given up just before.
+  bool checks_abort;
+
+  // In an all_to_all, blocks of up to `packet_bytes` go in packets. Slots have `columns`, but a
+  // pair uses only as many as its data fills.
+  std::uint32_t packet_bytes;
+  std::uint8_t columns;
+  std::uint8_t columns_with[kMostPeers];
 
   std::uint64_t pages[kMostPeers];
   std::uint64_t gpu_slots[kMostPeers];

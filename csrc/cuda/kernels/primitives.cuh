@@ -53,6 +53,18 @@ inline __device__ void store_word(std::uint64_t address, uint4 word) {
                : "l"(address), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
 }
 
+// Each half is seen whole or not at all, by whoever polls it.
+inline __device__ void store_line(std::uint64_t address, uint4 line) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(address), "r"(line.x), "r"(line.y), "r"(line.z), "r"(line.w));
+}
+
+// Between two polls.
+inline __device__ void back_off(unsigned nanoseconds) {
+  if (nanoseconds != 0) __nanosleep(nanoseconds);
+}
+
 inline __device__ float from_half(std::uint16_t bits) {
   float value = 0;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -7,12 +7,8 @@
 // See stage_kernel.h.
 namespace accl::cuda {
 
-constexpr unsigned kListedAtOnce = 40;
-
 struct StageMemory {
-  // As they lie in a list.
-  StageHeader header;
-  RelayCopy copies[kListedAtOnce];
+  ListHead list;
   bool stops;
 };
 
@@ -24,7 +20,7 @@ class Stage {
         memory_(memory),
         flags_(*reinterpret_cast<SyncFlags*>(arguments.sync_flags)) {
     if (threadIdx.x != 0) return;
-    spin([&] { return flags_.holder == 0; });
+    spin([&] { return flags_.blocks[blockIdx.x].allowed == 0; });
     flags_.arrived[blockIdx.x] = arguments.call;
   }
 
@@ -35,7 +31,7 @@ class Stage {
   // Waits for the slice's list, and runs its copies. Returns false if the CPU has ended the call.
   __device__ bool copy(std::uint32_t slice) {
     if (threadIdx.x == 0) {
-      volatile std::uint32_t& flag = comes_in() ? flags_.may_copy_in : flags_.may_copy_out;
+      volatile std::uint32_t& flag = flags_.blocks[blockIdx.x].allowed;
       if (allowed_ <= slice) spin([&] { return (allowed_ = flag) > slice; });
       memory_.stops = allowed_ % kStop <= slice;
     }
@@ -46,15 +42,17 @@ class Stage {
     }
     const std::uint64_t place = (comes_in() ? kStageLists : 0) + slice % kStageLists;
     const std::uint64_t list = arguments_.lists + place * arguments_.list_bytes;
-    fetch(&memory_.header, list, sizeof memory_.header + sizeof memory_.copies);
-    const auto count = static_cast<unsigned>(memory_.header.copies);
+    const ListHead& head =
+        reinterpret_cast<const ListHeads*>(arguments_.heads)->of[blockIdx.x][slice % kStageLists];
+    fetch(&memory_.list, reinterpret_cast<std::uint64_t>(&head), sizeof head);
+    const auto count = static_cast<unsigned>(memory_.list.header.copies);
     for (unsigned index = 0; index < count; ++index) {
-      if (index != 0 && index % kListedAtOnce == 0) {
+      if (index != 0 && index % kHeadCopies == 0) {
         __syncthreads();
-        fetch(memory_.copies, list + sizeof(StageHeader) + index * sizeof(RelayCopy),
-              sizeof memory_.copies);
+        fetch(memory_.list.copies, list + sizeof(StageHeader) + index * sizeof(RelayCopy),
+              sizeof memory_.list.copies);
       }
-      run(memory_.copies[index % kListedAtOnce]);
+      run(memory_.list.copies[index % kHeadCopies]);
     }
     return true;
   }
@@ -126,9 +124,9 @@ extern "C" __global__ void __launch_bounds__(kStageThreads, 1)
   for (std::uint32_t slice = 0; slice < arguments.stage.slices && stage.copy(slice); ++slice) {
     Handshake handshake(arguments.plan, bank, Stage::block());
     if (pass.end != 0 && !handshake.has_given_up()) {
-      pass.offset = memory.header.offset;
-      pass.chunk_bytes = pass.last_chunk_bytes = memory.header.chunk_bytes;
-      const Column column{Stage::block(), Stage::blocks(), memory.header.slot_offset,
+      pass.offset = memory.list.header.offset;
+      pass.chunk_bytes = pass.last_chunk_bytes = memory.list.header.chunk_bytes;
+      const Column column{Stage::block(), Stage::blocks(), memory.list.header.slot_offset,
                           bank * arguments.bank_bytes};
       handshake.greet(false);
       handshake.end(Interpreter(arguments.plan, pass, column, plan_memory).run(handshake));

@@ -25,8 +25,21 @@ struct StageHeader {
   std::uint64_t slot_offset;
 };
 
+// The start of a list, which is all of most. Each block has its own copy, for the reason that it
+// has its own flag.
+inline constexpr unsigned kHeadCopies = 9;
+struct alignas(128) ListHead {
+  StageHeader header;
+  RelayCopy copies[kHeadCopies];
+};
+
+struct ListHeads {
+  ListHead of[2 * kMostStageBlocks][kStageLists];
+};
+
 struct StageArguments {
   std::uint64_t sync_flags;
+  std::uint64_t heads;
   std::uint64_t lists;  // Those that go out, and then those that come in.
   std::uint64_t timeout_ns;
   std::uint32_t list_bytes;

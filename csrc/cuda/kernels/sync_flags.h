@@ -9,6 +9,17 @@ inline constexpr unsigned kMostStageBlocks = 8;  // For each direction.
 // Added to a count of slices, it tells the stage kernel to end after those, and is its answer.
 inline constexpr std::uint32_t kStop = 1U << 31;
 
+// What one of a channel's lone kernels leaves for the next: in its GPU's memory, if it has some.
+struct alignas(16) KernelState {
+  std::uint32_t logged;
+  // Where the next packets go in each ring, and how often those have gone round.
+  std::uint32_t line;
+  std::uint32_t lap;
+  std::uint32_t has_given_up;
+  std::uint32_t taken;  // A copy of SyncFlags::log_taken, read again only when the log looks full.
+  std::uint32_t ended_blocks;
+};
+
 // The words in pinned memory through which a rank's streams and its CPU hand slots back and forth.
 // One call at a time holds them. They count that call's slices from zero, and the CPU resets them
 // afterwards, so a call behaves the same when a graph replays it.
@@ -20,6 +31,11 @@ struct SyncFlags {
 
   alignas(128) std::uint32_t may_copy_out;  // CPU: slices whose slot is free.
   alignas(128) std::uint32_t may_copy_in;   // CPU: slices whose results are ready.
+  // CPU: a copy of one of those two for each block of the stage kernel, or zero between calls.
+  // Reads of one word of host memory wait for each other, each for a round trip.
+  struct alignas(128) {
+    std::uint32_t allowed;
+  } blocks[2 * kMostStageBlocks];
   // Stream: slices that are in their slot, and whose results are on the GPU. The stage kernel has a
   // count for each block, and anything else uses the first.
   alignas(128) std::uint32_t copied_out[kMostStageBlocks];
@@ -34,6 +50,7 @@ struct SyncFlags {
   alignas(128) std::uint32_t log_taken;  // CPU: how many entries it has cleared.
   // CPU: whether the group has failed. A waiting kernel then gives up.
   alignas(128) std::uint32_t aborted;
+  alignas(128) KernelState kernel_state;  // Of a channel that has no GPU memory.
   // Kernel: what it has read back from each neighbour's GPU, for TransferLinks.
   alignas(128) std::uint64_t probes[16][2];
 };

@@ -256,31 +256,38 @@ __device__ void reduce_as(const Tile& tile, const Arithmetic& arithmetic) {
   reduce_tile<Format, kAligned, false>(tile, arithmetic);
 }
 
+// Calls `visit` with a value of the element's format.
+template <typename Visit>
+__device__ __forceinline__ void with_format(Element element, const Visit& visit) {
+  switch (element) {
+    case Element::kInt8:
+      return visit(Plain<std::int8_t>());
+    case Element::kUInt8:
+      return visit(Plain<std::uint8_t>());
+    case Element::kInt32:
+      return visit(Plain<std::int32_t>());
+    case Element::kUInt32:
+      return visit(Plain<std::uint32_t>());
+    case Element::kInt64:
+      return visit(Plain<std::int64_t>());
+    case Element::kUInt64:
+      return visit(Plain<std::uint64_t>());
+    case Element::kFloat16:
+      return visit(Half());
+    case Element::kBFloat16:
+      return visit(BFloat());
+    case Element::kFloat32:
+      return visit(Plain<float>());
+    case Element::kFloat64:
+      return visit(Plain<double>());
+  }
+}
+
 template <bool kAligned>
 __device__ void run_tile(const Tile& tile, const Arithmetic& arithmetic) {
   if (tile.instruction.code == Code::kCopy) return copy_tile<kAligned>(tile);
-  switch (arithmetic.element) {
-    case Element::kInt8:
-      return reduce_as<Plain<std::int8_t>, kAligned>(tile, arithmetic);
-    case Element::kUInt8:
-      return reduce_as<Plain<std::uint8_t>, kAligned>(tile, arithmetic);
-    case Element::kInt32:
-      return reduce_as<Plain<std::int32_t>, kAligned>(tile, arithmetic);
-    case Element::kUInt32:
-      return reduce_as<Plain<std::uint32_t>, kAligned>(tile, arithmetic);
-    case Element::kInt64:
-      return reduce_as<Plain<std::int64_t>, kAligned>(tile, arithmetic);
-    case Element::kUInt64:
-      return reduce_as<Plain<std::uint64_t>, kAligned>(tile, arithmetic);
-    case Element::kFloat16:
-      return reduce_as<Half, kAligned>(tile, arithmetic);
-    case Element::kBFloat16:
-      return reduce_as<BFloat, kAligned>(tile, arithmetic);
-    case Element::kFloat32:
-      return reduce_as<Plain<float>, kAligned>(tile, arithmetic);
-    case Element::kFloat64:
-      return reduce_as<Plain<double>, kAligned>(tile, arithmetic);
-  }
+  with_format(arithmetic.element,
+              [&](auto format) { reduce_as<decltype(format), kAligned>(tile, arithmetic); });
 }
 
 }  // namespace accl::cuda

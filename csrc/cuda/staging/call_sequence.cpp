@@ -31,7 +31,8 @@ class DriverSequence final : public CallSequence {
     // Replays are launched without our knowledge, so an event orders them with other calls.
     const bool among_graphs = has_graphs();
     if (among_graphs) await(stream, helpers().serial);
-    submit(program, stream);
+    submit(program, stream, follows_lone_kernel_ && !among_graphs);
+    follows_lone_kernel_ = !program.needs_cpu() && !among_graphs;
     ++enqueued_;
     last_streams_ = {std::pair(device_, stream_id(stream)), last_streams_[0]};
     last_pipe_ = program.pipe;
@@ -53,10 +54,12 @@ class DriverSequence final : public CallSequence {
     } else {
       check(cu.cuStreamWaitEvent(stream, own.serial.get(), CU_EVENT_WAIT_EXTERNAL),
             "order a captured call");
+      own.serial_node = nullptr;
+      own.follows_lone_kernel = false;
     }
-    submit(program, stream);
-    check(cu.cuEventRecordWithFlags(own.serial.get(), stream, CU_EVENT_RECORD_EXTERNAL),
-          "order a captured call");
+    submit(program, stream, std::exchange(own.follows_lone_kernel, !program.needs_cpu()));
+    follows_lone_kernel_ = false;
+    record_serial_in_graph(stream);
     record(own.captured, stream);
   }
 
@@ -84,6 +87,9 @@ class DriverSequence final : public CallSequence {
     Event captured = make_event();  // The last call of the current capture.
     std::vector<Event> slots;
     std::optional<cuuint64_t> last_capture;
+    bool follows_lone_kernel = false;       // The next call of that capture.
+    CUgraphNode serial_node = nullptr;      // That records `serial` in that capture,
+    std::vector<CUgraphNode> serial_after;  // and those that it follows.
   };
 
   Helpers& helpers() {
@@ -151,6 +157,31 @@ class DriverSequence final : public CallSequence {
     return capture_id;
   }
 
+  // A node between two kernels costs more than a small call. So a graph has one that records the
+  // event, off to the side, and each call moves it behind itself.
+  void record_serial_in_graph(CUstream stream) {
+    constexpr const char* kAction = "order a captured call";
+    const Driver& cu = driver();
+    Helpers& own = helpers();
+    CUstreamCaptureStatus status{};
+    cuuint64_t capture_id = 0;
+    CUgraph graph = nullptr;
+    const CUgraphNode* tail = nullptr;
+    std::size_t count = 0;
+    check(cu.get_capture_info(stream, &status, &capture_id, &graph, &tail, &count), kAction);
+    const std::vector<CUgraphNode> before = std::exchange(own.serial_after, {tail, tail + count});
+    if (own.serial_node == nullptr) {
+      check(cu.cuGraphAddEventRecordNode(&own.serial_node, graph, own.serial_after.data(), count,
+                                         own.serial.get()),
+            kAction);
+      return;
+    }
+    for (CUgraphNode node : before)
+      check(cu.remove_edges(graph, &node, &own.serial_node, 1), kAction);
+    for (CUgraphNode node : own.serial_after)
+      check(cu.add_edges(graph, &node, &own.serial_node, 1), kAction);
+  }
+
   SliceCopies& copies_of(const Program& program, std::uint32_t slice) {
     copies_.out.clear();
     copies_.in.clear();
@@ -159,13 +190,17 @@ class DriverSequence final : public CallSequence {
     return copies_;
   }
 
-  void submit(Program& program, CUstream stream) {
+  void submit(Program& program, CUstream stream, bool follows_lone_kernel) {
     longest_timeout_ = std::max(longest_timeout_, program.timeout);
     for (const Upload& upload : program.uploads) device_->upload(upload, stream);
     if (program.alone) {
       program.alone->arguments.call = program.call;
-      launch_plan(*program.alone, stream);
-      return;
+      program.alone->arguments.checks_abort = !follows_lone_kernel;
+      return launch_plan(*program.alone, program.packets, stream);
+    }
+    if (program.packets != nullptr) {
+      program.packets->launch.checks_abort = !follows_lone_kernel;
+      return launch_packets(program, stream);
     }
     const bool may_spin = program.stage_blocks != 0;
     if (may_spin && !program.is_beside && try_relay(program, stream)) return;
@@ -211,7 +246,7 @@ class DriverSequence final : public CallSequence {
         enqueue_copies(copies.out, out, program.captured);
         if (copies.out_kernel) {
           // What follows a kernel waits for it, and so for the other ranks' kernels.
-          launch_plan(*copies.out_kernel, out);
+          launch_plan(*copies.out_kernel, nullptr, out);
           pace(2 * step);
         }
         apply(out, {write(sync_flags_.copied_out[0], step + 1)});
@@ -240,20 +275,37 @@ class DriverSequence final : public CallSequence {
     return std::chrono::nanoseconds((2 * longest_timeout_) + std::chrono::minutes(1)).count();
   }
 
-  void complete(PlanArguments& arguments) const {
+  template <typename Arguments>
+  void complete(Arguments& arguments) const {
     arguments.sync_flags = control_.flags_address;
     arguments.timeout_ns = timeout_ns();
   }
 
-  void launch_plan(Launch& kernel, CUstream stream) {
-    complete(kernel.arguments);
-    launch(device_->plan, kernel.blocks, kPlanThreads, &kernel.arguments, stream);
+  void launch_plan(const Launch& kernel, const PacketArguments* packets, CUstream stream) {
+    LoneArguments arguments{kernel.arguments};
+    if (packets != nullptr)
+      arguments = {kernel.arguments, packets->launch, packets->calls[0], packets->lists};
+    complete(arguments.plan);
+    complete(arguments.launch);
+    launch(device_->plan, kernel.blocks, kPlanThreads, &arguments, stream);
+  }
+
+  void launch_packets(const Program& program, CUstream stream) {
+    constexpr unsigned kWarp = 32;
+    PacketLaunch& packets = program.packets->launch;
+    complete(packets);
+    packets.call = program.call;
+    const std::size_t warps = divide_up(packets.tiles, program.packet_blocks) + 1;
+    launch(packets.calls == 1 && !packets.is_listed ? device_->packets : device_->long_packets,
+           program.packet_blocks, std::min<unsigned>(warps * kWarp, kPacketThreads),
+           program.packets, stream);
   }
 
   void launch_stage(Program& program, CUstream stream) {
     const ControlMemory& pipe = pipes_[program.pipe];
     const StageArguments stage{.sync_flags = pipe.flags_address,
-                               .lists = pipe.flags_address + sizeof(SyncFlags),
+                               .heads = pipe.flags_address + sizeof(SyncFlags),
+                               .lists = pipe.flags_address + SlicePipe::kListsOffset,
                                .timeout_ns = timeout_ns(),
                                .list_bytes = pipe.list_bytes,
                                .call = program.call,
@@ -288,6 +340,7 @@ class DriverSequence final : public CallSequence {
   std::uint32_t enqueued_ = 0;  // Counts what SyncFlags::ended does.
   std::array<std::pair<const Device*, std::uint64_t>, 2> last_streams_;  // The latest first.
   int last_pipe_ = 0;
+  bool follows_lone_kernel_ = false;  // Whether the next uncaptured call certainly does.
   std::shared_ptr<int> graphs_ = std::make_shared<int>();  // Each live captured call holds a copy.
   std::chrono::milliseconds longest_timeout_{};
 };

@@ -163,7 +163,7 @@ class DeviceMemory final : public PeerMemory {
         stream_(make_stream()),
         exported_(describe(allocation_->address(), layout.bytes())),
         page_(allocation_->next_page()) {
-    zero(layout.counters(), sizeof(LogCounters));
+    zero(layout.packets(), layout.packet_bytes + sizeof(KernelState));
     zero(layout.page(page_), sizeof(Page));
   }
 

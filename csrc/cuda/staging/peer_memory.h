@@ -34,13 +34,15 @@ struct PeerLayout {
   std::size_t transfer_bytes = 0;  // For what the neighbours send.
   std::size_t script_bytes = 0;
   std::size_t passing_bytes = 0;  // For what is uploaded anew for each call.
+  std::size_t packet_bytes = 0;
 
   std::size_t transfers() const { return slot_bytes; }
   std::size_t scripts() const { return transfers() + transfer_bytes; }
   std::size_t passing() const { return scripts() + script_bytes; }
-  std::size_t counters() const { return passing() + passing_bytes; }
+  std::size_t packets() const { return passing() + passing_bytes; }
+  std::size_t state() const { return packets() + packet_bytes; }
   std::size_t page(std::size_t number) const {
-    return counters() + (4 * kKiB) + (number * sizeof(Page));
+    return state() + (4 * kKiB) + (number * sizeof(Page));
   }
   // A whole number of the driver's own blocks, so that sharing it shares nothing else.
   std::size_t bytes() const { return round_up(page(kPages), 2 * kMiB); }

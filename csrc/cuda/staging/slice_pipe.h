@@ -25,12 +25,15 @@ inline void store_flag(std::uint32_t& word, std::uint32_t value) {
 // CallSequence writes the stream's end. This end never calls CUDA.
 class SlicePipe {
  public:
-  // A list with room for so many copies. The stage kernel reads up to 1 KiB past the last.
+  // Behind the flags lie the lists' heads, and then the lists.
+  static constexpr std::size_t kListsOffset = sizeof(SyncFlags) + sizeof(ListHeads);
+
+  // A list with room for so many copies. The stage kernel reads up to a head past the last.
   static std::uint32_t list_bytes_for(std::size_t copies) {
     return round_up(sizeof(StageHeader) + (copies * sizeof(RelayCopy)), kCacheBlock);
   }
   static std::size_t control_bytes(std::uint32_t list_bytes) {
-    return sizeof(SyncFlags) + (std::size_t{2} * kStageLists * list_bytes) + kKiB;
+    return kListsOffset + (std::size_t{2} * kStageLists * list_bytes) + sizeof(ListHead);
   }
 
   explicit SlicePipe(const ControlMemory& control)
@@ -59,10 +62,10 @@ class SlicePipe {
     return (list_bytes_ - sizeof(StageHeader)) / sizeof(RelayCopy);
   }
   void list_out(std::uint32_t slice, std::span<const Copy> copies, StageHeader header = {}) const {
-    list(slice % kStageLists, copies, header);
+    list(0, slice % kStageLists, copies, header);
   }
   void list_in(std::uint32_t slice, std::span<const Copy> copies, StageHeader header = {}) const {
-    list(kStageLists + (slice % kStageLists), copies, header);
+    list(1, slice % kStageLists, copies, header);
   }
 
   // How many slices have passed each point.
@@ -73,12 +76,12 @@ class SlicePipe {
   // And both of the stream's. It counts a slice out even if it has nothing to copy.
   std::uint32_t finished() const { return std::min(copied_out(), copied_in()); }
 
-  void free_up_to(std::uint32_t slices) const { store_flag(flags_.may_copy_out, slices); }
-  void release_next() const { store_flag(flags_.may_copy_in, released() + 1); }
+  void free_up_to(std::uint32_t slices) const { allow(0, slices); }
+  void release_next() const { allow(1, released() + 1); }
 
   // No more lists will come that way. The stream goes on after both, once it has run those it has.
-  void end_out() const { store_flag(flags_.may_copy_out, kStop + freed()); }
-  void end_in() const { store_flag(flags_.may_copy_in, kStop + released()); }
+  void end_out() const { allow(0, kStop + freed()); }
+  void end_in() const { allow(1, kStop + released()); }
 
   // Whether the stream cannot get past a call of `slices` without more from this end.
   bool holds_stream(std::uint32_t slices) const { return load_flag(flags_.may_copy_in) < slices; }
@@ -89,7 +92,7 @@ class SlicePipe {
       end_in();
     } else {
       free_up_to(slices);
-      store_flag(flags_.may_copy_in, slices);
+      allow(1, slices);
     }
     return std::min(least(flags_.copied_out, blocks_), least(flags_.copied_in, blocks_)) >= slices;
   }
@@ -104,6 +107,8 @@ class SlicePipe {
       store_flag(flags_.arrived[block], 0);
     for (std::uint32_t* flag : {&flags_.may_copy_out, &flags_.may_copy_in, &flags_.holder})
       store_flag(*flag, 0);
+    for (unsigned block = 0; takes_lists_ && block < 2 * blocks_; ++block)
+      store_flag(flags_.blocks[block].allowed, 0);
   }
 
  private:
@@ -114,14 +119,29 @@ class SlicePipe {
     return found;
   }
 
-  void list(std::size_t place, std::span<const Copy> copies, StageHeader header) const {
+  // `way` is 0 for out, and 1 for in.
+  void allow(unsigned way, std::uint32_t slices) const {
+    store_flag(way == 0 ? flags_.may_copy_out : flags_.may_copy_in, slices);
+    for (unsigned block = 0; takes_lists_ && block < blocks_; ++block)
+      store_flag(flags_.blocks[(way * blocks_) + block].allowed, slices);
+  }
+
+  void list(unsigned way, std::size_t place, std::span<const Copy> copies,
+            StageHeader header) const {
     require(copies.size() <= list_capacity(), "a slice's copies fit their list");
-    auto* start = reinterpret_cast<StageHeader*>(reinterpret_cast<std::byte*>(&flags_ + 1) +
-                                                 (place * list_bytes_));
+    std::byte* start = reinterpret_cast<std::byte*>(&flags_) + kListsOffset +
+                       (((std::size_t{way} * kStageLists) + place) * list_bytes_);
+    auto* listed = reinterpret_cast<RelayCopy*>(start + sizeof header);
     header.copies = copies.size();
-    *start = header;
-    std::ranges::transform(copies, reinterpret_cast<RelayCopy*>(start + 1),
+    *reinterpret_cast<StageHeader*>(start) = header;
+    std::ranges::transform(copies, listed,
                            [&](const Copy& copy) { return for_kernel(copy, ring_shift_); });
+    for (unsigned block = 0; block < blocks_; ++block) {
+      ListHead& head =
+          reinterpret_cast<ListHeads*>(&flags_ + 1)->of[(way * blocks_) + block][place];
+      head.header = header;
+      std::copy_n(listed, std::min<std::size_t>(copies.size(), kHeadCopies), &head.copies[0]);
+    }
   }
 
   SyncFlags& flags_;

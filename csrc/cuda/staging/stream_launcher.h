@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cuda/driver/facts.h"
+#include "cuda/kernels/packet_kernel.h"
 #include "cuda/kernels/stage_kernel.h"
 #include "cuda/staging/peer_memory.h"
 
@@ -54,8 +55,9 @@ struct SliceCopies {
   std::optional<Launch> out_kernel;  // Only for the copy engines' way.
 };
 
-// The stream's side of one call. It goes one of four ways:
+// The stream's side of one call. It goes one of five ways:
 //
+//   packets        one launch of the packet kernel, which may run several small calls
 //   alone          one launch of the plan kernel, which does not wait for the CPU
 //   relay          one block with all the copies in its arguments, for a small call
 //   stage          one launch of the stage kernel, to which the CPU lists the copies
@@ -78,7 +80,9 @@ struct Program {
   std::function<void(std::uint32_t slice, SliceCopies&)> fill;  // Null rules out the relay.
   std::uint64_t ring_shift = 0;
   std::vector<Upload> uploads;
-  // If set, this one kernel is the whole call, and `fill` is not used.
+  // If either is set, one kernel is the whole call, and `fill` is not used.
+  PacketArguments* packets = nullptr;  // The launcher fills in as much as for a Launch.
+  unsigned packet_blocks = 1;
   std::optional<Launch> alone;
   // The stage kernel's blocks for each direction. With none, the call is for the copy engines.
   unsigned stage_blocks = 0;
@@ -90,6 +94,8 @@ struct Program {
   bool captured = false;
   Overlap overlap = Overlap::kFree;
   std::chrono::milliseconds timeout{};
+
+  bool needs_cpu() const { return packets == nullptr && !alone; }
 };
 
 // Host memory that kernels can reach, until this is destroyed. That may wait for running kernels.

@@ -200,6 +200,10 @@ class ACCL_API Communicator {
   // message, it throws if a rank has died, so that a loop around it ends.
   std::optional<Message> try_probe(int peer = kAnySource, std::optional<int> tag = {});
 
+  // Runs `calls`, and launches the small CUDA collectives that it makes on this group together. It
+  // must not wait for them, or use their stream. Other ranks may group theirs differently.
+  void fuse(const std::function<void()>& calls);
+
   // For adapters that find a collective's arguments bad before they can make the call: takes the
   // call's place in the sequence, tells the other ranks, and throws kInvalidArgument.
   [[noreturn]] void reject(Collective collective, const std::string& reason);
@@ -218,7 +222,7 @@ class ACCL_API Communicator {
   UniqueId derive_id(std::string_view job, int first_rank) const;
 
   // A collective, in which ranks find out which of their GPUs can reach each other. Without it, the
-  // first CUDA collective blocks to do that, and until then transfers go through host memory. A
+  // first CUDA collective blocks to do that. A
   // rank that has no GPU passes kHostMemory. One with peer access can use no other GPU afterwards.
   void attach_device(int device);
   // Whether it pays to put consecutive large CUDA collectives on two streams in turn: the next then

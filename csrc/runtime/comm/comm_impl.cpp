@@ -141,6 +141,7 @@ Work CommImpl::run(std::vector<Transfer> transfers, const CallOptions& options) 
 }
 
 void CommImpl::take_place_of(Collective collective, const std::string& reason) {
+  if (device_calls_) device_calls_->flush();
   Call call{.signature = {.collective = collective, .rejected = 1}, .rejection = reason};
   const Work work = run(std::move(call), {.async = true});
   const std::scoped_lock lock(mutex_);

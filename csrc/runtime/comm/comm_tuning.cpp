@@ -37,6 +37,12 @@ std::vector<Candidate> list_candidates(const ShmSegment& segment, collectives::S
         Candidate{.algorithm = algorithm_name(bid.choice, demand.shape, selector.topology()),
                   .seconds = bid.seconds,
                   .uses_tcp = uses_tcp(segment.members())});
+    if (call.plan->in_packets) {
+      candidate.in_kernel = true;
+      candidate.slice_bytes = block_bytes;
+      candidate.channels = candidate.most_channels = 1;
+      continue;
+    }
     if (call.plan->in_kernel && kernels != nullptr) {
       candidate.in_kernel = true;
       candidate.slice_bytes = kernels->slicing_for(call).slice_bytes;

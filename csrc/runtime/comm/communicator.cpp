@@ -189,6 +189,8 @@ std::optional<Message> Communicator::try_probe(int peer, std::optional<int> tag)
   return message;
 }
 
+void Communicator::fuse(const std::function<void()>& calls) { comm_->device_calls().fuse(calls); }
+
 void Communicator::reject(Collective collective, const std::string& reason) {
   run(*comm_, collective, {}, [&](CallBuilder&) { fail(ErrorCode::kInvalidArgument, reason); });
   fail(ErrorCode::kInternal, "ACCL bug: a rejected call ran");

@@ -10,6 +10,7 @@
 #include "collectives/selector.h"
 #include "plan/checker.h"
 #include "plan/machine.h"
+#include "plan/packets.h"
 #include "runtime/exec/footprint.h"
 
 namespace accl {
@@ -57,7 +58,7 @@ std::vector<collectives::Bid> bids_for(const Question& question, const plan::Top
                       {setting("ACCL_ALGO"), flag_setting("ACCL_DETERMINISTIC")});
 }
 
-plan::Topology topology_of(const Question& question) {
+plan::Topology wired_topology_of(const Question& question) {
   const int local = question.ranks_per_host;
   if (local < 1 || question.hosts < 1 || std::int64_t{local} * question.hosts > kMostRanks) {
     fail(ErrorCode::kInvalidArgument, "a plan is for 1 to ", kMostRanks, " ranks, not ",
@@ -78,6 +79,13 @@ plan::Topology topology_of(const Question& question) {
     for (int b = 0; b < local; ++b) wiring[a].push_back(within(level, machine.wire(a, b)));
   }
   topology.wire([&](int) { return wiring; });
+  return topology;
+}
+
+plan::Topology topology_of(const Question& question) {
+  plan::Topology topology = wired_topology_of(question);
+  if (setting("ACCL_ALGO") != "cpu_reduce")
+    topology.set_packet_room(plan::packet_room(topology, true));
   return topology;
 }
 
@@ -154,6 +162,8 @@ Explanation::Link find_busiest(const plan::Shape& shape, const plan::Topology& t
     consider({.kind = "memory", .bytes = bid.load.memory_volume}, rates.memory_bytes_per_second);
     return busiest;
   }
+  if (bid.choice.inner == Inner::kPackets && !plan::are_packets_on_gpus(topology))
+    return {"pcie", 0, -1, 1, bid.load.pcie_volume};
   std::vector<plan::Plan> plans;
   for (int place = 0; place < std::min(topology.most_per_host(), plan::kMostGpus); ++place) {
     plans.push_back(write_plan(shape, topology, place, bid.choice));

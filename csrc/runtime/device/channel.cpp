@@ -44,4 +44,9 @@ std::uint64_t Channel::pin_ring(cuda::StreamLauncher& launcher) {
   return ring_pin_->address() - reinterpret_cast<std::uint64_t>(ring().data());
 }
 
+std::uint64_t Channel::pin_packets(cuda::StreamLauncher& launcher) {
+  if (!packet_pin_) packet_pin_ = launcher.pin(ring_->bytes().subspan(ring_bytes_));
+  return packet_pin_->address();
+}
+
 }  // namespace accl::runtime

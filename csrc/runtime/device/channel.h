@@ -32,11 +32,17 @@ class Channel {
   // Of the uncaptured call before that one.
   static std::uint32_t number_before(std::uint32_t call) { return call - 2; }
 
-  // Its slots in host memory. They cost nothing until they are pinned.
-  void map_ring(const Fd& memory, std::size_t bytes) { ring_.emplace(memory, bytes); }
-  std::span<std::byte> ring() const { return ring_->bytes(); }
+  // Its slots in host memory, and behind them, any packets' rings. They cost nothing until they are
+  // pinned.
+  void map_ring(const Fd& memory, std::size_t bytes, std::size_t packet_bytes = 0) {
+    ring_.emplace(memory, bytes + packet_bytes);
+    ring_bytes_ = bytes;
+  }
+  std::span<std::byte> ring() const { return ring_->bytes().first(ring_bytes_); }
   // Pins them the first time. Returns what leads from their addresses to where kernels find them.
   std::uint64_t pin_ring(cuda::StreamLauncher& launcher);
+  // The same, but returns where kernels find them.
+  std::uint64_t pin_packets(cuda::StreamLauncher& launcher);
 
   std::span<std::byte> exposed;                  // The part of the ring that RDMA may use.
   std::unique_ptr<cuda::PeerMemory> gpu_memory;  // Null without peer access.
@@ -54,7 +60,9 @@ class Channel {
   std::unique_ptr<cuda::Pin> control_pin_;
   cuda::Pipes pipes_;
   std::optional<Mapping> ring_;
+  std::size_t ring_bytes_ = 0;
   std::unique_ptr<cuda::Pin> ring_pin_;
+  std::unique_ptr<cuda::Pin> packet_pin_;
   std::unique_ptr<cuda::CallSequence> sequence_;
   DeviceQueue queue_;
   std::uint32_t eager_ = 0;

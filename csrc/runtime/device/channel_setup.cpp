@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/numa.h"
+#include "plan/packets.h"
 
 namespace accl::runtime {
 namespace {
@@ -80,15 +81,16 @@ GroupChannel set_up_channel(const ExecContext& context, ChannelSet& channels,
   find_sharing(members, group);
 
   const std::size_t bytes = members.local_ranks().size() * ChannelSet::ring_bytes(group.is_large);
+  const std::size_t packet_bytes = plan::packet_area_bytes(false, group.is_large);
   // After the exchange, a first rank that dies or freezes is named, as in any call.
-  Fd memory = members.local_index() == 0 ? share_rings(context, bytes) : Fd();
+  Fd memory = members.local_index() == 0 ? share_rings(context, bytes + packet_bytes) : Fd();
   if (members.topology().most_per_host() > 1) all_gather(0);
-  if (!memory) memory = share_rings(context, bytes);
+  if (!memory) memory = share_rings(context, bytes + packet_bytes);
 
   if (device != kHostMemory) {
     channels.with_gpu(device, [&](const cuda::StreamLauncher& /*launcher*/) {
       group.channel = channels.add_for_group(members.size());
-      group.channel->map_ring(memory, bytes);
+      group.channel->map_ring(memory, bytes, packet_bytes);
       context.segment.set_device_rings(group.channel->ring());
       const std::span<std::byte> own = context.segment.device_ring(members.rank());
       if (channels.numa_node() >= 0) prefer_node(own, channels.numa_node());

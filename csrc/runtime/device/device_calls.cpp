@@ -15,6 +15,8 @@
 namespace accl::runtime {
 namespace {
 
+using collectives::Inner;
+
 // A block of the stage kernel moves about this much while it waits for one list.
 constexpr std::size_t kBytesPerStageBlock = 256 * kKiB;
 // From here a call is long enough to overlap the one before it, and to share its sums.
@@ -28,6 +30,16 @@ bool has_one_hardware_queue() {
   return kHasOne;
 }
 
+// Containers on one machine may count as hosts, and the group may be only a part of the job.
+int count_ranks_on_machine(const Membership& members, const plan::Machine& machine) {
+  int ranks = 0;
+  for (int rank = 0; rank < members.size(); ++rank) {
+    if (members.is_local(rank) || members.info(rank).host_name == members.own_info().host_name)
+      ++ranks;
+  }
+  return std::max(ranks, static_cast<int>(machine.gpus().size()));
+}
+
 }  // namespace
 
 DeviceCalls::DeviceCalls(ExecContext& context, ChannelSet& channels, const Placement& placement)
@@ -35,6 +47,7 @@ DeviceCalls::DeviceCalls(ExecContext& context, ChannelSet& channels, const Place
       members_(context.members),
       channels_(channels),
       placement_(placement),
+      ranks_on_machine_(count_ranks_on_machine(context.members, placement.machine)),
       registry_(std::make_shared<Registry>(context.segment)),
       transfers_(std::make_shared<TransferState>(context.segment)) {}
 
@@ -65,6 +78,8 @@ plan::Topology DeviceCalls::attach(int device, const AllGather& all_gather) {
   group_ = std::move(group);
   if (group_.has_threads_on_one_gpu) launch_barrier_ = LaunchBarrier::of(members_, context_.status);
   if (peers.access) kernels_ = std::make_shared<KernelCalls>(members_, peers.access, registry_);
+  if (peers.topology.packet_room() != 0)
+    packets_ = std::make_unique<PacketCalls>(members_, peers.topology, group_, peers.access.get());
   transfers_->group_channel = group_.channel;
   transfers_->access = std::move(peers.access);
   return std::move(peers.topology);
@@ -80,7 +95,7 @@ void DeviceCalls::use(std::shared_ptr<collectives::Selector> selector, bool may_
   if (may_time && is_one_island && kernels_->access().is_on_pcie && group_.is_large)
     time_ways(all_gather);
   transfers_->is_attached = true;  // Not before, since the timing borrows their cells.
-  overlaps_calls_ = group_.is_large && !is_one_island && !group_.shares_gpu_with_process;
+  overlaps_calls_ = group_.is_large && !is_one_island;
 }
 
 void DeviceCalls::time_ways(const AllGather& all_gather) {
@@ -129,6 +144,12 @@ bool DeviceCalls::is_only_channel() const {
   return channels_.has_only(*group_.channel) && !has_one_hardware_queue();
 }
 
+void DeviceCalls::count_call() {
+  Launches& own = context_.segment.launches(members_.rank());
+  if (!channels_.has_only(*group_.channel)) own.has_other_channels = true;
+  own.made.set(++made_, 0);
+}
+
 // Copy engines are quicker than a kernel, and leave the GPU to the user. But their stream waits on
 // flags, which holds up whatever shares its hardware queue. That can do no harm once every rank has
 // made the call, with no other channel that it could be waiting for.
@@ -164,9 +185,6 @@ struct DeviceCalls::DeviceCall {
 
 void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
                           cuda::StreamLauncher& launcher, const CallOptions& options) {
-  if (!group_.channel)
-    fail(ErrorCode::kInvalidArgument, "this rank has set the group up without a GPU");
-  std::tie(call.plan, call.knobs) = selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
   call.ring_bytes = ring_bytes();
   cuda::Program& program = ready.program;
   DeviceJob& job = ready.job;
@@ -176,10 +194,6 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   if (program.captured) {
     using enum cuda::Program::Overlap;
     program.overlap = launch_barrier_ ? kNone : kLinked;
-  } else {
-    Launches& own = context_.segment.launches(members_.rank());
-    if (!channels_.has_only(*group_.channel)) own.has_other_channels = true;
-    own.made.set(++made_, 0);
   }
   // The selector owns the plan, and a graph may outlive the communicator.
   job.keeps = {selector_, kernels_};
@@ -188,8 +202,13 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
     const bool may_register = KernelCalls::may_be_registered(call, members_.size());
     kernels_->write_whole(call, may_register ? selector_->select_registered(demand) : nullptr,
                           program);
+    if (call.uneven() && packets_) {
+      kernels_->keep_long_blocks(call, packets_->most_pair_bytes(), program);
+      packets_->add(call, selector_->plan_for(demand.shape, {.inner = Inner::kPackets}));
+      packets_->finish(launcher, program);
+    }
     job.start = [&context = context_, log = cuda::KernelLog(group_.channel->flags()), call,
-                 rounds = program.alone ? 0 : program.slices] {
+                 rounds = program.alone ? 0 : program.slices](std::size_t /*part*/) {
       return std::make_unique<KernelOp>(context, log, call, rounds);
     };
     return;
@@ -223,11 +242,10 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   program.prefers_copy_engines = !options.async && !program.captured && !program.is_beside &&
                                  program.stage_blocks != 0 && !program.stage_plan &&
                                  is_only_channel() && have_all_made_call(bytes, slicing.slices);
-  const auto ranks = std::max(members_.local_ranks().size(), placement_.machine.gpus().size());
   SumThreads* threads = is_reduction(call.signature.collective) && bytes >= kOverlappedFrom
-                            ? channels_.sum_threads(static_cast<int>(ranks))
+                            ? channels_.sum_threads(ranks_on_machine_)
                             : nullptr;
-  job.start = [&context = context_, call, threads] {
+  job.start = [&context = context_, call, threads](std::size_t /*part*/) {
     return std::make_unique<Executor>(context, Call(call), threads);
   };
 }
@@ -238,21 +256,25 @@ Work DeviceCalls::run(Call call, const collectives::Demand& demand, const CallOp
   bool is_handed_over = false;
   try {
     return channels_.with_gpu(call.device, [&](cuda::StreamLauncher& launcher) {
-      DeviceCall ready{.program = {.captured = launcher.is_capturing(stream)}};
+      if (!group_.channel)
+        fail(ErrorCode::kInvalidArgument, "this rank has set the group up without a GPU");
+      std::tie(call.plan, call.knobs) =
+          selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
+      const bool captured = launcher.is_capturing(stream);
+      if (!captured) count_call();
+      const bool has_short_pairs = call.uneven() && call.plan->in_kernel && packets_ &&
+                                   call.block_bytes <= packets_->most_pair_bytes();
+      if (has_short_pairs)
+        call.plan = &selector_->plan_for(demand.shape, {.inner = Inner::kPackets});
+      if (call.plan->in_packets) {
+        is_handed_over = true;
+        return run_in_packets(std::move(call), launcher, stream, captured);
+      }
+      flush(launcher, call.device);
+      DeviceCall ready{.program = {.captured = captured}};
       prepare(ready, call, demand, launcher, options);
       is_handed_over = true;
-      if (!launch_barrier_ || ready.program.captured) {
-        return enqueue(group_.channel, stream, ready.program, std::move(ready.job));
-      }
-      // Threads that share a GPU each fill their whole part of it, so their groups take turns.
-      const std::shared_ptr<Channel> last =
-          std::exchange(channels_.last_paced, group_.channel).lock();
-      launch_barrier_->arrive();
-      if (last && last != group_.channel) last->sequence().order_before(stream);
-      ready.program.before_wait = [this](std::uint32_t point) { launch_barrier_->reach(point); };
-      Work work = enqueue(group_.channel, stream, ready.program, std::move(ready.job));
-      launch_barrier_->leave();
-      return work;
+      return launch(stream, ready.program, std::move(ready.job));
     });
   } catch (const Error& error) {
     // The other ranks must hear of a call that this one will never run.
@@ -261,71 +283,31 @@ Work DeviceCalls::run(Call call, const collectives::Demand& demand, const CallOp
   }
 }
 
-// Only one channel can order replays with other calls, so while a graph holds a transfer of the
-// group, all of the group's take that one.
-std::shared_ptr<Channel> DeviceCalls::channel_for(const DeviceTransfers& batch, int device,
-                                                  cuda::StreamLauncher& launcher, void* stream) {
-  if (batch.is_captured && !graph_channel_) {
-    graph_channel_ = channels_.for_transfers(context_, device, {}, true);
-    graph_channel_->is_reserved = true;
-  }
-  if (graph_channel_ && (batch.is_captured || graph_channel_->sequence().has_graphs()))
-    return graph_channel_;
-  constexpr std::size_t kLeastCells = 4;
-  const std::size_t wanted =
-      batch.turns.size() * kLeastCells * DeviceTransfers::piece_bytes(members_.size());
-  return channels_.for_transfers(context_, device, launcher.id_of(stream),
-                                 wanted > ChannelSet::ring_bytes(false));
-}
-
-Work DeviceCalls::run(std::vector<Transfer> transfers, std::chrono::milliseconds timeout,
-                      void* stream) {
-  const int device = transfers.front().buffer.device;
-  return channels_.with_gpu(device, [&](cuda::StreamLauncher& launcher) {
-    const auto batch = std::make_shared<DeviceTransfers>(
-        DeviceTransfers{.transfers = std::move(transfers),
-                        .is_captured = launcher.is_capturing(stream),
-                        .timeout = timeout,
-                        .state = transfers_});
-    std::size_t bytes = 0;
-    for (const Transfer& transfer : batch->transfers) {
-      const Direction direction(transfer.peer, sends(transfer));
-      batch->turns[direction] = transfers_->enqueued[direction];
-      bytes += transfer.buffer.bytes();
-      if (!transfers_->is_attached && DeviceTransfers::is_negotiated(members_, transfer))
-        transfers_->links.prepare(channels_, placement_, device, transfer.peer, sends(transfer));
-    }
-    const std::shared_ptr<Channel> channel = channel_for(*batch, device, launcher, stream);
-    batch->ring = channel->ring();
-    if (channel->last_stream.first == device) batch->direct_ring = channel->direct_ring;
-    const bool is_on_nvlink =
-        kernels_ ? !kernels_->access().is_on_pcie : transfers_->links.has_nvlink();
-    const unsigned wanted = is_on_nvlink && channels_.is_early(*channel) ? cuda::kMostStageBlocks
-                                                                         : kPcieStageBlocks / 2;
-    cuda::Program program{.slices = cuda::kStop,
-                          .ring_shift = channel->pin_ring(launcher),
-                          .stage_blocks = stage_blocks_for(bytes, wanted),
-                          .captured = batch->is_captured,
-                          .timeout = timeout};
-    for (const auto& [direction, turn] : batch->turns) {
-      if (!batch->is_captured) transfers_->enqueued[direction] = turn + 1;
-    }
-    return enqueue(channel, stream, program, {.start = [&context = context_, batch] {
-                     return start_device_transfers(context, batch);
-                   }});
-  });
+Work DeviceCalls::launch(void* stream, cuda::Program& program, DeviceJob job) {
+  if (!launch_barrier_ || program.captured)
+    return enqueue(group_.channel, stream, program, std::move(job));
+  // Threads that share a GPU each fill their whole part of it, so their groups take turns.
+  const std::shared_ptr<Channel> last = std::exchange(channels_.last_paced, group_.channel).lock();
+  launch_barrier_->arrive();
+  if (last && last != group_.channel) last->sequence().order_before(stream);
+  program.before_wait = [this](std::uint32_t point) { launch_barrier_->reach(point); };
+  const std::size_t calls = job.parts;
+  Work work = enqueue(group_.channel, stream, program, std::move(job));
+  launch_barrier_->leave(calls);
+  return work;
 }
 
 Work DeviceCalls::enqueue(const std::shared_ptr<Channel>& channel, void* stream,
                           cuda::Program& program, DeviceJob job) {
   const std::uint32_t number = program.call = channel->number_call(program.captured);
   job.context = context_.status.share(context_);
-  job.slices = program.alone ? 0 : program.slices;
+  job.slices = program.needs_cpu() ? program.slices : 0;
   job.stage_blocks = program.stage_blocks;
   job.ring_shift = program.ring_shift;
   job.pipe = program.pipe;
   if (program.is_beside) job.beside = Channel::number_before(number);
-  if (!program.captured) job.completion = std::make_shared<Completion>(context_.status);
+  if (!program.captured && !job.completion)
+    job.completion = std::make_shared<Completion>(context_.status);
   Work work(job.completion);
   // The worker and the channel last while the job does, so a graph's release may refer to them.
   ProgressEngine& engine = context_.status.engine();

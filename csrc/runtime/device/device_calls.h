@@ -2,11 +2,13 @@
 
 #include <atomic>
 #include <memory>
+#include <thread>
 
 #include "collectives/selector.h"
 #include "runtime/device/device_batch.h"
 #include "runtime/device/kernel_calls.h"
 #include "runtime/device/launch_barrier.h"
+#include "runtime/device/packet_calls.h"
 
 namespace accl::runtime {
 
@@ -44,6 +46,10 @@ class DeviceCalls {
   // Calls `on_rejected` before it throws for a call that has left no trace.
   Work run(Call call, const collectives::Demand& demand, const CallOptions& options,
            const std::function<void(const Error&)>& on_rejected);
+  // While `calls` runs, this thread's small collectives wait to be launched together.
+  void fuse(const std::function<void()>& calls);
+  // Launches those that wait.
+  void flush();
   Work run(std::vector<Transfer> transfers, std::chrono::milliseconds timeout, void* stream);
 
   std::uint64_t register_buffer(const Buffer& buffer);
@@ -58,6 +64,10 @@ class DeviceCalls {
 
   void prepare(DeviceCall& ready, Call& call, const collectives::Demand& demand,
                cuda::StreamLauncher& launcher, const CallOptions& options);
+  Work run_in_packets(Call&& call, cuda::StreamLauncher& launcher, void* stream, bool captured);
+  void count_call();
+  void flush(cuda::StreamLauncher& launcher, int current_device);
+  Work launch(void* stream, cuda::Program& program, DeviceJob job);
   void time_ways(const AllGather& all_gather);
   unsigned stage_blocks_for(std::size_t bytes, unsigned wanted) const;
   bool is_only_channel() const;
@@ -71,6 +81,7 @@ class DeviceCalls {
   const Membership& members_;
   ChannelSet& channels_;
   const Placement& placement_;
+  int ranks_on_machine_;
   std::atomic<int> checked_device_{kHostMemory};
   std::atomic<bool> overlaps_calls_{false};
 
@@ -80,6 +91,15 @@ class DeviceCalls {
   std::shared_ptr<collectives::Selector> selector_;
   std::shared_ptr<Registry> registry_;
   std::shared_ptr<KernelCalls> kernels_;  // Null without peer access.
+  std::unique_ptr<PacketCalls> packets_;  // Null where calls cannot go in packets.
+  // The calls in its launch so far.
+  struct {
+    std::vector<Call> calls;
+    void* stream = nullptr;
+    bool captured = false;
+    std::shared_ptr<Completion> completion;
+  } fused_;
+  std::atomic<std::thread::id> fusing_;
   std::shared_ptr<TransferState> transfers_;
   std::uint64_t made_ = 0;                  // Uncaptured collectives.
   std::shared_ptr<Channel> graph_channel_;  // For transfers, while graphs hold some.

@@ -125,7 +125,9 @@ void DeviceQueue::for_each_queued(const CallQueue& calls, const CallQueue::Visit
   for (const auto& [call, job] : jobs_) {
     if (&job.context->calls != &calls || !job.completion || call == current_ || call == next_)
       continue;
-    if (!visit(*job.start())) return;
+    for (std::size_t part = 0; part < job.parts; ++part) {
+      if (!visit(*job.start(part))) return;
+    }
   }
 }
 
@@ -145,7 +147,7 @@ bool DeviceQueue::begin(DeviceJob& job) {
   if (!open(job)) return false;
   if (!job.completion) ++calls_in_process;
   if (job.context->status.failed()) return true;
-  operation_ = job.start();
+  operation_ = job.start(0);
   run(*operation_, job);
   return true;
 }
@@ -155,7 +157,7 @@ bool DeviceQueue::begin_follower() {
   if (leader == nullptr || next_ != 0) return false;
   const auto found = jobs_.find(pipes_[1 - jobs_.at(current_).pipe].holder());
   if (found == jobs_.end() || found->second.beside != current_) return false;
-  if (!follower_) follower_ = found->second.start();
+  if (!follower_) follower_ = found->second.start(0);
   if (!leader->may_lead(*follower_->call()) || !open(found->second)) return false;
   next_ = found->first;
   dynamic_cast<Executor&>(*follower_).follow(leader);
@@ -213,6 +215,7 @@ void DeviceQueue::reset() {
   --calls_in_process;
   if (completion || (job.removed && !is_announced(current_))) erase(current_);
   current_ = std::exchange(next_, 0);
+  part_ = 0;
   if (current_ != 0 && follower_) {
     dynamic_cast<Executor&>(*follower_).follow(nullptr);
     operation_ = std::move(follower_);
@@ -234,7 +237,12 @@ bool DeviceQueue::advance() {
   const DeviceJob& job = jobs_.at(current_);
   const bool over = operation_ ? operation_->finished : release(job);
   if (!over) return jobs_.size() > 1 && begin_follower();
-  reset();
+  if (operation_ && ++part_ < job.parts) {
+    operation_ = job.start(part_);
+    run(*operation_, job);
+  } else {
+    reset();
+  }
   return true;
 }
 

@@ -16,7 +16,8 @@ namespace accl::runtime {
 // The CPU's side of a CUDA call that has been enqueued, or captured in a graph.
 struct DeviceJob {
   std::shared_ptr<ExecContext> context;
-  std::function<std::unique_ptr<Operation>()> start;
+  std::function<std::unique_ptr<Operation>(std::size_t part)> start;
+  std::size_t parts = 1;  // The calls that its kernel runs, which are followed one after another.
   std::array<std::shared_ptr<const void>, 2> keeps;  // What its plan and its kernels refer to.
   std::uint32_t slices = 1;                          // Zero if it takes no flag, and is logged.
   unsigned stage_blocks = 0;                         // These three are its program's.
@@ -82,6 +83,7 @@ class DeviceQueue {
   cuda::KernelLog log_;
   std::map<std::uint32_t, DeviceJob> jobs_;
   std::uint32_t current_ = 0;
+  std::size_t part_ = 0;
   std::unique_ptr<Operation> operation_;  // The current job's, unless its group has failed.
   std::uint32_t next_ = 0;                // The job beside that one, once it has begun too.
   std::unique_ptr<Operation> follower_;   // Its operation, from when its kernel arrives.

@@ -8,8 +8,6 @@
 namespace accl::runtime {
 namespace {
 
-// Less work than this for a block is not worth its flags.
-constexpr std::size_t kBytesPerBlock = 16 * kKiB;
 constexpr std::size_t kRegisteredFrom = 2 * kMiB;
 // A kernel can count enough slices of this size for any GPU's memory.
 constexpr std::size_t kLeastKernelSlice = 128 * kKiB;
@@ -143,7 +141,7 @@ unsigned KernelCalls::blocks_for(const Call& call) const {
   std::size_t wanted = call.knobs.channels;
   if (wanted == 0) {
     wanted = call.uneven() ? access_->most_blocks
-                           : message_bytes(call, members_.size()) / kBytesPerBlock;
+                           : message_bytes(call, members_.size()) / cuda::kLeastColumnBytes;
   }
   // Each has two slots, with a column in every cell.
   const std::size_t fit = access_->layout.slot_bytes / 2 / cuda::kColumnUnit / call.plan->cells;
@@ -200,6 +198,22 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered,
     offer_buffers(call, arguments);
   }
   program.alone = launch;
+}
+
+void KernelCalls::keep_long_blocks(const Call& call, std::size_t packet_bytes,
+                                   cuda::Program& program) const {
+  cuda::Launch& launch = *program.alone;
+  cuda::PlanArguments& arguments = launch.arguments;
+  arguments.packet_bytes = packet_bytes;
+  arguments.columns = launch.blocks;
+  const std::size_t width =
+      std::min<std::size_t>(cuda::kLeastColumnBytes, arguments.pass.chunk_bytes / launch.blocks);
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    const std::size_t bytes = std::max(call.input[peer].size(), call.output[peer].size());
+    arguments.columns_with[peer] =
+        bytes <= packet_bytes ? 0 : std::min<std::size_t>(divide_up(bytes, width), launch.blocks);
+  }
+  launch.blocks = std::ranges::max(arguments.columns_with);
 }
 
 void KernelCalls::add_to(const Call& call, const Layout& layout, cuda::Program& program) {

@@ -32,6 +32,9 @@ class KernelCalls {
   unsigned blocks_for(const Call& call) const;
   plan::Slicing slicing_for(const Call& call) const;
   void write_whole(const Call& call, const plan::Plan* registered, cuda::Program& program);
+  // For an all_to_all that has been written: leaves it only the blocks of over `packet_bytes`, and
+  // the thread blocks that those fill.
+  void keep_long_blocks(const Call& call, std::size_t packet_bytes, cuda::Program& program) const;
   // For any other plan: adds its kernel steps, if it has any, to the program.
   void add_to(const Call& call, const Layout& layout, cuda::Program& program);
 

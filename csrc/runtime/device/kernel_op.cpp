@@ -5,12 +5,14 @@
 
 namespace accl::runtime {
 
-KernelOp::KernelOp(ExecContext& context, cuda::KernelLog log, Call call, std::uint32_t rounds)
+KernelOp::KernelOp(ExecContext& context, cuda::KernelLog log, Call call, std::uint32_t rounds,
+                   bool awaits_kernel)
     : Operation(call.timeout),
       context_(context),
       log_(log),
       call_(std::move(call)),
-      rounds_(rounds) {}
+      rounds_(rounds),
+      awaits_kernel_(awaits_kernel) {}
 
 std::string KernelOp::describe() const {
   return describe_call(call_.signature, MemoryType::kDevice, number);
@@ -70,8 +72,9 @@ bool KernelOp::advance() {
   } else {
     // A rank may exit as soon as its stream is done, before its CPU has posted a header. A kernel
     // ends only if its peers' greetings agreed.
-    finished =
-        (agreement_->agreed() || !context_.members.departures().empty()) && log_.front_has_ended();
+    const bool has_ended = log_.front_has_ended();
+    finished = agreement_->agreed() ? has_ended || !awaits_kernel_
+                                    : has_ended && !context_.members.departures().empty();
   }
   if (finished)
     context_.segment.flags(context_.members.rank(), MemoryType::kDevice).retired.set(number + 1, 0);

@@ -12,10 +12,12 @@ namespace accl::runtime {
 // that Watchdog can explain a kernel that waits in vain.
 //
 // With no `rounds` it only follows one kernel. Otherwise the stream runs that many kernels, and
-// after each, waits until this host's ranks have all run theirs.
+// after each, waits until this host's ranks have all run theirs. Of the calls that one kernel runs,
+// only the last awaits it.
 class KernelOp final : public Operation {
  public:
-  KernelOp(ExecContext& context, cuda::KernelLog log, Call call, std::uint32_t rounds);
+  KernelOp(ExecContext& context, cuda::KernelLog log, Call call, std::uint32_t rounds,
+           bool awaits_kernel = true);
 
   bool advance() override;
   std::vector<int> needed() const override;
@@ -32,6 +34,7 @@ class KernelOp final : public Operation {
   cuda::KernelLog log_;
   Call call_;
   std::uint32_t rounds_;
+  bool awaits_kernel_;
   std::optional<Agreement> agreement_;
   std::uint32_t run_ = 0;
 };

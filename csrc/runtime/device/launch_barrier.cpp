@@ -34,8 +34,8 @@ LaunchBarrier::LaunchBarrier(const GroupStatus& status, std::shared_ptr<std::vec
 
 void LaunchBarrier::arrive() { meet(1, true); }
 
-void LaunchBarrier::leave() {
-  ++call_;
+void LaunchBarrier::leave(std::size_t calls) {
+  call_ += calls;
   meet(0, false);
 }
 

@@ -26,8 +26,8 @@ class LaunchBarrier {
   // kernel is not blocked by it. Gives up after a moment: only a running call can be diagnosed.
   void arrive();
   void reach(std::uint32_t point) { meet(point + 2, false); }
-  // After the call's last stream operation.
-  void leave();
+  // After the last stream operation of so many calls.
+  void leave(std::size_t calls);
 
  private:
   void meet(std::uint32_t round, bool briefly);

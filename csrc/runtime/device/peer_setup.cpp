@@ -9,6 +9,7 @@
 #include "accl/info.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "plan/packets.h"
 
 namespace accl::runtime {
 namespace {
@@ -18,8 +19,10 @@ using cuda::PeerMemory;
 using Row = std::array<plan::Wire, plan::kMostGpus>;
 
 constexpr auto kHangTime = std::chrono::seconds(20);
-constexpr cuda::PeerLayout kLargeLayout{32 * kMiB, 16 * kMiB, 4 * kMiB, 2 * kMiB};
-constexpr cuda::PeerLayout kSmallLayout{4 * kMiB, 2 * kMiB, 512 * kKiB, 512 * kKiB};
+constexpr cuda::PeerLayout kLargeLayout{32 * kMiB, 16 * kMiB, 4 * kMiB, 2 * kMiB,
+                                        plan::packet_area_bytes(true, true)};
+constexpr cuda::PeerLayout kSmallLayout{4 * kMiB, 2 * kMiB, 512 * kKiB, 512 * kKiB,
+                                        plan::packet_area_bytes(true, false)};
 // These fill PCIe.
 constexpr unsigned kMostPcieBlocks = 4;
 
@@ -45,6 +48,18 @@ bool has_assumed(const plan::Machine& machine, int gpu_index) {
   return machine.assumed() && gpu_index >= 0 && gpu_index < std::ssize(machine.gpus());
 }
 
+// Whether two processes share a GPU.
+bool takes_turns(const Membership& members, std::span<const RankGpu> gpus, bool heeds_assumed) {
+  std::map<std::uint64_t, std::uint64_t> process_on;
+  for (int rank = 0; rank < members.size(); ++rank) {
+    const RankGpu& theirs = gpus[rank];
+    if (theirs.gpu.id == 0 || (heeds_assumed && theirs.assumed >= 0)) continue;
+    const std::uint64_t process = members.info(rank).process;
+    if (process_on.try_emplace(theirs.gpu.id, process).first->second != process) return true;
+  }
+  return false;
+}
+
 class Setup {
  public:
   Setup(const ExecContext& context, ChannelSet& channels, const GroupChannel& group,
@@ -63,7 +78,7 @@ class Setup {
 
   PeerSetup run() {
     access_->layout = group_.is_large ? kLargeLayout : kSmallLayout;
-    access_->time_sliced = is_time_sliced();
+    access_->time_sliced = takes_turns(members_, gpus_, true);
     if (!is_wanted()) return {members_.topology(), nullptr};
 
     const Offer offer = make_offer();
@@ -90,17 +105,6 @@ class Setup {
   int rank_at(int place) const { return members_.local_ranks()[place]; }
   int places() const { return static_cast<int>(members_.local_ranks().size()); }
   const RankGpu& own() const { return gpus_[members_.rank()]; }
-
-  bool is_time_sliced() const {
-    std::map<std::uint64_t, std::uint64_t> process_on;
-    for (int rank = 0; rank < members_.size(); ++rank) {
-      const RankGpu& theirs = gpus_[rank];
-      if (theirs.gpu.id == 0 || theirs.assumed >= 0) continue;
-      const std::uint64_t process = members_.info(rank).process;
-      if (process_on.try_emplace(theirs.gpu.id, process).first->second != process) return true;
-    }
-    return false;
-  }
 
   // Among time-sliced ranks every kernel costs a switch of context, and copy engines do not.
   bool is_wanted() const {
@@ -190,7 +194,7 @@ class Setup {
     if (access_->memory == nullptr) return false;
     cuda::PlanArguments& arguments = access_->arguments;
     arguments = {.first_number = members_.id(),
-                 .counters = access_->memory->exported().address + access_->layout.counters(),
+                 .state = access_->memory->exported().address + access_->layout.state(),
                  .place = static_cast<std::uint8_t>(place_),
                  .one_gpu = true};
     unsigned blocks = cuda::kMostBlocks;
@@ -305,6 +309,12 @@ PeerSetup set_up_peers(const ExecContext& context, ChannelSet& channels, const G
     const int first = topology.ranks_beside(rank).front();
     if (plan::are_far(group.gpus[rank].numa_node, group.gpus[first].numa_node))
       found.topology.set_spans_numa_nodes(true);
+  }
+  const bool all_have_gpus =
+      std::ranges::none_of(group.gpus, [](const RankGpu& one) { return one.gpu.id == 0; });
+  if (all_have_gpus && setting("ACCL_ALGO") != "cpu_reduce" &&
+      !takes_turns(context.members, group.gpus, plan::are_packets_on_gpus(found.topology))) {
+    found.topology.set_packet_room(plan::packet_room(found.topology, group.is_large));
   }
   return found;
 }
