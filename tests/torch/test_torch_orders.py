@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from torch_ranks import on_ranks, same, sample
+from torch_ranks import cuda_only, on_ranks, same, sample
 
 LARGE = 16 * 2**20
 
@@ -70,3 +70,37 @@ def test_ranks_may_each_receive_in_one_group_and_then_send_in_another(me):
         dist.isend(sent, peer, groups[peer]).wait()
         receive.wait()
         same(received, sample(peer, LARGE))
+
+
+@on_ranks
+def test_large_calls_in_a_row_keep_their_order_though_they_may_overlap(me):
+    count = 2**20 + me.size - 2**20 % me.size
+    first, second = me.put(sample(me.rank, count)), me.put(sample(me.rank + 9, count))
+    strided, block = me.put(sample(me.rank, count, 2)), me.blank(count // me.size)
+    dist.all_reduce(first, async_op=True)
+    early = dist.all_reduce(second, async_op=True)
+    dist.all_reduce(second, async_op=True)
+    dist.all_reduce(strided[:, 0], async_op=True).wait()
+    dist.reduce_scatter_tensor(block, first, async_op=True)
+    dist.all_gather_into_tensor(first, block, async_op=True).wait()
+    same(first, me.size * sum(me.each(sample, count)))
+    same(strided[:, 0], sum(me.each(sample, count, 2))[:, 0])
+    total = me.size * sum(sample(rank + 9, count) for rank in range(me.size))
+    same(early.get_future().wait()[0], total)
+
+
+@cuda_only
+@on_ranks
+def test_memory_of_an_awaited_call_is_reused_at_once_and_of_any_other_only_after_it(me):
+    settle(me)
+    torch.cuda._sleep(200_000_000)  # Keeps the calls pending.
+    reused = []
+    for waits in (True, False):
+        tensor = torch.ones(LARGE + 12345, device=me.device)
+        address, work = tensor.data_ptr(), dist.all_reduce(tensor, async_op=True)
+        if waits:
+            work.wait()
+        del tensor, work
+        reused.append(torch.empty(LARGE + 12345, device=me.device).data_ptr() == address)
+    assert reused == [True, False]
+    settle(me)

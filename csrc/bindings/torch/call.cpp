@@ -2,7 +2,6 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -20,6 +19,7 @@ Call::Call(Group& group, bool async, std::chrono::milliseconds timeout,
            const ProfiledCall::Subject& subject)
     : group_(group),
       options_{.async = async, .timeout = group.timeouts().for_call(timeout)},
+      is_transfer_(!subject.collective),
       profiled_(ProfiledCall::of(subject)) {}
 
 Call::~Call() {
@@ -33,14 +33,23 @@ void Call::enter(c10::Device device) {
   if (!device.is_cuda()) return;
   stream_ = current_stream(device);
   if (options_.async) {
-    c10::Event inputs_ready(c10::kCUDA);
-    inputs_ready.record(*stream_);
-    stream_ = group_.side_stream(device, peer_);
-    inputs_ready.block(*stream_);
+    side_ = group_.side_stream(device, peer_);
+    const c10::Stream caller = *stream_;
+    stream_ = side_->fork(caller, overlaps_);
+    if (!is_transfer_) lent_ = std::make_unique<LentMemory>(caller, *stream_);
   }
   // Stand-ins are made, filled and freed on this stream, so the allocator orders their reuse.
   stream_guard_.reset_stream(*stream_);
   options_.stream = native_handle(*stream_);
+}
+
+void Call::may_overlap(const at::Tensor& input, const at::Tensor& output) {
+  constexpr std::size_t kLeastBytes = std::size_t{4} << 20;
+  if (!options_.async || !group_.communicator().overlaps_calls()) return;
+  check_tensor(input);
+  check_tensor(output);
+  overlaps_ = is_plain(input) && is_plain(output) &&
+              std::max(input.nbytes(), output.nbytes()) >= kLeastBytes;
 }
 
 void Call::use(const at::Tensor& tensor) {
@@ -49,8 +58,10 @@ void Call::use(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.device() == *device_, "a call's tensors must be on one device, but these are ",
               "on ", *device_, " and ", tensor.device());
   if (!options_.async) return;
-  if (stream_) {
-    // If the caller frees the tensor now, its memory is not reused before the side stream is done.
+  if (lent_) {
+    lent_->add(tensor.storage());
+  } else if (stream_) {
+    // As with torch's NCCL backend, a program may resize a storage that it is sending.
     c10::impl::VirtualGuardImpl(c10::kCUDA)
         .recordDataPtrOnStream(tensor.storage().data_ptr(), *stream_);
   } else {
@@ -181,6 +192,7 @@ c10::intrusive_ptr<TorchWork> Call::finish_on_host(c10d::OpType type, const Tens
 
 c10::intrusive_ptr<TorchWork> Call::finish_on_stream(c10d::OpType type, const Tensors& results) {
   copy_back(copies_);
+  if (overlaps_) side_->let_next_overlap();
   const bool blocking = group_.config().cuda_failure == CudaFailure::kRaiseInWait;
   if (!options_.async) {
     for (const Work& work : works_) {
@@ -189,7 +201,8 @@ c10::intrusive_ptr<TorchWork> Call::finish_on_stream(c10d::OpType type, const Te
     if (!c10d::allow_inflight_collective_as_graph_input()) return {};
   }
   return c10::make_intrusive<CudaWork>(group_.communicator().rank(), type, std::move(works_),
-                                       results, *stream_, blocking);
+                                       results, *stream_, std::move(side_), std::move(lent_),
+                                       blocking);
 }
 
 }  // namespace accl::torch_adapter

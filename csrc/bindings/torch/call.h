@@ -34,6 +34,8 @@ class Call {
   void moves_only() { as_bytes_ = group_.config().like_gloo; }
   // Comes before the buffer of a send or receive that is in no batch.
   void is_with(int peer) { peer_ = peer; }
+  // Comes first in a collective of these two tensors alone, which the core gets as they are.
+  void may_overlap(const at::Tensor& input, const at::Tensor& output);
   // Comes before the inputs, which it may have to scale.
   Reduction reduction(const c10d::ReduceOp& op, const at::Tensor& data);
 
@@ -83,9 +85,13 @@ class Call {
   CallOptions options_;
   bool started_ = false;
   bool as_bytes_ = false;
+  bool is_transfer_;
+  bool overlaps_ = false;
   std::optional<c10::Device> device_;
   std::optional<int> peer_;
   std::optional<c10::Stream> stream_;
+  std::shared_ptr<SideStream> side_;
+  std::unique_ptr<LentMemory> lent_;
   c10::OptionalStreamGuard stream_guard_;
   at::Tensor device_factor_;
   std::vector<Work> works_;

@@ -1,6 +1,5 @@
 #include "group.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,8 +7,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
-
-#include "cuda_work.h"
 
 namespace accl::torch_adapter {
 namespace {
@@ -101,20 +98,11 @@ void Group::close(const CloseOptions& options) {
   }
 }
 
-c10::Stream Group::side_stream(c10::Device device, std::optional<int> peer) {
-  // Torch deals its streams out in turn. Those of high priority are seldom shared with compute.
-  const auto take = [&] {
-    return c10::impl::VirtualGuardImpl(c10::kCUDA)
-        .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
-  };
+std::shared_ptr<SideStream> Group::side_stream(c10::Device device, std::optional<int> peer) {
   const std::lock_guard lock(mutex_);
-  if (peer) {
-    const std::pair key(device.index(), *peer);
-    if (!peer_streams_.contains(key)) peer_streams_.emplace(key, take());
-    return peer_streams_.at(key);
-  }
-  const auto found = std::ranges::find(side_streams_, device, &c10::Stream::device);
-  return found != side_streams_.end() ? *found : side_streams_.emplace_back(take());
+  std::shared_ptr<SideStream>& side = sides_[{device.index(), peer}];
+  if (!side) side = std::make_shared<SideStream>(device);
+  return side;
 }
 
 void Group::note_cuda_call(const Work& work, bool is_with_peer) {
@@ -137,7 +125,10 @@ void Group::note_copy_back(const std::shared_ptr<HostState>& state) {
 void Group::finish_cuda_calls(std::optional<c10::Device> device) {
   std::unique_lock lock(mutex_);
   const Work last = last_cuda_call_;
-  std::vector<c10::Stream> streams = side_streams_;
+  std::vector<c10::Stream> streams;
+  for (const auto& [key, side] : sides_) {
+    if (!key.second) std::ranges::copy(side->streams(), std::back_inserter(streams));
+  }
   lock.unlock();
   last.wait();
   if (device) streams.push_back(current_stream(*device));

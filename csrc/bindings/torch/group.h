@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "accl/communicator.h"
+#include "cuda_work.h"
 #include "host_work.h"
 #include "timeouts.h"
 
@@ -60,7 +61,7 @@ class Group {
 
   // Where asynchronous calls on `device` run. As with torch's NCCL backend, the sends and receives
   // with a `peer` that are in no batch have a stream of their own.
-  c10::Stream side_stream(c10::Device device, std::optional<int> peer);
+  std::shared_ptr<SideStream> side_stream(c10::Device device, std::optional<int> peer);
 
   void note_cuda_call(const Work& work, bool is_with_peer);
   void note_copy_back(const std::shared_ptr<HostState>& state);
@@ -78,8 +79,7 @@ class Group {
 
   std::atomic<bool> has_cuda_calls_ = false;
   std::mutex mutex_;
-  std::vector<c10::Stream> side_streams_;
-  std::map<std::pair<c10::DeviceIndex, int>, c10::Stream> peer_streams_;
+  std::map<std::pair<c10::DeviceIndex, std::optional<int>>, std::shared_ptr<SideStream>> sides_;
   Work last_cuda_call_;  // A barrier gives its error, and then waits for the streams.
   std::vector<std::weak_ptr<HostState>> copy_backs_;
   std::size_t sweep_at_ = 0;

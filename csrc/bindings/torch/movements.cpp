@@ -118,8 +118,9 @@ WorkPtr Backend::all_gather_single(at::Tensor& output, at::Tensor& input,
     check_blocks(output, input, size_, "output");
     call.moves_only();
     const Extent written = Extent::of(output);
-    const Buffer block =
-        call.input(input, written.clashes(Extent::of(input), written.block(rank_, size_)));
+    const bool separate = written.clashes(Extent::of(input), written.block(rank_, size_));
+    if (!separate) call.may_overlap(input, output);
+    const Buffer block = call.input(input, separate);
     const Buffer whole = call.output(output);
     call.add(communicator().all_gather(block, {&whole, 1}, call.options()));
   });
@@ -141,9 +142,10 @@ WorkPtr Backend::all_gather_single_coalesced(Tensors& outputs, Tensors& inputs,
       blocks.push_back(call.input(inputs[i], written.clashes(Extent::of(inputs[i]), in_place)));
     }
     const std::vector<Buffer> wholes = call.outputs(outputs);
-    for (std::size_t i = 0; i < blocks.size(); ++i) {
-      call.add(communicator().all_gather(blocks[i], {&wholes[i], 1}, call.options()));
-    }
+    communicator().fuse([&] {
+      for (std::size_t i = 0; i < blocks.size(); ++i)
+        call.add(communicator().all_gather(blocks[i], {&wholes[i], 1}, call.options()));
+    });
   });
 }
 

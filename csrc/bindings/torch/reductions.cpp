@@ -12,6 +12,7 @@ using c10d::OpType;
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   if (tensors.size() == 1 && tensors.front().is_sparse()) return allreduce_sparse(tensors, opts);
   return run(Collective::kAllReduce, OpType::ALLREDUCE, opts, tensors, [&](Call& call) {
+    if (opts.reduceOp != c10d::ReduceOp::PREMUL_SUM) call.may_overlap(only(tensors), only(tensors));
     Reduction reduction = call.reduction(opts.reduceOp, only(tensors));
     reduction.compression = GradientGroup::current();
     const auto [input, output] = call.in_place(tensors.front());
@@ -28,9 +29,10 @@ WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
       const Reduction reduction = call.reduction(opts.reduceOp, tensor);
       parts.emplace_back(reduction, call.in_place(tensor, separate));
     }
-    for (const auto& [reduction, part] : parts) {
-      call.add(communicator().all_reduce(part.input, part.output, reduction, call.options()));
-    }
+    communicator().fuse([&] {
+      for (const auto& [reduction, part] : parts)
+        call.add(communicator().all_reduce(part.input, part.output, reduction, call.options()));
+    });
   });
 }
 
@@ -78,10 +80,11 @@ WorkPtr Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
     const Reduction reduction = call.reduction(opts.reduceOp, input);
     check_same_type(output, input);
     check_blocks(input, output, size_, "input");
-    const Buffer whole = call.input(input);
     const Extent read = Extent::of(input);
-    const Buffer block =
-        call.output(output, read.clashes(Extent::of(output), read.block(rank_, size_)));
+    const bool separate = read.clashes(Extent::of(output), read.block(rank_, size_));
+    if (!separate && opts.reduceOp != c10d::ReduceOp::PREMUL_SUM) call.may_overlap(input, output);
+    const Buffer whole = call.input(input);
+    const Buffer block = call.output(output, separate);
     call.add(communicator().reduce_scatter({&whole, 1}, block, reduction, call.options()));
   });
 }
@@ -106,9 +109,10 @@ WorkPtr Backend::reduce_scatter_single_coalesced(Tensors& outputs, Tensors& inpu
       parts.push_back({call.reduction(opts.reduceOp, inputs[i]), call.input(inputs[i]),
                        call.output(outputs[i], separate)});
     }
-    for (const auto& [reduction, whole, block] : parts) {
-      call.add(communicator().reduce_scatter({&whole, 1}, block, reduction, call.options()));
-    }
+    communicator().fuse([&] {
+      for (const auto& [reduction, whole, block] : parts)
+        call.add(communicator().reduce_scatter({&whole, 1}, block, reduction, call.options()));
+    });
   });
 }
 
