@@ -65,7 +65,15 @@ class Comparison:
                 | {half: self._entry(ours, places.get(half, -1)) for half in HALVES}
             )
         shown = ("collective", "ranks", "threads", "device", "api", "warmups", "repeats", "checks")
-        shown_too = ("graph_launches", "no_peer_access", "registered", "netns", "wire_rate")
+        shown_too = (
+            "graph_launches",
+            "grouped",
+            "streams",
+            "no_peer_access",
+            "registered",
+            "netns",
+            "wire_rate",
+        )
         return {
             "format": FORMAT,
             "version": VERSION,

@@ -11,7 +11,9 @@ from accl.bench.elements import Element, accl_op, factor_of
 from accl.bench.options import Options
 from accl.bench.patterns import GUARD, PERIOD, POISON, make_rows
 
-_AS_IN_OPTIONS = "processes iterations seconds warmups repeats checks graph_launches registered"
+_AS_IN_OPTIONS = (
+    "processes iterations seconds warmups repeats checks graph_launches grouped streams registered"
+)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Options:
     repeats: int
     checks: int
     graph_launches: int
+    grouped: int
+    streams: int
     compression: str | None
     timeout: float
     device: str

@@ -89,6 +89,25 @@ def hold_of_an_async_call(size: int) -> float:
     return time.perf_counter() - start
 
 
+def hold_among_others(tensor: torch.Tensor) -> float:
+    """As in a training step, where the thread is warm and earlier calls are pending."""
+    times = []
+    for _ in range(9):
+        start = time.perf_counter()
+        dist.all_reduce(tensor, async_op=True)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def reserved_by_awaited_calls() -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(16):
+        dist.all_reduce(ones(32 * MIB), async_op=True).wait()
+    torch.cuda.synchronize()
+    return torch.cuda.max_memory_reserved()
+
+
 def report(name: str, repeats: int, case: Callable[..., float], *arguments: object) -> None:
     times = []
     for _ in range(repeats):
@@ -108,8 +127,12 @@ def main() -> None:
     report("1 MiB beside a call that waits for a late peer", 3, beside_a_late_peer, first, other)
     report("a receive posted before another group's call", 5, receive_posted_early, first, second)
     report("64 MiB each way, in two groups", 5, crossed_transfers, first, second)
-    for size, repeats in ((4 * KIB, 51), (25 * MIB, 15), (512 * MIB, 3)):
+    for size, repeats in ((4 * KIB, 21), (25 * MIB, 5), (512 * MIB, 1)):
         report(f"hold of an async call of {size} bytes", repeats, hold_of_an_async_call, size)
+        report("    and of one among others", 1, hold_among_others, ones(size))
+    reserved = reserved_by_awaited_calls()
+    if dist.get_rank() == 0:
+        print(f"reserved by 16 awaited calls of 32 MiB: {reserved // MIB} MiB")
     dist.destroy_process_group()
 
 

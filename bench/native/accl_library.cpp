@@ -62,6 +62,8 @@ class AcclLibrary final : public Library {
     throw std::logic_error("unknown call");
   }
 
+  void group(const std::function<void()>& calls) override { group_.fuse(calls); }
+
   void register_buffer(const Buffer& buffer) override { group_.register_buffer(buffer); }
 
   void check() override {

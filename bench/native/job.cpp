@@ -17,8 +17,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Placement, gpu, host, counts_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Host, netns, nccl)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, library, process, processes, rendezvous, address, port,
                                    iterations, seconds, warmups, repeats, checks, graph_launches,
-                                   registered, period, guard, poison, p2p_transport, cublas, hosts,
-                                   placements)
+                                   grouped, streams, registered, period, guard, poison,
+                                   p2p_transport, cublas, hosts, placements)
 
 namespace {
 

@@ -81,6 +81,8 @@ struct Job {
   int repeats = 0;
   int checks = 0;
   int graph_launches = 0;
+  int grouped = 1;  // Calls in one group, or
+  int streams = 1;  // on streams of their own. Each has its own buffers.
   bool registered = false;
   std::size_t period = 0;  // Elements in a pattern's row.
   std::size_t guard = 0;   // Elements after the output that must keep the poison.

@@ -33,6 +33,8 @@ class Library {
 
   // Returns what makes the call once. `arguments` must outlive it.
   virtual std::function<void()> bind(const Arguments& arguments) = 0;
+  // Makes those calls as one group.
+  virtual void group(const std::function<void()>& calls) = 0;
   // For as long as the library lasts.
   virtual void register_buffer(const Buffer& buffer) = 0;
   // Throws what went wrong on the stream, if anything did.

@@ -125,6 +125,12 @@ class NcclLibrary final : public Library {
     api_.register_buffer(comm_, buffer.data, buffer.bytes(), &handle);
   }
 
+  void group(const std::function<void()>& calls) override {
+    api_.group_start();
+    calls();
+    api_.group_end();
+  }
+
   void check() override {
     int error = 0;
     api_.async_error(comm_, &error);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <deque>
 #include <nlohmann/json.hpp>
 #include <vector>
 
@@ -12,8 +13,19 @@
 namespace accl::bench {
 namespace {
 
-std::unique_ptr<Device> make_device(int gpu) {
-  return gpu == kHostMemory ? make_host_device() : make_cuda_device(gpu);
+std::vector<std::unique_ptr<Device>> make_devices(int gpu, int count) {
+  std::vector<std::unique_ptr<Device>> devices(count);
+  for (auto& one : devices) one = gpu == kHostMemory ? make_host_device() : make_cuda_device(gpu);
+  return devices;
+}
+
+std::vector<Workspace> make_workspaces(const Job& job, int thread,
+                                       std::span<const std::unique_ptr<Device>> devices) {
+  std::vector<Workspace> workspaces;
+  for (const auto& device : devices) {
+    for (int call = 0; call < job.grouped; ++call) workspaces.emplace_back(job, thread, *device);
+  }
+  return workspaces;
 }
 
 }  // namespace
@@ -22,29 +34,37 @@ Rank::Rank(const Job& job, int thread, Team& team, const Connect& connect)
     : job_(job),
       thread_(thread),
       team_(team),
-      device_(make_device(job.placements[thread].gpu)),
-      workspace_(job, thread, *device_),
+      devices_(make_devices(job.placements[thread].gpu, job.streams)),
+      workspaces_(make_workspaces(job, thread, devices_)),
       matmul_(thread == 0 && !job.cublas.empty()
                   ? std::make_unique<Matmul>(job.cublas, job.placements[thread].gpu)
                   : nullptr),
       library_(connect(team, thread)) {
-  if (job.registered) {
-    for (const Buffer& buffer : workspace_.allocations()) library_->register_buffer(buffer);
+  for (const Workspace& workspace : workspaces_) {
+    if (!job.registered) break;
+    for (const Buffer& buffer : workspace.allocations()) library_->register_buffer(buffer);
   }
   team_.barrier(thread_);
 }
 
 void Rank::measure(const Trial& trial) {
-  const Arguments arguments = workspace_.arguments(trial);
-  const Action call = library_->bind(arguments);
-  workspace_.fill(trial, ++shift_);
+  std::deque<Arguments> arguments;
+  std::vector<Action> each;
+  for (Workspace& workspace : workspaces_) {
+    each.push_back(library_->bind(arguments.emplace_back(workspace.arguments(trial))));
+    workspace.fill(trial, ++shift_);
+  }
+  const Action all = [&] {
+    for (const Action& one : each) one();
+  };
+  const Action call = job_.grouped > 1 ? [&] { library_->group(all); } : all;
   time(call, job_.warmups);
 
   const int iterations = choose_iterations(call);
   const bool graphed = job_.graph_launches > 0;
   const Action action = graphed ? capture(call, iterations) : call;
   const int times = graphed ? job_.graph_launches : iterations;
-  const double calls = graphed ? 1.0 * times * iterations : iterations;
+  const double calls = 1.0 * times * (graphed ? iterations : 1) * job_.grouped * job_.streams;
 
   std::vector<double> seconds;
   const double sent_before = bytes_sent_by_hosts();
@@ -76,7 +96,7 @@ double Rank::time(const Action& action, int times) {
   team_.barrier(thread_);
   const auto start = std::chrono::steady_clock::now();
   for (int i = 0; i < times; ++i) action();
-  device_->synchronize();
+  for (const auto& device : devices_) device->synchronize();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   library_->check();
   return team_.max(thread_, elapsed.count());
@@ -94,7 +114,7 @@ int Rank::choose_iterations(const Action& call) {
 }
 
 Rank::Action Rank::capture(const Action& call, int times) {
-  Action launch = device_->capture([&] {
+  Action launch = devices_.front()->capture([&] {
     for (int i = 0; i < times; ++i) call();
   });
   time(launch, 1);  // So that whatever is timed or checked is a replay.
@@ -106,9 +126,11 @@ double Rank::check(const Trial& trial, const Action& call) {
   const Action action = job_.graph_launches > 0 ? capture(call, 1) : call;
   double wrong = 0;
   for (int round = 0; round < job_.checks; ++round) {
-    workspace_.fill(trial, ++shift_);
+    std::size_t shift = shift_;
+    for (Workspace& workspace : workspaces_) workspace.fill(trial, ++shift_);
     time(action, 1);
-    wrong += static_cast<double>(workspace_.count_wrong(trial, shift_));
+    for (Workspace& workspace : workspaces_)
+      wrong += static_cast<double>(workspace.count_wrong(trial, ++shift));
     if (thread_ == 0) send_heartbeat();
   }
   return team_.sum(thread_, wrong);

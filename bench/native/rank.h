@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "device.h"
 #include "job.h"
@@ -35,8 +36,8 @@ class Rank {
   const Job& job_;
   int thread_;
   Team& team_;
-  std::unique_ptr<Device> device_;
-  Workspace workspace_;
+  std::vector<std::unique_ptr<Device>> devices_;  // One for each stream.
+  std::vector<Workspace> workspaces_;
   std::unique_ptr<Matmul> matmul_;  // On the first thread, if the job asks for it.
   std::unique_ptr<Library> library_;
   std::size_t shift_ = 0;

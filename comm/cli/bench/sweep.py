@@ -57,6 +57,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=seconds, metavar="S", help="instead of -n: how long a repeat should last")
     add("--only", choices=("in-place", "out-of-place"), help="skip the other half of the table")
     add("--compression", choices=COMPRESSIONS, help="what ACCL sends float32 as, between hosts")
+    add("-m", "--agg_iters", type=whole(1), default=1, metavar="N", help="calls in a group (1)")
+    add("--streams", type=whole(1), default=1, metavar="N", help="streams that take turns (1)")
     add("--matmul", action="store_true", help="run a matrix product meanwhile, and give its speed")
     add("--plot", type=picture, metavar="FILE", help="also draw a .png, .svg or .pdf")
 
@@ -107,6 +109,8 @@ def make_options(flags: argparse.Namespace, launch: Launch | None) -> Options:
         repeats=flags.repeats,
         checks=flags.check,
         graph_launches=flags.cudagraph,
+        grouped=flags.agg_iters,
+        streams=flags.streams,
         compression=flags.compression,
         timeout=flags.timeout,
         device=device,
@@ -166,6 +170,9 @@ def _check_sweep(options: Options) -> None:
     refuse(options.threads > 1 and not native, "thread ranks (-t, -g) need --api native")
     refuse(graphed and options.device == "cpu", "-G needs --device cuda")
     refuse(options.registered and options.device == "cpu", "-R needs --device cuda")
+    several = options.grouped > 1 or options.streams > 1
+    refuse(several and options.device == "cpu", "-m and --streams need --device cuda")
+    refuse(options.streams > 1 and (graphed or options.grouped > 1), "--streams takes no -G or -m")
     refuse(graphed and options.seconds, "-G captures a fixed number of calls: use -n")
     refuse(graphed and options.collective == "barrier", "a barrier cannot be captured with -G")
     if options.api == "python" and any(element.needs_ml_dtypes for element in options.elements):
