@@ -34,7 +34,7 @@ def discover(*, sysfs: str | os.PathLike[str] = "/sys") -> Machine:
 def describe(
     reports: list[nvml.Report], notes: list[str], system: Sysfs, *, hidden: bool = False
 ) -> Machine:
-    """With `hidden`, the GPUs that CUDA does not show follow those that it does, if it shows any."""
+    """With `hidden`, the GPUs that CUDA hides follow those that it shows, if it shows any."""
     nodes = system.numa_nodes()
     gpus = (_gpu(index, report, system) for index, report in enumerate(reports))
     machine = Machine(

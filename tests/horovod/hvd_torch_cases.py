@@ -239,8 +239,8 @@ def case_disagreements_fail_only_their_call(me, device):
             one.t() if odd else one
         ),
         "'x': rank 1 passed int32": lambda: hvd.allgather(one.int() if odd else one, "x"),
-        "op=Sum, but .*op=Average": lambda: hvd.allreduce(one, op=hvd.Sum if odd else None),
-        "root_rank=1, but .*root_rank=0": lambda: hvd.broadcast(one, int(odd)),
+        "op=Sum, .*but .*op=Average": lambda: hvd.allreduce(one, op=hvd.Sum if odd else None),
+        "root_rank=1, .*but .*root_rank=0": lambda: hvd.broadcast(one, int(odd)),
         "but": lambda: hvd.grouped_allreduce([one] * (1 + odd)),
     }
     for message, call in calls.items():

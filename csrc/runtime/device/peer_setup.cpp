@@ -178,8 +178,9 @@ class Setup {
           found[cuda::kMostPeers + place] == pattern(place, place_)) {
         row[place] = wire_to(launcher, gpus_[rank_at(place)]);
       } else {
-        log_warning(concat("peer access between the GPUs of rank ", members_.rank(), " and ",
-                           members_.describe(rank_at(place)), hangs_ ? " hangs" : " loses data",
+        log_warning(concat("peer access between the GPUs of ", members_.name(members_.rank()),
+                           " and ", members_.describe(rank_at(place)),
+                           hangs_ ? " hangs" : " loses data",
                            ", and is not used; check the IOMMU and PCIe ACS"));
       }
     }

@@ -115,7 +115,8 @@ bool TransferLinks::accepts(int device, int peer) {
     return false;
   }
   if (!std::exchange(has_accepted_[place], true))
-    log_info(concat("sends from rank ", peer, " to rank ", members_.rank(), " use peer access"));
+    log_info(concat("sends from ", members_.name(peer), " to ", members_.name(members_.rank()),
+                    " use peer access"));
   return true;
 }
 
