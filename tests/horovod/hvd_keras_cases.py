@@ -89,6 +89,7 @@ def case_learning_rates(me, folder):
     rates, velocities = [], []
 
     def note(batch, logs):
+        model = before.model  # On JAX, this is what brings its variables up to date.
         rates.append(float(keras.ops.convert_to_numpy(model.optimizer.learning_rate)))
         velocities.append(keras.ops.convert_to_numpy(model.optimizer.momentums[1]).item())
 
