@@ -1,6 +1,7 @@
 """This process's part in a Horovod job, from `init` to `shutdown`."""
 
 import contextlib
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +15,12 @@ from accl.horovod._engine.engine import Engine
 from accl.horovod._unsupported import HOROVODRUN
 
 NAME = "horovod"
-DEFAULT_TIMEOUT = 600.0
+_STALL_LIMIT = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
 
 
 class Job:
     def __init__(self, ranks_or_comm: Any) -> None:
+        self.timeout = _read_timeout()
         launch = launcher.detect()
         is_subset = hasattr(ranks_or_comm, "Get_rank") or bool(ranks_or_comm)
         comm = _connect(launch, ranks_or_comm)
@@ -35,11 +37,10 @@ class Job:
         self.cross_rank, self.cross_size = int(is_peer[: comm.rank].sum()), int(is_peer.sum())
         self.is_homogeneous = bool((local_sizes == self.local_size).all())
 
-        self.timeout = float(_core.setting("ACCL_TIMEOUT") or DEFAULT_TIMEOUT)
         self.process = os.getpid()
         # By id: the members of every process set, and the engines of those that this rank is in.
         self.members = {0: tuple(range(self.size))}
-        self.engines = {0: Engine(comm, self.members[0], self.timeout)}
+        self.engines = {0: Engine(comm, self.members[0], self.timeout, is_only_set=True)}
 
 
 _current: Job | None = None
@@ -69,6 +70,18 @@ def stop(failure: str) -> None:
         for engine in job.engines.values():
             engine.leave()
             closing.callback(engine.close, failure)
+
+
+def _read_timeout() -> float:
+    """How long to wait for a rank that is late. A silent one fails the communicator's own calls."""
+    text = os.environ.get(_STALL_LIMIT) or "0"
+    try:
+        limit = float(text)
+    except ValueError:
+        limit = math.nan
+    if not limit >= 0:
+        raise InvalidArgumentError(f"{_STALL_LIMIT} must be seconds, or 0 for none, not {text!r}")
+    return min(limit or math.inf, float(_core.setting("ACCL_TIMEOUT") or math.inf))
 
 
 def _connect(launch: launcher.Launch | None, ranks_or_comm: Any) -> Communicator:

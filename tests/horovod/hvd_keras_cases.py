@@ -61,6 +61,15 @@ def case_backward_passes(me, folder):
     fit(model, mine(me), 1), fit(reference, slice(None), 4)
     assert_same(model.weights, reference.weights, atol=2e-4)
 
+    model.save(file := folder / f"{me.rank}.keras")
+    resumed, rewrapped = hvd.load_model(file), keras.models.load_model(file)
+    assert resumed.optimizer.name == model.optimizer.name
+    rewrapped.compile(hvd.DistributedOptimizer(rewrapped.optimizer, op=hvd.Sum), "mse")
+    fit(reference, slice(None), 4)
+    for one in (resumed, rewrapped):
+        fit(one, mine(me), 1)
+        assert_same(one.weights, reference.weights, atol=5e-4)
+
 
 def case_an_overflow_on_one_rank_skips_the_step_on_all(me, folder):
     model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), dtype="mixed_float16")

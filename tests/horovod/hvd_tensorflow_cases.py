@@ -170,7 +170,9 @@ def case_sync_batch_norm(me, mode):
     whole = tf.constant(both((2, 5, 3)).reshape(4, 5, 3))
     weights = np.arange(60, dtype=np.float32).reshape(4, 5, 3) % 7
     part = slice(1, 4) if me.rank else slice(0, 1)
-    ours, theirs = hvd.SyncBatchNormalization(name="norm"), keras.layers.BatchNormalization()
+    if me.rank:  # Keras now names this rank's layers differently.
+        hvd.SyncBatchNormalization()
+    ours, theirs = hvd.SyncBatchNormalization(), keras.layers.BatchNormalization()
 
     def step(layer, x, weights):
         with tf.GradientTape() as tape:

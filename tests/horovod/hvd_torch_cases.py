@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import threading
 import time
 import warnings
 
@@ -13,7 +14,8 @@ from torch.testing import assert_close
 
 import accl
 import accl.horovod.torch as hvd
-from accl.horovod._engine import negotiation
+from accl.horovod._engine import executor, negotiation
+from accl.horovod.torch._memory import HOST
 
 
 def values(rank, shape, device, dtype=torch.float32):
@@ -381,6 +383,54 @@ def case_grad_scaler(me, device):
     assert (weight.item(), scaler.get_scale()) == (-2 * me.size, 2**15)
 
 
+def case_adasum_skips_a_step_on_all_ranks(me, device):
+    for fused in (False, True):
+        weight = nn.Parameter(torch.zeros(1, device=device))
+        optimizer = hvd.DistributedOptimizer(
+            torch.optim.SGD([weight], 1, fused=fused), op=hvd.Adasum
+        )
+        scaler = torch.amp.GradScaler(device)
+        for factor in (1, float("inf") if me.rank else 1, 1):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert (weight.item(), scaler.get_scale()) == (-2, 2**15)
+
+
+def case_gradients_that_are_views_of_one_tensor(me, device):
+    for passes in (1, 2):
+        weights = [nn.Parameter(torch.zeros(2, device=device)) for _ in range(3)]
+        optimizer = hvd.DistributedOptimizer(
+            torch.optim.SGD(weights, 1), op=hvd.Sum, backward_passes_per_step=passes
+        )
+        for _ in range(2):
+            for _ in range(passes):
+                (torch.cat(weights) * values(me.rank, (6,), device)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        assert_close(torch.cat(weights), -2 * passes * everyones(me, (6,), device).sum(0))
+
+
+def case_two_optimizers_with_the_same_names(me, device):
+    weights = [nn.Parameter(torch.zeros(1, device=device)) for _ in range(2)]
+    optimizers = [hvd.DistributedOptimizer(torch.optim.SGD([one], 1)) for one in weights]
+    for place in (1, 0) if me.rank else (0, 1):
+        (weights[place] * (1 + 9 * place)).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert [one.item() for one in weights] == [-1, -10]
+
+
+def case_two_optimizers_of_one_parameter(me, device):
+    weight = nn.Parameter(torch.zeros(1, device=device))
+    optimizers = [hvd.DistributedOptimizer(torch.optim.SGD([weight], 1)) for _ in range(2)]
+    (weight * 3).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert weight.item() == -6
+
+
 def case_unused_frozen_and_added_parameters(me, device):
     used, frozen, thawed, added = (nn.Parameter(torch.ones(2, device=device)) for _ in range(4))
     thawed.requires_grad_(False)
@@ -480,6 +530,47 @@ def case_sync_batch_norm(me, device):
         close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
         for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             close(hvd.allreduce(own.grad, op=hvd.Sum), other.grad)
+
+
+def case_sync_batch_norm_in_evaluation(me, device):
+    every = everyones(me, (4, 3), device)
+    for options in ({}, {"track_running_stats": False}):
+        ours, theirs = (
+            kind(3, **options).to(device).eval() for kind in (hvd.SyncBatchNorm, nn.BatchNorm1d)
+        )
+        assert_close(ours(every[me.rank]), theirs(every.flatten(0, 1)).chunk(me.size)[me.rank])
+
+
+def launch_in_overlapping_sets(me):
+    """Host tensors stand in for a GPU's, on which a launch may wait for every earlier call."""
+    gpu, allreduce, launches = threading.Lock(), executor._allreduce, []
+
+    def launch(comm, memory, call, dtype, pieces):
+        assert gpu.acquire(timeout=10), "the launches have deadlocked"
+        launches.append(pieces[0].request.name)
+        for work in allreduce(comm, memory, call, dtype, pieces):
+            work.wait()
+        gpu.release()
+        yield work
+
+    hvd.init()
+    pairs = [hvd.add_process_set(ranks) for ranks in ([0, 1], [1, 2], [0, 2])]
+    mine = [one for one in (hvd.global_process_set, *pairs) if one.included()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HOST, "is_streamed", True)
+        patch.setattr(executor, "_allreduce", launch)
+        for step in range(20):
+            handles = {
+                one: hvd.allreduce_async(
+                    torch.ones(1), name=f"{step} {one.ranks}", op=hvd.Sum, process_set=one
+                )
+                for one in mine[me.rank :] + mine[: me.rank]
+            }
+            for one, handle in handles.items():
+                assert hvd.synchronize(handle).item() == one.size()
+    for one in pairs:
+        hvd.remove_process_set(one)
+    return launches
 
 
 def case_streams(me, device):

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import types
 
 import pytest
 
@@ -66,6 +67,32 @@ def test_a_tensor_that_some_ranks_lack_is_reported_with_them():
         ranks.run(start)
         (outcome,) = ranks.attempt(call, "join", on=[0])
         assert "ranks 1-2 did not submit join" in outcome.error
+
+
+def wait_for_a_late_rank(me, limit):
+    """The engine's clock runs so fast that rank 1 is hours late."""
+    from accl.horovod import _calls
+    from accl.horovod._engine import engine
+    from accl.horovod.common import basics
+
+    os.environ.pop("ACCL_TIMEOUT", None)
+    os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = limit
+    engine.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() * 1e4)
+    basics.init()
+    time.sleep(1.5 * me.rank)
+    try:
+        _calls.barrier()
+    finally:
+        basics.shutdown()
+
+
+def test_a_late_rank_is_awaited_unless_there_is_a_limit():
+    with Ranks(2) as ranks:
+        outcomes = ranks.attempt(wait_for_a_late_rank, "")
+        assert not any(outcome.error for outcome in outcomes)
+        assert "rank 1 did not submit barrier" in outcomes[0].stderr
+        for limit, error in (("60", "after 60 s, rank 1 did not submit"), ("x", "must be seconds")):
+            assert all(error in one.error for one in ranks.attempt(wait_for_a_late_rank, limit))
 
 
 def test_a_dead_rank_is_named_by_its_number_in_the_job():

@@ -1,5 +1,6 @@
 """The thread that serves one process set: it negotiates in rounds, and runs what is ready."""
 
+import itertools
 import sys
 import threading
 import time
@@ -27,13 +28,16 @@ LEAVING_SECONDS = 5.0
 
 
 class Engine:
-    def __init__(self, comm: Communicator, members: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self, comm: Communicator, members: Sequence[int], timeout: float, *, is_only_set: bool
+    ) -> None:
         """It takes `comm` over. `members` are its ranks' numbers in the job."""
         self.rank, self.members = comm.rank, tuple(members)
+        self.optimizer_numbers = itertools.count(1)
         self._comm = comm
         self._timeout = timeout
         self._negotiator = Negotiator(comm)
-        self._executor = Executor(comm, self.members)
+        self._executor = Executor(comm, self.members, is_only_set)
 
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
@@ -106,7 +110,7 @@ class Engine:
         """`failure` is what the program is ending with, if not well."""
         self._thread.join(LEAVING_SECONDS)
         while self._running and self._thread.is_alive() and not failure:
-            self._thread.join(LEAVING_SECONDS)  # Peers are owed this data. The timeout bounds it.
+            self._thread.join(LEAVING_SECONDS)  # Peers are owed this data. Each call has a timeout.
         if self._thread.is_alive():
             self._executor.abort(failure or "it called hvd.shutdown() or exited")
             self._thread.join()

@@ -1,6 +1,7 @@
 """Runs the requests that the ranks have agreed on, in the same order on each."""
 
 import collections
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from accl._core import Work
 from accl._ranks import spans
 from accl.communicator import Communicator
+from accl.horovod._engine import launch_order
 from accl.horovod._engine.adasum import adasum
 from accl.horovod._engine.memory import Memory, memory_named
 from accl.horovod._engine.request import UNEVEN, Call, ReduceOp, Request, Signature
@@ -36,8 +38,9 @@ class _Piece(NamedTuple):
 
 
 class Executor:
-    def __init__(self, comm: Communicator, members: Sequence[int]) -> None:
+    def __init__(self, comm: Communicator, members: Sequence[int], is_only_set: bool) -> None:
         self._comm = comm
+        self._is_only_set = is_only_set  # It changes in the same round on all ranks.
         self._members = members
         # CUDA calls get a group of their own, so that a round never waits for the GPU.
         self._gpu_comm: Communicator | None = None
@@ -62,7 +65,9 @@ class Executor:
                 request.outputs = [self._split(signature.call.ranks)]
         for name, alike in by_memory.items():
             memory = memory_named(name)
-            with memory.running(alike):
+            takes_turns = memory.is_streamed and not self._is_only_set
+            turn = launch_order.turn(self._comm) if takes_turns else contextlib.nullcontext()
+            with turn, memory.running(alike):
                 self._run_in(memory, alike, finish)
             if memory.is_streamed:
                 finish(alike)
@@ -80,6 +85,7 @@ class Executor:
             self._comm.close()
 
     def _split(self, ranks: Sequence[int]) -> Communicator | None:
+        self._is_only_set = False
         color = 0 if self._members[self._comm.rank] in ranks else None
         return self._comm.split(color, name=f"horovod {spans(ranks)}")
 

@@ -72,7 +72,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     number = next(number for number in itertools.count() if number not in job.members)
     job.members[number] = ranks
     if comm:
-        job.engines[number] = Engine(comm, ranks, job.timeout)
+        job.engines[number] = Engine(comm, ranks, job.timeout, is_only_set=False)
     added.process_set_id = number
     _added.append(added)
     return added

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ from accl.horovod.common.process_sets import ProcessSet, global_process_set
 from accl.horovod.keras import _backends
 
 _LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
-_AVERAGE = Call("allreduce", ReduceOp.Average)
+# A saved optimizer must load without Horovod, and its name is the only field that Keras leaves
+# free. So that is where the options that decide the step's size go: version 1, op and factor.
+_SAVED_NAME = re.compile(r"(.*)_hvd1_(Average|Sum)_x(\d+)")
 
 
 def DistributedOptimizer(
@@ -61,8 +64,10 @@ def DistributedOptimizer(
         device_sparse,
     )
     copy = _copy(optimizer, name, backward_passes_per_step)
-    # Keras averages what it has accumulated.
-    _distribute(copy, reduction, 1 if average_aggregated_gradients else backward_passes_per_step)
+    factor = backward_passes_per_step  # Keras averages what it has accumulated.
+    if factor == 1:  # The copy accumulates if the original did.
+        _, _, factor = _read_name(innermost(optimizer).get_config().get("name", ""))
+    _distribute(copy, reduction, 1 if average_aggregated_gradients else factor)
     return copy
 
 
@@ -89,7 +94,9 @@ def load_model(
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
     model = keras.models.load_model(filepath, custom_objects=known)
     if (optimizer := getattr(model, "optimizer", None)) is not None:
-        _distribute(optimizer, Reduction(_AVERAGE, compression=compression), 1)
+        inner = innermost(optimizer)
+        inner.name, call, factor = _read_name(inner.name)
+        _distribute(optimizer, Reduction(call, compression=compression), factor)
         if keras.backend.backend() == "tensorflow":
             model.jit_compile = False
     return model
@@ -99,9 +106,18 @@ def innermost(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if isinstance(optimizer, _LossScaleOptimizer) else optimizer
 
 
+def _read_name(saved: str) -> tuple[str, Call, int]:
+    """The optimizer's own name, its call, and the factor of its accumulated gradients."""
+    if match := _SAVED_NAME.fullmatch(saved):
+        return match[1], Call("allreduce", ReduceOp[match[2]]), int(match[3])
+    return saved, Call("allreduce", ReduceOp.Average), 1
+
+
 def _copy(optimizer: Any, name: str | None, passes: int) -> Any:
     inner = innermost(optimizer)
-    config = inner.get_config() | ({"name": name} if name else {})
+    config = inner.get_config()
+    if name := name or _read_name(config.get("name", ""))[0]:
+        config["name"] = name
     if passes > 1:
         if config.get("gradient_accumulation_steps", "absent") not in (None, passes):
             raise InvalidArgumentError(
@@ -159,12 +175,21 @@ class _Distributed:
     """Keras's own accumulation serves `backward_passes_per_step`. It clips the sum before an
     update and at no other time, so that is where accumulated gradients are reduced."""
 
+    name: str
     _horovod: _State
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Only `from_config` comes here, and a config does not hold Horovod's options."""
+        """Only `from_config` comes here."""
         super().__init__(*args, **kwargs)
-        self._horovod = _State(Reduction(_AVERAGE), 1)
+        self.name, call, factor = _read_name(self.name)
+        self._horovod = _State(Reduction(call), factor)
+
+    def get_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = super().get_config()  # type: ignore[misc]
+        op, factor = self._horovod.reduction.call.op, self._horovod.factor
+        if (op, factor) != (ReduceOp.Average, 1):
+            config["name"] = f"{self.name}_hvd1_{op.name}_x{factor}"
+        return config
 
     def register_local_var(self, variable: Any) -> None:
         """Its gradient is left unreduced."""

@@ -34,8 +34,9 @@ class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[m
         first, second, count = (tf.cast(one, tf.float64) for one in (mean, variance, count))
         rows = tf.stack([first, second + first * first, tf.ones_like(first)])
         sums = tf.math.multiply_no_nan(rows, count)  # An empty batch has no mean.
+        # Matched by order, since Keras numbers a layer's name by what else the process has built.
         first, second, total = tf.unstack(
-            allreduce(sums, op=Sum, name=self.path, ignore_name_scope=True), 3
+            allreduce(sums, op=Sum, name="SyncBatchNormalization", ignore_name_scope=True), 3
         )
         total = tf.maximum(total, 1)
         first /= total

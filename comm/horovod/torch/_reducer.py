@@ -15,6 +15,8 @@ from accl.horovod.torch._operation import Operation
 from accl.horovod.torch.compression import Compressor
 from accl.horovod.torch.mpi_ops import sparse_allreduce_async
 
+_OWN_VERSION = "_accl_has_own_version"
+
 
 class OutOfTurnError(InvalidArgumentError, AssertionError):
     """Horovod raises AssertionError for these."""
@@ -117,6 +119,11 @@ class Reducer:
         if (gradient := parameter.grad) is None:
             gradient = torch.zeros_like(parameter)
             gradient = parameter.grad = gradient.to_sparse(1) if slot.was_sparse else gradient
+        if not (gradient.is_sparse or gradient.requires_grad or hasattr(gradient, _OWN_VERSION)):
+            # Views of one tensor share a version, as the gradients of torch.cat's inputs do. The
+            # mark keeps a second optimizer of this parameter from replacing the tensor again.
+            gradient = parameter.grad = gradient.data
+            setattr(gradient, _OWN_VERSION, True)
         slot.gradient, slot.version = gradient, gradient._version
         slot.was_sparse = gradient.is_sparse
         if gradient.is_sparse and not self._sparse_as_dense:

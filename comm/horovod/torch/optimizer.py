@@ -13,7 +13,7 @@ from accl.errors import InvalidArgumentError
 from accl.horovod._calls import gradient_reduction
 from accl.horovod._engine.request import Call, ReduceOp
 from accl.horovod._groups import Groups, read_groups
-from accl.horovod.common.process_sets import ProcessSet, global_process_set, members_of
+from accl.horovod.common.process_sets import ProcessSet, engine_of, global_process_set, members_of
 from accl.horovod.torch._operation import Operation
 from accl.horovod.torch._reducer import OutOfTurnError, Reducer
 from accl.horovod.torch.compression import Compression, Compressor
@@ -54,8 +54,12 @@ def DistributedOptimizer(
     wrapper._reducer = Reducer(call, process_set, compression, 1, sparse_as_dense)
     wrapper.set_backward_passes_per_step(backward_passes_per_step)
     wrapper._communicates = len(members_of(process_set)) > 1 and process_set.included()
-    if wrapper._communicates and mixin is _ReducingOptimizer:
-        wrapper._reducer.watch(wrapper._named_parameters(), groups)
+    if wrapper._communicates:
+        # Two models may have the same names, and ranks may run their backward passes in any order.
+        if (number := next(engine_of(process_set).optimizer_numbers)) > 1:
+            wrapper._scope = f" (optimizer {number})"
+        if mixin is _ReducingOptimizer:
+            wrapper._reducer.watch(wrapper._named_parameters(), groups)
         _synchronize_for_scalers()
     return wrapper
 
@@ -102,6 +106,7 @@ class _Distributed:
     _compression: type[Compressor]
     _reducer: Reducer
     _communicates: bool
+    _scope = ""  # It ends the name of each call.
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -124,8 +129,8 @@ class _Distributed:
     def _named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         for number, group in enumerate(self.param_groups):
             for place, parameter in enumerate(group["params"]):
-                name = self._parameter_names.get(parameter)
-                yield name or f"param_groups[{number}][{place}]", parameter
+                name = self._parameter_names.get(parameter) or f"param_groups[{number}][{place}]"
+                yield name + self._scope, parameter
 
 
 class _ReducingOptimizer(_Distributed):
@@ -194,8 +199,8 @@ class _ReducingOptimizer(_Distributed):
                 self.synchronize()
             if self._communicates and isinstance(self, torch.optim.LBFGS):
                 # Its search branches on the loss, and all ranks must go the same way.
-                call = Call("allreduce", self.op)
-                (loss,) = Operation(call, [torch.as_tensor(loss)], "loss", self.process_set).wait()
+                call, name = Call("allreduce", self.op), f"loss{self._scope}"
+                (loss,) = Operation(call, [torch.as_tensor(loss)], name, self.process_set).wait()
             return loss
 
         return evaluate
@@ -203,7 +208,10 @@ class _ReducingOptimizer(_Distributed):
 
 @functools.cache
 def _synchronize_for_scalers() -> None:
-    """A GradScaler reads and divides gradients, which must not be in mid-reduction."""
+    """A GradScaler reads and divides gradients, which must not be in mid-reduction.
+
+    It also skips a step that has overflowed, and then it must do so on all ranks.
+    """
     scaler: Any = torch.amp.GradScaler
     unscale = scaler._unscale_grads_
 
@@ -212,7 +220,16 @@ def _synchronize_for_scalers() -> None:
         if isinstance(optimizer, _ReducingOptimizer) and optimizer._is_behind():
             optimizer.synchronize()
             optimizer._was_for_scaler = True
-        return unscale(self, optimizer, *args, **kwargs)
+        overflows = unscale(self, optimizer, *args, **kwargs)
+        if isinstance(optimizer, _AdasumOptimizer) and optimizer._communicates:
+            # Its gradients stay local, so no reduction has spread the overflow.
+            device = self._scale.device
+            own = sum(
+                (one.to(device) for one in overflows.values()), torch.zeros((), device=device)
+            )
+            call, name = Call("allreduce", ReduceOp.Max), f"overflow{optimizer._scope}"
+            return {device: Operation(call, [own], name, optimizer.process_set).wait()[0]}
+        return overflows
 
     scaler._unscale_grads_ = synchronize_and_unscale
 

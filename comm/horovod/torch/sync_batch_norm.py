@@ -20,12 +20,13 @@ class SyncBatchNorm(_BatchNorm):
             raise InvalidArgumentError(f"expected an input of 2 or more axes, not {input.dim()}")
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or size() == 1:
+        uses_batch = self.training or self.running_mean is None
+        if not uses_batch or size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
         with torch.no_grad():
             mean, variance, count = _moments(input)
-            if self.track_running_stats:
+            if self.training and self.track_running_stats:
                 self._track(mean, variance * count / (count - 1).clamp(min=1))
             dtype = torch.promote_types(input.dtype, torch.float32)
             scale = (variance + self.eps).rsqrt()
