@@ -42,6 +42,8 @@ class StandInLauncher final : public HostLauncher {
       slots_.copy(words.data(), reinterpret_cast<void*>(source), words.size_bytes());
     }
 
+    const cuda::Export& offer() override { refuse(); }
+    void* stream() const override { refuse(); }
     int page() const override { refuse(); }
     std::shared_ptr<const std::uint64_t> import(const cuda::Export&) override { refuse(); }
     void forget_imports() override { refuse(); }

@@ -73,6 +73,12 @@ std::vector<c10::Stream> SideStream::streams() const {
   return {other_.value_or(stream_), stream_};
 }
 
+c10::Stream SideStream::for_late_futures() const {
+  const std::lock_guard lock(mutex_);
+  if (!for_late_futures_) for_late_futures_ = stream_from_pool(stream_.device());
+  return *for_late_futures_;
+}
+
 LentMemory::~LentMemory() {
   for (const c10::Storage& storage : storages_)
     c10::impl::VirtualGuardImpl(c10::kCUDA).recordDataPtrOnStream(storage.data_ptr(), user_);
@@ -103,7 +109,7 @@ CudaWork::CudaWork(int rank, c10d::OpType type, std::vector<accl::Work> works, T
 FuturePtr CudaWork::future_of_results() {
   std::call_once(made_future_, [&] {
     const bool is_last = !side_ || side_->calls() == side_calls_;
-    const c10::StreamGuard guard(is_last ? stream_ : stream_from_pool(stream_.device()));
+    const c10::StreamGuard guard(is_last ? stream_ : side_->for_late_futures());
     if (!is_last) end_.block(guard.current_stream());
     results_future_ = make_future({stream_.device()});
     results_future_->markCompleted(c10::IValue(results()));

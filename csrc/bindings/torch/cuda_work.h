@@ -35,6 +35,9 @@ class SideStream {
   // Once such a call has been enqueued.
   void let_next_overlap() { may_switch_ = true; }
   std::vector<c10::Stream> streams() const;
+  // One that runs no call, for a future that is asked for after later calls. It is taken once,
+  // since torch's pool soon comes round to streams that other calls are holding up.
+  c10::Stream for_late_futures() const;
   // How many calls it has been given.
   std::uint64_t calls() const { return calls_; }
 
@@ -42,6 +45,7 @@ class SideStream {
   mutable std::mutex mutex_;
   c10::Stream stream_;
   std::optional<c10::Stream> other_;
+  mutable std::optional<c10::Stream> for_late_futures_;
   std::atomic<bool> may_switch_ = false;
   c10::Event inputs_ready_{c10::kCUDA};
   std::atomic<std::uint64_t> calls_ = 0;

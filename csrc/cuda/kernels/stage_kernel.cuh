@@ -125,7 +125,9 @@ extern "C" __global__ void __launch_bounds__(kStageThreads, 1)
     Handshake handshake(arguments.plan, bank, Stage::block());
     if (pass.end != 0 && !handshake.has_given_up()) {
       pass.offset = memory.list.header.offset;
-      pass.chunk_bytes = pass.last_chunk_bytes = memory.list.header.chunk_bytes;
+      pass.last_chunk_bytes = memory.list.header.chunk_bytes;
+      // This places the blocks' slots, which must not move while other blocks are a slice behind.
+      if (slice == 0) pass.chunk_bytes = pass.last_chunk_bytes;
       const Column column{Stage::block(), Stage::blocks(), memory.list.header.slot_offset,
                           bank * arguments.bank_bytes};
       handshake.greet(false);

@@ -56,14 +56,14 @@ class Allocation {
 
   CUdeviceptr address() const { return address_; }
   int next_page() { return std::exchange(next_page_, (next_page_ + 1) % PeerLayout::kPages); }
-  void quarantine(Clock::time_point until) { quarantined_until_ = until; }
+  void quarantine() { is_quarantined_ = true; }
 
  private:
   static std::shared_ptr<Allocation> find_spare(const Device& device, std::size_t bytes) {
     const std::scoped_lock lock(mutex());
     const auto spare = std::ranges::find_if(kept(), [&](const auto& one) {
       return one.use_count() == 1 && &one->device_ == &device && one->bytes_ == bytes &&
-             Clock::now() > one->quarantined_until_;
+             !one->is_quarantined_;
     });
     return spare == kept().end() ? nullptr : *spare;
   }
@@ -84,7 +84,7 @@ class Allocation {
   CUdeviceptr address_;
   std::size_t bytes_;
   int next_page_ = 0;
-  Clock::time_point quarantined_until_;
+  bool is_quarantined_ = false;
 };
 
 class Import {
@@ -185,8 +185,8 @@ class DeviceMemory final : public PeerMemory {
     return Fd::try_open([&] { return number; });
   }
 
-  void quarantine(Clock::time_point until) override {
-    allocation_->quarantine(until);
+  void quarantine() override {
+    allocation_->quarantine();
     Allocation::keep_for_good(allocation_);
   }
 

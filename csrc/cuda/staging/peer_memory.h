@@ -62,8 +62,8 @@ class PeerMemory {
   virtual int page() const = 0;
   // The slots as a dma-buf, for RDMA devices. Empty if the driver or the GPU has none.
   virtual Fd export_slots() = 0;
-  // Keeps the memory from any other use until then, since a neighbour may yet write to it.
-  virtual void quarantine(Clock::time_point until) = 0;
+  // Keeps the memory from any other use for good, since a neighbour may yet write to it.
+  virtual void quarantine() = 0;
 
   // Another rank's memory as this one addresses it, or null if it cannot.
   virtual std::shared_ptr<const std::uint64_t> import(const Export& memory) = 0;

@@ -28,15 +28,10 @@ Channel::Channel(cuda::StreamLauncher& launcher, std::size_t most_copies)
       sequence_(launcher.make_sequence(pipes_)),
       queue_(pipes_) {}
 
-// A neighbour's CPU may go on with a transfer at any time. Its kernel pushes for two slices at most
-// before it needs to hear from this rank's.
+// A neighbour's CPU may go on with a failed transfer at any time, and its stream may come to the
+// kernel of a failed call at any time.
 Channel::~Channel() {
-  constexpr auto kLongestPush = std::chrono::seconds(5);
-  if (may_be_written) {
-    gpu_memory->quarantine(Clock::time_point::max());
-  } else if (is_pushed_to && queue_.has_lost_calls()) {
-    gpu_memory->quarantine(Clock::now() + kLongestPush);
-  }
+  if (may_be_written || (is_pushed_to && queue_.has_lost_calls())) gpu_memory->quarantine();
 }
 
 std::uint64_t Channel::pin_ring(cuda::StreamLauncher& launcher) {

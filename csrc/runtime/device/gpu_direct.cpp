@@ -48,7 +48,7 @@ std::optional<GpuDirect> set_up_gpu_direct(const ExecContext& context,
   const Fd dma_buf = memory->export_slots();
   const std::span slots(slots_of(*memory), GpuDirect::kLayout.slot_bytes);
   if (context.network.expose_gpu({slots, dma_buf.get(), store, load}, on_engine)) return direct;
-  memory->quarantine(Clock::time_point::max());  // It may be registered all the same.
+  memory->quarantine();  // It may be registered all the same.
   return {};
 }
 

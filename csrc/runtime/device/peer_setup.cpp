@@ -316,6 +316,8 @@ PeerSetup set_up_peers(const ExecContext& context, ChannelSet& channels, const G
   if (all_have_gpus && setting("ACCL_ALGO") != "cpu_reduce" &&
       !takes_turns(context.members, group.gpus, plan::are_packets_on_gpus(found.topology))) {
     found.topology.set_packet_room(plan::packet_room(found.topology, group.is_large));
+    if (found.access && plan::are_packets_on_gpus(found.topology))
+      group.channel->is_pushed_to = true;
   }
   return found;
 }
