@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 #include <array>
 #include <span>
@@ -59,5 +60,14 @@ Socket::Socket(Poller& poller, Fd fd) : poller_(poller), fd_(std::move(fd)) {
 
 // Closing is not enough: a child that is between fork and exec still holds the socket open.
 Socket::~Socket() { epoll_ctl(poller_.epoll_.get(), EPOLL_CTL_DEL, fd_.get(), nullptr); }
+
+ssize_t Socket::send(std::span<const iovec> parts) {
+  const msghdr message{.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = parts.size()};
+  return sendmsg(fd(), &message, MSG_NOSIGNAL);
+}
+
+ssize_t Socket::receive(std::span<const iovec> parts) {
+  return readv(fd(), parts.data(), static_cast<int>(parts.size()));
+}
 
 }  // namespace accl::transport

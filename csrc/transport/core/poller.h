@@ -1,8 +1,12 @@
 #pragma once
 
+#include <sys/types.h>
+#include <sys/uio.h>
+
 #include <functional>
 #include <list>
 #include <memory>
+#include <span>
 #include <utility>
 
 #include "base/fd.h"
@@ -45,6 +49,14 @@ class Socket {
   ~Socket();
 
   int fd() const { return fd_.get(); }
+
+  // As sendmsg and readv. Any thread may call them, one at a time, while another polls: they leave
+  // the flags alone. A short read means that nothing more has arrived.
+  ssize_t send(std::span<const iovec> parts);
+  ssize_t receive(std::span<const iovec> parts);
+  // Bytes that send() has taken and the kernel has not. Sending no parts passes them on.
+  std::size_t held() const { return 0; }
+  bool is_encrypted() const { return false; }
 
   bool readable = false;
   bool writable = false;

@@ -109,8 +109,7 @@ bool TcpConnection::send() {
   while (!idle() && socket_->writable && failure_.empty()) {
     std::array<iovec, 2> parts{{{pending_.data() + pending_sent_, pending_.size() - pending_sent_},
                                 {const_cast<std::byte*>(piece_.data.data()), piece_.data.size()}}};
-    const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-    const ssize_t sent = sendmsg(socket_->fd(), &message, MSG_NOSIGNAL);
+    const ssize_t sent = socket_->send(parts);
     if (sent < 0 && errno != EAGAIN) {
       on_failure(errno);
       return true;
@@ -133,7 +132,7 @@ bool TcpConnection::send() {
 
 std::size_t TcpConnection::read(std::span<std::byte> first, std::span<std::byte> second) {
   std::array<iovec, 2> parts{{{first.data(), first.size()}, {second.data(), second.size()}}};
-  const ssize_t count = readv(socket_->fd(), parts.data(), parts.size());
+  const ssize_t count = socket_->receive(parts);
   if (count == 0 || (count < 0 && errno != EAGAIN)) on_failure(count == 0 ? 0 : errno);
   is_over_ = count <= 0 && !failure_.empty();
   if (count <= 0 || (std::cmp_less(count, first.size() + second.size()) && !socket_->hung_up)) {
@@ -226,7 +225,9 @@ std::vector<TcpConnection::Piece> TcpConnection::pieces_after(std::uint64_t take
   return missing;
 }
 
-std::size_t TcpConnection::unacknowledged() const { return queue_size(socket_->fd(), SIOCOUTQ); }
+std::size_t TcpConnection::unacknowledged() const {
+  return queue_size(socket_->fd(), SIOCOUTQ) + socket_->held();
+}
 std::size_t TcpConnection::unsent() const { return queue_size(socket_->fd(), SIOCOUTQNSD); }
 
 double TcpConnection::round_trip() const { return info_of(socket_->fd()).tcpi_min_rtt * 1e-6; }

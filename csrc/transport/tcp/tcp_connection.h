@@ -43,7 +43,9 @@ class TcpConnection {
   // If a piece of this message is half sent, the rest goes from a copy.
   void withdraw(std::uint64_t message);
   // Whether the kernel has taken everything so far.
-  bool idle() const { return pending_.empty() && piece_.data.empty(); }
+  bool idle() const {
+    return pending_.empty() && piece_.data.empty() && (!socket_ || socket_->held() == 0);
+  }
 
   // Both return whether anything moved. Only a frame that breaks the protocol throws.
   bool send();
