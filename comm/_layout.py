@@ -158,7 +158,7 @@ def _view_as_sent(status: Status, data: np.ndarray[Any, Any]) -> np.ndarray[Any,
         return data.view(status.dtype if library is np else getattr(library, status.dtype))
     except (ImportError, AttributeError):
         raise UnsupportedError(
-            f"rank {status.source} sent {status.dtype}, for which NumPy needs ml_dtypes"
+            f"the message holds {status.dtype}, for which NumPy needs ml_dtypes"
         ) from None
 
 

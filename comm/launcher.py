@@ -81,6 +81,12 @@ def _innermost(present: list[_Launcher], environ: Mapping[str, str]) -> _Launche
     The innermost is the one whose variables reach least far up among this process's ancestors.
     """
     lineage = list(_lineage())
+    if _TORCHRUN in present and not _job(environ, *_TORCHRUN.job):
+        # As `accl run` copies them. Which ranks have a wrapper must not change the choice.
+        place = environ["RANK"], environ["WORLD_SIZE"]
+        others = [one for one in present if one is not _TORCHRUN]
+        if any((environ[one.rank], environ[one.size]) == place for one in others):
+            present = others
     # A script that copies one launcher's rank to another's variable changes it on all ranks but
     # one, and all must choose alike. So a rank counts only where the sizes show that it is no copy.
     sizes_differ = len({environ[one.size] for one in present}) > 1

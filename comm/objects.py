@@ -1,6 +1,7 @@
 """Calls that return what they receive: Python objects, which travel as pickles, and new arrays."""
 
 import functools
+import math
 import operator
 import pickle
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from accl import _core
+from accl._ranks import check_alike
 from accl.errors import InvalidArgumentError, MismatchError
 from accl.transfers import Status
 
@@ -200,35 +202,54 @@ class ObjectCalls(_core.Group):
             return [(f"{name} with {'a function' if callable(op) else f'op {op}'}", value)]
 
         entries = self._trade("gather" if name == "reduce" else "all_gather", select, root, timeout)
-        self._check_alike(name, entries)
         count = {"scan": self.rank + 1, "exscan": self.rank}.get(name, len(entries))
+        if entries:
+            self._check_alike(name, entries)
         if count == 0:
             return None
         values = [theirs for _, theirs in entries[:count]]
-        result = functools.reduce(op if callable(op) else _OPS[op], values)
-        return result / count if op == "avg" else result
+        if op == "avg":
+            return _mean(values)
+        return functools.reduce(op if callable(op) else _OPS[op], values)
 
     def _check_alike(self, name: str, entries: list[Any]) -> None:
         calls = [
             entry[0] if type(entry) is tuple and len(entry) == 2 and type(entry[0]) is str else None
             for entry in entries
         ]
-        if odd := [rank for rank, call in enumerate(calls) if call != calls[self.rank]]:
-            error = MismatchError(
-                f'{name} in group "{self.name}": rank {self.rank} called {calls[self.rank]}, '
-                f"rank {odd[0]} called {calls[odd[0]] or 'another collective'}"
-            )
-            error.ranks = tuple(odd if 2 * len(odd) <= self.size else [self.rank])
+        try:
+            deeds = [f"called {call or 'another collective'}" for call in calls]
+            check_alike(deeds, self.global_ranks)
+        except MismatchError as error:
+            error.args = (f'{name} in group "{self.name}": {error}',)
             self.abort(str(error))  # The others of a reduce have not seen it.
-            raise error
+            raise
 
     def _reduce_scalar(
         self, name: str, array: Any, op: Op, timeout: float | None, root: int = 0, **rest: Any
     ) -> Any:
-        """Where all_reduce, reduce, scan and exscan go with a scalar and no `out`."""
+        """Where all_reduce, reduce, scan and exscan go with a scalar. Only reduce has an `out`."""
+        out = rest.pop("out")
         given = [key for key, value in rest.items() if value is not None and value is not False]
         flaw = f"{given[0]} goes only with an array, not with a scalar" if given else ""
-        return self._reduce(name, array, op, root, timeout, flaw)
+        if out is not None and root == self.rank and math.prod(getattr(out, "shape", [0])) != 1:
+            flaw = "out must be an array of one element, since the input is a scalar"
+        result = self._reduce(name, array, op, root, timeout, flaw)
+        if out is None or result is None:
+            return result
+        out[...] = result
+        return out
+
+
+def _mean(values: list[Any]) -> Any:
+    """The sum of narrow NumPy numbers may not fit their type, although their mean does."""
+    np: Any = sys.modules.get("numpy")
+    if not np or not all(isinstance(value, np.generic | np.ndarray) for value in values):
+        return functools.reduce(operator.add, values) / len(values)
+    result_type = (values[0] / len(values)).dtype
+    wide = np.promote_types(result_type, np.float64)
+    total = functools.reduce(operator.add, (value.astype(wide) for value in values))
+    return (total / len(values)).astype(result_type)
 
 
 def _dump(value: Any) -> bytes:

@@ -90,6 +90,20 @@ def test_a_healthy_job_ends_in_silence_and_a_child_speaks_for_nobody(tmp_path):
     assert b"sigterm" in journal.read_bytes()
 
 
+def test_sigterm_keeps_its_default_action_except_during_a_stall():
+    with Ranks(2) as ranks:
+        ranks.run(join)
+        assert ranks.run(sigterm_handler) == [None, None]
+        ranks.run(stall, on=[0])
+        assert ranks.run(sigterm_handler, on=[0]) != [None]
+        ranks.run(reduce, on=[1])
+        ranks.run(await_default_action)
+
+
+def await_default_action(me):
+    until(lambda: sigterm_handler(me) is None)
+
+
 def make_many_calls(me):
     os.umask(0)
     join(me)

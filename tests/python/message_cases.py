@@ -49,6 +49,12 @@ def reduce_objects_and_scalars(comm):
     for odd in range(3):
         assert math.isnan(comm.all_reduce(math.nan if rank == odd else 1.0, "min"))
     assert comm.reduce(rank + 2, 1, "prod") == (24 if rank == 1 else None)
+    only = np.zeros(1) if rank == 2 else None
+    assert comm.reduce(rank + 0.5, 2, out=only) is only
+    assert only is None or only.tolist() == [4.5]
+    assert comm.all_reduce(np.uint8(200), "avg") == 200
+    assert comm.all_reduce(np.float16(60000), "avg") == np.float16(60000)
+    assert comm.global_ranks == (0, 1, 2)
     assert comm.scan(rank + 1) == [1, 3, 6][rank]
     assert comm.exscan(rank + 1) == [None, 1, 3][rank]
     assert comm.all_reduce_object([rank]) == [0, 1, 2]

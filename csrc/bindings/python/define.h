@@ -45,7 +45,10 @@ struct Binding {
       }
       if (reduces_scalars && is_scalar(values[0])) {
         const py::dict named = method->by_name(values);
-        if (named["out"].is_none()) {
+        // Only the root of a reduce sees `out`, so that cannot decide between the two ways.
+        const bool has_root = collective == Collective::kReduce;
+        if (named["out"].is_none() ||
+            (has_root && named["factor"].is_none() && named["async_op"].ptr() == Py_False)) {
           return py::handle(self).attr("_reduce_scalar")(method->name(), **named);
         }
       }

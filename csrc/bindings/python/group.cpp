@@ -10,7 +10,8 @@ Group::Group(Communicator communicator)
     : communicator_(std::move(communicator)),
       rank_(communicator_.rank()),
       size_(communicator_.size()),
-      name_(communicator_.name()) {
+      name_(communicator_.name()),
+      global_ranks_(communicator_.global_ranks().begin(), communicator_.global_ranks().end()) {
   for (int rank = 0; rank < size_; ++rank) {
     hosts_.push_back(communicator_.host_of(rank));
     spans_hosts_ |= hosts_.back() != hosts_.front();

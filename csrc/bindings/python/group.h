@@ -29,6 +29,7 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group();
 
+  std::span<const int> global_ranks() const { return global_ranks_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
   const std::string& name() const { return name_; }
@@ -94,6 +95,7 @@ class Group {
   int rank_;
   int size_;
   std::string name_;
+  std::vector<int> global_ranks_;
   std::vector<int> hosts_;
   bool spans_hosts_ = false;
   int process_ = getpid();

@@ -85,6 +85,12 @@ Joined shrink(Group& group, py::handle exclude, py::handle min_size, py::handle 
   return joined;
 }
 
+py::tuple global_ranks(const Group& group) {
+  py::list ranks;
+  for (const int rank : group.global_ranks()) ranks.append(rank);
+  return {ranks};
+}
+
 py::tuple parent_ranks(const Joined& joined) {
   py::list ranks;
   for (const int rank : joined.communicator.value().parent_ranks()) ranks.append(rank);
@@ -103,6 +109,8 @@ void bind_group(py::module_& module) {
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("name", &Group::name)
+      .def_property_readonly("global_ranks", global_ranks,
+                             "Each rank's number in the job, by which messages name it.")
       .def_property_readonly("closed", &Group::closed)
       .def_property_readonly(
           "hosts",

@@ -69,7 +69,6 @@ Monitor::Monitor(const PeerInfo& info, const transport::Messenger& messenger)
       signals_seen_(dump_signals_received()) {
   calibrate_ticks();
   listen_for_dump_signal();
-  if (watches_sigterm_) watch_for_sigterm();
 }
 
 void Monitor::enter(const Membership& members) {
@@ -86,6 +85,7 @@ void Monitor::enter(const Membership& members) {
   if (!dump_folder_.empty()) journal_ = Journal::open(file_in(dump_folder_, "journal"));
   if (journal_) {
     last_words_.note_in(journal_->file(), Journal::kSigtermOffset);
+    if (watches_sigterm_) watch_for_sigterm();
     update_journal(Clock::now());
   }
 }
@@ -212,8 +212,8 @@ void Monitor::prepare_last_words(Clock::time_point now) {
 }
 
 void Monitor::tick(Clock::time_point now) {
-  if (watches_sigterm_) watch_for_sigterm();
   prepare_last_words(now);
+  if (watches_sigterm_) watch_for_sigterm();
   server_.tick(now);
   const auto pause = record_.count() != journaled_ ? kBusyJournalTime : kIdleJournalTime;
   if (journal_ && !groups_.empty() && now - journaled_at_ > pause && journal_->is_ready(now)) {

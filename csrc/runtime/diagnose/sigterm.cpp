@@ -115,9 +115,33 @@ bool are_alike(const SignalAction& one, const SignalAction& other) {
   return one.sa_handler == other.sa_handler && one.sa_flags == other.sa_flags;
 }
 
+bool has_anything_to_do() {
+  return std::ranges::any_of(last_words_slots, [](const LastWords::Slot& slot) {
+    return slot.file >= 0 || slot.text != nullptr;
+  });
+}
+
+void replace_action(const SignalAction& old, const SignalAction& next) {
+  SignalAction replaced{};
+  sigaction(SIGTERM, &next, &replaced);
+  if (replaced.sa_handler != old.sa_handler) sigaction(SIGTERM, &replaced, nullptr);  // A new one.
+}
+
+// Any handler differs from the default action: a program can see it, and it has to wait for a
+// thread that can run it.
+void unwrap_action() {
+  if (wrapped_count == 0) return;
+  const std::scoped_lock lock(per_process<SigtermLock>().mutex);
+  const SignalAction current = sigterm_action();
+  const auto* ours = std::ranges::find(kSigtermHandlers, current.sa_sigaction);
+  if (ours == kSigtermHandlers.end()) return;
+  replace_action(current, wrapped_actions[ours - kSigtermHandlers.begin()]);
+}
+
 }  // namespace
 
 void watch_for_sigterm() {
+  if (!has_anything_to_do()) return unwrap_action();
   const auto needs_wrapping = [](const SignalAction& action) {
     return action.sa_handler != SIG_IGN &&
            std::ranges::count(kSigtermHandlers, action.sa_sigaction) == 0;
@@ -136,9 +160,7 @@ void watch_for_sigterm() {
   ours.sa_flags |= SA_SIGINFO;
   // The first process of a container outlives the default action, and must notice nothing.
   if (theirs.sa_handler == SIG_DFL) ours.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
-  SignalAction replaced{};
-  sigaction(SIGTERM, &ours, &replaced);
-  if (!are_alike(replaced, theirs)) sigaction(SIGTERM, &replaced, nullptr);  // It came in between.
+  replace_action(theirs, ours);
 }
 
 LastWords::LastWords() {

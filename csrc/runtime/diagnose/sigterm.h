@@ -10,8 +10,9 @@
 // The engine leaves the text ready instead.
 namespace accl::runtime {
 
-// Puts the handler in front of the program's own, or of the default action. Call it again from time
-// to time, since the program may replace it. A signal that is ignored stays so.
+// Puts the handler in front of the program's own, or of the default action, while a rank has
+// something to say or note, and takes it away after. Call it again from time to time, since the
+// program may replace it. A signal that is ignored stays so.
 void watch_for_sigterm();
 
 // One rank's part in that.
