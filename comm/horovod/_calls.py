@@ -57,8 +57,10 @@ def gradient_reduction(op: Any, predivide: float) -> Call:
     """An optimizer's call. Its factor is split around the sum, to keep narrow floats in range."""
     if predivide != 1 and op != ReduceOp.Average:
         raise InvalidArgumentError("gradient_predivide_factor needs op=hvd.Average")
-    if not predivide > 0:
-        raise InvalidArgumentError(f"gradient_predivide_factor must be above 0, not {predivide}")
+    if not 0 < predivide < float("inf"):
+        raise InvalidArgumentError(
+            f"gradient_predivide_factor must be finite and above 0, not {predivide}"
+        )
     return reduction("allreduce", op, 1 / predivide, predivide)
 
 

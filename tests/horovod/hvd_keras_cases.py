@@ -71,6 +71,21 @@ def case_backward_passes(me, folder):
         assert_same(one.weights, reference.weights, atol=5e-4)
 
 
+def case_one_rank_resumes_with_a_predivide_factor(me, folder):
+    """As in Horovod's examples, where only rank 0 reads the checkpoint."""
+
+    def new():
+        plain = keras.optimizers.SGD(0.1, name="plain")
+        return compiled(hvd.DistributedOptimizer(plain, gradient_predivide_factor=2.5))
+
+    new().save(file := folder / f"{me.rank}.keras")
+    model = hvd.load_model(file) if me.rank == 0 else new()
+    assert model.optimizer.name == "plain"
+    reference = compiled(keras.optimizers.SGD(0.1))
+    fit(model, mine(me), 2), fit(reference, slice(None), 4)
+    assert_same(model.weights, reference.weights)
+
+
 def case_an_overflow_on_one_rank_skips_the_step_on_all(me, folder):
     model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), dtype="mixed_float16")
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)

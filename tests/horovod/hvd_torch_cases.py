@@ -412,6 +412,79 @@ def case_gradients_that_are_views_of_one_tensor(me, device):
         assert_close(torch.cat(weights), -2 * passes * everyones(me, (6,), device).sum(0))
 
 
+def _summing(weights, **options):
+    return hvd.DistributedOptimizer(torch.optim.SGD(weights, 1), op=hvd.Sum, **options)
+
+
+def case_gradients_in_the_same_memory(me, device):
+    count = HOST.fused_below  # Or the engine would sum copies of them.
+    own, total = values(me.rank, (2 * count,), device), everyones(me, (2 * count,), device).sum(0)
+    for way in ("one pass", "two passes", "two optimizers", "unfrozen", "assigned"):
+        weights = [
+            nn.Parameter(torch.zeros(count, device=device), way != "unfrozen") for _ in range(4)
+        ]
+        passes = 2 if way == "two passes" else 1
+        parts = [weights[:2], weights[2:]] if way in ("two optimizers", "assigned") else [weights]
+        optimizers = [_summing(part, backward_passes_per_step=passes) for part in parts]
+        a, b, c, d = (weight.requires_grad_() for weight in weights)
+        for _ in range(passes):
+            loss = ((torch.cat([a, b]) + torch.cat([c, d])) * own).sum()
+            if way == "assigned":
+                a.grad, b.grad, c.grad, d.grad = torch.autograd.grad(loss, weights)
+            else:
+                loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_close(torch.cat(weights), -passes * total.repeat(2), msg=lambda text: way + text)  # noqa: B023
+
+
+def case_a_gradient_that_the_backward_pass_still_reads(me, device):
+    early, late = (nn.Parameter(torch.zeros(4, device=device)) for _ in range(2))
+    optimizer = _summing([early, late])
+    own, total = values(me.rank, (2, 2), device), everyones(me, (4,), device).sum(0)
+    branch = late.view(2, 2) * 2
+
+    @branch.register_hook
+    def wait_until_the_early_one_is_reduced(_):
+        deadline = time.monotonic() + 20
+        while not torch.equal(early.grad, total):
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+    (branch + early.view(2, 2)).backward(given := own.clone())
+    optimizer.step()
+    assert_close([early, late, given], [-total, -2 * total, own])
+
+
+def case_gradients_stay_where_they_are(me, device):
+    """Both those that torch has made, and those that the program keeps in one buffer."""
+    model = network(device)
+    optimizer = distribute(torch.optim.SGD(model.parameters(), 0.01), model)
+    places = {}
+    for one in model.parameters():
+        one.register_hook(lambda gradient, one=one: places.update({one: gradient.data_ptr()}))
+    loss_of(model, me.rank, 0, device).backward()
+    optimizer.step()
+    assert places == {one: one.grad.data_ptr() for one in model.parameters()}
+
+    used, unused = (nn.Parameter(torch.zeros(2, device=device)) for _ in range(2))
+    optimizer = _summing([used, unused])
+    used.grad, unused.grad = (flat := torch.ones(4, device=device)).split(2)
+    used.sum().backward()
+    optimizer.step()
+    assert flat.tolist() == [2 * me.size] * 2 + [me.size] * 2
+
+
+def case_two_optimizers_cannot_both_sum_a_gradient(me, device):
+    weight = nn.Parameter(torch.zeros(1, device=device))
+    first, second = _summing([weight]), _summing([weight])
+    with pytest.raises(ValueError, match=r"belongs to two DistributedOptimizers.*op=Sum"):
+        (weight * 3).backward()
+    first.synchronize()
+    assert weight.grad.item() == 3 * me.size
+    del second
+
+
 def case_two_optimizers_with_the_same_names(me, device):
     weights = [nn.Parameter(torch.zeros(1, device=device)) for _ in range(2)]
     optimizers = [hvd.DistributedOptimizer(torch.optim.SGD([one], 1)) for one in weights]

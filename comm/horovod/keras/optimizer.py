@@ -20,8 +20,9 @@ from accl.horovod.keras import _backends
 
 _LossScaleOptimizer = keras.optimizers.LossScaleOptimizer
 # A saved optimizer must load without Horovod, and its name is the only field that Keras leaves
-# free. So that is where the options that decide the step's size go: version 1, op and factor.
-_SAVED_NAME = re.compile(r"(.*)_hvd1_(Average|Sum)_x(\d+)")
+# free. So that is where the options that decide the step go: version 1, the op, the factor of
+# accumulated gradients, and any gradient_predivide_factor.
+_SAVED_NAME = re.compile(r"(.*)_hvd1_(Average|Sum)_x(\d+)(?:_p(\d+(?:\.\d+)?(?:e-?\d+)?))?")
 
 
 def DistributedOptimizer(
@@ -109,7 +110,7 @@ def innermost(optimizer: Any) -> Any:
 def _read_name(saved: str) -> tuple[str, Call, int]:
     """The optimizer's own name, its call, and the factor of its accumulated gradients."""
     if match := _SAVED_NAME.fullmatch(saved):
-        return match[1], Call("allreduce", ReduceOp[match[2]]), int(match[3])
+        return match[1], gradient_reduction(ReduceOp[match[2]], float(match[4] or 1)), int(match[3])
     return saved, Call("allreduce", ReduceOp.Average), 1
 
 
@@ -186,9 +187,11 @@ class _Distributed:
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()  # type: ignore[misc]
-        op, factor = self._horovod.reduction.call.op, self._horovod.factor
-        if (op, factor) != (ReduceOp.Average, 1):
-            config["name"] = f"{self.name}_hvd1_{op.name}_x{factor}"
+        call, factor = self._horovod.reduction.call, self._horovod.factor
+        # TensorFlow allows no "+" in a name.
+        predivide = f"_p{call.postscale!r}".replace("+", "") if call.postscale != 1 else ""
+        if (call.op, factor, predivide) != (ReduceOp.Average, 1, ""):
+            config["name"] = f"{self.name}_hvd1_{call.op.name}_x{factor}{predivide}"
         return config
 
     def register_local_var(self, variable: Any) -> None:

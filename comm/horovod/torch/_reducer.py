@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.hooks import unserializable_hook
 
 from accl.errors import InvalidArgumentError
-from accl.horovod._engine.request import Call
+from accl.horovod._engine.request import Call, ReduceOp
 from accl.horovod._groups import Groups, partition
 from accl.horovod.common.process_sets import ProcessSet
+from accl.horovod.torch._aliasing import is_shared, overlapping
 from accl.horovod.torch._operation import Operation
 from accl.horovod.torch.compression import Compressor
 from accl.horovod.torch.mpi_ops import sparse_allreduce_async
 
+Hook = Callable[[torch.Tensor], None]
+
 _OWN_VERSION = "_accl_has_own_version"
+_reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
 
 
 class OutOfTurnError(InvalidArgumentError, AssertionError):
@@ -29,6 +34,7 @@ class _Slot:
     group: list["_Slot"]
     passes: int = 0
     was_sparse: bool = False
+    had_none: bool = False  # The parameter had no gradient before this backward pass.
     # While its reduction is pending: the gradient, that tensor's version, and what finishes it.
     gradient: Any = None
     version: int = 0
@@ -54,6 +60,7 @@ class Reducer:
         self._hooks: list[Any] = []
         # An optimizer that the program has dropped must not go on reducing.
         weakref.finalize(self, _remove, self._hooks)
+        _reducers.add(self)
 
     def watch(self, named: Iterable[tuple[str, torch.Tensor]], groups: Groups = None) -> None:
         """Adds those that are new and need gradients."""
@@ -70,8 +77,13 @@ class Reducer:
                 slot.group = group
         for slot in new:
             self._slots[id(slot.parameter)] = slot
-            hook = _hook(weakref.ref(self))
-            self._hooks.append(slot.parameter.register_post_accumulate_grad_hook(hook))
+            before, after = _hooks(weakref.ref(self), id(slot.parameter))
+            self._hooks.append(slot.parameter.register_hook(before))
+            self._hooks.append(slot.parameter.register_post_accumulate_grad_hook(after))
+
+    def before_gradient(self, key: int) -> None:
+        slot = self._slots[key]
+        slot.had_none = slot.parameter.grad is None
 
     def on_gradient(self, parameter: torch.Tensor) -> None:
         slot = self._slots[id(parameter)]
@@ -80,6 +92,14 @@ class Reducer:
                 f"{slot.name!r} got more than backward_passes_per_step={self.passes} gradients "
                 "before optimizer.step(). Raise that number to accumulate them"
             )
+        if len(_reducers) > 1:
+            self._check_reduced_once(slot)
+        # Torch keeps a view as a first gradient, even of memory that is another parameter's
+        # gradient, the argument of backward(), or yet to be read by the rest of this pass.
+        gradient = parameter.grad
+        is_new = slot.had_none and not hasattr(gradient, _OWN_VERSION)
+        if is_new and gradient is not None and not gradient.is_sparse and is_shared(gradient):
+            parameter.grad = gradient.clone()
         self.has_gradients = True
         slot.passes += 1
         if all(member.passes >= self.passes for member in slot.group):
@@ -88,6 +108,7 @@ class Reducer:
 
     def synchronize(self) -> None:
         """Also reduces what this rank's backward pass left out, since another's may not have."""
+        self._separate_unseen_gradients()
         for slot in self._slots.values():
             if not slot.finish and (slot.passes or slot.parameter.requires_grad):
                 self._start(slot)
@@ -113,6 +134,36 @@ class Reducer:
             for finish in finishers:
                 finish()
         return changed
+
+    def _check_reduced_once(self, slot: _Slot) -> None:
+        """Both would reduce in place. That is harmless only where the second changes nothing."""
+        for other in _reducers:
+            theirs = other._slots.get(id(slot.parameter))
+            if other is self or not theirs or not theirs.passes:
+                continue
+            if ops := {self._call.op, other._call.op} & {ReduceOp.Sum, ReduceOp.Product}:
+                raise InvalidArgumentError(
+                    f"{theirs.name!r} belongs to two DistributedOptimizers, and with "
+                    f"op={min(ops).name} its gradient would count twice. Wrap only one of them"
+                )
+
+    def _separate_unseen_gradients(self) -> None:
+        """Those that passed no hook: the program assigned them, or has unfrozen their parameters.
+
+        It may keep them side by side in a buffer of its own, so only those that overlap are moved.
+        """
+        unseen = {
+            key
+            for key, slot in self._slots.items()
+            if not slot.passes and slot.parameter.grad is not None
+        }
+        if not unseen:
+            return
+        watched = {key: slot.parameter for one in _reducers for key, slot in one._slots.items()}
+        parameter: Any
+        for parameter in overlapping(watched.values()):
+            if id(parameter) in unseen:
+                parameter.grad = parameter.grad.clone()
 
     def _start(self, slot: _Slot) -> None:
         parameter = slot.parameter
@@ -148,12 +199,19 @@ class Reducer:
         slot.finish = finish
 
 
-def _hook(reducer: "weakref.ref[Reducer]") -> Callable[[torch.Tensor], None]:
-    def on_gradient(parameter: torch.Tensor) -> None:
+def _hooks(reducer: "weakref.ref[Reducer]", key: int) -> tuple[Hook, Hook]:
+    """For before and after torch accumulates the gradient of the parameter whose id is `key`."""
+
+    @unserializable_hook
+    def before(_: torch.Tensor) -> None:
+        if alive := reducer():
+            alive.before_gradient(key)
+
+    def after(parameter: torch.Tensor) -> None:
         if alive := reducer():
             alive.on_gradient(parameter)
 
-    return on_gradient
+    return before, after
 
 
 def _remove(hooks: list[Any]) -> None:
