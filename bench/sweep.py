@@ -20,6 +20,8 @@ from accl.bench.results import Run
 
 def sweep(options: Options) -> int:
     """Returns the exit status."""
+    # The checked data shrinks more than tensors do, which would flatter ACCL.
+    os.environ.setdefault("ACCL_LOSSLESS", "0")
     with scratch_folder(unwind=options.api == "native" or not options.launch) as scratch:
         return _Sweep(options, scratch).run()
 

@@ -1,6 +1,7 @@
 """The header, 13 columns and footer that nccl-tests prints, and that its parsers expect."""
 
 import itertools
+import os
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -21,6 +22,8 @@ def header(options: Options, gpus: Sequence[str]) -> Iterator[str]:
         f"repeats: {options.repeats} validation: {options.checks} graph: {options.graph_launches}"
     )
     yield f"# ACCL through {APIS[options.api]}; the slowest rank's time, median of the repeats"
+    lossless = os.environ.get("ACCL_LOSSLESS", "0")
+    yield f"# Data: random whole numbers, so that sums are exact; ACCL_LOSSLESS={lossless}"
     if options.compression:
         yield f"# Compressed to {options.compression} between hosts; bandwidths count float32 bytes"
     if options.collective in NEVER_IN_PLACE:

@@ -1,4 +1,4 @@
-# Compiler options for csrc/reduce. Only the two files named here may hold AVX instructions.
+# Compiler options for csrc/reduce and csrc/codec. Only the files named here may hold AVX instructions.
 #
 # Results must not depend on the CPU, so nothing may be fused. The vectorizer is off because GCC's
 # fuses complex products regardless; the kernels spell out their own vectors.
@@ -6,7 +6,9 @@ target_compile_options(accl_reduce PRIVATE -ffp-contract=off -fno-fast-math -fno
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(${PROJECT_SOURCE_DIR}/csrc/reduce/avx2.cpp
-    PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+    ${PROJECT_SOURCE_DIR}/csrc/codec/avx2.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi;-mf16c")
   set_source_files_properties(${PROJECT_SOURCE_DIR}/csrc/reduce/avx512.cpp
-    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mf16c")
+    ${PROJECT_SOURCE_DIR}/csrc/codec/avx512.cpp
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mbmi;-mf16c")
 endif()

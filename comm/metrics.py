@@ -85,6 +85,9 @@ def _peers(rows: list[monitor.PeerStats], rank: str) -> "Iterator[Metric]":
     reconnects = CounterMetricFamily(
         "accl_peer_reconnects", "TCP connections to a peer that broke.", labels=labels
     )
+    saved = CounterMetricFamily(
+        "accl_peer_saved_bytes", "Bytes sent that compression kept off the wire.", labels=labels
+    )
     for row in rows:
         values = [rank, str(row["rank"]), row["host"]]
         waits.add_metric([*values, "collective"], row["collective_wait_seconds"])
@@ -92,7 +95,8 @@ def _peers(rows: list[monitor.PeerStats], rank: str) -> "Iterator[Metric]":
         moved.add_metric([*values, "sent"], row["sent_bytes"])
         moved.add_metric([*values, "received"], row["received_bytes"])
         reconnects.add_metric(values, row["reconnects"])
-    yield from (waits, moved, reconnects)
+        saved.add_metric(values, row["saved_bytes"])
+    yield from (waits, moved, saved, reconnects)
 
 
 def port() -> int | None:

@@ -31,6 +31,7 @@ class PeerStats(TypedDict):
     transfer_wait_seconds: float
     sent_bytes: int
     received_bytes: int
+    saved_bytes: int
     reconnects: int
     link_bytes: int
     link_seconds: float

@@ -238,7 +238,7 @@ class ObjectCalls(_core.Group):
         if out is None or result is None:
             return result
         out[...] = result
-        return out
+        return None
 
 
 def _mean(values: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(nccl-net-accl MODULE ${sources})
 target_include_directories(nccl-net-accl PRIVATE .)
-accl_modules(modules "base|transport_(core|socket|tcp|rdma|network)")
+accl_modules(modules "base|codec|transport_(core|socket|tcp|rdma|network)")
 target_link_libraries(nccl-net-accl PRIVATE ${modules})
 # NCCL unloads a plugin with its last communicator, when our threads may still be saying goodbye.
 target_link_options(nccl-net-accl PRIVATE

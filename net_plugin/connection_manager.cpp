@@ -3,12 +3,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <utility>
 
 #include "base/host.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "transport/socket/announce.h"
+#include "worker_pool.h"
 
 namespace accl::plugin {
 namespace {
@@ -22,6 +24,13 @@ std::string own_name() {
   return concat("the peer (host ", host_name().substr(0, kMostLetters), ", pid ", getpid(), ")");
 }
 
+// NCCL does not say how many ranks a host has. Most have one for each GPU.
+int count_gpus() {
+  std::error_code error;
+  const std::filesystem::directory_iterator gpus("/proc/driver/nvidia/gpus", error);
+  return std::max(1, static_cast<int>(std::distance(begin(gpus), end(gpus))));
+}
+
 }  // namespace
 
 ConnectionManager::ConnectionManager(transport::Poller& poller)
@@ -32,6 +41,7 @@ ConnectionManager::ConnectionManager(transport::Poller& poller)
         const auto found = contacts_.find(peer);
         return found == contacts_.end() ? std::nullopt : std::optional(found->second);
       }) {
+  network_.threads().limit_to(spare_cores(count_gpus() * kWorkers));
   network_.listen(transport::Reach::kNetwork);
   log_info(concat("the NCCL plugin listens on port ", network_.contact().port, ", with ",
                   network_.describe()));

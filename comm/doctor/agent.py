@@ -112,7 +112,8 @@ def _check_gpus(id: str, rank: int, size: int, timeout: float, device: int) -> M
 def _measure_link(id: str, rank: int, size: int, timeout: float, seconds: float) -> Message:
     """Each of two ranks in turn measures the way to the other."""
     with accl.Communicator(bytes.fromhex(id), rank, size, name="link", timeout=timeout) as comm:
-        data = np.empty(_MOST_BYTES, np.uint8)
+        # Random, or compression would flatter the link.
+        data = np.resize(np.random.default_rng(0).integers(0, 256, 1 << 16, np.uint8), _MOST_BYTES)
         if rank == 1:
             _echo(comm, data)
         answer = _probe(comm, data, seconds)

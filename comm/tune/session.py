@@ -57,6 +57,7 @@ def run_rank(request: Request, launch: Launch, send: Callable[[Record], None]) -
     for name in CLEARED:
         os.environ.pop(name, None)
     os.environ["ACCL_PROFILE"] = "none"
+    os.environ["ACCL_LOSSLESS"] = "0"  # The trials' data shrinks far more than a job's.
     with Communicator.from_env(name="tune", timeout=120) as comm:
         _check_flags(comm, request)
         _together(comm, lambda: profile.check_writable(request.path) if launch.rank == 0 else None)

@@ -67,7 +67,7 @@ constexpr std::array kRows{
     Row{"ACCL_TIMEOUT", Form::kSeconds, Scope::kRank, "seconds, above 0", "",
         "How long start-up or a call may go without progress. Overrides the program's timeout."},
     Row{"ACCL_SIMD", Form::kChoice, Scope::kRank, "auto, avx512, avx2, portable", "auto",
-        "The widest instruction set that reductions may use. Read once in a process."},
+        "The widest instruction set that sums and compression may use. Read once in a process."},
     Row{"ACCL_ENABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
         "Torch groups that ask for nccl, gloo or nothing get ACCL. `accl run` sets it."},
     Row{"ACCL_ACCELERATE", Form::kText, Scope::kRank,
@@ -95,6 +95,9 @@ constexpr std::array kRows{
     Row{"ACCL_PORT_RANGE", Form::kPorts, Scope::kRank, "LOW-HIGH, as 50000-50100", "",
         "The TCP ports to listen on: one for each rank of a host (four under the NCCL plugin), and "
         "one for each group that is starting. Unset: any."},
+    Row{"ACCL_LOSSLESS", Form::kChoice, Scope::kRank, "auto, 0, 1", "auto",
+        "Compresses floats between hosts, without loss. auto: where that is quicker, and the "
+        "connection is not encrypted."},
     Row{"ACCL_GPUDIRECT", Form::kFlag, Scope::kRank, "0, 1", "0",
         "CUDA sends and receives over RDMA skip host memory. It has never been run on real cards."},
     Row{"ACCL_TOPO_FILE", Form::kText, Scope::kRank, "a file that `accl topo` reads", "",

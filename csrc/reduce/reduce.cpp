@@ -8,7 +8,6 @@
 #include <cfenv>
 #endif
 
-#include "accl/info.h"
 #include "base/error.h"
 #include "base/types.h"
 #include "reduce/kernel.h"
@@ -51,20 +50,6 @@ class StandardFloatMode {
 #endif
 };
 
-Simd choose_simd() {
-  const std::string cap = setting("ACCL_SIMD");
-  const std::vector<Simd> available = available_simd();
-  for (const Simd simd : available) {
-    if (name_of(simd) == cap) return simd;
-  }
-  return available.back();
-}
-
-Simd chosen_simd() {
-  static const Simd chosen = choose_simd();
-  return chosen;
-}
-
 const KernelTable& kernels([[maybe_unused]] Simd simd) {
 #ifdef __x86_64__
   if (simd == Simd::kAvx512) return kAvx512Kernels;
@@ -79,7 +64,7 @@ Kernel find_kernel(Simd simd, DataType type, ReduceOp op) {
 }
 
 [[noreturn]] void fail_meaningless(DataType type, ReduceOp op) {
-  fail(ErrorCode::kInvalidArgument, accl::name_of(op), " has no meaning for ", accl::name_of(type));
+  fail(ErrorCode::kInvalidArgument, name_of(op), " has no meaning for ", name_of(type));
 }
 
 }  // namespace
@@ -91,25 +76,6 @@ std::uint64_t wrapped(Factor factor) {
   }
   const auto magnitude = static_cast<std::uint64_t>(std::fabs(factor));
   return factor < 0 ? 0 - magnitude : magnitude;
-}
-
-std::string_view name_of(Simd simd) {
-  return simd == Simd::kAvx512 ? "avx512" : simd == Simd::kAvx2 ? "avx2" : "portable";
-}
-
-std::vector<Simd> available_simd() {
-  std::vector<Simd> available{Simd::kPortable};
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  // Some compilers cannot be asked about F16C by name, but every CPU with AVX2 has it.
-  if (!__builtin_cpu_supports("avx2")) return available;
-  available.push_back(Simd::kAvx2);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    available.push_back(Simd::kAvx512);
-  }
-#endif
-  return available;
 }
 
 std::string_view simd_name() { return name_of(chosen_simd()); }

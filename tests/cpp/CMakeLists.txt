@@ -11,10 +11,12 @@ target_link_libraries(accl_tests PRIVATE ${modules} accl_conformance doctest::do
 # The tests' own code gains nothing from the optimizer but compile time.
 target_compile_options(accl_conformance PRIVATE -O1)
 target_compile_options(accl_tests PRIVATE -O1)
+# It has vectors that are wider than the instruction set's.
+set_source_files_properties(lossless_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 if(ACCL_SANITIZE)
   target_compile_definitions(accl_tests PRIVATE ACCL_SANITIZED)
   # A sanitized build is not optimized, but for the modules in which the tests spend their time.
-  accl_modules(busy "plan|collectives|reduce")
+  accl_modules(busy "plan|collectives|reduce|codec")
   foreach(module IN LISTS busy)
     target_compile_options(${module} PRIVATE -O1)
   endforeach()

@@ -19,7 +19,7 @@ constexpr std::array kCompressions{Compression::kFloat16, Compression::kBFloat16
 
 // The output is exactly as long as it should be, so that a sanitizer sees any overrun.
 NarrowBytes sum_stored(const std::vector<NarrowBytes>& arrays, std::size_t count, Compression from,
-                       Compression to, reduce::Simd simd, double divisor = 1) {
+                       Compression to, Simd simd, double divisor = 1) {
   std::vector<const std::byte*> inputs;
   inputs.reserve(arrays.size());
   for (const NarrowBytes& array : arrays) inputs.push_back(array.data());
@@ -30,8 +30,7 @@ NarrowBytes sum_stored(const std::vector<NarrowBytes>& arrays, std::size_t count
   return output;
 }
 
-std::vector<float> there_and_back(std::vector<float> values, Compression compression,
-                                  reduce::Simd simd) {
+std::vector<float> there_and_back(std::vector<float> values, Compression compression, Simd simd) {
   const std::span<const std::byte> wide = std::as_bytes(std::span(values));
   const NarrowBytes narrow = sum_stored({{wide.begin(), wide.end()}}, values.size(),
                                         Compression::kNone, compression, simd);
@@ -49,21 +48,21 @@ TEST_CASE("compression: instruction sets agree on any bits") {
     for (NarrowBytes& array : arrays) {
       std::ranges::generate(array, [&] { return static_cast<std::byte>(random()); });
     }
-    const auto whole_trip = [&](reduce::Simd simd) {
+    const auto whole_trip = [&](Simd simd) {
       const NarrowBytes sum = sum_stored(arrays, count, Compression::kNone, narrow, simd);
       const NarrowBytes own = sum_stored({arrays[0]}, count, Compression::kNone, narrow, simd);
       const NarrowBytes total = sum_stored({sum, own}, count, narrow, narrow, simd, 3);
       return std::array{sum, total, sum_stored({total}, count, narrow, Compression::kNone, simd)};
     };
-    for (const reduce::Simd simd : reduce::available_simd()) {
+    for (const Simd simd : available_simd()) {
       INFO("trial ", trial, " with ", name_of(simd));
-      REQUIRE(whole_trip(simd) == whole_trip(reduce::Simd::kPortable));
+      REQUIRE(whole_trip(simd) == whole_trip(Simd::kPortable));
     }
   }
 }
 
 TEST_CASE("compression: float16 keeps 11 bits over the whole range of float32") {
-  for (const reduce::Simd simd : reduce::available_simd()) {
+  for (const Simd simd : available_simd()) {
     for (int exponent = -139; exponent <= 127; ++exponent) {
       const float largest = std::ldexp(2047.0F / 1024, exponent);
       const float small = std::ldexp(-1025.0F / 1024, std::max(exponent - 28, -139));
@@ -77,7 +76,7 @@ TEST_CASE("compression: float16 keeps 11 bits over the whole range of float32") 
 TEST_CASE("compression: each run of float16 has a scale of its own") {
   std::vector<float> values(kNarrowRun, 0x1p100F);
   values.resize((2 * kNarrowRun) + 1, 0x1.8p-100F);
-  CHECK(there_and_back(values, Compression::kFloat16, reduce::available_simd().back()) == values);
+  CHECK(there_and_back(values, Compression::kFloat16, available_simd().back()) == values);
 }
 
 TEST_CASE("compression: every plan passes the checker, and has half the traffic") {

@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 
+#include "floats.h"
 #include "transport/core/messenger.h"
 #include "transport/network/network.h"
 #include "transport/shm/shm_transport.h"
@@ -158,7 +159,11 @@ class Cluster {
     message.received = {from.id, shape.group, shape.channel, shape.tag};
     message.sent.data = from.allocate(shape.bytes, shape.from);
     message.received.data = to.allocate(shape.bytes, shape.to);
-    fill(message.sent.data, messages_.size());
+    if (has_floats) {
+      fill_with_floats(message.sent.data, 2 + (messages_.size() % 2 * 2), messages_.size());
+    } else {
+      fill(message.sent.data, messages_.size());
+    }
     return message;
   }
   Message& start(Node& from, Node& to, const Shape& shape) {
@@ -197,6 +202,8 @@ class Cluster {
     }
     return text;
   }
+
+  bool has_floats = false;  // Its messages can be compressed.
 
  private:
   PeerId last_id_ = Token::random().words[0] / 2;

@@ -5,6 +5,8 @@
 
 #include <random>
 
+#include "scoped_setting.h"
+
 namespace accl::test {
 namespace {
 
@@ -115,6 +117,29 @@ TEST_CASE_FIXTURE(Pair, "random traffic both ways arrives") {
     (random() % 2 == 0 ? a : b).turn();
   }
   for (const Message* message : messages) finish(*message);
+}
+
+TEST_CASE("floats cross the network compressed, with helper threads, and arrive whole") {
+  const ScopedSetting lossless("ACCL_LOSSLESS", "1");
+  Cluster cluster;
+  cluster.has_floats = true;
+  Node& a = cluster.add();
+  Node& b = cluster.add();
+  for (Node* node : {&a, &b}) node->network.threads().limit_to(2);
+  cluster.deliver(a, b, {600 * kKiB});  // So that the link has its connections.
+  const transport::Traffic before = a.messenger.traffic(b.id);
+  std::vector<const Message*> messages;
+  for (const Place from : {Place::kHeap, Place::kArena}) {
+    for (const Place to : {Place::kHeap, Place::kArena}) {
+      for (const std::size_t bytes : {kMiB + 1, (300 * kKiB) + 7, 40 * kKiB}) {
+        messages.push_back(&cluster.start(a, b, {bytes, from, to}));
+      }
+      messages.push_back(&cluster.start(b, a, {500 * kKiB, from, to}));
+    }
+  }
+  for (const Message* message : messages) cluster.finish(*message);
+  const transport::Traffic after = a.messenger.traffic(b.id);
+  CHECK(after.saved_bytes - before.saved_bytes > (after.sent_bytes - before.sent_bytes) / 4);
 }
 
 TEST_CASE_FIXTURE(Pair, "a message of another size is refused, and none of it lands") {

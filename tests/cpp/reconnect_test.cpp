@@ -149,7 +149,11 @@ struct Reused {
 };
 
 void run_with_cuts(std::uint32_t seed) {
+  // Every other seed is compressed, and every other pair of them has helper threads.
+  const ScopedSetting lossless("ACCL_LOSSLESS", seed % 2 == 0 ? "0" : "1");
   Relayed net;
+  net.cluster.has_floats = true;
+  for (Node* node : {&net.a, &net.b}) node->network.threads().limit_to(static_cast<int>(seed & 2));
   std::mt19937 random(seed);
   // Spread over all magnitudes, so that cuts fall in handshakes, headers, notes and data.
   net.to_a.allowance = net.to_b.allowance = [&] {
@@ -189,6 +193,7 @@ void run_with_cuts(std::uint32_t seed) {
   CHECK(of_a.sent_bytes == of_b.received_bytes);
   CHECK(of_b.sent_bytes == of_a.received_bytes);
   CHECK(of_a.reconnects > 0);
+  CHECK((of_a.saved_bytes != 0) == (seed % 2 != 0));
   CHECK(net.cluster.losses() == "");
 }
 

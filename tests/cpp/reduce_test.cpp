@@ -19,10 +19,10 @@
 // instruction sets agree, and the corners where NumPy has other rules.
 namespace {
 
+using accl::available_simd;
 using accl::DataType;
 using accl::ReduceOp;
-using accl::reduce::available_simd;
-using accl::reduce::Simd;
+using accl::Simd;
 using Bytes = std::vector<std::byte>;
 
 // Reduces one element from each input, repeated to cover the unrolled, single and partial vectors.

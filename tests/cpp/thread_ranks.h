@@ -10,21 +10,11 @@
 #include <vector>
 
 #include "accl/communicator.h"
+#include "scoped_setting.h"
 
 namespace accl::test {
 
 // Sets an environment variable until it is destroyed. No rank may be running meanwhile.
-class ScopedSetting {
- public:
-  ScopedSetting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
-  ScopedSetting(const ScopedSetting&) = delete;
-  ScopedSetting& operator=(const ScopedSetting&) = delete;
-  ~ScopedSetting() { unsetenv(name_); }
-
- private:
-  const char* name_;
-};
-
 // Runs `body` on a thread for each rank. Returns each rank's error message, or "".
 inline std::vector<std::string> try_ranks(
     int size, const std::function<void(Communicator&)>& body,

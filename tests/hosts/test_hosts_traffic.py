@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import accl
 from places import Place, assert_works, world
 
 BYTES = 12 << 20
@@ -21,7 +22,7 @@ def call(me, name, size=BYTES, **options):
 
 @pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1, 1], [0, 1, 2, 0]], ids=str)
 def test_no_more_than_the_least_bytes_cross(ranks_on, plain, layout):
-    ranks, hosts = ranks_on(plain, layout), set(layout)
+    ranks, hosts = ranks_on(plain, layout, ACCL_LOSSLESS="0"), set(layout)
     ranks.run(join)
     # Each byte of a result must reach, or come from, every other host once.
     crossings = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "broadcast": 1, "reduce": 1}
@@ -38,13 +39,60 @@ def call_compressed(me, name, compression):
 
 @pytest.mark.parametrize("compression", ["fp16", "bf16"])
 def test_compression_halves_the_bytes(ranks_on, plain, compression):
-    ranks = ranks_on(plain, [0, 0, 1, 1])
+    ranks = ranks_on(plain, [0, 0, 1, 1], ACCL_LOSSLESS="0")
     ranks.run(join)
     for name, times in {"all_reduce": 2, "reduce_scatter": 1}.items():
         before = plain.sent_bytes(0) + plain.sent_bytes(1)
         ranks.run(call_compressed, name, compression)
         sent = plain.sent_bytes(0) + plain.sent_bytes(1) - before
         assert 0.5 <= sent / (times * BYTES) <= 0.53, name
+
+
+def exchange_floats(me):
+    """Returns the bytes that compression saved in each call, over those that the rank sent."""
+    comm = world(me)
+    normal = np.random.default_rng(1).normal(0, 0.02, (2, 1 << 20)).astype("float32")
+    gradients = (normal.view("uint32") & 0xFFFF0000).view("float32")
+    odd = gradients.copy()
+    odd.view("uint32")[:, ::999] = 0x7FA12345  # A signalling NaN with a payload.
+    bits = np.random.default_rng(2).integers(0, 1 << 32, (2, 1 << 20), "uint32")
+
+    def swap(out):
+        sending = comm.send(odd[me.rank], 1 - me.rank, async_op=True)
+        comm.recv(out, 1 - me.rank)
+        sending.wait()
+
+    calls = {
+        "sum": (lambda out: comm.all_reduce(gradients[me.rank], out=out), gradients.sum(0)),
+        "gather": (lambda out: comm.all_gather(odd[me.rank], out), odd),
+        "transfer": (swap, odd[1 - me.rank]),
+        "random": (lambda out: comm.all_gather(bits[me.rank], out), bits),
+    }
+    shares = {}
+    for name, (make, expected) in calls.items():
+        before, out = count_bytes(), np.zeros_like(expected)
+        make(out)
+        assert out.tobytes() == expected.tobytes(), name
+        saved, sent = count_bytes() - before
+        shares[name] = saved / sent
+    return shares
+
+
+def count_bytes():
+    peers = accl.stats()["peers"]
+    return np.array([sum(peer[key] for peer in peers) for key in ("saved_bytes", "sent_bytes")])
+
+
+def test_a_slow_wire_gets_floats_compressed_with_no_setting(ranks_on, new_network):
+    network = new_network(2, "200mbit")
+    ranks = ranks_on(network, [0, 1])
+    ranks.run(join)
+    for host, shares in enumerate(ranks.run(exchange_floats)):
+        assert shares.pop("random") < 0.01
+        assert min(shares.values()) > 0.2, shares
+        assert network.sent_bytes(host) < 0.85 * (16 << 20)
+    ranks = ranks_on(network, [0, 1], ACCL_LOSSLESS="0")
+    assert {*ranks.run(exchange_floats)[0].values()} == {0}
 
 
 def send_small_messages(me):

@@ -50,7 +50,7 @@ def reduce_objects_and_scalars(comm):
         assert math.isnan(comm.all_reduce(math.nan if rank == odd else 1.0, "min"))
     assert comm.reduce(rank + 2, 1, "prod") == (24 if rank == 1 else None)
     only = np.zeros(1) if rank == 2 else None
-    assert comm.reduce(rank + 0.5, 2, out=only) is only
+    assert comm.reduce(rank + 0.5, 2, out=only) is None
     assert only is None or only.tolist() == [4.5]
     assert comm.all_reduce(np.uint8(200), "avg") == 200
     assert comm.all_reduce(np.float16(60000), "avg") == np.float16(60000)

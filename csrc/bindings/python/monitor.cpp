@@ -28,8 +28,8 @@ py::dict read_stats() {
                           "collective_wait_seconds"_a = row.collective_wait_seconds,
                           "transfer_wait_seconds"_a = row.transfer_wait_seconds,
                           "sent_bytes"_a = row.sent_bytes, "received_bytes"_a = row.received_bytes,
-                          "reconnects"_a = row.reconnects, "link_bytes"_a = row.link_bytes,
-                          "link_seconds"_a = row.link_seconds));
+                          "saved_bytes"_a = row.saved_bytes, "reconnects"_a = row.reconnects,
+                          "link_bytes"_a = row.link_bytes, "link_seconds"_a = row.link_seconds));
   }
   return py::dict("rank"_a = found.rank < 0 ? py::object(py::none()) : py::int_(found.rank),
                   "open_groups"_a = found.open_groups,

@@ -39,6 +39,7 @@ struct PeerStats {
   // Of messages. Collectives inside a host need none.
   std::uint64_t sent_bytes = 0;
   std::uint64_t received_bytes = 0;
+  std::uint64_t saved_bytes = 0;  // Of those sent, what lossless compression kept off the wire.
   std::uint64_t reconnects = 0;
   // Of large messages from it: their bytes, and the time in which both ends were ready and one was
   // under way. Their ratio is the link's rate, however late either rank was.

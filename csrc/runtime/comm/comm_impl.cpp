@@ -11,6 +11,19 @@
 #include "runtime/exec/transfers.h"
 
 namespace accl::runtime {
+namespace {
+
+// Containers on one machine may count as hosts, and the group may be only a part of the job.
+int count_ranks_on_machine(const Membership& members, const plan::Machine& machine) {
+  int ranks = 0;
+  for (int rank = 0; rank < members.size(); ++rank) {
+    if (members.is_local(rank) || members.info(rank).host_name == members.own_info().host_name)
+      ++ranks;
+  }
+  return std::max(ranks, static_cast<int>(machine.gpus().size()));
+}
+
+}  // namespace
 CommImpl::CommImpl(std::shared_ptr<Worker> worker, std::uint64_t id, Config config)
     : worker_(std::move(worker)),
       placement_{plan::Machine(config.machine.empty() ? setting("ACCL_MACHINE") : config.machine)} {
@@ -49,6 +62,8 @@ void CommImpl::form(int rank, std::vector<PeerInfo> infos, std::optional<int> gp
   const auto formed = std::make_shared<Completion>(status());
   worker_->engine().run([&] { state_->form(rank, std::move(infos), formed); });
   Work(formed).wait();
+  state_->context().network.threads().limit_to(
+      spare_cores(count_ranks_on_machine(members(), placement_.machine)));
   device_calls_.emplace(state_->context(), worker_->channels(), placement_);
   if (!gpu_index) placement_.gpu_index = members().local_index();
   selector_ = make_selector(members().topology());
@@ -124,7 +139,11 @@ Work CommImpl::run(Call&& call, const CallOptions& options) {
     std::tie(call.plan, call.knobs) =
         selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
   }
-  auto executor = std::make_unique<Executor>(state_->context(), std::move(call));
+  // On one host the ranks' own threads already share the sums.
+  ExecContext& context = state_->context();
+  ThreadPool* threads =
+      members().topology().host_count() > 1 ? &context.network.threads() : nullptr;
+  auto executor = std::make_unique<Executor>(context, std::move(call), threads);
 
   return options.async ? run_on_host(std::move(executor), true) : run_inline(std::move(executor));
 }

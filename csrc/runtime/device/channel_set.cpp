@@ -80,16 +80,6 @@ std::size_t ChannelSet::group_channels() const {
                                [](const auto& one) { return one->has_calls && !is_unused(one); });
 }
 
-SumThreads* ChannelSet::sum_threads(int ranks) {
-  if (ranks > most_local_ranks_) {
-    most_local_ranks_ = ranks;
-    spare_cores_ = SumThreads::spare_cores(ranks);
-  }
-  if (spare_cores_ == 0) return nullptr;
-  if (!sum_threads_) sum_threads_.emplace(spare_cores_, numa_node_);
-  return &*sum_threads_;
-}
-
 bool ChannelSet::has_only(const Channel& channel) const {
   return of_transfers_.empty() && std::ranges::all_of(of_groups_, [&](const auto& one) {
            return one.get() == &channel || is_unused(one);

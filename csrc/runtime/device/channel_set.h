@@ -9,7 +9,6 @@
 #include "plan/machine.h"
 #include "runtime/device/channel.h"
 #include "runtime/device/gpu_direct.h"
-#include "runtime/exec/sum_threads.h"
 
 namespace accl::runtime {
 
@@ -58,8 +57,6 @@ class ChannelSet final : public CallQueue::Enqueued {
   // Whether it is one of the first two for transfers, which may take more of the GPU.
   bool is_early(const Channel& channel) const;
   int numa_node() const { return numa_node_; }
-  // Null where no core is free. `ranks` is how many are known to be on this host.
-  SumThreads* sum_threads(int ranks);
 
   std::mutex mutex;
   std::unique_ptr<cuda::StreamLauncher> launcher;
@@ -85,9 +82,6 @@ class ChannelSet final : public CallQueue::Enqueued {
   std::set<std::uint64_t> gpus_;
   int numa_node_ = -1;
   std::optional<GpuDirect> direct_;
-  int most_local_ranks_ = 0;
-  int spare_cores_ = 0;
-  std::optional<SumThreads> sum_threads_;
   Channels of_groups_;
   Channels of_transfers_;
 

@@ -30,16 +30,6 @@ bool has_one_hardware_queue() {
   return kHasOne;
 }
 
-// Containers on one machine may count as hosts, and the group may be only a part of the job.
-int count_ranks_on_machine(const Membership& members, const plan::Machine& machine) {
-  int ranks = 0;
-  for (int rank = 0; rank < members.size(); ++rank) {
-    if (members.is_local(rank) || members.info(rank).host_name == members.own_info().host_name)
-      ++ranks;
-  }
-  return std::max(ranks, static_cast<int>(machine.gpus().size()));
-}
-
 }  // namespace
 
 DeviceCalls::DeviceCalls(ExecContext& context, ChannelSet& channels, const Placement& placement)
@@ -47,7 +37,6 @@ DeviceCalls::DeviceCalls(ExecContext& context, ChannelSet& channels, const Place
       members_(context.members),
       channels_(channels),
       placement_(placement),
-      ranks_on_machine_(count_ranks_on_machine(context.members, placement.machine)),
       registry_(std::make_shared<Registry>(context.segment)),
       transfers_(std::make_shared<TransferState>(context.segment)) {}
 
@@ -242,9 +231,8 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   program.prefers_copy_engines = !options.async && !program.captured && !program.is_beside &&
                                  program.stage_blocks != 0 && !program.stage_plan &&
                                  is_only_channel() && have_all_made_call(bytes, slicing.slices);
-  SumThreads* threads = is_reduction(call.signature.collective) && bytes >= kOverlappedFrom
-                            ? channels_.sum_threads(ranks_on_machine_)
-                            : nullptr;
+  ThreadPool* threads = bytes >= kOverlappedFrom ? &context_.network.threads() : nullptr;
+  if (threads != nullptr) threads->keep_to_node(channels_.numa_node());
   job.start = [&context = context_, call, threads](std::size_t /*part*/) {
     return std::make_unique<Executor>(context, Call(call), threads);
   };

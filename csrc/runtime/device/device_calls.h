@@ -81,7 +81,6 @@ class DeviceCalls {
   const Membership& members_;
   ChannelSet& channels_;
   const Placement& placement_;
-  int ranks_on_machine_;
   std::atomic<int> checked_device_{kHostMemory};
   std::atomic<bool> overlaps_calls_{false};
 

@@ -273,11 +273,13 @@ void FlightRecorder::post_peers() {
         .transfer_wait_seconds = in_seconds(std::exchange(transfer_waits_[rank], 0)),
         .sent_bytes = traffic.sent_bytes,
         .received_bytes = traffic.received_bytes,
+        .saved_bytes = traffic.saved_bytes,
         .reconnects = traffic.reconnects,
         .link_bytes = traffic.granted_bytes,
         .link_seconds = in_seconds(static_cast<std::int64_t>(traffic.granted_nanoseconds))};
-    const bool has_news = peer.collective_wait_seconds + peer.transfer_wait_seconds > 0 ||
-                          peer.sent_bytes + peer.received_bytes + peer.reconnects != 0;
+    const bool has_news =
+        peer.collective_wait_seconds + peer.transfer_wait_seconds > 0 ||
+        peer.sent_bytes + peer.received_bytes + peer.saved_bytes + peer.reconnects != 0;
     if (rank == members_.rank() || !has_news) continue;
     peer.host = members_.info(rank).host_name;
     StatsTable::of_process().post(peer);

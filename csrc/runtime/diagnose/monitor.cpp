@@ -257,6 +257,7 @@ transport::Traffic Monitor::new_traffic(transport::PeerId peer) {
   using transport::Traffic;
   return {.sent_bytes = since(&Traffic::sent_bytes),
           .received_bytes = since(&Traffic::received_bytes),
+          .saved_bytes = since(&Traffic::saved_bytes),
           .reconnects = since(&Traffic::reconnects),
           .granted_bytes = since(&Traffic::granted_bytes),
           .granted_nanoseconds = since(&Traffic::granted_nanoseconds)};

@@ -79,6 +79,7 @@ ordered_json stats_as_json(const Stats& stats) {
                              {"transfer_wait_seconds", row.transfer_wait_seconds},
                              {"sent_bytes", row.sent_bytes},
                              {"received_bytes", row.received_bytes},
+                             {"saved_bytes", row.saved_bytes},
                              {"reconnects", row.reconnects},
                              {"link_bytes", row.link_bytes},
                              {"link_seconds", row.link_seconds}});

@@ -42,6 +42,7 @@ void StatsTable::post(const PeerStats& peer) {
   sum.transfer_wait_seconds += peer.transfer_wait_seconds;
   sum.sent_bytes += peer.sent_bytes;
   sum.received_bytes += peer.received_bytes;
+  sum.saved_bytes += peer.saved_bytes;
   sum.reconnects += peer.reconnects;
   sum.link_bytes += peer.link_bytes;
   sum.link_seconds += peer.link_seconds;

@@ -22,7 +22,7 @@ bool is_output_cold(const Call& call, int ranks) {
 }
 
 // In parts that are worth a thread's turn, if there are several such.
-void combine_shared(const reduce::Job& job, SumThreads& threads) {
+void combine_shared(const reduce::Job& job, ThreadPool& threads) {
   constexpr std::size_t kReadByPart = 128 * kKiB;
   const std::size_t element = size_of(job.type);
   const std::size_t each = round_up(divide_up(kReadByPart, job.inputs.size()), 4 * kKiB) / element;
@@ -42,7 +42,7 @@ void combine_shared(const reduce::Job& job, SumThreads& threads) {
 }  // namespace
 
 void compute(ExecContext& context, const Call& call, const Layout& layout, const plan::Step& step,
-             std::uint32_t slice, std::size_t bytes, SumThreads* threads) {
+             std::uint32_t slice, std::size_t bytes, ThreadPool* threads) {
   const plan::Plan& plan = *call.plan;
   const Signature& signature = call.signature;
   const std::span<const plan::Ref> sources = plan.sources_of(step);

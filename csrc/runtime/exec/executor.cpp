@@ -48,7 +48,7 @@ bool share_memory(std::span<std::byte> one, std::span<std::byte> other) {
 
 }  // namespace
 
-Executor::Executor(ExecContext& context, Call&& call, SumThreads* threads)
+Executor::Executor(ExecContext& context, Call&& call, ThreadPool* threads)
     : Operation(call.timeout),
       context_(context),
       call_(std::move(call)),

@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "runtime/core/operation.h"
 #include "runtime/exec/agreement.h"
 #include "runtime/exec/layout.h"
-#include "runtime/exec/sum_threads.h"
 
 namespace accl::runtime {
 
@@ -21,7 +21,7 @@ namespace accl::runtime {
 class Executor final : public Operation {
  public:
   // `threads` may be null.
-  Executor(ExecContext& context, Call&& call, SumThreads* threads = nullptr);
+  Executor(ExecContext& context, Call&& call, ThreadPool* threads = nullptr);
   ~Executor() override;
 
   bool advance() override;
@@ -63,7 +63,7 @@ class Executor final : public Operation {
 
   ExecContext& context_;
   Call call_;
-  SumThreads* threads_;
+  ThreadPool* threads_;
   bool on_device_;
   const Executor* leader_ = nullptr;
   WaitTimer* waits_ = nullptr;

@@ -75,8 +75,9 @@ enum class Attention : std::uint8_t { kNone, kOnEvent, kSoon };
 struct Traffic {
   std::uint64_t sent_bytes = 0;  // Of messages, without frames and notes.
   std::uint64_t received_bytes = 0;
-  std::uint64_t reconnects = 0;  // TCP connections that broke, and whose work went to others.
-  std::size_t connections = 0;   // That this end sends data on just now.
+  std::uint64_t saved_bytes = 0;  // Of those sent, what compression has kept off the wire.
+  std::uint64_t reconnects = 0;   // TCP connections that broke, and whose work went to others.
+  std::size_t connections = 0;    // That this end sends data on just now.
   // Of granted messages that have landed whole, and the time in which one was awaited.
   std::uint64_t granted_bytes = 0;
   std::uint64_t granted_nanoseconds = 0;

@@ -41,6 +41,8 @@ class Network {
   void prefer(std::vector<std::string> nics);
   // For every TCP link, present and future. Messages may be under way, and peers need not agree.
   void tune(const TcpTuning& tuning) { tcp_.tune(tuning); }
+  // They serve the sockets, and whoever uses the network may give them other work.
+  ThreadPool& threads() { return tcp_.threads(); }
   const TcpTuning& tuning() const { return tcp_.tuning(); }
   // Lets RDMA move messages that lie in this memory without a copy. It is registered when first
   // used, and peers can then write to it, so it must be the library's own.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/core/compressor.h"
 #include "transport/rdma/connection_manager.h"
 #include "transport/rdma/memory.h"
 
@@ -23,6 +24,7 @@ class Context {
   ~Context();
 
   const std::vector<Port>& ports() const { return ports_; }
+  Compressor::Mode lossless() const { return lossless_; }
   Memory& memory() { return memory_; }
   // Only for a rail that has a cm_port.
   ConnectionManager& connection_manager() { return *connection_manager_; }
@@ -47,6 +49,7 @@ class Context {
   Poller& poller_;
   std::vector<Port> ports_;
   Memory memory_;
+  Compressor::Mode lossless_ = Compressor::mode_from_settings();
   std::optional<ConnectionManager> connection_manager_;
   std::vector<Connector*> connectors_;
   std::set<std::string> reported_;

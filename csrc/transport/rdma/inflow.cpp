@@ -51,12 +51,27 @@ void Inflow::close(DataQp& data_qp) {
   }
 }
 
+// A piece that lands in place is in the library's own memory, which nobody reads until it has.
+void Inflow::decompress(const Flight& flight, Delivery delivery, std::span<std::byte> target) {
+  if (delivery.coded_bytes > target.size() || (flight.piece.flags & Piece::kOnGpu) != 0)
+    fail_protocol();
+  if (!flight.slot) code_.assign(target.data(), target.data() + delivery.coded_bytes);
+  const std::span code(flight.slot ? flight.slot.get() : code_.data(), delivery.coded_bytes);
+  if (!codec::decode(static_cast<codec::Width>(delivery.width), code, target)) {
+    fail(ErrorCode::kPeerLost, "sent data that does not decode");
+  }
+}
+
 void Inflow::land(Flight flight, Delivery delivery, LinkListener& listener) {
   const Piece& piece = flight.piece;
-  if (delivery != Delivery::kWritten) {
+  if (delivery.kind != Delivery::kWritten) {
     declined_.push_back(piece);
   } else if (std::byte* target = listener.landing(piece.message, piece.offset, piece.bytes)) {
-    if (flight.slot) std::memcpy(target, flight.slot.get(), piece.bytes);
+    if (delivery.width != 0) {
+      decompress(flight, delivery, {target, piece.bytes});
+    } else if (flight.slot) {
+      std::memcpy(target, flight.slot.get(), piece.bytes);
+    }
     listener.landed(piece.message, piece.bytes);
   }
 }

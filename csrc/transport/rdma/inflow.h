@@ -39,6 +39,7 @@ class Inflow {
   };
 
   bool tend(DataQp& data_qp, LinkListener& listener);
+  void decompress(const Flight& flight, Delivery delivery, std::span<std::byte> target);
   void land(Flight flight, Delivery delivery, LinkListener& listener);
   void close(DataQp& data_qp);
   // Opens the data QPs that are due, and returns whether any is worth waiting for.
@@ -58,6 +59,7 @@ class Inflow {
   std::deque<Piece> declined_;  // To be asked for by note.
   std::deque<Piece> asked_;     // What has yet to come of each.
   Wait for_slot_;
+  std::vector<std::byte> code_;
 };
 
 }  // namespace accl::transport::rdma

@@ -5,7 +5,10 @@
 namespace accl::transport::rdma {
 
 Outflow::Outflow(Connector& connector, NoteStream& notes)
-    : connector_(connector), memory_(connector.context().memory()), notes_(notes) {}
+    : connector_(connector),
+      memory_(connector.context().memory()),
+      notes_(notes),
+      compressor_(connector.context().lossless()) {}
 
 void Outflow::write(std::uint64_t message, std::span<const std::byte> data) {
   messages_[message] = data;
@@ -62,19 +65,37 @@ bool Outflow::holds_slots() const {
   });
 }
 
+Delivery Outflow::compress(std::span<const std::byte> data, Flight& flight) {
+  const std::optional<codec::Estimate> estimate = compressor_.choose(data, false);
+  if (!estimate) return {};
+  Slots::Slot slot = memory_.sending().take(holds_slots());
+  if (!slot) return {};
+  const Clock::time_point start = Clock::now();
+  const std::size_t bytes = codec::encode(estimate->width, data, slot.get());
+  if (bytes == data.size()) return {};
+  compressor_.on_coded(data.size() - bytes, Clock::now() - start);
+  flight.slot = std::move(slot);
+  return {.width = static_cast<std::uint16_t>(estimate->width),
+          .coded_bytes = static_cast<std::uint32_t>(bytes)};
+}
+
 std::optional<Delivery> Outflow::serve(DataQp& data_qp, const Pull& pull,
                                        std::span<const std::byte> data) {
-  if (data.empty()) return Delivery::kDeclined;
+  if (data.empty()) return Delivery{Delivery::kDeclined};
   Flight flight{pull.piece.message};
   Device& device = data_qp.connection->device();
-  const ibv_mr* region = memory_.find(device, data);
+  const bool is_on_hosts = (pull.piece.flags & Piece::kDataQpOnly) == 0 && !memory_.is_gpu(data);
+  const Delivery delivery = is_on_hosts ? compress(data, flight) : Delivery{};
+  if (flight.slot) data = {flight.slot.get(), delivery.coded_bytes};
+  const ibv_mr* region =
+      flight.slot ? memory_.sending().region().find(device) : memory_.find(device, data);
   if (region == nullptr) {
     const bool holds = holds_slots();
     flight.slot = memory_.sending().take(holds);
     if (!flight.slot) {
       const bool does_without = !holds && for_slot_.has_lasted(Slots::kTimeout) &&
                                 (pull.piece.flags & Piece::kDataQpOnly) == 0;
-      return does_without ? std::optional(Delivery::kDeclined) : std::nullopt;
+      return does_without ? std::optional(Delivery{Delivery::kDeclined}) : std::nullopt;
     }
     std::ranges::copy(data, flight.slot.get());
     data = {flight.slot.get(), data.size()};
@@ -84,11 +105,12 @@ std::optional<Delivery> Outflow::serve(DataQp& data_qp, const Pull& pull,
   QueuePair& pair = data_qp.connection->pair();
   const auto key = static_cast<std::uint32_t>(pull.key);
   flight.ticket = pair.write(data, *region, {pull.address, key});
+  flight.started = Clock::now();
   data_qp.flights.push_back(std::move(flight));
   if ((pull.piece.flags & Piece::kOnGpu) != 0) {
     data_qp.connection->flush({pull.address + data.size() - 1, key});
   }
-  return Delivery::kWritten;
+  return delivery;
 }
 
 bool Outflow::tend(DataQp& data_qp, LinkListener& listener) {
@@ -102,6 +124,9 @@ bool Outflow::tend(DataQp& data_qp, LinkListener& listener) {
   while (!data_qp.flights.empty() && pair.completed(data_qp.flights.front().ticket)) {
     data_qp.flights.pop_front();
     moved = true;
+  }
+  if (!data_qp.flights.empty() && compressor_.heeds_lag()) {
+    compressor_.on_lag(Clock::now() - data_qp.flights.front().started);
   }
   while (pair.has_room()) {
     const auto packet = pair.peek();

@@ -26,12 +26,14 @@ class Outflow {
   void on_ask(const Piece& piece, LinkListener& listener);
   bool progress(LinkListener& listener);
   Attention attention() const;
+  std::uint64_t saved_bytes() const { return compressor_.saved_bytes(); }
 
  private:
   struct Flight {
     std::uint64_t message = 0;
     QueuePair::Ticket ticket = 0;
     Slots::Slot slot;  // Null if it is written from where it lies.
+    Clock::time_point started;
   };
   struct DataQp {
     std::deque<Flight> flights;
@@ -43,6 +45,8 @@ class Outflow {
   bool tend(DataQp& data_qp, LinkListener& listener);
   // Nothing if the pull must wait.
   std::optional<Delivery> serve(DataQp& data_qp, const Pull& pull, std::span<const std::byte> data);
+  // Puts the code in a slot for the flight, if that pays and one is free.
+  Delivery compress(std::span<const std::byte> data, Flight& flight);
   bool holds_slots() const;
 
   Connector& connector_;
@@ -52,6 +56,7 @@ class Outflow {
   bool is_granting_ = false;
   std::list<DataQp> data_qps_;
   Wait for_slot_;
+  Compressor compressor_;
 };
 
 }  // namespace accl::transport::rdma

@@ -38,7 +38,14 @@ struct Pull {
 };
 
 // Answers a data QP's oldest pull.
-enum class Delivery : std::uint8_t { kWritten, kDeclined };
+struct Delivery {
+  enum Kind : std::uint16_t { kWritten, kDeclined };
+
+  Kind kind = kWritten;
+  // If not zero, what was written is the piece's code, of that codec::Width and so many bytes.
+  std::uint16_t width = 0;
+  std::uint32_t coded_bytes = 0;
+};
 
 // The notes of this protocol: frames of kind kLink, with these in link_bits.
 enum class Errand : std::uint8_t {

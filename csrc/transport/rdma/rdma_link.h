@@ -34,7 +34,10 @@ class RdmaLink final : public Link, private LinkListener {
   bool delivered() const override;
   std::string obstacle() const override { return tcp_->obstacle(); }
   bool reaches_gpu() const override;
-  void count(Traffic& traffic) const override { tcp_->count(traffic); }
+  void count(Traffic& traffic) const override {
+    tcp_->count(traffic);
+    if (flows_) traffic.saved_bytes += flows_->out.saved_bytes();
+  }
 
  private:
   struct Flows {

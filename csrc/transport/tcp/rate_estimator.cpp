@@ -40,6 +40,14 @@ void RateEstimator::observe(Clock::time_point now, std::uint64_t written, std::s
   was_full_ = false;
 }
 
+Clock::duration RateEstimator::round_trip() const {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(round_trip_));
+}
+
+std::uint64_t RateEstimator::arrived_of(std::uint64_t written) const {
+  return written - std::min<std::uint64_t>(written, backlog_ - std::min(backlog_, kDelayedBytes));
+}
+
 std::size_t RateEstimator::piece_bytes() const {
   return std::clamp(round_down(static_cast<std::size_t>(rate_ * kPieceSeconds), 4 * kKiB),
                     kLeastPiece, kMostPiece);

@@ -18,6 +18,9 @@ class RateEstimator {
 
   double rate() const { return rate_; }  // Bytes a second.
   std::size_t backlog() const { return backlog_; }
+  Clock::duration round_trip() const;
+  // How many of all bytes `written` may have arrived, although not all are acknowledged.
+  std::uint64_t arrived_of(std::uint64_t written) const;
   std::size_t piece_bytes() const;
   // When a piece given now would have arrived.
   double seconds_to_deliver(std::size_t bytes) const {

@@ -12,6 +12,7 @@ namespace {
 
 // Reading every backlog costs a call each, so a full set is not asked again sooner than this.
 constexpr auto kDealPause = std::chrono::microseconds(100);
+constexpr auto kLagPause = std::chrono::microseconds(250);
 // From one dial to the next: after a connection that worked, and at most.
 constexpr auto kLeastStripePause = std::chrono::milliseconds(10);
 constexpr auto kMostStripePause = std::chrono::seconds(30);
@@ -19,7 +20,10 @@ constexpr auto kMostStripePause = std::chrono::seconds(30);
 }  // namespace
 
 Stripes::Stripes(TcpTransport& transport, Reconnector& reconnector, Keep keep)
-    : transport_(transport), reconnector_(reconnector), keep_(std::move(keep)) {}
+    : transport_(transport),
+      reconnector_(reconnector),
+      keep_(std::move(keep)),
+      compressor_(transport.lossless()) {}
 
 Stripes::~Stripes() { transport_.release_connections(stripes_.size()); }
 
@@ -124,46 +128,91 @@ void Stripes::choose(TcpConnection& notes, Clock::time_point now) {
     chosen_.push_back(&fallback_);
   }
   for (Stripe* stripe : chosen_) {
-    const TcpConnection& connection = *stripe->connection;
+    TcpConnection& connection = *stripe->connection;
+    RateEstimator& estimator = stripe->rate_estimator;
     const std::size_t held = connection.held();
-    const bool at_rest = stripe->rate_estimator.backlog() == 0 && &connection != &notes;
-    stripe->rate_estimator.observe(now, connection.written() + held,
-                                   at_rest ? 0 : connection.unacknowledged() + held);
+    const bool at_rest = estimator.backlog() == 0 && &connection != &notes;
+    estimator.observe(now, connection.written() + held,
+                      at_rest ? 0 : connection.unacknowledged() + held);
+    stripe->is_loaded = false;
+    account(connection);
+    const std::uint64_t arrived = estimator.arrived_of(connection.written() + held);
+    compressor_.on_lag(connection.lag(arrived, now) - estimator.round_trip());
+  }
+  last_look_ = now;
+}
+
+void Stripes::account(TcpConnection& connection) {
+  const auto [saved_bytes, time] = connection.take_coding();
+  compressor_.on_coded(saved_bytes, time / (1 + transport_.threads().helpers()));
+}
+
+// With all data dealt, how long the last of it takes says whether to code the next.
+void Stripes::watch_lag(TcpConnection& notes) {
+  bool is_under_way = false;
+  for (const Stripe* stripe : chosen_) {
+    if (stripe->connection == nullptr) continue;
+    account(*stripe->connection);
+    is_under_way |= stripe->connection->has_pieces();
+  }
+  if (!is_under_way) {
+    chosen_.clear();
+  } else if (compressor_.heeds_lag() && transport_.now() - last_look_ > kLagPause) {
+    choose(notes, Clock::now());
   }
 }
 
+// Gives the connection the next `bytes`. Returns about how many that makes on the wire.
+std::size_t Stripes::load(Stripe& stripe, std::size_t bytes, Clock::time_point now) {
+  TcpConnection& connection = *stripe.connection;
+  Piece& rest = waiting_.front();
+  const Piece piece{rest.message, rest.offset, rest.data.first(bytes)};
+  rest.offset += bytes;
+  rest.data = rest.data.subspan(bytes);
+  if (rest.data.empty()) waiting_.pop_front();
+
+  const auto estimate = compressor_.choose(piece.data, connection.is_encrypted());
+  connection.start(piece, estimate ? std::optional(estimate->width) : std::nullopt, now);
+  stripe.is_loaded = bytes >= TcpConnection::kBulkBytes;
+  connection.send();
+  if (estimate) bytes = static_cast<std::size_t>(estimate->ratio * static_cast<double>(bytes));
+  stripe.rate_estimator.add(bytes + sizeof(Frame));
+  return bytes;
+}
+
 bool Stripes::deal(TcpConnection& notes) {
-  if (waiting_.empty()) return was_backlogged_ = false;
+  if (waiting_.empty()) {
+    watch_lag(notes);
+    return was_backlogged_ = false;
+  }
   const Clock::time_point now = Clock::now();
   if (was_backlogged_ && now - last_deal_ < kDealPause) return false;
   choose(notes, now);
 
   std::size_t dealt = 0;
-  while (!waiting_.empty() && dealt < kMiB) {
-    Piece& rest = waiting_.front();
+  bool is_full = false;
+  while (!waiting_.empty() && dealt < kMiB * (1 + transport_.threads().helpers())) {
+    const std::size_t left = waiting_.front().data.size();
     const auto size_for = [&](const Stripe& stripe) {
       const std::size_t usual = stripe.rate_estimator.piece_bytes();
-      return rest.data.size() < usual + (usual / 4) ? rest.data.size() : usual;
+      return left < usual + (usual / 4) ? left : usual;
+    };
+    const auto is_blocked = [](const Stripe& stripe) {
+      return !stripe.is_loaded && !stripe.connection->idle();
     };
     // A full connection still competes: waiting for it may beat using a slow one.
     Stripe& best = **std::ranges::min_element(chosen_, {}, [&](const Stripe* stripe) {
       return stripe->rate_estimator.seconds_to_deliver(size_for(*stripe)) +
-             (stripe->connection->idle() ? 0 : 1);
+             (is_blocked(*stripe) ? 1 : 0);
     });
-    if (best.rate_estimator.full() || !best.connection->idle()) break;
-    const std::size_t bytes = size_for(best);
-    best.connection->start({rest.message, rest.offset, rest.data.first(bytes)});
-    best.rate_estimator.add(bytes + sizeof(Frame));
-    dealt += bytes;
-    rest.offset += bytes;
-    rest.data = rest.data.subspan(bytes);
-    if (rest.data.empty()) waiting_.pop_front();
-    best.connection->send();
+    is_full = best.rate_estimator.full() || is_blocked(best);
+    if (is_full || best.is_loaded) break;
+    dealt += load(best, size_for(best), now);
   }
   if (was_backlogged_ && dialing_ == 0 && transport_.tuning().connections == 0) {
     growth_.observe(now - last_deal_, dealt);
   }
-  was_backlogged_ = !waiting_.empty() && dealt < kMiB;
+  was_backlogged_ = is_full;
   last_deal_ = now;
   return dealt != 0;
 }

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "transport/core/compressor.h"
 #include "transport/tcp/rate_estimator.h"
 #include "transport/tcp/reconnector.h"
 #include "transport/tcp/tcp_connection.h"
@@ -41,6 +42,7 @@ class Stripes {
   // `notes` takes the data while there is no other connection.
   bool deal(TcpConnection& notes);
   std::size_t in_use() const;
+  std::uint64_t saved_bytes() const { return compressor_.saved_bytes(); }
 
  private:
   struct Stripe {
@@ -50,12 +52,16 @@ class Stripes {
     TcpPurpose purpose;
     Clock::time_point dialed_at;
     Clock::duration pause{};
+    bool is_loaded = false;  // With bulk data, in this deal.
   };
 
   std::size_t wanted() const;
   void retire_all();
   bool dial(Stripe& stripe, std::size_t index);
   void choose(TcpConnection& notes, Clock::time_point now);
+  void account(TcpConnection& connection);
+  void watch_lag(TcpConnection& notes);
+  std::size_t load(Stripe& stripe, std::size_t bytes, Clock::time_point now);
 
   TcpTransport& transport_;
   Reconnector& reconnector_;
@@ -70,6 +76,8 @@ class Stripes {
   Stripe fallback_;
   std::vector<Stripe*> chosen_;
   Growth growth_;
+  Compressor compressor_;
+  Clock::time_point last_look_;
   Clock::time_point last_deal_;
   bool was_backlogged_ = false;
 };

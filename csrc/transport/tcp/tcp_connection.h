@@ -4,8 +4,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "codec/lossless.h"
 #include "transport/core/link.h"
 #include "transport/core/poller.h"
 #include "transport/socket/address.h"
@@ -30,6 +32,14 @@ class TcpConnection {
                           std::span<const std::byte> payload) = 0;
   };
 
+  struct Coding {
+    std::size_t saved_bytes = 0;
+    Clock::duration time{};
+  };
+
+  // Moving this much is worth another thread's turn.
+  static constexpr std::size_t kBulkBytes = 64 * kKiB;
+
   TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours);
 
   const TcpPurpose& purpose() const { return purpose_; }
@@ -38,8 +48,8 @@ class TcpConnection {
 
   // Queues bytes that hold whole frames.
   void queue(std::span<const std::byte> frames);
-  // Only when idle().
-  void start(const Piece& piece);
+  // Only when idle(). With a width, the next send() codes it.
+  void start(const Piece& piece, std::optional<codec::Width> width, Clock::time_point now);
   // If a piece of this message is half sent, the rest goes from a copy.
   void withdraw(std::uint64_t message);
   // Whether the kernel has taken everything so far.
@@ -47,9 +57,27 @@ class TcpConnection {
     return pending_.empty() && piece_.data.empty() && (!socket_ || socket_->held() == 0);
   }
 
-  // Both return whether anything moved. Only a frame that breaks the protocol throws.
-  bool send();
+  // Both return whether anything moved. Only a frame that breaks the protocol throws. They leave
+  // data of kBulkBytes or more to the next three.
+  bool send() { return !sends_bulk() && send_all(); }
   bool receive(Reader& reader, LinkListener& listener);
+
+  // Returns whether there is such data to move. If so, the other two must follow, and the listener
+  // must hear of nothing else in between but other connections' data.
+  bool prepare_bulk(LinkListener& listener);
+  // For any thread. It touches nothing but this connection and its data.
+  void move_bulk();
+  // Returns whether anything moved. What came after the data is left for receive().
+  bool finish_bulk(LinkListener& listener);
+
+  // Since the last call.
+  Coding take_coding() { return std::exchange(coding_, {}); }
+  // How long the oldest piece that is not among the first `arrived` bytes has been under way.
+  Clock::duration lag(std::uint64_t arrived, Clock::time_point now) const;
+  bool has_pieces() const { return !dispatches_.empty(); }
+  bool is_encrypted() const { return socket_->is_encrypted(); }
+  // Frees the buffers for coding that are not in use.
+  void trim();
 
   // Whether the stream has failed, and all that came before has been read.
   bool is_over() const { return is_over_; }
@@ -86,13 +114,31 @@ class TcpConnection {
  private:
   struct Dispatch {
     Piece piece;
-    std::uint64_t at = 0;  // Where in the stream its data starts.
+    std::uint64_t end = 0;  // Where in the stream its frame ends.
+    bool is_coded = false;
+    Clock::time_point started;
   };
 
   void on_failure(int error);
-  std::size_t read(std::span<std::byte> first, std::span<std::byte> second);
+
+  // In tcp_send.cpp.
+  bool sends_bulk() const { return piece_.data.size() >= kBulkBytes; }
+  void frame_piece();
+  bool send_all();
+
+  // In tcp_receive.cpp.
+  bool arrives_coded() const { return arriving_.link_bits != 0; }
+  bool receives_bulk() const {
+    return arriving_.length != 0 &&
+           (arrives_coded() ? arriving_.tag : arriving_.length) >= kBulkBytes;
+  }
+  void expect(const Frame& frame);
+  std::span<std::byte> landing(LinkListener& listener) const;
+  void aim(LinkListener& listener);
+  void read();
+  void fill(std::size_t bytes);
+  void land(LinkListener& listener);
   void parse(Reader& reader, LinkListener& listener);
-  void land(LinkListener& listener, std::size_t bytes, bool wanted);
 
   std::unique_ptr<Socket> socket_;
   TcpPurpose purpose_;
@@ -105,7 +151,11 @@ class TcpConnection {
   // Sent in this order. Frames queued while a piece is under way wait behind it.
   std::vector<std::byte> pending_;
   std::size_t pending_sent_ = 0;
-  Piece piece_;
+  Piece piece_;                       // What is left of it, or of its code.
+  std::optional<Dispatch> unframed_;  // Until that piece's header is in pending_.
+  codec::Width width_{};
+  std::vector<std::byte> code_out_;
+  Coding coding_;
   std::vector<std::byte> behind_;
   std::uint64_t written_ = 0;
   std::uint64_t known_to_be_through_ = 0;
@@ -114,8 +164,17 @@ class TcpConnection {
   std::vector<std::byte> inbox_;
   std::size_t inbox_filled_ = 0;
   std::uint64_t taken_ = 0;
-  // The data frame that is arriving, with its offset and length cut down to what is left.
+  // The data frame that is arriving. Its length is what is left, and so is its offset unless it is
+  // coded.
   Frame arriving_;
+  std::vector<std::byte> code_in_;
+  // From aim() to land(): where the data goes, where the stream's next bytes go, and how many have.
+  std::span<std::byte> target_;
+  std::span<std::byte> place_;
+  std::size_t filled_ = 0;
+  bool is_decoded_ = false;
+  bool is_aimed_ = false;
+  bool has_moved_ = false;
 };
 
 }  // namespace accl::transport

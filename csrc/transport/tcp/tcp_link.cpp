@@ -61,19 +61,44 @@ bool TcpLink::flush_notes() {
   return notes_->send();
 }
 
+template <typename Action>
+bool TcpLink::guard(TcpConnection& connection, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    lose(concat("has died or lost its connection (", error.what(), ")"));
+    end(connection, error.what());
+    return false;
+  }
+}
+
+// The helpers are done when this returns, so no one else need know of them.
+bool TcpLink::move_bulk(LinkListener& listener) {
+  with_bulk_.clear();
+  for (TcpConnection& connection : connections_) {
+    if (connection.is_open() &&
+        guard(connection, [&] { return connection.prepare_bulk(listener); })) {
+      with_bulk_.push_back(&connection);
+    }
+  }
+  if (with_bulk_.empty()) return false;
+  transport_.threads().share(with_bulk_.size(),
+                             [this](std::size_t part) { with_bulk_[part]->move_bulk(); });
+  bool moved = false;
+  for (TcpConnection* connection : with_bulk_) {
+    moved |= guard(*connection, [&] { return connection->finish_bulk(listener); });
+  }
+  return flush_notes() || moved;
+}
+
 bool TcpLink::exchange(LinkListener& listener) {
   listener_ = &listener;
   // Notes go first, and again as soon as reading has made more: the peer may be waiting for them.
   bool moved = flush_notes();
   for (TcpConnection& connection : connections_) {
     if (!connection.is_open()) continue;
-    try {
-      moved |= connection.receive(*this, listener);
-    } catch (const Error& error) {
-      lose(concat("has died or lost its connection (", error.what(), ")"));
-      end(connection, error.what());
-      continue;
-    }
+    moved |= guard(connection, [&] { return connection.receive(*this, listener); });
+    if (!connection.is_open()) continue;
     moved |= flush_notes();
     if (connection.is_over() || (connection.is_retired && !connection.is_ours())) {
       end(connection, connection.failure());
@@ -86,7 +111,7 @@ bool TcpLink::exchange(LinkListener& listener) {
     for (const Frame& ending : std::exchange(endings_, {})) settle(ending);
   }
   if (!loss_ && notes_ != nullptr) moved |= stripes_.deal(*notes_);
-  return moved;
+  return move_bulk(listener) || moved;
 }
 
 bool TcpLink::progress(LinkListener& listener) {
@@ -138,6 +163,7 @@ bool TcpLink::delivered() const {
 
 void TcpLink::count(Traffic& traffic) const {
   traffic.reconnects += reconnects_;
+  traffic.saved_bytes += stripes_.saved_bytes();
   traffic.connections += stripes_.in_use();
 }
 

@@ -47,11 +47,15 @@ class TcpLink final : public Link, private TcpConnection::Reader {
 
   // In tcp_link.cpp.
   bool flush_notes();
+  // Returns what `action` does. If it throws, the peer has broken the protocol, and is lost.
+  template <typename Action>
+  bool guard(TcpConnection& connection, const Action& action);
+  bool move_bulk(LinkListener& listener);
   bool exchange(LinkListener& listener);
   bool is_excused() const;
   void lose(std::string what);
 
-  // In tcp_mending.cpp.
+  // In tcp_reconnect.cpp.
   TcpConnection& keep(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours);
   void carry_notes_on(TcpConnection& connection);
   bool connect();
@@ -76,6 +80,7 @@ class TcpLink final : public Link, private TcpConnection::Reader {
 
   // One that has ended stays until the peer has said how much of it arrived.
   std::list<TcpConnection> connections_;
+  std::vector<TcpConnection*> with_bulk_;
   std::vector<Frame> endings_;      // The peer's, until the pass that read them is over.
   std::uint64_t least_serial_ = 0;  // The peer has given up its earlier calls.
   std::uint64_t reconnects_ = 0;

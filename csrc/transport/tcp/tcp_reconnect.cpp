@@ -187,6 +187,7 @@ void TcpLink::settle(const Frame& ending) {
 
 void TcpLink::end_stalled() {
   for (TcpConnection& connection : connections_) {
+    if (connection.is_open()) connection.trim();
     if (connection.is_open() && connection.is_stalled()) end(connection, "it went silent");
   }
 }

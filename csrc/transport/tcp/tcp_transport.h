@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "transport/tcp/tcp_link.h"
 
 namespace accl::transport {
@@ -50,6 +51,8 @@ class TcpTransport {
   bool progress(const Welcome& welcome);
 
   // For its links.
+  ThreadPool& threads() { return threads_; }
+  Compressor::Mode lossless() const { return lossless_; }
   Poller& poller() const { return poller_; }
   // As of the last progress(), which spares each link a look at the clock.
   Clock::time_point now() const { return now_; }
@@ -80,6 +83,8 @@ class TcpTransport {
   std::optional<Error> trouble_;
   std::vector<std::string> preferred_;
   TcpTuning tuning_;
+  Compressor::Mode lossless_ = Compressor::mode_from_settings();
+  ThreadPool threads_;
   bool has_rdma_ = false;
   Contact own_;
   Acceptor acceptor_;

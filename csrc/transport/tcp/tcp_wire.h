@@ -12,6 +12,9 @@
 //
 // Data is not copied, and must not land twice: its place may have been reused by then. So when a
 // connection ends, each end stops reading it and says how far it got, and the other sends the rest.
+//
+// A kData frame whose `link_bits` are not zero is coded. They give the codec::Width, and `tag` the
+// size of the data. It lands only once it is whole, so it is sent again from its start.
 namespace accl::transport {
 
 // The `link_bits` of a kLink frame. Only kNone and kEnded are notes, and have a position.

@@ -1,0 +1,129 @@
+#include "base/thread_pool.h"
+
+#include <sched.h>
+
+#include <fstream>
+#include <system_error>
+#include <utility>
+
+#include "base/numa.h"
+#include "base/thread.h"
+
+namespace accl {
+namespace {
+
+constexpr int kMostHelpers = 7;  // More would only wait for memory.
+// The share of its time that a thread should spend on parts. The engine has other work too.
+constexpr double kLoadOfEach = 1.0 / 3;
+constexpr auto kSampleTime = std::chrono::microseconds(500);
+// A longer pause is one between calls, which says nothing of how heavy they are.
+constexpr auto kLongestPause = std::chrono::microseconds(500);
+constexpr auto kNextPartDue = std::chrono::microseconds(200);
+
+int within_quota(int cores) {
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) return cores;
+  return static_cast<int>(std::min<std::int64_t>(cores, quota / period));
+}
+
+}  // namespace
+
+int spare_cores(int ranks) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 0;
+  return std::max((within_quota(CPU_COUNT(&allowed)) / ranks) - 2, 0);
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  for (Helper& helper : helpers_) {
+    ++helper.wake_ups;
+    helper.wake_ups.notify_one();
+    helper.thread.join();
+  }
+}
+
+void ThreadPool::limit_to(int helpers) {
+  helpers = std::min(helpers, kMostHelpers);
+  int limit = limit_;
+  while ((limit < 0 || helpers < limit) && !limit_.compare_exchange_weak(limit, helpers)) {
+  }
+}
+
+void ThreadPool::wake(std::size_t count) {
+  while (helpers_.size() < count) {
+    Helper& helper = helpers_.emplace_back();
+    try {
+      helper.thread = thread_without_signals([this, &helper] { serve(helper); });
+    } catch (const std::system_error&) {
+      helpers_.pop_back();
+      count = helpers_.size();
+      limit_to(static_cast<int>(count));
+    }
+  }
+  for (std::size_t index = 0; index < count; ++index) {
+    ++helpers_[index].wake_ups;
+    helpers_[index].wake_ups.notify_one();
+  }
+}
+
+void ThreadPool::share(std::size_t parts, const std::function<void(std::size_t)>& work) {
+  if (limit_ <= 0 || parts == 0) {
+    for (std::size_t part = 0; part < parts; ++part) work(part);
+    return;
+  }
+  const Clock::time_point start = Clock::now();
+  work_ = &work;
+  unfinished_ = parts;
+  unclaimed_ = parts;
+  wake(std::min<std::size_t>(parts - 1, helpers()));
+  while (unfinished_ != 0) {
+    if (!do_a_part()) std::this_thread::yield();
+  }
+  measure(start);
+}
+
+void ThreadPool::measure(Clock::time_point start) {
+  const Clock::time_point now = Clock::now();
+  elapsed_ += (now - start) + std::min<Clock::duration>(start - last_end_, kLongestPause);
+  last_end_ = now;
+  if (elapsed_ < kSampleTime) return;
+  const double load =
+      to_seconds(Clock::duration(worked_.exchange(0))) / to_seconds(std::exchange(elapsed_, {}));
+  // It falls by steps, so that one light moment does not put all helpers to sleep.
+  wanted_ = std::max(static_cast<int>(load / kLoadOfEach), wanted_ - 1);
+}
+
+bool ThreadPool::do_a_part() {
+  std::size_t left = unclaimed_;
+  while (left != 0 && !unclaimed_.compare_exchange_weak(left, left - 1)) {
+  }
+  if (left == 0) return false;
+  const Clock::time_point start = Clock::now();
+  (*work_)(left - 1);
+  worked_ += (Clock::now() - start).count();
+  --unfinished_;
+  return true;
+}
+
+void ThreadPool::serve(Helper& helper) {
+  pthread_setname_np(pthread_self(), "accl-helper");
+  for (std::uint32_t seen = helper.wake_ups; !stopping_; seen = helper.wake_ups) {
+    const int node = numa_node_;
+    if (std::exchange(helper.numa_node, node) != node && node >= 0) {
+      confine_to_node(pthread_self(), node);
+    }
+    while (do_a_part()) {
+    }
+    const Clock::time_point deadline = Clock::now() + kNextPartDue;
+    while (helper.wake_ups == seen && Clock::now() < deadline) std::this_thread::yield();
+    helper.wake_ups.wait(seen);
+  }
+}
+
+}  // namespace accl

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdlib>
+
+namespace accl::test {
+
+class ScopedSetting {
+ public:
+  ScopedSetting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  ScopedSetting(const ScopedSetting&) = delete;
+  ScopedSetting& operator=(const ScopedSetting&) = delete;
+  ~ScopedSetting() { unsetenv(name_); }
+
+ private:
+  const char* name_;
+};
+
+}  // namespace accl::test
