@@ -77,7 +77,7 @@ def queue_sends(me, count):
 @scenario(fronts=["communicator"], memories=["host"], transports=["mixed"])
 def test_no_call_times_out_while_the_groups_data_moves(cell):
     network = cell.clean_up.enter_context(Network(2, "20mbit"))
-    cell.place([0, 0, 1], network).join().run("split", "brief", ALL, 1)
+    cell.place([0, 0, 1], network, ACCL_LOSSLESS="0").join().run("split", "brief", ALL, 1)
     assert cell.run(exchange_one_large_block, 9 * MEGABYTE) == [[{0}, {1}, {2}]] * 3
     assert cell.run(queue_sends, MEGABYTE) == [1, 2, 1]
 

@@ -26,6 +26,10 @@ def _move(me, namespaces, variables):
     os.environ.update(me.state.setdefault("environment", clean), **variables[me.rank])
 
 
+# For a test whose data must take its time on a slow wire.
+UNCOMPRESSED = {"ACCL_LOSSLESS": "0"}
+
+
 def place(ranks, network, layout, **env):
     """Puts rank r on host `layout[r]`. A variable is a string, or a list with one a rank."""
     job = uuid.uuid4().hex

@@ -44,7 +44,9 @@ def test_a_slow_rank_and_a_slow_link_are_told_apart(new_network, ranks_on, tmp_p
 
     def verdict(slow_rank):
         folder = tmp_path / str(slow_rank)
-        ranks = ranks_on(network, [0, 1, 2], ACCL_DUMP_DIR=str(folder), NCCL_HOSTID=[*"abc"])
+        ranks = ranks_on(
+            network, [0, 1, 2], ACCL_DUMP_DIR=str(folder), NCCL_HOSTID=[*"abc"], ACCL_LOSSLESS="0"
+        )
         ranks.run(train, slow_rank)
         (view,) = ranks.run(look, on=[1])  # Each host has Unix sockets of its own.
         assert view.startswith("a job of 3 ranks on 3 hosts") and "gave no answer" not in view

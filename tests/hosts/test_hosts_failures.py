@@ -11,7 +11,7 @@ import accl
 import lifetime_cases as cases
 from failure_cases import HOST, assert_all_ok, assert_lost, kill, sum_large, time_out
 from places import failure_of, world
-from placing import PROMPTLY, leave_world
+from placing import PROMPTLY, UNCOMPRESSED, leave_world
 
 
 def join(me):
@@ -77,7 +77,7 @@ def test_a_frozen_rank_is_harmless_until_the_timeout_and_then_named(ranks_on, pl
 
 def test_a_cut_link_is_harmless_until_the_timeout_and_then_named(ranks_on, new_network):
     network = new_network(3, "200mbit")
-    ranks = ranks_on(network, [0, 1, 2])
+    ranks = ranks_on(network, [0, 1, 2], **UNCOMPRESSED)
     ranks.run(cases.join)
     ranks.start(sum_large)
     time.sleep(0.15)
@@ -220,6 +220,6 @@ def send_two_slowly(me):
 
 
 def test_sends_that_outlast_the_timeout_finish_while_their_link_moves(ranks_on, new_network):
-    ranks = ranks_on(new_network(2, "100mbit"), [0, 1])
+    ranks = ranks_on(new_network(2, "100mbit"), [0, 1], **UNCOMPRESSED)
     ranks.run(cases.join)
     ranks.run(send_two_slowly)

@@ -13,7 +13,7 @@ import failure_cases as failures
 import lifetime_cases as cases
 from failure_cases import assert_all_ok, sum_large
 from places import DEVICES, Place, world
-from placing import PROMPTLY
+from placing import PROMPTLY, UNCOMPRESSED
 from ranks import Ranks
 from resets import reset_connections, resetting
 
@@ -90,7 +90,7 @@ def test_idle_connections_are_replaced_and_none_pile_up(ranks_on, plain):
 @pytest.mark.parametrize("hosts", [[0, 1], [1]], ids=["both ends", "one end"])
 def test_a_firewall_that_resets_everything_for_a_moment(ranks_on, new_network, hosts):
     network = new_network(2, "200mbit")
-    ranks = ranks_on(network, [0, 1])
+    ranks = ranks_on(network, [0, 1], **UNCOMPRESSED)
     ranks.run(cases.join)
     ranks.start(sum_large)
     time.sleep(0.15)

@@ -5,6 +5,7 @@ import pytest
 
 import accl
 from places import Place, assert_works, world
+from placing import UNCOMPRESSED
 
 BYTES = 12 << 20
 
@@ -22,7 +23,7 @@ def call(me, name, size=BYTES, **options):
 
 @pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1, 1], [0, 1, 2, 0]], ids=str)
 def test_no_more_than_the_least_bytes_cross(ranks_on, plain, layout):
-    ranks, hosts = ranks_on(plain, layout, ACCL_LOSSLESS="0"), set(layout)
+    ranks, hosts = ranks_on(plain, layout, **UNCOMPRESSED), set(layout)
     ranks.run(join)
     # Each byte of a result must reach, or come from, every other host once.
     crossings = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "broadcast": 1, "reduce": 1}
@@ -39,7 +40,7 @@ def call_compressed(me, name, compression):
 
 @pytest.mark.parametrize("compression", ["fp16", "bf16"])
 def test_compression_halves_the_bytes(ranks_on, plain, compression):
-    ranks = ranks_on(plain, [0, 0, 1, 1], ACCL_LOSSLESS="0")
+    ranks = ranks_on(plain, [0, 0, 1, 1], **UNCOMPRESSED)
     ranks.run(join)
     for name, times in {"all_reduce": 2, "reduce_scatter": 1}.items():
         before = plain.sent_bytes(0) + plain.sent_bytes(1)
@@ -91,7 +92,7 @@ def test_a_slow_wire_gets_floats_compressed_with_no_setting(ranks_on, new_networ
         assert shares.pop("random") < 0.01
         assert min(shares.values()) > 0.2, shares
         assert network.sent_bytes(host) < 0.85 * (16 << 20)
-    ranks = ranks_on(network, [0, 1], ACCL_LOSSLESS="0")
+    ranks = ranks_on(network, [0, 1], **UNCOMPRESSED)
     assert {*ranks.run(exchange_floats)[0].values()} == {0}
 
 

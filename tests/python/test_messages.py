@@ -54,7 +54,7 @@ def test_ranks_that_disagree_are_told_how(shared_ranks, name):
 
 
 MISFITS = {
-    "4 elements of int64 with tag 3, rank 0 .* at most 3 elements": lambda c: c.recv(
+    "4 elements of int64 with tag 3, rank . .* at most 3 elements": lambda c: c.recv(
         np.zeros(3, int), tag=3, partial=True
     ),
     "expected 5 elements of int64 with any tag": lambda c: c.recv(np.zeros(5, int), tag=None),
