@@ -133,8 +133,8 @@ class Spoiled:
     def __getattr__(self, name):
         method = getattr(self.comm, name)
 
-        def spoil(array, *arguments):
-            method(array, *arguments)
+        def spoil(array, *arguments, **options):
+            method(array, *arguments, **options)
             if self.comm.rank == 0 and array.dtype == np.float32:
                 self.target[499] += 1
 
