@@ -1,7 +1,5 @@
 #include "base/thread_pool.h"
 
-#include <sched.h>
-
 #include <fstream>
 #include <system_error>
 #include <utility>
@@ -38,6 +36,8 @@ int spare_cores(int ranks) {
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return 0;
   return std::max((within_quota(CPU_COUNT(&allowed)) / ranks) - 2, 0);
 }
+
+ThreadPool::ThreadPool() { sched_getaffinity(0, sizeof cpus_, &cpus_); }
 
 ThreadPool::~ThreadPool() {
   stopping_ = true;
@@ -99,7 +99,7 @@ void ThreadPool::measure(Clock::time_point start) {
   wanted_ = std::max(static_cast<int>(load / kLoadOfEach), wanted_ - 1);
 }
 
-bool ThreadPool::do_a_part() {
+bool ThreadPool::do_a_part() noexcept {
   std::size_t left = unclaimed_;
   while (left != 0 && !unclaimed_.compare_exchange_weak(left, left - 1)) {
   }
@@ -113,6 +113,7 @@ bool ThreadPool::do_a_part() {
 
 void ThreadPool::serve(Helper& helper) {
   pthread_setname_np(pthread_self(), "accl-helper");
+  sched_setaffinity(0, sizeof cpus_, &cpus_);
   for (std::uint32_t seen = helper.wake_ups; !stopping_; seen = helper.wake_ups) {
     const int node = numa_node_;
     if (std::exchange(helper.numa_node, node) != node && node >= 0) {

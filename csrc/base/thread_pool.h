@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -21,7 +23,8 @@ int spare_cores(int ranks);
 // woken as the work of the last moments has called for.
 class ThreadPool {
  public:
-  ThreadPool() = default;
+  // Helpers run where this thread may run now, even if it later keeps to one core.
+  ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -44,10 +47,11 @@ class ThreadPool {
   };
 
   void wake(std::size_t count);
-  bool do_a_part();
+  bool do_a_part() noexcept;
   void serve(Helper& helper);
   void measure(Clock::time_point start);
 
+  cpu_set_t cpus_{};
   std::atomic<int> limit_{-1};
   std::atomic<int> numa_node_{-1};
   const std::function<void(std::size_t)>* work_ = nullptr;  // Fixed while a part is unfinished.

@@ -120,7 +120,7 @@ TEST_CASE("floats shrink by their exponents and their zeros, and an estimate fin
   }
 }
 
-TEST_CASE("a link codes for as long as it has seen its wire lag, and never random bits") {
+TEST_CASE("a link codes for as long as it has idled while its wire lagged, and never random bits") {
   using std::chrono::microseconds;
   using transport::Compressor;
   Data floats(64 * kKiB);
@@ -129,10 +129,17 @@ TEST_CASE("a link codes for as long as it has seen its wire lag, and never rando
   std::ranges::generate(
       noise, [random = std::mt19937(6)]() mutable { return static_cast<std::byte>(random()); });
 
+  const auto pass = [](Compressor& link, bool moved, microseconds lag) {
+    const Clock::time_point now = Clock::now();
+    link.on_pass(now, moved);
+    link.on_pass(now + microseconds(500), true);
+    link.on_look(link.heeds(lag));
+  };
   Compressor automatic(Compressor::Mode::kAuto);
-  automatic.on_lag(microseconds(50));
+  pass(automatic, false, microseconds(50));
+  pass(automatic, true, microseconds(1000));
   CHECK(!automatic.choose(floats, false));
-  automatic.on_lag(microseconds(1000));
+  pass(automatic, false, microseconds(1000));
   CHECK(automatic.choose(floats, false));
   CHECK(!automatic.choose(floats, true));
   CHECK(!automatic.choose(noise, false));
@@ -143,7 +150,7 @@ TEST_CASE("a link codes for as long as it has seen its wire lag, and never rando
   CHECK(Compressor(Compressor::Mode::kOn).choose(floats, true));
   CHECK(!Compressor(Compressor::Mode::kOn).choose(noise, false));
   Compressor off(Compressor::Mode::kOff);
-  off.on_lag(microseconds(1000));
+  pass(off, false, microseconds(1000));
   CHECK(!off.choose(floats, false));
 }
 

@@ -12,7 +12,7 @@ constexpr double kMostRatio = 0.95;
 // Less is within what a busy host takes to acknowledge.
 constexpr auto kLeastLag = std::chrono::microseconds(200);
 // What one hiccup of a fast wire can cost.
-constexpr auto kMostAllowance = std::chrono::milliseconds(3);
+constexpr Clock::duration kMostAllowance = std::chrono::milliseconds(3);
 
 }  // namespace
 
@@ -32,15 +32,24 @@ std::optional<codec::Estimate> Compressor::choose(std::span<const std::byte> pie
   return estimate;
 }
 
-void Compressor::on_lag(Clock::duration lag) {
-  if (lag >= kLeastLag)
-    allowance_ = std::max(allowance_, std::min<Clock::duration>(lag, kMostAllowance));
+void Compressor::on_pass(Clock::time_point now, bool moved) {
+  if (idle_from_) idle_ += now - *idle_from_;
+  idle_from_ = moved ? std::nullopt : std::optional(now);
 }
 
-// The peer takes about as long again to decode it.
+bool Compressor::heeds(Clock::duration lag) const {
+  return is_automatic() && lag >= kLeastLag && idle_ != Clock::duration::zero() &&
+         allowance_ < kMostAllowance;
+}
+
+void Compressor::on_look(bool has_waited) {
+  if (has_waited) allowance_ = std::min(allowance_ + idle_, kMostAllowance);
+  idle_ = {};
+}
+
 void Compressor::on_coded(std::size_t saved_bytes, Clock::duration time) {
   saved_bytes_ += saved_bytes;
-  allowance_ -= 2 * time;
+  allowance_ -= time;
 }
 
 }  // namespace accl::transport

@@ -46,7 +46,7 @@ class Loop {
     near_->pair().write(source, from, remote);
     const bool to_gpu = memory().is_gpu(target);
     if (to_gpu) near_->flush({remote.address + source.size() - 1, remote.key});
-    near_->pair().send(bytes_of(Delivery::kWritten), to_gpu ? IBV_SEND_FENCE : 0);
+    near_->pair().send(bytes_of(Delivery{}), to_gpu ? IBV_SEND_FENCE : 0);
     turn_until([&] { return far_->pair().peek().has_value(); });
     far_->pair().release();
   }

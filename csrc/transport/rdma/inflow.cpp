@@ -64,7 +64,7 @@ void Inflow::decompress(const Flight& flight, Delivery delivery, std::span<std::
 
 void Inflow::land(Flight flight, Delivery delivery, LinkListener& listener) {
   const Piece& piece = flight.piece;
-  if (delivery.kind != Delivery::kWritten) {
+  if (delivery.is_declined != 0) {
     declined_.push_back(piece);
   } else if (std::byte* target = listener.landing(piece.message, piece.offset, piece.bytes)) {
     if (delivery.width != 0) {

@@ -81,7 +81,7 @@ Delivery Outflow::compress(std::span<const std::byte> data, Flight& flight) {
 
 std::optional<Delivery> Outflow::serve(DataQp& data_qp, const Pull& pull,
                                        std::span<const std::byte> data) {
-  if (data.empty()) return Delivery{Delivery::kDeclined};
+  if (data.empty()) return Delivery{.is_declined = 1};
   Flight flight{pull.piece.message};
   Device& device = data_qp.connection->device();
   const bool is_on_hosts = (pull.piece.flags & Piece::kDataQpOnly) == 0 && !memory_.is_gpu(data);
@@ -95,7 +95,7 @@ std::optional<Delivery> Outflow::serve(DataQp& data_qp, const Pull& pull,
     if (!flight.slot) {
       const bool does_without = !holds && for_slot_.has_lasted(Slots::kTimeout) &&
                                 (pull.piece.flags & Piece::kDataQpOnly) == 0;
-      return does_without ? std::optional(Delivery{Delivery::kDeclined}) : std::nullopt;
+      return does_without ? std::optional(Delivery{.is_declined = 1}) : std::nullopt;
     }
     std::ranges::copy(data, flight.slot.get());
     data = {flight.slot.get(), data.size()};
@@ -125,9 +125,6 @@ bool Outflow::tend(DataQp& data_qp, LinkListener& listener) {
     data_qp.flights.pop_front();
     moved = true;
   }
-  if (!data_qp.flights.empty() && compressor_.heeds_lag()) {
-    compressor_.on_lag(Clock::now() - data_qp.flights.front().started);
-  }
   while (pair.has_room()) {
     const auto packet = pair.peek();
     if (!packet) break;
@@ -141,6 +138,14 @@ bool Outflow::tend(DataQp& data_qp, LinkListener& listener) {
   return moved;
 }
 
+void Outflow::watch_lag(bool moved) {
+  const Clock::time_point now = Clock::now();
+  compressor_.on_pass(now, moved);
+  compressor_.on_look(std::ranges::any_of(data_qps_, [&](const DataQp& data_qp) {
+    return !data_qp.flights.empty() && compressor_.heeds(now - data_qp.flights.front().started);
+  }));
+}
+
 bool Outflow::progress(LinkListener& listener) {
   while (std::unique_ptr<Connection> connection = connector_.take_data_qp()) {
     data_qps_.push_back({.connection = std::move(connection)});
@@ -149,6 +154,7 @@ bool Outflow::progress(LinkListener& listener) {
   for (DataQp& data_qp : data_qps_) moved |= tend(data_qp, listener);
   moved |= data_qps_.remove_if([](const DataQp& data_qp) { return !data_qp.connection; }) != 0;
   if (messages_.empty()) for_slot_.end();
+  if (compressor_.is_automatic() && !messages_.empty()) watch_lag(moved);
   return moved;
 }
 

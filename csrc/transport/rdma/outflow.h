@@ -47,6 +47,7 @@ class Outflow {
   std::optional<Delivery> serve(DataQp& data_qp, const Pull& pull, std::span<const std::byte> data);
   // Puts the code in a slot for the flight, if that pays and one is free.
   Delivery compress(std::span<const std::byte> data, Flight& flight);
+  void watch_lag(bool moved);
   bool holds_slots() const;
 
   Connector& connector_;

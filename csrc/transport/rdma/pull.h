@@ -39,9 +39,7 @@ struct Pull {
 
 // Answers a data QP's oldest pull.
 struct Delivery {
-  enum Kind : std::uint16_t { kWritten, kDeclined };
-
-  Kind kind = kWritten;
+  std::uint16_t is_declined = 0;
   // If not zero, what was written is the piece's code, of that codec::Width and so many bytes.
   std::uint16_t width = 0;
   std::uint32_t coded_bytes = 0;

@@ -127,6 +127,7 @@ void Stripes::choose(TcpConnection& notes, Clock::time_point now) {
     if (std::exchange(fallback_.connection, &notes) != &notes) fallback_.rate_estimator = {};
     chosen_.push_back(&fallback_);
   }
+  bool has_waited = false;
   for (Stripe* stripe : chosen_) {
     TcpConnection& connection = *stripe->connection;
     RateEstimator& estimator = stripe->rate_estimator;
@@ -137,10 +138,15 @@ void Stripes::choose(TcpConnection& notes, Clock::time_point now) {
     stripe->is_loaded = false;
     account(connection);
     const std::uint64_t arrived = estimator.arrived_of(connection.written() + held);
-    compressor_.on_lag(connection.lag(arrived, now) - estimator.round_trip());
+    const Clock::duration lag = connection.lag(arrived, now) - estimator.round_trip();
+    // A peer that is slow to read would only get slower.
+    has_waited = has_waited || (compressor_.heeds(lag) && !connection.was_held_by_reader());
   }
+  compressor_.on_look(has_waited);
   last_look_ = now;
 }
+
+void Stripes::on_pass(bool moved) { compressor_.on_pass(transport_.now(), moved); }
 
 void Stripes::account(TcpConnection& connection) {
   const auto [saved_bytes, time] = connection.take_coding();
@@ -157,7 +163,7 @@ void Stripes::watch_lag(TcpConnection& notes) {
   }
   if (!is_under_way) {
     chosen_.clear();
-  } else if (compressor_.heeds_lag() && transport_.now() - last_look_ > kLagPause) {
+  } else if (compressor_.is_automatic() && transport_.now() - last_look_ > kLagPause) {
     choose(notes, Clock::now());
   }
 }
@@ -171,7 +177,11 @@ std::size_t Stripes::load(Stripe& stripe, std::size_t bytes, Clock::time_point n
   rest.data = rest.data.subspan(bytes);
   if (rest.data.empty()) waiting_.pop_front();
 
-  const auto estimate = compressor_.choose(piece.data, connection.is_encrypted());
+  // What is sent again may start anywhere. Code lands out of order, and NCCL's kernels may be
+  // polling the place for words of 8 bytes.
+  const auto estimate = piece.offset % 8 == 0
+                            ? compressor_.choose(piece.data, connection.is_encrypted())
+                            : std::nullopt;
   connection.start(piece, estimate ? std::optional(estimate->width) : std::nullopt, now);
   stripe.is_loaded = bytes >= TcpConnection::kBulkBytes;
   connection.send();

@@ -42,6 +42,7 @@ class Stripes {
   // `notes` takes the data while there is no other connection.
   bool deal(TcpConnection& notes);
   std::size_t in_use() const;
+  void on_pass(bool moved);
   std::uint64_t saved_bytes() const { return compressor_.saved_bytes(); }
 
  private:

@@ -89,6 +89,11 @@ void TcpConnection::trim() {
   if (arriving_.length == 0) code_in_ = std::vector<std::byte>();
 }
 
+bool TcpConnection::was_held_by_reader() {
+  const std::uint64_t limited_us = info_of(socket_->fd()).tcpi_rwnd_limited;
+  return std::exchange(window_limited_us_, limited_us) != limited_us;
+}
+
 bool TcpConnection::is_stalled() {
   if (known_to_be_through_ == written_) return false;
   if (unacknowledged() == 0) known_to_be_through_ = written_;

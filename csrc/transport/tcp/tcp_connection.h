@@ -74,6 +74,8 @@ class TcpConnection {
   Coding take_coding() { return std::exchange(coding_, {}); }
   // How long the oldest piece that is not among the first `arrived` bytes has been under way.
   Clock::duration lag(std::uint64_t arrived, Clock::time_point now) const;
+  // Whether the peer's receive window has stopped the kernel from sending, since the last call.
+  bool was_held_by_reader();
   bool has_pieces() const { return !dispatches_.empty(); }
   bool is_encrypted() const { return socket_->is_encrypted(); }
   // Frees the buffers for coding that are not in use.
@@ -128,8 +130,9 @@ class TcpConnection {
 
   // In tcp_receive.cpp.
   bool arrives_coded() const { return arriving_.link_bits != 0; }
+  // Data that is no longer wanted is skipped in small reads.
   bool receives_bulk() const {
-    return arriving_.length != 0 &&
+    return arriving_.length != 0 && !is_unwanted_ &&
            (arrives_coded() ? arriving_.tag : arriving_.length) >= kBulkBytes;
   }
   void expect(const Frame& frame);
@@ -153,11 +156,12 @@ class TcpConnection {
   std::size_t pending_sent_ = 0;
   Piece piece_;                       // What is left of it, or of its code.
   std::optional<Dispatch> unframed_;  // Until that piece's header is in pending_.
-  codec::Width width_{};
+  codec::Width width_ = codec::Width::kTwoBytes;
   std::vector<std::byte> code_out_;
   Coding coding_;
   std::vector<std::byte> behind_;
   std::uint64_t written_ = 0;
+  std::uint64_t window_limited_us_ = 0;
   std::uint64_t known_to_be_through_ = 0;
   std::vector<Dispatch> dispatches_;
 
@@ -172,6 +176,7 @@ class TcpConnection {
   std::span<std::byte> target_;
   std::span<std::byte> place_;
   std::size_t filled_ = 0;
+  bool is_unwanted_ = false;
   bool is_decoded_ = false;
   bool is_aimed_ = false;
   bool has_moved_ = false;

@@ -123,6 +123,7 @@ bool TcpLink::progress(LinkListener& listener) {
   if (!loss_ && notes_ == nullptr && wanted_) moved = connect();
   if (!loss_ && notes_ != nullptr) moved |= stripes_.dial();
   moved |= exchange(listener);
+  stripes_.on_pass(moved);
   if (loss_ && !moved && Clock::now() - loss_->time > kLastWordsTime) {
     fail(ErrorCode::kPeerLost, loss_->what);
   }

@@ -23,6 +23,7 @@ constexpr std::size_t kMostBytesAtOnce = 512 * kKiB;
 
 void TcpConnection::expect(const Frame& frame) {
   arriving_ = frame;
+  is_unwanted_ = false;
   if (!arrives_coded()) return;
   if (frame.link_bits > static_cast<int>(codec::Width::kFourBytes) || frame.length == 0 ||
       frame.length >= frame.tag || frame.tag > Compressor::kMostBytes) {
@@ -43,6 +44,7 @@ void TcpConnection::aim(LinkListener& listener) {
   place_ =
       arrives_coded() && !target_.empty() ? std::span(code_in_).last(arriving_.length) : target_;
   filled_ = 0;
+  is_unwanted_ = target_.empty();
   is_decoded_ = false;
 }
 
