@@ -10,7 +10,16 @@ from accl.doctor.report import Facts, Report
 
 # Besides those that start-up compares, these fail or hang a job if they differ.
 _MUST_AGREE = ("ACCL_ENABLE", "ACCL_PORT_RANGE")
-_MAY_DIFFER = ("NCCL_HOSTID", "ACCL_MACHINE", "ACCL_CACHE_DIR", "ACCL_LOG", "NCCL_DEBUG")
+_SECRETS = ("ACCL_SECRET", "ACCL_SECRET_FILE")
+_MAY_DIFFER = (
+    "NCCL_HOSTID",
+    "ACCL_MACHINE",
+    "ACCL_CACHE_DIR",
+    "ACCL_LOG",
+    "NCCL_DEBUG",
+    "ACCL_ADVERTISE",
+    *_SECRETS,
+)
 _LEAST_DESCRIPTORS = 1024
 
 
@@ -24,7 +33,17 @@ def release(facts: Facts) -> str:
 
 
 def check_all(report: Report) -> None:
-    for check in (_versions, _settings, _adapter, _limits, _cores, _gpus, _network, _profile):
+    for check in (
+        _versions,
+        _settings,
+        _adapter,
+        _limits,
+        _cores,
+        _gpus,
+        _network,
+        _trust,
+        _profile,
+    ):
         check(report)
 
 
@@ -159,7 +178,11 @@ def _gpus(report: Report) -> None:
 
 def _network(report: Report) -> None:
     for why, ranks in _each(report, lambda facts: facts["no_network"]):
-        report.problem("network", ranks, why, "Widen ACCL_PORT_RANGE, or free its ports.")
+        if "OpenSSL" not in why:
+            report.problem("network", ranks, why, "Widen ACCL_PORT_RANGE, or free its ports.")
+        else:
+            add = report.problem if len(report.hosts()) > 1 else report.advise
+            add("network", ranks, why.rpartition("; ")[0], "Install libssl3 or openssl-libs.")
     if len(report.hosts()) == 1:
         return
     machines = len({facts["machine"] for facts in report.ranks.values()})
@@ -185,6 +208,26 @@ def _network(report: Report) -> None:
             report.problem("network", ranks, message, "Fix that, or unset ACCL_TRANSPORT.")
         elif any_rdma or first["rdma_devices"]:
             report.advise("network", ranks, message, "Fix that, or put up with TCP there.")
+
+
+def _trust(report: Report) -> None:
+    def is_open(facts: Facts) -> bool:
+        is_networked = any(name != "lo" for name, _ in facts["usable_interfaces"])
+        has_secret = facts.get("launcher_has_secret") or any(map(facts["settings"].get, _SECRETS))
+        return is_networked and not has_secret
+
+    if len(report.hosts()) == 1 or report.launcher == "none":
+        return
+    for _, ranks in _each(report, is_open):
+        report.advise(
+            "trust",
+            ranks,
+            f"the job spans hosts and {report.launcher} offers no secret, so whoever can reach its "
+            "ports as it starts can join it",
+            "Run `openssl rand -hex 32 > FILE` once, copy FILE to every host, and set "
+            "ACCL_SECRET_FILE=FILE. That also encrypts the traffic, and so rules out RDMA, unless "
+            "you set ACCL_ENCRYPT=0.",
+        )
 
 
 def _profile(report: Report) -> None:

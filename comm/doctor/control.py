@@ -1,30 +1,49 @@
 """Rank 0's control connections to the other ranks: JSON over plain sockets.
 
 It shares nothing with ACCL's own start-up, so that it works when that does not. Every version
-starts with the same greeting: token, format, version, rank, size, local_rank, name, pid.
+has the same greeting: format, version, rank, size, local_rank, name, pid. Over a Unix socket that
+comes first, with the job's token. Over TCP each end first proves the key, for both ends' nonces.
 """
 
 import asyncio
+import codecs
 import contextlib
 import hashlib
 import hmac
 import ipaddress
 import json
 import os
+import secrets
 import socket
 import struct
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from accl import setting
+from accl import Error, setting
 
 FORMAT = 1  # Of what follows the greeting.
 MOST_LINE_BYTES = 1 << 20
 HEARTBEAT_SECONDS = 1.0
 
+_NOT_RANK_0 = "something else listens there, or the doctor of another job or an older ACCL"
+
 Message = dict[str, Any]
+
+
+class OtherSecretError(Exception):
+    """Rank 0 is this job's, and has another secret."""
+
+
+def _read_secret() -> bytes:
+    """Empty if there is none, or if it is bad, which the checks report."""
+    with contextlib.suppress(Error, OSError):
+        if setting("ACCL_SECRET_FILE"):
+            text = Path(os.environ["ACCL_SECRET_FILE"].strip()).read_bytes()
+            return text.removeprefix(codecs.BOM_UTF8).strip()
+    return os.environb.get(b"ACCL_SECRET", b"").strip()
 
 
 @dataclass(frozen=True)
@@ -34,10 +53,20 @@ class Rendezvous:
     job: str
     hosts: Sequence[str]  # Empty if all ranks are on this machine.
     ports: Sequence[int]
+    secret: bytes = field(default_factory=_read_secret, repr=False)
 
     @property
     def token(self) -> str:
         return hashlib.sha256(os.fsencode(f"token/{self.job}")).hexdigest()
+
+    @property
+    def name(self) -> str:
+        """Tells jobs apart, and gives no key away."""
+        return hashlib.sha256(os.fsencode(f"name/{self.job}")).hexdigest()
+
+    def proof(self, role: str, *messages: object) -> str:
+        text = json.dumps([role, self.job, *messages]).encode()
+        return hmac.new(b"accl doctor/" + self.secret, text, "sha256").hexdigest()
 
     @property
     def local_name(self) -> str:
@@ -86,6 +115,24 @@ def listen_on_port(rendezvous: Rendezvous, port: int) -> socket.socket:
     return socket.create_server(("", port))
 
 
+def _greet_over_tcp(connection: socket.socket, rendezvous: Rendezvous, greeting: Message) -> None:
+    def ask(message: Message) -> Message:
+        connection.sendall(encode(message))
+        with connection.makefile("rb", buffering=0) as lines:  # Tasks may follow the answer.
+            return dict(json.loads(lines.readline(1000)))
+
+    try:
+        nonce = secrets.token_hex(16)
+        nonces = [nonce, ask({"job": rendezvous.name, "nonce": nonce})["nonce"]]
+        answer = ask({"greeting": greeting, "proof": rendezvous.proof("caller", nonces, greeting)})
+        if answer["proof"] is None:
+            raise OtherSecretError
+        if not hmac.compare_digest(answer["proof"], rendezvous.proof("rank 0", nonces)):
+            raise OSError("what listens there does not know the job's key")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise OSError(_NOT_RANK_0) from None
+
+
 def connect(rendezvous: Rendezvous, greeting: Message, seconds: float) -> socket.socket:
     """Tries until rank 0 has answered the greeting. The OSError lists what was tried."""
     deadline = time.monotonic() + seconds
@@ -101,13 +148,14 @@ def connect(rendezvous: Rendezvous, greeting: Message, seconds: float) -> socket
                         connection.connect(rendezvous.local_name)
                         if _is_another_user(connection):
                             raise OSError("another user listens there")
+                        connection.sendall(encode({"token": rendezvous.token, **greeting}))
+                        if connection.recv(1) != b"\n":
+                            raise OSError(_NOT_RANK_0)
                     else:
                         connection = socket.create_connection(route, min(seconds, 3))
                         unless_answered.enter_context(connection)
                         connection.settimeout(max(deadline - time.monotonic(), 3))
-                    connection.sendall(encode({"token": rendezvous.token, **greeting}))
-                    if connection.recv(1) != b"\n":
-                        raise OSError("something else listens there, or another job's doctor")
+                        _greet_over_tcp(connection, rendezvous, greeting)
                     unless_answered.pop_all()
                     return connection
             except (OSError, UnicodeError) as error:
@@ -131,6 +179,7 @@ class Coordinator:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.clients: list[Client] = []
         self.by_rank: dict[int, Client] = {}  # Those that still answer.
+        self.refusals: dict[str, str] = {}  # Why, by address, for callers that seemed the job's.
         self._rendezvous = rendezvous
         self._arrival = asyncio.Event()
 
@@ -189,16 +238,43 @@ class Coordinator:
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            greeting = json.loads(await asyncio.wait_for(reader.readline(), 30))
-            is_ours = hmac.compare_digest(greeting["token"], self._rendezvous.token)
+            greeting = await asyncio.wait_for(self._hear_greeting(reader, writer), 30)
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            is_ours = False
+            greeting = None
         except (asyncio.TimeoutError, asyncio.CancelledError):
-            is_ours = False  # A silent stranger may still be there at the end.
-        if not is_ours or _is_another_user(writer.get_extra_info("socket")):
+            greeting = None  # A silent stranger may still be there at the end.
+        if greeting is None:
             writer.close()
             return
-        writer.write(b"\n")
         self.clients.append(Client(greeting, reader, writer))
         self.by_rank.setdefault(greeting["rank"], self.clients[-1])
         self._arrival.set()
+
+    async def _hear_greeting(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> Message | None:
+        """None for a caller that is not admitted."""
+        rendezvous, connection = self._rendezvous, writer.get_extra_info("socket")
+        first = dict(json.loads(await reader.readline()))
+        has_token = hmac.compare_digest(first.get("token", ""), rendezvous.token)
+        if connection.family == socket.AF_UNIX:
+            if not has_token or _is_another_user(connection):
+                return None
+            writer.write(b"\n")
+            return first
+
+        address = writer.get_extra_info("peername")[0].removeprefix("::ffff:")
+        if has_token:
+            self.refusals[address] = "runs an older ACCL"
+        if first.get("job") != rendezvous.name:
+            return None
+        nonces = [first["nonce"], secrets.token_hex(16)]
+        writer.write(encode({"nonce": nonces[1]}))
+        second = json.loads(await reader.readline())
+        greeting = dict(second["greeting"])
+        if not hmac.compare_digest(second["proof"], rendezvous.proof("caller", nonces, greeting)):
+            self.refusals[address] = "has another secret"
+            writer.write(encode({"proof": None}))
+            return None
+        writer.write(encode({"proof": rendezvous.proof("rank 0", nonces)}))
+        return greeting

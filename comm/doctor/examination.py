@@ -14,6 +14,7 @@ from accl.sizes import format_bytes
 _TRIAL_SECONDS = 0.25  # For each way of a link.
 _LEAST_ROUNDS = 3
 _LINK_TIMEOUT = 5.0
+_MOST_REFUSALS = 8
 _SEND_US = "Send us the file that this run writes. "
 _REMEDIES = {
     "results": _SEND_US + "Until then, try NCCL_P2P_DISABLE=1 or another ACCL_ALGO.",
@@ -117,6 +118,10 @@ class Examination:
                 "See that host's own output. Check that it started, that it has the same "
                 "MASTER_ADDR and MASTER_PORT, and that no firewall is in the way.",
             )
+            for address, why in list(self.coordinator.refusals.items())[:_MOST_REFUSALS]:
+                message = f"a caller at {address} was refused, because it {why}"
+                remedy = "Give all ranks the same ACCL_SECRET, and the same version of ACCL."
+                report.problem("ranks", missing, message, remedy)
         for rank, greeting in greetings.items():
             if greeting["format"] != FORMAT:
                 del self.coordinator.by_rank[rank]

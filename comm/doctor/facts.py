@@ -33,8 +33,10 @@ def gather(with_torch: bool) -> Facts:
     settings = _take_settings()
     build = accl.build_info()
     machine = discover()
+    host = _core.host_info()
+    openssl = host.pop("openssl").split()  # As "OpenSSL 3.0.19 27 Jan 2026".
     return {
-        **_core.host_info(),
+        **host,
         "pid": os.getpid(),
         "versions": {
             "ACCL": build.version,
@@ -42,11 +44,14 @@ def gather(with_torch: bool) -> Facts:
             "NumPy": _installed("numpy"),
             "torch": _installed("torch"),
             "driver": _driver(),
+            "OpenSSL": openssl[1] if openssl[1:] else None,
             "kernel": platform.release(),
         },
         "build": {"compiler": build.compiler, "cuda": build.cuda_toolkit, "simd": build.simd},
         "adapter": _adapter() if with_torch and _installed("torch") else None,
         **settings,
+        # Open MPI 4 makes one for each job. Other launchers have only names that can be guessed.
+        "launcher_has_secret": "OMPI_MCA_orte_precondition_transports" in os.environ,
         "descriptors": _DESCRIPTORS,
         "locked_memory": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
         "cpus": sorted(os.sched_getaffinity(0)),

@@ -99,6 +99,10 @@ def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
         threading.Thread(target=serve_own_rank, daemon=True).start()
         return asyncio.run(_lead(report, rendezvous, listener, arguments))
 
+    remedy = (
+        "Check that rank 0 started, that MASTER_ADDR leads to its host, and that the port is open. "
+        "If it was merely early or late, raise --wait."
+    )
     try:
         status = agent.serve(
             control.connect(rendezvous, greeting, arguments.wait), _SILENCE_SECONDS
@@ -108,14 +112,13 @@ def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
         trouble = "rank 0 died or hung during the checks"
     except OSError as error:
         trouble = f"rank {launch.rank} could not reach rank 0 within {arguments.wait:g} s ({error})"
+    except control.OtherSecretError:
+        trouble = f"rank {launch.rank} has another secret than rank 0, or only one of them has any"
+        remedy = "Give all ranks the same ACCL_SECRET or ACCL_SECRET_FILE."
     # One report a host is enough. Rank 1 speaks for the host whose first rank is missing.
     if launch.local_rank != 0 and launch.rank != 1:
         print(f"accl doctor: {printable(trouble)}", file=sys.stderr)
         return 1
-    remedy = (
-        "Check that rank 0 started, that MASTER_ADDR leads to its host, and that the port is open. "
-        "If it was merely early or late, raise --wait."
-    )
     report.problem("ranks", [0], trouble, remedy)
     report.ranks[launch.rank] = facts.gather(not arguments.no_torch)
     checks.check_all(report)

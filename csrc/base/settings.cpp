@@ -1,14 +1,18 @@
 #include "base/settings.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cerrno>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
+#include <ranges>
 
 #include "accl/info.h"
 #include "base/error.h"
@@ -25,6 +29,9 @@ enum class Form : std::uint8_t {
   kSeconds,
   kPorts,
   kListen,
+  kAdvertise,
+  kSecret,
+  kSecretFile,
   kText,
   // These take any text, and find in it what NCCL does.
   kNcclNumber,
@@ -98,6 +105,19 @@ constexpr std::array kRows{
     Row{"ACCL_LOSSLESS", Form::kChoice, Scope::kRank, "auto, 0, 1", "auto",
         "Compresses floats between hosts, without loss. auto: where that is quicker, and the "
         "connection is not encrypted."},
+    Row{"ACCL_ADVERTISE", Form::kAdvertise, Scope::kRank,
+        "HOST, HOST:PORT, HOST:PORT,PORT,... or none", "",
+        "Where ranks outside this host's NAT call it. The ports stand for those of "
+        "ACCL_PORT_RANGE, in order. With none, nobody can call this rank, so it calls."},
+    Row{"ACCL_SECRET", Form::kSecret, Scope::kRank, "random text, as from `openssl rand -hex 32`",
+        "",
+        "The job's key, the same on all ranks. Both ends of each connection prove it. It is never "
+        "sent or shown."},
+    Row{"ACCL_SECRET_FILE", Form::kSecretFile, Scope::kRank, "a file", "",
+        "Holds that key, in place of ACCL_SECRET."},
+    Row{"ACCL_ENCRYPT", Form::kChoice, Scope::kRank, "auto, 0, 1", "auto",
+        "Encrypt with TLS 1.3, which rules out RDMA. With auto: if there is a secret, or the "
+        "peer's address is not private. One end's wish is enough."},
     Row{"ACCL_GPUDIRECT", Form::kFlag, Scope::kRank, "0, 1", "0",
         "CUDA sends and receives over RDMA skip host memory. It has never been run on real cards."},
     Row{"ACCL_TOPO_FILE", Form::kText, Scope::kRank, "a file that `accl topo` reads", "",
@@ -195,6 +215,49 @@ std::optional<std::pair<std::uint16_t, std::uint16_t>> parse_ports(const std::st
   return std::pair(low, high);
 }
 
+// With the ports as they are listed.
+std::optional<Advertisement> parse_advertisement(const std::string& text) {
+  if (lowered(text) == "none") return Advertisement{.is_none = true};
+  std::size_t end = text.find(':');
+  Advertisement parsed{.host = text.substr(0, end)};
+  if (text.starts_with('[')) {
+    end = text.find(']');
+    if (end == std::string::npos) return {};
+    parsed.host = text.substr(1, end++ - 1);
+  } else if (std::ranges::count(text, ':') > 1) {
+    return Advertisement{.host = text};  // An IPv6 address alone.
+  }
+  if (parsed.host.empty() || parsed.host.find_first_of(" ,/") != std::string::npos) return {};
+  if (end >= text.size()) return parsed;
+  if (text[end] != ':' || end + 1 == text.size()) return {};
+  for (const auto word : std::views::split(std::string_view(text).substr(end + 1), ',')) {
+    const auto port = parse_decimal<std::uint16_t>(trimmed(std::string(word.begin(), word.end())));
+    if (port.value_or(0) == 0) return {};
+    parsed.ports.push_back(*port);
+  }
+  return parsed;
+}
+
+// Its errors leave out the path, which may be a secret that was put in the wrong variable.
+std::string read_secret_file(const std::string& path) {
+  constexpr std::size_t kMostBytes = 4096;
+  const auto refuse = [](const std::string& why) {
+    fail(ErrorCode::kInvalidArgument, "the file that ACCL_SECRET_FILE names ", why);
+  };
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) refuse("cannot be read: " + errno_text(errno));
+  if (!S_ISREG(status.st_mode)) refuse("is not a regular file; it is read for each new group");
+  std::ifstream file(path, std::ios::binary);
+  if (!file) refuse("cannot be read: " + errno_text(errno));
+  std::string text(kMostBytes + 1, 0);
+  text.resize(file.read(text.data(), std::ssize(text)).gcount());
+  if (text.size() > kMostBytes) refuse(concat("is longer than ", kMostBytes, " bytes"));
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);  // As Windows marks UTF-8.
+  text = trimmed(text);
+  if (text.empty()) refuse("is empty");
+  return text;
+}
+
 // NCCL takes the digits that a value starts with, and 0 if there are none.
 std::string read_as_nccl(const Row& row, const std::string& text) {
   const long number = std::strtol(text.c_str(), nullptr, 0);
@@ -241,6 +304,14 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
         return text;
       }
       break;
+    case Form::kAdvertise:
+      if (parse_advertisement(text)) return text;
+      break;
+    case Form::kSecretFile:
+      read_secret_file(text);
+      [[fallthrough]];
+    case Form::kSecret:
+      return "(set)";
     case Form::kText:
       return text;
   }
@@ -284,12 +355,55 @@ void warn_about_unknown_names() {
   }
 }
 
-}  // namespace
-
-std::string setting(std::string_view name) {
+const Row& row_of(std::string_view name) {
   const auto* row = std::ranges::find(kRows, name, &Row::name);
   if (row == kRows.end()) fail(ErrorCode::kInvalidArgument, name, " is not a setting");
-  return value_of(*row);
+  return *row;
+}
+
+}  // namespace
+
+std::string setting(std::string_view name) { return value_of(row_of(name)); }
+
+std::string secret_setting() {
+  std::string secret = given_text(row_of("ACCL_SECRET"));
+  const std::string path = given_text(row_of("ACCL_SECRET_FILE"));
+  if (path.empty()) return secret;
+  std::string filed = read_secret_file(path);
+  if (!secret.empty() && secret != filed) {
+    fail(ErrorCode::kInvalidArgument,
+         "ACCL_SECRET and ACCL_SECRET_FILE give different secrets; unset one of them");
+  }
+  return filed;
+}
+
+std::uint16_t Advertisement::outer_port(std::uint16_t port) const {
+  if (ports.empty()) return port;
+  if (port < lowest_port || std::cmp_greater_equal(port - lowest_port, ports.size())) {
+    fail(ErrorCode::kInvalidArgument, "port ", port, " is not in ACCL_PORT_RANGE");
+  }
+  return ports[port - lowest_port];
+}
+
+Advertisement advertise_setting() {
+  const std::string text = setting("ACCL_ADVERTISE");
+  Advertisement given = parse_advertisement(text).value_or(Advertisement());
+  if (given.ports.empty()) return given;
+  const auto refuse = [&](const auto&... why) {
+    fail(ErrorCode::kInvalidArgument, "ACCL_ADVERTISE=", text, why...);
+  };
+  const auto [low, high] = port_range_setting("ACCL_PORT_RANGE").value_or(std::pair(0, 0));
+  if (low == 0) refuse(" names a port, so ACCL_PORT_RANGE must say which ones it leads to");
+  given.lowest_port = low;
+  const std::size_t count = high - low + 1;
+  if (given.ports.size() == 1) {
+    if (given.ports[0] + count - 1 > UINT16_MAX) refuse(" has no room for ", count, " ports");
+    while (given.ports.size() < count) given.ports.push_back(given.ports.back() + 1);
+  }
+  if (given.ports.size() != count) {
+    refuse(" lists ", given.ports.size(), " ports, and ACCL_PORT_RANGE has ", count);
+  }
+  return given;
 }
 
 std::vector<SettingInfo> list_settings() {
@@ -305,6 +419,13 @@ std::vector<SettingInfo> list_settings() {
 
 void check_settings() {
   for (const Row& row : kRows) warn_if_misread(row, value_of(row));
+  advertise_setting();
+  constexpr std::size_t kLeastSecretBytes = 16;
+  if (const std::size_t size = secret_setting().size(); size != 0 && size < kLeastSecretBytes) {
+    log_warning_once(
+        "the job's secret is short enough to be guessed from recorded traffic; make one with "
+        "`openssl rand -hex 32`");
+  }
   static std::once_flag warned;
   std::call_once(warned, warn_about_unknown_names);
 }

@@ -7,6 +7,7 @@ list(FILTER sources EXCLUDE REGEX "/conformance_test.cpp$")
 add_library(accl_conformance OBJECT conformance_test.cpp)
 target_link_libraries(accl_conformance PRIVATE accl_transport_network accl_transport_shm doctest::doctest)
 add_executable(accl_tests ${sources})
+set_source_files_properties(openssl_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(accl_tests PRIVATE ${modules} accl_conformance doctest::doctest)
 # The tests' own code gains nothing from the optimizer but compile time.
 target_compile_options(accl_conformance PRIVATE -O1)

@@ -31,6 +31,8 @@ class Relay {
   // How many bytes the next connection passes in one direction before both its ends are reset.
   std::function<std::size_t()> allowance = [] { return SIZE_MAX; };
   std::size_t cuts = 0;
+  // Sees, and may change, the bytes of each read.
+  std::function<void(std::span<std::byte>)> on_bytes = [](std::span<std::byte>) {};
 
   void turn() {
     while (Fd near = transport::accept_next(listener_.get())) {
@@ -82,6 +84,7 @@ class Relay {
       pipe.was_closed = got == 0;
       if (got <= 0) return got < 0 && errno == EAGAIN;
       held.assign(buffer_.begin(), buffer_.begin() + got);
+      on_bytes(held);
     }
     const ssize_t sent = send(pipe.ends[1 - from]->fd(), held.data(),
                               std::min(held.size(), pipe.left[from]), MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -201,13 +204,46 @@ TEST_CASE("connections cut at random offsets lose, double and reorder nothing") 
   const char* asked = std::getenv("TEST_CUT_SEEDS");
   for (std::uint32_t seed = 0; seed < (asked != nullptr ? std::stoul(asked) : 8); ++seed) {
     CAPTURE(seed);
+    const ScopedSetting encrypt("ACCL_ENCRYPT", seed % 2 == 0 ? "0" : "1");
     run_with_cuts(seed);
   }
 }
 
-TEST_CASE("a first connection cut at each byte of its start is replaced") {
-  // Through the Hello, the greeting with its contact, and the first note.
-  for (std::size_t offset = 1; offset < 330; offset += offset < 36 ? 1 : 13) {
+TEST_CASE("data that is altered on an encrypted link is sent again") {
+  const ScopedSetting encrypt("ACCL_ENCRYPT", "1");
+  Relayed net;
+  net.finish(net.cluster.start(net.a, net.b, {kMiB}));
+  int flips = 0;
+  net.to_b.on_bytes = [&](std::span<std::byte> bytes) {
+    if (bytes.size() < 8 * kKiB || flips == 0) return;
+    bytes[bytes.size() / 3] ^= std::byte{1};
+    --flips;
+  };
+  for (const std::size_t bytes : {12 * kKiB, 2 * kMiB}) {
+    flips = 3;
+    net.finish(net.cluster.start(net.a, net.b, {bytes}));
+    CHECK(flips == 0);
+  }
+  CHECK(net.b.messenger.traffic(net.a.id).reconnects >= 3);
+  CHECK(net.cluster.losses() == "");
+}
+
+TEST_CASE_FIXTURE(Relayed, "no token crosses a link that is not encrypted") {
+  std::vector<std::byte> heard;
+  to_a.on_bytes = to_b.on_bytes = [&](std::span<std::byte> bytes) {
+    heard.insert(heard.end(), bytes.begin(), bytes.end());
+  };
+  const Message& message = cluster.start(a, b, {100});
+  finish(message);
+  CHECK(!std::ranges::search(heard, message.sent.data).empty());
+  for (const Node* node : {&a, &b}) {
+    CHECK(std::ranges::search(heard, bytes_of(node->network.contact().secret)).empty());
+  }
+}
+
+TEST_CASE("a first connection cut anywhere in its start is replaced") {
+  // Through the handshake, the greeting with its contact, and the first note.
+  for (std::size_t offset = 1; offset < 730; offset += offset < 36 ? 3 : 17) {
     CAPTURE(offset);
     Relayed net;
     net.to_b.allowance = [&] { return net.cuts() == 0 ? offset : SIZE_MAX; };

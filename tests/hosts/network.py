@@ -50,6 +50,17 @@ class Network:
         self.ip("switch", f"link add {far} up type veth peer {name} netns {self.namespace(host)}")
         self.ip(host, f"address add {address} dev {name}", f"link set {name} arp off {state}")
 
+    def add_nat(self, host, forwards=None):
+        """Puts the host, as 198.19.0.2, behind a router that has its address.
+
+        `forwards` maps the outer TCP ports that lead in to inner ones.
+        """
+        self._tool("nat", str(host), *(f"{a}:{b}" for a, b in (forwards or {}).items()))
+
+    def add_delay(self, host, milliseconds, percent_lost):
+        """For each way of the host's cable."""
+        self._tool("delay", str(host), str(milliseconds), str(percent_lost))
+
     def filter(self, host, *rules):
         """Replaces the nftables rules for what the host receives."""
         lines = ["flush ruleset", "table inet test {", "chain input {"]

@@ -13,7 +13,7 @@ from soak import values
 from soak.calls import KINDS, Call
 from soak.values import RANKS
 
-LAYOUTS = ("one host", "TCP", "three hosts")
+LAYOUTS = ("one host", "TCP", "three hosts", "TCP with TLS")
 MIX = [*KINDS, "all_reduce", "all_reduce"]
 GROUP_SIZES = (2, 2, 3, 4, 5)
 MOST_PENDING = 8
@@ -62,7 +62,8 @@ class Workload:
         self._failed: set[accl.Communicator] = set()
 
         layout = layout_of(seed)
-        os.environ["ACCL_TRANSPORT"] = "tcp" if layout == "TCP" else "auto"
+        os.environ["ACCL_TRANSPORT"] = "tcp" if layout.startswith("TCP") else "auto"
+        os.environ["ACCL_ENCRYPT"] = "1" if layout.endswith("TLS") else "auto"
         os.environ["NCCL_HOSTID"] = "abacba"[rank] if layout == "three hosts" else "a"
         self._comms: list[Any] = [
             accl.Communicator(id, rank, RANKS, timeout=timeout, hold_streams=False)

@@ -26,7 +26,7 @@ py::dict describe_host() {
       "working_interfaces"_a = interface_rows(info.working_interfaces),
       "usable_interfaces"_a = interface_rows(info.usable_interfaces),
       "transport"_a = lenient_text(info.transport), "no_rdma"_a = lenient_text(info.no_rdma),
-      "no_network"_a = lenient_text(info.no_network));
+      "no_network"_a = lenient_text(info.no_network), "openssl"_a = info.openssl);
 }
 
 py::list find_peers(py::handle id_bytes, int rank, int size, int device, py::handle timeout) {

@@ -23,6 +23,7 @@ struct HostInfo {
   std::string transport;   // As "TCP on eth0, eth1".
   std::string no_rdma;     // Why it has no RDMA, as "has no RDMA device". Empty if it has.
   std::string no_network;  // Why it cannot listen for other ranks. Empty if it can.
+  std::string openssl;     // Its release. Empty if it cannot be loaded.
 };
 
 // Under the present settings. Throws kInvalidArgument if one holds a bad value.

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <optional>
+#include <tuple>
 #include <utility>
 
+#include "base/log.h"
 #include "runtime/bootstrap/roster.h"
+#include "transport/socket/dialer.h"
 #include "transport/socket/local_socket.h"
+#include "transport/socket/openssl.h"
 
 namespace accl::runtime {
 namespace {
@@ -18,6 +22,27 @@ constexpr auto kRedialAfter = std::chrono::milliseconds(1500);
 constexpr auto kRetryTime = std::chrono::milliseconds(500);
 // The rendezvous server keeps the time, and names who is missing. This lets its word arrive.
 constexpr auto kVerdictTime = std::chrono::milliseconds(3000);
+constexpr std::string_view kIgnoredHint =
+    "what listens there hangs up without a word: an ACCL older than protocol 8, another service, "
+    "or "
+    "a forwarded port with nothing behind it yet";
+
+std::vector<transport::Route> routes_to(const BootstrapId& bootstrap_id) {
+  const auto& [host, advertised] = std::tie(bootstrap_id.host, bootstrap_id.advertised);
+  std::vector<transport::Route> routes =
+      transport::plan_routes(transport::InterfaceFilter(bootstrap_id.for_gloo).usable(),
+                             host.empty() ? bootstrap_id.addresses : transport::resolve(host));
+  if (!advertised) return routes;
+  if (host.empty()) {
+    routes.insert(routes.begin(), {.to = advertised->address, .port = advertised->port});
+    return routes;
+  }
+  for (transport::Route route : std::vector(routes)) {
+    route.port = advertised->port;
+    routes.push_back(route);
+  }
+  return routes;
+}
 
 class Visit {
  public:
@@ -77,13 +102,11 @@ class Visit {
     } else if (bootstrap_id_.port == 0) {
       fail(ErrorCode::kPeerLost, "it is not listening on this host");
     } else {
-      const std::vector<transport::Address> addresses =
-          bootstrap_id_.host.empty() ? bootstrap_id_.addresses
-                                     : transport::resolve(bootstrap_id_.host);
-      dialer.emplace(poller_,
-                     transport::plan_routes(
-                         transport::InterfaceFilter(bootstrap_id_.for_gloo).usable(), addresses),
-                     bootstrap_id_.port, hello_);
+      transport::openssl::library();
+      dialer.emplace(
+          poller_, routes_to(bootstrap_id_), bootstrap_id_.port,
+          transport::Credentials{
+              .token = hello_.token, .sender = hello_.sender, .trust = rendezvous_trust()});
     }
     for (;; pause()) {
       try {
@@ -96,6 +119,7 @@ class Visit {
         if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
       } catch (const Error&) {
         was_refused_ = dialer->refused();
+        was_ignored_ |= dialer->was_ignored();
         throw;
       }
     }
@@ -103,20 +127,31 @@ class Visit {
 
   std::unique_ptr<transport::Socket> call() {
     const bool may_be_early = bootstrap_id_.derived && !has_come_;
+    const Clock::time_point warn_at = Clock::now() + kVerdictTime;
     std::optional<Clock::time_point> give_up;
     for (;; pause()) {
       try {
         return dial();
       } catch (const Error& error) {
-        if (is_lack_of_descriptors(error)) throw;
+        if (is_lack_of_descriptors(error) || error.code() == ErrorCode::kInvalidArgument) throw;
+        if (error.code() == ErrorCode::kUnsupported) {
+          throw error.reworded(concat("this host ", error.what()));
+        }
+        // A proof that was damaged on its way gets the same answer, but not twice.
+        if (error.code() == ErrorCode::kMismatch && ++mismatches_ > 1) {
+          fail(ErrorCode::kMismatch, leader_, " has refused this rank (", error.what(), ")");
+        }
         const Clock::time_point now = Clock::now();
         if (!give_up || may_be_early || (has_come_ && !was_refused_)) give_up = now + kRetryTime;
+        if (was_ignored_ && now > warn_at) {
+          log_warning_once(concat("cannot reach ", leader_, " yet; ", kIgnoredHint));
+        }
         if (error.code() != ErrorCode::kTimeout && now < std::min(*give_up, deadline_)) continue;
         if (has_come_) {
           fail_for({0}, error.code(), leader_, " has died or given up (", error.what(), ")");
         }
         fail_for({0}, bootstrap_id_.derived ? ErrorCode::kTimeout : error.code(), "cannot reach ",
-                 leader_, " (", error.what(),
+                 leader_, " (", error.what(), was_ignored_ ? concat("; ", kIgnoredHint) : "",
                  "). It has died or not started, or the group has already formed",
                  bootstrap_id_.port == 0
                      ? ""
@@ -133,6 +168,8 @@ class Visit {
   transport::Poller poller_;
   bool has_come_ = false;
   bool was_refused_ = false;
+  bool was_ignored_ = false;
+  int mismatches_ = 0;
 };
 
 }  // namespace

@@ -8,12 +8,14 @@
 #include <cstring>
 #include <ranges>
 #include <thread>
+#include <utility>
 
 #include "accl/rendezvous.h"
 #include "base/host.h"
 #include "base/settings.h"
 #include "runtime/bootstrap/server.h"
 #include "transport/socket/local_socket.h"
+#include "transport/socket/trust.h"
 
 namespace accl {
 namespace runtime {
@@ -29,18 +31,17 @@ constexpr std::size_t kMostHostBytes = 96;
 constexpr std::uint8_t kDerivedBit = 1;
 constexpr std::uint8_t kReusableBit = 2;
 constexpr std::uint8_t kGlooBit = 4;
+constexpr std::uint8_t kAdvertisedBit = 128;
 constexpr auto kTurn = milliseconds(20);
 // Another job that starts at the same time may be holding the session port.
 constexpr auto kPortTimeout = milliseconds(10000);
 
-std::size_t packed_size(const transport::Address& address) { return address.is_v4() ? 4 : 16; }
-
 // The first of `addresses`, as many as an id has room for.
-std::vector<transport::Address> those_that_fit(const auto& addresses) {
+std::vector<transport::Address> those_that_fit(const auto& addresses, const BootstrapId& id) {
   std::vector<transport::Address> fitting;
-  std::size_t bytes = 0;
+  std::size_t bytes = id.advertised ? sizeof id.port + packed_size(id.advertised->address) : 0;
   for (const transport::Address& address : addresses) {
-    bytes += 1 + packed_size(address);
+    bytes += packed_size(address);
     if (bytes > kIdAddressBytes) break;
     fitting.push_back(address);
   }
@@ -148,12 +149,11 @@ BootstrapId BootstrapId::read(const UniqueId& id) {
     bootstrap_id.server = reader.get<std::uint64_t>();
   }
   bootstrap_id.addresses.resize(reader.get<std::uint8_t>());
-  for (transport::Address& address : bootstrap_id.addresses) {
-    const bool is_v4 = reader.get<std::uint8_t>() != 0;
-    if (is_v4) address.bytes[10] = address.bytes[11] = 0xff;
-    for (std::uint8_t& byte : std::span(address.bytes).last(packed_size(address))) {
-      byte = reader.get<std::uint8_t>();
-    }
+  for (transport::Address& address : bootstrap_id.addresses)
+    address = transport::get_packed(reader);
+  if ((bits & kAdvertisedBit) != 0) {
+    bootstrap_id.advertised = {.port = reader.get<std::uint16_t>()};
+    if (bootstrap_id.host.empty()) bootstrap_id.advertised->address = transport::get_packed(reader);
   }
   return bootstrap_id;
 }
@@ -168,14 +168,19 @@ BootstrapId BootstrapId::served_by(const PeerInfo& info, std::uint64_t occasion,
   constexpr std::uint64_t kLowestPort = 16384;
   const auto range = port_range_setting("ACCL_PORT_RANGE");
   bootstrap_id.port = range ? range->first : kLowestPort + (hash_of(occasion) % kLowestPort);
-  bootstrap_id.addresses = those_that_fit(info.contact.addresses);
+  if (const transport::Contact& contact = info.contact; contact.advertised) {
+    bootstrap_id.advertised = {contact.advertised->address, contact.rendezvous_port != 0
+                                                                ? contact.rendezvous_port
+                                                                : bootstrap_id.port};
+  }
+  bootstrap_id.addresses = those_that_fit(info.contact.addresses, bootstrap_id);
   return bootstrap_id;
 }
 
 UniqueId BootstrapId::write() const {
   WireWriter writer;
-  const int bits =
-      (derived ? kDerivedBit : 0) | (reusable ? kReusableBit : 0) | (for_gloo ? kGlooBit : 0);
+  const int bits = (derived ? kDerivedBit : 0) | (reusable ? kReusableBit : 0) |
+                   (for_gloo ? kGlooBit : 0) | (advertised ? kAdvertisedBit : 0);
   writer.put(kIdMagic).put(static_cast<std::uint8_t>(bits)).put(token).put(port);
   if (derived) {
     writer.put_text(host);
@@ -183,10 +188,9 @@ UniqueId BootstrapId::write() const {
     writer.put(server);
   }
   writer.put(static_cast<std::uint8_t>(addresses.size()));
-  for (const transport::Address& address : addresses) {
-    writer.put(static_cast<std::uint8_t>(address.is_v4()))
-        .append(bytes_of(address.bytes).last(packed_size(address)));
-  }
+  for (const transport::Address& address : addresses) put_packed(writer, address);
+  if (advertised) writer.put(advertised->port);
+  if (advertised && host.empty()) put_packed(writer, advertised->address);
   UniqueId id;
   require(writer.bytes().size() <= id.bytes.size(), "an invitation fits an id");
   std::ranges::copy(writer.bytes(), id.bytes.begin());
@@ -224,6 +228,7 @@ std::vector<PeerInfo> meet(const BootstrapId& bootstrap_id, int rank, int size,
     Entry entry = start_entry(rank, size, info, config);
     entry.ready_for = {bootstrap_id.reusable ? 0 : bootstrap_id.group_id(), info.contact.reach()};
     entry.settings = shared_settings();
+    entry.secret_checksum = transport::Trust::from_settings().checksum(bootstrap_id.token.words[0]);
     const Fd presence = find_nearby(bootstrap_id, entry);
     if (bootstrap_id.derived && rank == 0) open_derived(bootstrap_id, config);
     return visit(bootstrap_id, std::move(entry), config, prepare);
@@ -267,9 +272,12 @@ UniqueId open_to_network(const UniqueId& local) {
   }
   const std::vector<transport::Address> bound = filter.to_bind(interfaces);
   bootstrap_id.port = runtime::server::add_port(bootstrap_id.token, bound);
-  bootstrap_id.addresses = filter.is_set() ? runtime::those_that_fit(bound)
-                                           : runtime::those_that_fit(std::views::transform(
-                                                 interfaces, &transport::Interface::address));
+  bootstrap_id.advertised = transport::Endpoint::advertised(bootstrap_id.port);
+  bootstrap_id.addresses =
+      filter.is_set()
+          ? runtime::those_that_fit(bound, bootstrap_id)
+          : runtime::those_that_fit(
+                std::views::transform(interfaces, &transport::Interface::address), bootstrap_id);
   return bootstrap_id.write();
 }
 
@@ -309,11 +317,14 @@ UniqueId UniqueId::derive(std::string_view job, std::string_view host, std::uint
   runtime::check_host(host);
   if (!host.empty() && port == 0) fail(ErrorCode::kInvalidArgument, "a host needs a port, not 0");
   const auto range = host.empty() ? std::nullopt : port_range_setting("ACCL_PORT_RANGE");
-  if (range) port = range->first;
+  // A NAT before rank 0 may forward the launcher's port to the range's.
+  std::optional<transport::Endpoint> forwarded;
+  if (range && port != range->first) forwarded = {.port = std::exchange(port, range->first)};
   return runtime::BootstrapId{.token = {{hash_text(job, 1), hash_text(job, 2)}},
                               .derived = true,
                               .port = host.empty() ? std::uint16_t{0} : port,
-                              .host = std::string(host)}
+                              .host = std::string(host),
+                              .advertised = forwarded}
       .write();
 }
 

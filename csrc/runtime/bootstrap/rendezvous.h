@@ -8,7 +8,8 @@
 
 #include "accl/communicator.h"
 #include "runtime/core/peer_info.h"
-#include "transport/socket/handshake.h"
+#include "transport/socket/stream.h"
+#include "transport/socket/trust.h"
 
 // How a group's ranks find each other: each calls a rendezvous server and hands in its PeerInfo,
 // and gets everyone's once all have come and agree about the job.
@@ -30,6 +31,8 @@ struct BootstrapId {
   std::string host;        // For a derived id.
   std::uint64_t server = 0;  // For any other: names the Unix socket of the process that made it.
   std::vector<transport::Address> addresses;
+  // Where it is found from outside its NAT. With a `host`, only the port counts.
+  std::optional<transport::Endpoint> advertised;
 
   static BootstrapId read(const UniqueId& id);
   // A derived one, for ranks that hold the PeerInfo of their new rank 0.
@@ -57,6 +60,7 @@ struct Entry {
   std::uint32_t size = 0;
   std::uint64_t timeout_ms = 0;
   std::string settings;
+  std::uint32_t secret_checksum = 0;
   PeerInfo info;
   Terms ready_for;
   std::uint64_t network = 0;      // Equal for ranks in one network namespace, and in its clones.
@@ -71,6 +75,9 @@ struct Entry {
 inline int shown_rank(std::span<const int> global_ranks, std::uint32_t rank) {
   return rank < global_ranks.size() ? global_ranks[rank] : static_cast<int>(rank);
 }
+
+// The ranks' tokens cross a rendezvous's connections, so those are encrypted whatever the settings.
+inline transport::Trust rendezvous_trust() { return transport::Trust::from_settings().insisting(); }
 
 // Gets a rank ready for the terms, and returns its PeerInfo.
 using Prepare = std::function<PeerInfo(const Terms&)>;

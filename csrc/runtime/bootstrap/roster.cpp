@@ -37,7 +37,12 @@ std::string Roster::who(const Entry& entry) const {
 
 WireWriter Entry::write() const {
   WireWriter body;
-  body.put_text(version).put(rank).put(size).put(timeout_ms).put_text(settings);
+  body.put_text(version)
+      .put(rank)
+      .put(size)
+      .put(timeout_ms)
+      .put_text(settings)
+      .put(secret_checksum);
   info.write(body);
   ready_for.write(body);
   body.put(network).put_ranks(nearby).put(static_cast<std::uint32_t>(global_ranks.size()));
@@ -51,6 +56,7 @@ void Roster::read_rest(WireReader& reader, Entry& entry) {
   entry.size = reader.get_below(kMostRanks + 1);
   entry.timeout_ms = reader.get<std::uint64_t>();
   entry.settings = reader.get_text();
+  entry.secret_checksum = reader.get<std::uint32_t>();
   entry.info = PeerInfo::read(reader);
   entry.ready_for = Terms::read(reader);
   entry.network = reader.get<std::uint64_t>();
@@ -159,6 +165,13 @@ void Roster::enrol(const Entry& entry) {
          "settings that shape plans must be the same on all ranks: ", who(entry), " has ",
          entry.settings, ", ", who(*first_), " has ", first_->settings);
   }
+  if (entry.secret_checksum != first_->secret_checksum) {
+    const bool is_bare = entry.secret_checksum == 0;
+    const bool have_both = !is_bare && first_->secret_checksum != 0;
+    fail(ErrorCode::kMismatch, who(is_bare ? *first_ : entry),
+         have_both ? " has another secret than " : " has a secret, unlike ",
+         who(is_bare ? entry : *first_), "; give all ranks the same ACCL_SECRET");
+  }
   if (entry.rank >= entry.size) fail(ErrorCode::kMismatch, who(entry), " is out of range");
   const auto [place, is_new] = entries_.emplace(entry.rank, entry);
   if (!is_new) {
@@ -198,7 +211,10 @@ void Roster::watch_missing(Clock::time_point now) {
   const std::string names = describe_ranks(
       global_ranks_.size() == first_->size ? renumbered(missing, global_ranks_) : missing);
   if (now >= deadline_) {
-    on_error(Error(ErrorCode::kTimeout, concat("timed out: ", names, " did not join"), missing));
+    on_error(
+        Error(ErrorCode::kTimeout,
+              concat("timed out: ", names, " did not join", refusal_.empty() ? "" : "; ", refusal_),
+              missing));
     return;
   }
   log_warning(concat("a group's start-up is still waiting for ", names, " after ",
@@ -220,6 +236,7 @@ WireWriter Roster::answer() const {
   for (const auto& [rank, entry] : entries_) {
     PeerInfo info = entry.info;
     info.host = hash_of(info.host, hosts_[rank]);
+    info.contact.has_seen_nat = has_seen_nat_;
     info.write(body);
   }
   return body;

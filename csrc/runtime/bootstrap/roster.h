@@ -23,6 +23,10 @@ class Roster {
   std::optional<WireWriter> terms_for(std::uint32_t rank) const;
   void on_gone(std::uint32_t rank);
   void on_error(const Error& error);
+  // A caller has come across NAT.
+  void on_translated() { has_seen_nat_ = true; }
+  // A caller was turned away. It has proved nothing, so this only adds to a timeout's message.
+  void on_refusal(std::string text) { refusal_ = std::move(text); }
 
   bool has_failed() const { return failure_.has_value(); }
   // Whether there is an answer: everyone's PeerInfos, or what went wrong.
@@ -48,6 +52,8 @@ class Roster {
   std::size_t entered_ = 0;
   std::size_t most_ranks_ = 1;
   std::optional<Error> failure_;
+  std::string refusal_;
+  bool has_seen_nat_ = false;
   Clock::time_point deadline_ = Clock::time_point::max();
   Clock::time_point first_came_;
   Clock::duration next_warning_{};

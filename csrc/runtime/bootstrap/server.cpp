@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "base/settings.h"
 #include "base/thread.h"
 #include "runtime/bootstrap/session.h"
+#include "transport/socket/acceptor.h"
 #include "transport/socket/local_socket.h"
 
 namespace accl::runtime::server {
@@ -32,6 +34,7 @@ struct Listener {
 struct Listing {
   std::shared_ptr<Listener> local;
   std::shared_ptr<Listener> tcp;
+  transport::Trust trust;  // For callers at the port.
 
   bool uses(const Listener& listener) const {
     return local.get() == &listener || tcp.get() == &listener;
@@ -92,6 +95,36 @@ class Server {
     listeners.remove_if([](const auto& listener) { return listener.use_count() == 1; });
   }
 
+  std::optional<transport::Key> key_for(const Listener& listener,
+                                        const transport::Claim& claim) const {
+    for (const OpenSession& one : open_sessions) {
+      if (one.listing.uses(listener) && claim.is_for(one.token) &&
+          one.session.takes(claim.hello, listener.port != 0)) {
+        return transport::Key{one.token, one.listing.trust};
+      }
+    }
+    for (const auto& [words, listing] : listings) {
+      if (listing.uses(listener) && claim.is_for({words})) {
+        return transport::Key{{words}, listing.trust};
+      }
+    }
+    return {};
+  }
+
+  // Only a caller that knows the key may fail the group. With no secret, the token is the key, and
+  // an old caller has shown it.
+  void on_refusal(const Listener& listener, const transport::Key& key,
+                  transport::Admission::Refusal refusal, const std::string& text) {
+    Session* session = session_for(listener, {.token = key.token});
+    if (session == nullptr) return;
+    if (refusal == transport::Admission::Refusal::kOldProtocol && !key.trust.has_secret()) {
+      session->on_error({ErrorCode::kMismatch, text});
+      return;
+    }
+    log_warning_once(text);
+    session->on_refusal(text);
+  }
+
   // The session that takes this caller, if any. The first caller starts it.
   Session* session_for(const Listener& listener, const transport::Hello& hello) {
     const auto listed = listings.find(hello.token.words);
@@ -109,12 +142,13 @@ class Server {
   void admit(Listener& listener) {
     try {
       if (!listener.acceptor) {
-        listener.acceptor.emplace(poller, [this, &listener](const transport::Hello& hello) {
-          return session_for(listener, hello) != nullptr;
-        });
+        listener.acceptor.emplace(
+            poller,
+            transport::Admission{std::bind_front(&Server::key_for, this, std::cref(listener)),
+                                 std::bind_front(&Server::on_refusal, this, std::cref(listener))});
         for (Fd& fd : std::exchange(listener.fds, {})) listener.acceptor->guard(std::move(fd));
       }
-      while (std::optional<transport::Acceptor::Accepted> accepted = listener.acceptor->admit()) {
+      while (std::optional<transport::Accepted> accepted = listener.acceptor->admit()) {
         if (Session* session = session_for(listener, accepted->hello))
           session->admit(std::move(*accepted), listener.port != 0);
       }
@@ -200,6 +234,7 @@ std::uint64_t open(const Token& token) {
 }
 
 std::uint16_t add_port(const Token& token, std::span<const transport::Address> addresses) {
+  const transport::Trust trust = rendezvous_trust();
   return with_server([&](Server& server) {
     const auto listed = server.listings.find(token.words);
     const auto begun = std::ranges::find(server.open_sessions, token, &OpenSession::token);
@@ -207,8 +242,9 @@ std::uint16_t add_port(const Token& token, std::span<const transport::Address> a
       fail(ErrorCode::kInvalidArgument,
            "the id was not made in this process, or its group's start-up is over");
     }
-    std::shared_ptr<Listener>& tcp =
-        (listed != server.listings.end() ? listed->second : begun->listing).tcp;
+    Listing& listing = listed != server.listings.end() ? listed->second : begun->listing;
+    listing.trust = trust;
+    std::shared_ptr<Listener>& tcp = listing.tcp;
     // Taking another port of the range could push a rank onto the one that is kept for sessions.
     const auto range = port_range_setting("ACCL_PORT_RANGE");
     if (!tcp && range) tcp = server.listen(addresses, range->first);
@@ -222,13 +258,14 @@ void cancel(const Token& token) {
 }
 
 bool open_at(const BootstrapId& bootstrap_id, std::span<const transport::Address> addresses) {
+  const transport::Trust trust = bootstrap_id.port == 0 ? transport::Trust() : rendezvous_trust();
   return with_server([&](Server& server) {
     std::vector<Fd> fds = listen_by_name(bootstrap_id.socket_name());
     if (fds.empty()) return true;
     const std::shared_ptr<Listener> tcp =
         bootstrap_id.port == 0 ? nullptr : server.listen(addresses, bootstrap_id.port);
     if (bootstrap_id.port != 0 && !tcp) return false;
-    server.listings[bootstrap_id.token.words] = {server.add({.fds = std::move(fds)}), tcp};
+    server.listings[bootstrap_id.token.words] = {server.add({.fds = std::move(fds)}), tcp, trust};
     return true;
   });
 }

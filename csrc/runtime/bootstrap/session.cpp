@@ -21,11 +21,12 @@ bool Session::takes(const transport::Hello& hello, bool is_remote) const {
           std::ranges::count(clients_, hello.sender, &Client::number) != 0);
 }
 
-void Session::admit(transport::Acceptor::Accepted accepted, bool is_remote) {
+void Session::admit(transport::Accepted accepted, bool is_remote) {
   auto client = std::ranges::find(clients_, accepted.hello.sender, &Client::number);
   if (!is_remote || client == clients_.end()) {
     client = clients_.insert(clients_.end(), {accepted.hello.sender, is_remote});
   }
+  if (accepted.is_translated) roster_.on_translated();
   if (client->socket) transport::reset_on_close(*client->socket);
   client->socket = std::move(accepted.socket);
   client->reader.emplace(kMostEntryBytes);
@@ -99,7 +100,7 @@ bool Session::answer() {
   };
   // One that has not answered the terms has most likely caused the failure, and is not waited for.
   const auto is_under_way = [&](const Client& one) {
-    return is_due(one) && one.socket && one.sent < answer_->bytes().size() &&
+    return is_due(one) && one.socket && !one.has_had(answer_->bytes().size()) &&
            !(one.reader && roster_.has_failed());
   };
   const Clock::time_point now = Clock::now();
@@ -115,7 +116,7 @@ bool Session::deliver(Client& client) {
   const bool may_return = client.is_remote && stage_ != Stage::kAnsweringRank0;
   if (!hear(client)) return true;
   try {
-    while (client.socket && !client.reader && client.sent < record.size()) {
+    while (client.socket && !client.reader && !client.has_had(record.size())) {
       const std::size_t more = transport::send_some(*client.socket, record.subspan(client.sent));
       if (more == 0) break;
       client.sent += more;
@@ -123,7 +124,7 @@ bool Session::deliver(Client& client) {
   } catch (const Error&) {
     client.socket.reset();
   }
-  return !may_return && (!client.socket || client.sent == record.size());
+  return !may_return && (!client.socket || client.has_had(record.size()));
 }
 
 }  // namespace accl::runtime

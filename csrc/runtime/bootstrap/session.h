@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "runtime/bootstrap/roster.h"
+#include "transport/socket/handshake.h"
 
 namespace accl::runtime {
 
@@ -22,8 +23,9 @@ class Session {
 
   Stage stage() const { return stage_; }
   bool takes(const transport::Hello& hello, bool is_remote) const;
-  void admit(transport::Acceptor::Accepted accepted, bool is_remote);
+  void admit(transport::Accepted accepted, bool is_remote);
   void on_error(const Error& error) { roster_.on_error(error); }
+  void on_refusal(std::string text) { roster_.on_refusal(std::move(text)); }
   // Does what it can in its stage, and returns whether it has gone on to the next.
   bool advance();
 
@@ -35,6 +37,8 @@ class Session {
     std::optional<RecordReader> reader;         // Until its entry is whole.
     std::optional<std::uint32_t> rank;
     std::size_t sent = 0;
+
+    bool has_had(std::size_t bytes) const { return sent == bytes && socket->held() == 0; }
   };
 
   bool gather();

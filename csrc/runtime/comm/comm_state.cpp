@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/spin.h"
+#include "runtime/bootstrap/nat.h"
 #include "runtime/diagnose/monitor.h"
 
 namespace accl::runtime {
@@ -46,6 +47,7 @@ void CommState::form(int rank, std::vector<PeerInfo> infos, std::shared_ptr<Comp
     return;
   }
   members_.assign(rank, std::move(infos));
+  cross_nat(members_, context_.network.spares());
   setup_.emplace(segment_, control_, shm_, context_.network);
   formed_ = std::move(formed);
   recorder_.open();

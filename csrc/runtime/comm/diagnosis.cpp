@@ -7,6 +7,7 @@
 #include "runtime/comm/join.h"
 #include "runtime/device/peer_setup.h"
 #include "transport/network/network.h"
+#include "transport/socket/openssl.h"
 
 namespace accl {
 namespace {
@@ -32,6 +33,10 @@ HostInfo host_info() {
                 .shared_settings = shared_settings(),
                 .working_interfaces = in_words(transport::working_interfaces()),
                 .usable_interfaces = in_words(transport::InterfaceFilter().usable())};
+  try {
+    info.openssl = transport::openssl::library().OpenSSL_version(0);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): listening says why.
+  }
   try {
     transport::Poller poller;
     transport::Network network(poller, 1, Token::random(), [](transport::PeerId) {

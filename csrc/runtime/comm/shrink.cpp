@@ -137,7 +137,10 @@ class Shrink {
       // Made before the bid, after which the new group's messages may arrive.
       if (!candidates_.contains(ballot)) {
         candidates_[ballot] = std::make_unique<CommImpl>(worker, id_for(ballot), config);
-        on_engine([&] { election->bid(worker->info()); });
+        // The others have the parent's token already, and a link may not be encrypted.
+        PeerInfo info = worker->info();
+        if (info.worker == group_.own_info().worker) info.secret = {};
+        on_engine([&] { election->bid(info); });
       }
       on_engine([&] {
         if (!parent_.status().is_closed) connect_neighbours(state_, parent_.worker()->shm());
@@ -165,6 +168,11 @@ class Shrink {
     // Only start-up can find out who shares a host.
     for (std::size_t place = 0; place < infos.size(); ++place) {
       infos[place].host = group_.info(decision.members[place]).host;
+      if (const PeerInfo& old = group_.info(decision.members[place]);
+          old.worker == infos[place].worker) {
+        infos[place].secret = infos[place].contact.secret = old.secret;
+      }
+      infos[place].contact.has_seen_nat = group_.info(decision.members[place]).contact.has_seen_nat;
       infos[place].global_rank = group_.global_rank(decision.members[place]);
     }
     try {

@@ -29,7 +29,8 @@ std::shared_ptr<Worker> Worker::of_this_thread(bool for_gloo) {
   std::weak_ptr<Worker>& own = both[for_gloo ? 1 : 0];
   const PeerInfo info = PeerInfo::of_this_thread();
   std::shared_ptr<Worker> worker = own.lock();
-  if (worker && !worker->engine_.inherited() && worker->info_.host == info.host) {
+  if (worker && !worker->engine_.inherited() && worker->info_.host == info.host &&
+      worker->network_.trust() == transport::Trust::from_settings()) {
     return worker;
   }
   // A forked child has none of its parent's threads or mappings to clean up.
@@ -89,8 +90,7 @@ Worker::Worker(PeerInfo info, bool for_gloo)
 void Worker::listen(transport::Reach reach) {
   engine_.run([&] {
     network_.listen(reach);
-    info_.contact.port = network_.contact().port;
-    info_.contact.addresses = network_.contact().addresses;
+    info_.contact = network_.contact();
   });
 }
 

@@ -27,17 +27,19 @@ PeerInfo PeerInfo::of_this_thread() {
 }
 
 PeerInfo PeerInfo::read(WireReader& reader) {
-  return {.worker = reader.get<std::uint64_t>(),
-          .secret = reader.get<Token>(),
-          .host = reader.get<std::uint64_t>(),
-          .machine = reader.get<std::uint64_t>(),
-          .process = reader.get<std::uint64_t>(),
-          .host_name = reader.get_text(),
-          .pid = reader.get<std::uint32_t>(),
-          .contact = transport::Contact::read(reader),
-          .cpu = reader.get_text(),
-          .profile = reader.get_text(),
-          .global_rank = reader.get<std::int32_t>()};
+  PeerInfo info{.worker = reader.get<std::uint64_t>(),
+                .secret = reader.get<Token>(),
+                .host = reader.get<std::uint64_t>(),
+                .machine = reader.get<std::uint64_t>(),
+                .process = reader.get<std::uint64_t>(),
+                .host_name = reader.get_text(),
+                .pid = reader.get<std::uint32_t>(),
+                .contact = transport::Contact::read(reader),
+                .cpu = reader.get_text(),
+                .profile = reader.get_text(),
+                .global_rank = reader.get<std::int32_t>()};
+  info.contact.secret = info.secret;
+  return info;
 }
 
 void PeerInfo::write(WireWriter& writer) const {

@@ -62,11 +62,13 @@ Socket::Socket(Poller& poller, Fd fd) : poller_(poller), fd_(std::move(fd)) {
 Socket::~Socket() { epoll_ctl(poller_.epoll_.get(), EPOLL_CTL_DEL, fd_.get(), nullptr); }
 
 ssize_t Socket::send(std::span<const iovec> parts) {
+  if (cipher_) return cipher_->send(parts);
   const msghdr message{.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = parts.size()};
   return sendmsg(fd(), &message, MSG_NOSIGNAL);
 }
 
 ssize_t Socket::receive(std::span<const iovec> parts) {
+  if (cipher_) return cipher_->receive(parts);
   return readv(fd(), parts.data(), static_cast<int>(parts.size()));
 }
 

@@ -39,6 +39,16 @@ class Poller {
 
 void wake(const Fd& waker);
 
+// Encrypts a stream. Its methods are as Socket's.
+class Cipher {
+ public:
+  virtual ~Cipher() = default;
+
+  virtual ssize_t send(std::span<const iovec> parts) = 0;
+  virtual ssize_t receive(std::span<const iovec> parts) = 0;
+  virtual std::size_t held() const = 0;
+};
+
 // A non-blocking socket that a poller watches. The poller raises the flags; whoever finds that a
 // call would block lowers them.
 class Socket {
@@ -55,8 +65,10 @@ class Socket {
   ssize_t send(std::span<const iovec> parts);
   ssize_t receive(std::span<const iovec> parts);
   // Bytes that send() has taken and the kernel has not. Sending no parts passes them on.
-  std::size_t held() const { return 0; }
-  bool is_encrypted() const { return false; }
+  std::size_t held() const { return cipher_ ? cipher_->held() : 0; }
+  // From here on, bytes that were altered on their way make receive() fail with EBADMSG.
+  void encrypt(std::unique_ptr<Cipher> cipher) { cipher_ = std::move(cipher); }
+  bool is_encrypted() const { return cipher_ != nullptr; }
 
   bool readable = false;
   bool writable = false;
@@ -65,6 +77,7 @@ class Socket {
  private:
   Poller& poller_;
   Fd fd_;
+  std::unique_ptr<Cipher> cipher_;
 };
 
 }  // namespace accl::transport

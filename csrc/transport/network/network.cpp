@@ -1,6 +1,7 @@
 #include "transport/network/network.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <utility>
 
@@ -49,6 +50,9 @@ Network::Network(Poller& poller, PeerId id, const Token& secret, Directory direc
   } else if (!has_rdma_device()) {
     contact_.no_rdma =
         "has no RDMA device in /sys/class/infiniband: attach one, and load its driver";
+  } else if (trust().always_encrypts()) {
+    expects_rdma_ = true;
+    contact_.no_rdma = "must encrypt, which RDMA cannot; ACCL_ENCRYPT=0 allows RDMA, in the clear";
   } else {
     expects_rdma_ = true;
     try {
@@ -68,8 +72,9 @@ bool Network::differ(const InterfaceFilter& one, const InterfaceFilter& other) {
 
 void Network::listen(Reach reach) {
   tcp_.listen(reach);
-  contact_.port = tcp_.contact().port;
-  contact_.addresses = tcp_.contact().addresses;
+  std::string no_rdma = std::move(contact_.no_rdma);
+  contact_ = tcp_.contact();
+  contact_.no_rdma = std::move(no_rdma);
 }
 
 std::string Network::describe() const {
@@ -101,7 +106,14 @@ bool Network::expose_gpu(const GpuMemory& memory, const Runner& run) {
 
 std::unique_ptr<Link> Network::choose(PeerId peer, const std::string& its_lack,
                                       std::unique_ptr<Link> tcp) {
-  if (rdma_ && its_lack.empty()) return rdma_->upgrade(peer, std::move(tcp));
+  if (rdma_ && its_lack.empty()) {
+    std::array tokens{contact_.secret.words, tcp_.token_of(peer).words};
+    std::ranges::sort(tokens);
+    return rdma_->upgrade(peer, std::move(tcp),
+                          {.key = trust().derive("rdma", bytes_of(tokens)),
+                           .needs_private_rails = !trust().never_encrypts(),
+                           .is_encrypted = [this, peer] { return tcp_.has_encrypted(peer); }});
+  }
   const std::string why = rdma_ ? "the peer " + its_lack : "this host " + contact_.no_rdma;
   if (requires_rdma_) {
     return std::make_unique<ForbiddenLink>(

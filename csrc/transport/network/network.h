@@ -15,8 +15,8 @@ namespace accl::transport {
 // One thread at a time uses it, its poller and its links. It must outlive its links.
 class Network {
  public:
-  // Only callers that know `secret` are admitted, and none before listen(). Gloo's filter rules out
-  // RDMA.
+  // Only callers that prove `secret` and the job's own are admitted, and none before listen().
+  // Gloo's filter rules out RDMA, and so does encryption.
   Network(Poller& poller, PeerId id, const Token& secret, Directory directory,
           const InterfaceFilter& filter = InterfaceFilter());
 
@@ -30,6 +30,9 @@ class Network {
 
   // This rank's own.
   const Contact& contact() const { return contact_; }
+  // As the settings were when it was made. Any thread may ask.
+  const Trust& trust() const { return tcp_.trust(); }
+  Spares& spares() { return tcp_.spares(); }
   // What it would use with a peer like itself, as "TCP on eth0, eth1" or "RDMA on rxe0:1 (...)".
   std::string describe() const;
   bool has_links() const { return tcp_.has_links(); }

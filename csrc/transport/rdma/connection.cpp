@@ -124,7 +124,8 @@ void Connection::on_event(const Line::Event& event) {
   } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
     make_pair();
     WireWriter data;
-    rdma_conn_param call = parameters(data.put(connector_.their_ticket()).put(opening_).bytes());
+    data.put(connector_.proof(Connector::Step::kCall, opening_, true)).put(opening_);
+    rdma_conn_param call = parameters(data.bytes());
     if (cm().connect(line_->id(), &call) == 0) return;
     if (errno == ECONNREFUSED) fail(ErrorCode::kSystem, kRefused);
     fail_errno("connect");
@@ -149,8 +150,8 @@ void Connection::on_closed(const std::string& why) {
 }
 
 void Connection::send_probe() {
-  const Token& ticket = calls_ ? connector_.their_ticket() : connector_.ticket();
-  pair_->send(bytes_of(ticket), 0);
+  const auto step = calls_ ? Connector::Step::kCallersProbe : Connector::Step::kCalleesProbe;
+  pair_->send(bytes_of(connector_.proof(step, opening_, calls_)), 0);
 }
 
 bool Connection::await_probe() {
@@ -163,8 +164,9 @@ bool Connection::await_probe() {
     fail(ErrorCode::kTimeout, "no answer in ", kConnectTime.count(),
          " s; check the path with ib_write_bw, and see NCCL_IB_HCA and NCCL_IB_GID_INDEX");
   }
-  const Token& ticket = calls_ ? connector_.their_ticket() : connector_.ticket();
-  if (!std::ranges::equal(*packet, bytes_of(ticket))) {
+  const auto step = calls_ ? Connector::Step::kCalleesProbe : Connector::Step::kCallersProbe;
+  if (packet->size() != sizeof(Token) ||
+      WireReader(*packet).get<Token>() != connector_.proof(step, opening_, calls_)) {
     fail(ErrorCode::kPeerLost, "the first packet arrived with the wrong bytes");
   }
   pair_->release();

@@ -4,8 +4,11 @@
 
 namespace accl::transport::rdma {
 
-Connector::Connector(Context& context, bool leads, Courier courier)
-    : context_(context), courier_(std::move(courier)), last_number_(leads ? 0 : 1) {
+Connector::Connector(Context& context, bool leads, Courier courier, RdmaSecurity security)
+    : context_(context),
+      courier_(std::move(courier)),
+      security_(std::move(security)),
+      last_number_(leads ? 0 : 1) {
   context_.add(*this);
 }
 
@@ -14,12 +17,29 @@ Connector::~Connector() {
   context_.remove(*this);
 }
 
+Token Connector::proof(Step step, const Opening& opening, bool is_caller) const {
+  WireWriter message;
+  message.put(step).put(is_caller ? their_nonce_ : nonce_).put(opening);
+  return token_of(keyed_hash(security_.key, "proof", message.bytes()));
+}
+
+// InfiniBand has no addresses that lead beyond its fabric.
+void Connector::rule_out_public(std::vector<Rail>& rails) const {
+  for (Rail& rail : rails) {
+    if (security_.needs_private_rails && rail.fault.empty() && rail.fabric != Fabric::kInfiniBand &&
+        !rail.address.is_private()) {
+      rail.fault = "has an address that is not private, and so needs ACCL_ENCRYPT=0";
+    }
+  }
+}
+
 void Connector::greet() {
   if (has_greeted()) return;
   packet_bytes_ = context_.packet_bytes();
   own_rails_ = context_.advertise();
+  rule_out_public(own_rails_);
   WireWriter greeting;
-  greeting.put(ticket_).put(packet_bytes_).put(static_cast<std::uint32_t>(own_rails_.size()));
+  greeting.put(nonce_).put(packet_bytes_).put(static_cast<std::uint32_t>(own_rails_.size()));
   for (const Rail& rail : own_rails_) rail.write(greeting);
   signal(Signal::kGreeting, 0, greeting.bytes());
 }
@@ -35,6 +55,7 @@ std::unique_ptr<Connection> Connector::call(Pairing rails, Opening::Purpose purp
 
 bool Connector::is_sound(const Opening& opening) const {
   return opening.rails.own < their_rails_.size() && opening.rails.theirs < own_rails_.size() &&
+         their_rails_[opening.rails.own].fault.empty() &&
          opening.cell_bytes >= Opening::kLeastCellBytes && opening.cell_bytes <= packet_bytes_ &&
          opening.purpose <= Opening::kDataQp;
 }
@@ -43,11 +64,12 @@ void Connector::on_signal(Signal signal, std::uint32_t number, std::span<const s
   WireReader reader(payload);
   if (signal == Signal::kGreeting && !has_met()) {
     greet();
-    their_ticket_ = reader.get<Token>();
+    their_nonce_ = reader.get<Token>();
     packet_bytes_ =
         std::clamp(reader.get<std::uint32_t>(), Opening::kLeastCellBytes, packet_bytes_);
     std::vector<Rail> rails(reader.get_below(Rail::kMost + 1));
     for (Rail& rail : rails) rail = Rail::read(reader);
+    rule_out_public(rails);
     their_rails_ = std::move(rails);
     return;
   }
@@ -74,8 +96,9 @@ void Connector::on_signal(Signal signal, std::uint32_t number, std::span<const s
 void Connector::answer(std::unique_ptr<Line>& line, std::span<const std::byte> private_data) {
   if (private_data.size() < sizeof(Token) + sizeof(Opening)) return;
   WireReader reader(private_data);
-  if (reader.get<Token>() != ticket_) return;
+  const auto shown = reader.get<Token>();
   const auto opening = reader.get<Opening>();
+  if (shown != proof(Step::kCall, opening, false) || !called_.insert(opening.number).second) return;
   if (!has_met()) {
     // The call has overtaken the caller's greeting.
     early_.emplace_back(opening, std::move(line));

@@ -3,17 +3,19 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
 #include "transport/rdma/connection.h"
 #include "transport/rdma/context.h"
+#include "transport/rdma/transport.h"
 
 namespace accl::transport::rdma {
 
 // What two ranks tell each other outside RDMA. Each has a number and a payload.
 enum class Signal : std::uint8_t {
-  kGreeting,  // The sender's ticket, packet size and rails.
+  kGreeting,  // The sender's nonce, packet size and rails.
   kOpen,      // An Opening, where rdma_cm does not carry it.
   kOpened,    // The Identity of the queue pair that answers it.
   kClose,     // That connection is over, and why if it failed.
@@ -29,7 +31,7 @@ class Connector {
   using Courier = std::function<void(Signal, std::uint32_t number, std::span<const std::byte>)>;
 
   // The two ends pass opposite values of `leads`.
-  Connector(Context& context, bool leads, Courier courier);
+  Connector(Context& context, bool leads, Courier courier, RdmaSecurity security = {});
   Connector(const Connector&) = delete;
   Connector& operator=(const Connector&) = delete;
   ~Connector();
@@ -40,6 +42,8 @@ class Connector {
   bool has_met() const { return !their_rails_.empty(); }
   const std::vector<Rail>& own_rails() const { return own_rails_; }
   const std::vector<Rail>& their_rails() const { return their_rails_; }
+
+  bool must_encrypt() const { return security_.is_encrypted && security_.is_encrypted(); }
 
   // Has later calls on RoCE go out of band.
   void avoid_cm() { avoids_cm_ = true; }
@@ -61,8 +65,9 @@ class Connector {
 
   // For its connections.
   Context& context() const { return context_; }
-  const Token& ticket() const { return ticket_; }
-  const Token& their_ticket() const { return their_ticket_; }
+  // What proves the key at one step of one connection, and is of no use at any other.
+  enum class Step : std::uint8_t { kCall, kCallersProbe, kCalleesProbe };
+  Token proof(Step step, const Opening& opening, bool is_caller) const;
   void signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload) const {
     courier_(signal, number, payload);
   }
@@ -70,14 +75,16 @@ class Connector {
   void remove(Connection& connection) { std::erase(connections_, &connection); }
 
  private:
+  void rule_out_public(std::vector<Rail>& rails) const;
   bool is_sound(const Opening& opening) const;
   std::unique_ptr<Connection> take(const std::function<bool(const Opening&)>& is_wanted);
 
   Context& context_;
   Courier courier_;
-  // Admits callers through rdma_cm. Only the peer learns it.
-  Token ticket_ = Token::random();
-  Token their_ticket_;
+  RdmaSecurity security_;
+  Token nonce_ = Token::random();
+  Token their_nonce_;
+  std::set<std::uint32_t> called_;  // The numbers of the peer's calls through rdma_cm.
   std::uint32_t packet_bytes_ = 0;
   std::vector<Rail> own_rails_;
   std::vector<Rail> their_rails_;

@@ -49,7 +49,11 @@ void Negotiation::on_signal(Signal signal, std::uint32_t number,
 }
 
 void Negotiation::give_up() {
-  if (attempts_ == 0) {
+  if (connector_.must_encrypt()) {
+    failures_ =
+        "an address of the link is not private, so it must be encrypted, which RDMA cannot; "
+        "ACCL_ENCRYPT=0 on both ends allows RDMA, in the clear";
+  } else if (attempts_ == 0) {
     failures_ = concat("no device of one end can reach the other's: one has ",
                        describe(connector_.own_rails()), "; the other has ",
                        describe(connector_.their_rails()));
@@ -63,7 +67,7 @@ bool Negotiation::progress() {
   if (!leads_ || is_over_ || !connector_.has_met()) return false;
   if (!untried_) untried_ = plan_pairings(connector_.own_rails(), connector_.their_rails());
   if (!attempt_) {
-    if (untried_->empty() || attempts_ == kMostAttempts) {
+    if (untried_->empty() || attempts_ == kMostAttempts || connector_.must_encrypt()) {
       give_up();
       return true;
     }

@@ -14,16 +14,19 @@ constexpr auto kLastWordsTime = std::chrono::milliseconds(300);
 
 }  // namespace
 
-RdmaLink::RdmaLink(Context& context, std::unique_ptr<Link> tcp, bool leads, bool required)
+RdmaLink::RdmaLink(Context& context, std::unique_ptr<Link> tcp, bool leads, bool required,
+                   RdmaSecurity security)
     : tcp_(std::move(tcp)),
       required_(required),
-      connector_(context, leads,
-                 [this](Signal signal, std::uint32_t number, std::span<const std::byte> payload) {
-                   tcp_->post({.kind = FrameKind::kLink,
-                               .tag = static_cast<std::uint64_t>(signal),
-                               .message = number},
-                              payload);
-                 }),
+      connector_(
+          context, leads,
+          [this](Signal signal, std::uint32_t number, std::span<const std::byte> payload) {
+            tcp_->post({.kind = FrameKind::kLink,
+                        .tag = static_cast<std::uint64_t>(signal),
+                        .message = number},
+                       payload);
+          },
+          std::move(security)),
       negotiation_(connector_, leads) {}
 
 void RdmaLink::post(const Frame& frame, std::span<const std::byte> payload) {

@@ -19,7 +19,8 @@ namespace accl::transport::rdma {
 class RdmaLink final : public Link, private LinkListener {
  public:
   // If `required`, a call's frames wait for RDMA, and the link fails if there is none.
-  RdmaLink(Context& context, std::unique_ptr<Link> tcp, bool leads, bool required);
+  RdmaLink(Context& context, std::unique_ptr<Link> tcp, bool leads, bool required,
+           RdmaSecurity security);
 
   void post(const Frame& frame, std::span<const std::byte> payload) override;
   void write(std::uint64_t message, std::span<const std::byte> data) override;

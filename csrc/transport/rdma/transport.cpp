@@ -49,8 +49,10 @@ class Transport final : public Rdma {
     return works;
   }
 
-  std::unique_ptr<Link> upgrade(PeerId peer, std::unique_ptr<Link> tcp) override {
-    return std::make_unique<rdma::RdmaLink>(context_, std::move(tcp), id_ < peer, required_);
+  std::unique_ptr<Link> upgrade(PeerId peer, std::unique_ptr<Link> tcp,
+                                RdmaSecurity security) override {
+    return std::make_unique<rdma::RdmaLink>(context_, std::move(tcp), id_ < peer, required_,
+                                            std::move(security));
   }
 
   bool progress() override { return context_.progress(); }

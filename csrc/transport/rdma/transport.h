@@ -8,6 +8,7 @@
 
 #include "transport/core/link.h"
 #include "transport/core/poller.h"
+#include "transport/socket/trust.h"
 
 namespace accl::transport {
 
@@ -22,6 +23,14 @@ struct GpuMemory {
 
 // Runs a task where the network may be used, and returns when it has.
 using Runner = std::function<void(const std::function<void()>&)>;
+
+// What a link's set-up needs to know. RDMA itself carries data in the clear.
+struct RdmaSecurity {
+  Digest key{};  // Only the two ends, and whoever has both their tokens and the secret, know it.
+  bool needs_private_rails = false;
+  std::function<bool()>
+      is_encrypted;  // Of the TCP link, once it has carried anything. May be empty.
+};
 
 // The RDMA transport, as a build without rdma-core's headers sees it too. It must outlive its
 // links.
@@ -42,7 +51,8 @@ class Rdma {
   virtual bool expose_gpu(const GpuMemory& memory, const Runner& run) = 0;
 
   // A link that sets itself up over `tcp`. The peer's end must be one too.
-  virtual std::unique_ptr<Link> upgrade(PeerId peer, std::unique_ptr<Link> tcp) = 0;
+  virtual std::unique_ptr<Link> upgrade(PeerId peer, std::unique_ptr<Link> tcp,
+                                        RdmaSecurity security) = 0;
   virtual bool progress() = 0;
 };
 

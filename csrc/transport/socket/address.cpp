@@ -84,6 +84,17 @@ bool Address::is_loopback() const {
   return is_v4() ? bytes[12] == 127 : std::memcmp(bytes.data(), &in6addr_loopback, 16) == 0;
 }
 
+bool Address::is_private() const {
+  if (!is_v4()) {
+    return (bytes[0] & 0xfe) == 0xfc || is_link_local() || is_loopback() || same_host_as({});
+  }
+  const int first = bytes[12];
+  const int second = bytes[13];
+  return first == 10 || first == 127 || (first == 169 && second == 254) ||
+         (first == 172 && second / 16 == 1) || (first == 192 && second == 168) ||
+         (first == 198 && second / 2 == 9);
+}
+
 bool Address::reaches_directly(const Address& other) const {
   for (int bit = 0; bit < std::min<int>(prefix, 128); ++bit) {
     if (((bytes[bit / 8] ^ other.bytes[bit / 8]) & (0x80 >> (bit % 8))) != 0) return false;
@@ -200,6 +211,10 @@ Address wildcard_for(std::span<const Interface> interfaces) {
   if (!std::ranges::all_of(interfaces, is_v4)) return {};  // "::", which takes IPv4 too.
   const sockaddr_in any{.sin_family = AF_INET};
   return Address::from(reinterpret_cast<const sockaddr&>(any));
+}
+
+std::string Route::text() const {
+  return spare ? "a connection that it opens" : concat(to.text(), " port ", port);
 }
 
 std::vector<Route> plan_routes(std::span<const Interface> own, std::span<const Address> theirs) {

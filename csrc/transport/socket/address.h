@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,6 +24,8 @@ struct Address {
   bool is_loopback() const;
   // Such an address needs a scope, which means nothing on another host.
   bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
+  // Whether it lies in a range that the Internet does not route, and that no carrier uses.
+  bool is_private() const;
   bool same_host_as(const Address& other) const { return bytes == other.bytes; }
   // Whether `other` is on this address's network.
   bool reaches_directly(const Address& other) const;
@@ -73,9 +76,16 @@ class InterfaceFilter {
 // The address that stands for all of this host's, in the families of `interfaces`.
 Address wildcard_for(std::span<const Interface> interfaces);
 
+struct Spare;
+
 struct Route {
   Address to;
-  std::optional<Address> from;  // Our address on the same network, if we have one.
+  std::optional<Address> from;   // Our address on the same network, if we have one.
+  std::uint16_t port = 0;        // Zero for the one that the peer listens on.
+  std::shared_ptr<Spare> spare;  // If set, the route is that, and has no address.
+
+  // As "198.18.0.2 port 5000".
+  std::string text() const;
 };
 
 // The ways to try to another host's addresses, the likeliest first.

@@ -1,289 +1,234 @@
 #include "transport/socket/handshake.h"
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
 #include <sys/socket.h>
 
-#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <utility>
 
 #include "base/error.h"
-#include "base/settings.h"
 #include "base/wire.h"
-#include "transport/socket/local_socket.h"
+#include "transport/socket/tls.h"
 
 namespace accl::transport {
 namespace {
 
-constexpr std::byte kWelcome{0xac};
-constexpr auto kRouteDelay = std::chrono::milliseconds(200);
-// A real caller may be a rank that computes for a while before it gets to send its Hello.
-constexpr auto kCallerTimeout = std::chrono::seconds(30);
-constexpr std::size_t kMostSilentCallers = 128;
-// A caller that is slow to greet can be taken for a stranger, so being dropped once proves nothing.
-constexpr int kMostHangUps = 3;
-constexpr int kIdleSeconds = 20;
-constexpr int kSecondsBetweenProbes = 5;
-constexpr int kProbes = 3;
-constexpr std::uint32_t kMostPortRetries = 16;
+// Bytes with a higher number in that place are no Hello.
+constexpr std::uint32_t kMostProtocol = 255;
 
-void set_option(const Fd& fd, int level, int name, int value) {
-  setsockopt(fd.get(), level, name, &value, sizeof value);
+// A new connection's buffer is empty, so each step goes whole, or the connection is no good.
+void send_whole(Socket& socket, std::span<const std::byte> bytes) {
+  if (send_some(socket, bytes) != bytes.size()) fail_stream(ENOBUFS);
 }
 
-Fd open_tcp(int family) {
-  Fd fd =
-      Fd::try_open([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-  if (!fd) return fd;
-  // On callers too, or the port that the kernel lends to one could not be listened on.
-  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-  // Keeps a NAT from forgetting an idle connection, and ends one whose other end is no more.
-  // Accepted connections inherit this.
-  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, kIdleSeconds);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, kSecondsBetweenProbes);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, kProbes);
-  return fd;
+void send_whole(Tls& tls, std::span<const std::byte> bytes = {}) {
+  const iovec part{const_cast<std::byte*>(bytes.data()), bytes.size()};
+  const ssize_t sent = tls.send({&part, 1});
+  if (sent < 0) fail_stream(errno);
+  if (std::cmp_not_equal(sent, bytes.size()) || tls.held() != 0) fail_stream(ENOBUFS);
 }
 
-int attach(int (*call)(int, const sockaddr*, socklen_t), const Fd& fd, const Address& address,
-           std::uint16_t port) {
-  sockaddr_storage storage{};
-  const socklen_t size = address.to_sockaddr(port, storage);
-  return call(fd.get(), reinterpret_cast<const sockaddr*>(&storage), size);
+std::unique_ptr<Tls> start_tls(const Socket& socket, Tls::Role role, const Key& key,
+                               const Hello& hello) {
+  WireWriter message;
+  const Digest shared = key.trust.derive("tls", message.put(key.token).put(hello).bytes());
+  return std::make_unique<Tls>(socket.fd(), role, shared,
+                               key.trust.encrypts_to(peer_address(socket.fd())));
 }
 
-Fd try_listen(const Address& address, std::uint16_t port) {
-  Fd fd = open_tcp(address.is_v4() ? AF_INET : AF_INET6);
-  if (!fd) return fd;
-  // Whatever NCCL_SOCKET_FAMILY says, MASTER_ADDR may be an IPv4 address.
-  if (!address.is_v4()) set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  set_option(fd, IPPROTO_IP, IP_FREEBIND, 1);  // For an address whose link is not up yet.
-  if (attach(bind, fd, address, port) != 0 || listen(fd.get(), SOMAXCONN) != 0) return {};
-  return fd;
-}
-
-// Has no descriptors, with errno set, unless every address could be bound.
-TcpListener try_listen(std::span<const Address> addresses, std::uint16_t port) {
-  TcpListener listener{.port = port};
-  for (const Address& address : addresses) {
-    // Two interfaces can have one address.
-    const auto first = std::ranges::find(addresses, address.bytes, &Address::bytes);
-    if (&*first != &address) continue;
-    Fd fd = try_listen(address, listener.port);
-    if (!fd) return {};
-    sockaddr_in6 bound{};  // The port lies at the same offset in both families.
-    socklen_t size = sizeof bound;
-    getsockname(fd.get(), reinterpret_cast<sockaddr*>(&bound), &size);
-    listener.port = ntohs(bound.sin6_port);
-    listener.fds.push_back(std::move(fd));
-  }
-  return listener;
+void finish_tls(Socket& socket, std::unique_ptr<Tls> tls, bool is_spare) {
+  socket.readable = true;
+  if (is_spare || !tls->is_wanted()) return;
+  tls->read_ahead();
+  socket.encrypt(std::move(tls));
 }
 
 }  // namespace
 
-std::size_t send_some(Socket& socket, std::span<const std::byte> bytes) {
-  if (!socket.writable || bytes.empty()) return 0;
-  const ssize_t sent = send(socket.fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-  if (sent < 0 && errno != EAGAIN) fail(ErrorCode::kPeerLost, errno_text(errno));
-  if (sent < 0) socket.writable = false;
-  return std::max<ssize_t>(sent, 0);
-}
+Token name_of(const Token& token) { return token_of(keyed_hash(bytes_of(token), "name")); }
 
-std::size_t receive_some(Socket& socket, std::span<std::byte> bytes) {
-  if (!socket.readable || bytes.empty()) return 0;
-  const ssize_t received = recv(socket.fd(), bytes.data(), bytes.size(), 0);
-  if (received == 0) fail(ErrorCode::kPeerLost, kClosedByPeer);
-  if (received < 0 && errno != EAGAIN) fail(ErrorCode::kPeerLost, errno_text(errno));
-  if (received < 0) socket.readable = false;
-  return std::max<ssize_t>(received, 0);
-}
+CallerHandshake::CallerHandshake(std::unique_ptr<Socket> socket, const Credentials& credentials)
+    : socket_(std::move(socket)),
+      credentials_(&credentials),
+      hello_{.token = name_of(credentials.token),
+             .sender = credentials.sender,
+             .purpose = credentials.purpose} {}
 
-void reset_on_close(const Socket& socket) {
-  const linger at_once{.l_onoff = 1, .l_linger = 0};
-  setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
-}
+CallerHandshake::CallerHandshake(std::unique_ptr<Socket> socket, const Hello& hello)
+    : socket_(std::move(socket)), hello_(hello) {}
 
-TcpListener listen_on_tcp(std::span<const Address> addresses, std::uint16_t port) {
-  require(!addresses.empty(), "a listener has an address");
-  const auto range = port == 0 ? port_range_setting("ACCL_PORT_RANGE") : std::nullopt;
-  const auto [low, high] = range.value_or(std::pair(port, port));
-  // Starting at a random port keeps a host's ranks from all contending for one. The lowest comes
-  // last, since groups that are started from a launcher's environment meet there.
-  const std::uint32_t others = high - low;
-  const auto start = static_cast<std::uint16_t>(Token::random().words[0]);
-  // A port that the kernel picks for the first address may be taken at another.
-  const std::uint32_t retries = low == 0 ? kMostPortRetries : others;
-  for (std::uint32_t tried = 0; tried <= retries; ++tried) {
-    const std::uint32_t step = tried >= others ? 0 : 1 + ((start + tried) % others);
-    TcpListener listener = try_listen(addresses, static_cast<std::uint16_t>(low + step));
-    if (!listener.fds.empty() || (errno == EADDRINUSE && port != 0)) return listener;
-    if (errno != EADDRINUSE || (!range && tried == retries)) {
-      const int number = errno;
-      fail_errno(port == 0 ? "listen on a TCP port" : concat("listen on TCP port ", port), number);
-    }
-  }
-  fail(ErrorCode::kSystem, "every port of ACCL_PORT_RANGE=", low, "-", high,
-       " is in use; allow one for each rank on a host, and one for each group that is starting");
-}
+CallerHandshake::~CallerHandshake() = default;
 
-void Acceptor::guard(Fd listener) { listeners_.emplace_back(poller_, std::move(listener)); }
-
-// Throws if the caller is to be dropped.
-bool Acceptor::has_stayed(Caller& caller) {
-  auto& [socket, hello] = caller.accepted;
-  if (!caller.welcomed) {
-    caller.received += receive_some(*socket, writable_bytes_of(hello).subspan(caller.received));
-    if (caller.received < sizeof hello && Clock::now() - caller.arrived < kCallerTimeout) {
-      return false;
-    }
-    caller.welcomed = caller.received == sizeof hello && admits_(hello) &&
-                      send_some(*socket, {&kWelcome, 1}) == 1;
-    if (!caller.welcomed) fail(ErrorCode::kPeerLost, "a stranger called");
-  }
-  std::byte echo{};
-  return receive_some(*socket, {&echo, 1}) == 1;
-}
-
-bool Acceptor::drop_oldest_stranger() {
-  const auto oldest = std::ranges::find(callers_, false, &Caller::welcomed);
-  if (oldest == callers_.end()) return false;
-  callers_.erase(oldest);
+bool CallerHandshake::greet() {
+  if (send_some(*socket_, bytes_of(hello_)) == 0) return false;
+  has_greeted_ = true;
+  if (credentials_ == nullptr) return true;
+  tls_ =
+      start_tls(*socket_, Tls::Role::kCaller, {credentials_->token, credentials_->trust}, hello_);
+  tls_->start();
+  send_whole(*tls_);
   return true;
 }
 
-Fd Acceptor::accept_from(const Socket& listener) {
-  const std::size_t strangers = std::ranges::count(callers_, false, &Caller::welcomed);
-  if (strangers > kMostSilentCallers) drop_oldest_stranger();
-  for (;;) {
-    try {
-      return accept_next(listener.fd());
-    } catch (const Error&) {
-      if (!drop_oldest_stranger()) throw;  // They may hold the descriptors that we lack.
-    }
+bool CallerHandshake::hear_verdict() {
+  Verdict verdict{};
+  if (receive_some(*socket_, writable_bytes_of(verdict)) == 0) return false;
+  if (verdict == (tls_ ? Verdict::kGoOn : Verdict::kWelcome)) return may_go_on_ = true;
+  switch (verdict) {
+    case Verdict::kUnknown:
+      fail(ErrorCode::kMismatch, "another rank or group listens there");
+    case Verdict::kOtherSecret:
+      fail(ErrorCode::kMismatch, kOtherSecret);
+    case Verdict::kNoOpenSsl:
+      fail(ErrorCode::kMismatch, "it cannot load OpenSSL; install libssl3 or openssl-libs there");
+    default:
+      fail(ErrorCode::kMismatch, "another service answered");
   }
 }
 
-std::optional<Acceptor::Accepted> Acceptor::admit() {
-  for (;;) {
-    for (auto caller = callers_.begin(); caller != callers_.end();) {
-      try {
-        if (has_stayed(*caller)) {
-          Accepted admitted = std::move(caller->accepted);
-          callers_.erase(caller);
-          return admitted;
-        }
-        ++caller;
-      } catch (const Error&) {
-        caller = callers_.erase(caller);
-      }
-    }
-    // One at a time, so that each is heard before a flood of others can push it out.
-    const auto ready = std::ranges::find_if(listeners_, &Socket::readable);
-    if (ready == listeners_.end()) return {};
-    if (Fd fd = accept_from(*ready)) {
-      auto socket = std::make_unique<Socket>(poller_, std::move(fd));
-      socket->readable = socket->writable = true;
-      callers_.push_back({.accepted = {std::move(socket)}, .arrived = Clock::now()});
-    } else {
-      ready->readable = false;
-    }
+bool CallerHandshake::prove() {
+  if (!tls_->shake_hands()) {
+    send_whole(*tls_);
+    return false;
   }
+  send_whole(*tls_, bytes_of(Introduction{.token = credentials_->own_token,
+                                          .from = own_address(socket_->fd()),
+                                          .to = peer_address(socket_->fd()),
+                                          .is_spare = std::uint16_t{credentials_->is_spare}}));
+  finish_tls(*socket_, std::move(tls_), credentials_->is_spare);
+  return true;
 }
 
-Dialer::Dialer(Poller& poller, const std::vector<Route>& routes, std::uint16_t port,
-               const Hello& hello)
-    : poller_(poller), port_(port), hello_(hello) {
-  for (const Route& route : routes) attempts_.push_back({route});
+std::unique_ptr<Socket> CallerHandshake::progress() {
+  if ((!has_greeted_ && !greet()) || (!may_go_on_ && !hear_verdict())) return nullptr;
+  if (!tls_) {
+    send_whole(*socket_, bytes_of(Verdict::kWelcome));
+  } else if (!std::exchange(socket_->readable, false) || !prove()) {
+    return nullptr;
+  }
+  return std::move(socket_);
 }
 
-Dialer::Dialer(Poller& poller, Fd connected, const Hello& hello)
-    : poller_(poller), hello_(hello), attempts_(1), started_(1) {
-  attempts_.front().socket = std::make_unique<Socket>(poller, std::move(connected));
-  attempts_.front().socket->writable = true;
+CalleeHandshake::CalleeHandshake(std::unique_ptr<Socket> socket, bool is_local)
+    : socket_(std::move(socket)), is_local_(is_local) {
+  socket_->readable = socket_->writable = true;
 }
 
-void Dialer::start(Attempt& attempt) {
-  const auto& [to, from] = attempt.route;
-  Fd fd = open_tcp(to.is_v4() ? AF_INET : AF_INET6);
-  if (!fd && errno == EMFILE) fail_errno("open a connection");
-  if (fd && from) set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
-  if (!fd || (from && attach(bind, fd, *from, 0) != 0) ||
-      (attach(connect, fd, to, port_) != 0 && errno != EINPROGRESS)) {
-    attempt.refused = errno == ECONNREFUSED;
-    attempt.failure = errno_text(errno);
+CalleeHandshake::~CalleeHandshake() = default;
+
+// Closing with bytes unread would reset the connection, and could take the answer with it.
+void CalleeHandshake::refuse(std::span<const std::byte> answer) {
+  send_whole(*socket_, answer);
+  shutdown(socket_->fd(), SHUT_WR);
+  socket_->readable = true;
+  stage_ = Stage::kRefused;
+}
+
+// Such a caller is at a rendezvous. It takes a welcome, and then a record that holds an error.
+void CalleeHandshake::refuse_old_protocol(const Admission& admission) {
+  const std::string text =
+      concat("a rank at ", peer_address(socket_->fd()).text(), " runs an older ACCL (protocol ",
+             hello_.protocol, ") than rank 0 (protocol ", kProtocolVersion,
+             "); install the same version on all hosts");
+  WireWriter body;
+  body.put(std::uint32_t{1}).put_error({ErrorCode::kMismatch, text});
+  WireWriter answer;
+  answer.put(Verdict::kWelcome).put(static_cast<std::uint32_t>(body.bytes().size()));
+  refuse(answer.append(body.bytes()).bytes());
+  if (admission.on_refusal) admission.on_refusal(*key_, Admission::Refusal::kOldProtocol, text);
+}
+
+void CalleeHandshake::judge(const Admission& admission) {
+  if (hello_.protocol > kMostProtocol) fail(ErrorCode::kMismatch, "a stranger called");
+  const bool is_named = !is_local_ && hello_.protocol >= kFirstProvingProtocol;
+  try {
+    key_ = admission.key_for({hello_, is_named});
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnsupported) throw;
+    refuse(bytes_of(Verdict::kNoOpenSsl));
     return;
   }
-  attempt.started = Clock::now();
-  attempt.socket = std::make_unique<Socket>(poller_, std::move(fd));
+  if (!key_ && !is_named) fail(ErrorCode::kMismatch, "a stranger called");
+  if (!key_) {
+    refuse(bytes_of(Verdict::kUnknown));
+  } else if (is_local_) {
+    send_whole(*socket_, bytes_of(Verdict::kWelcome));
+    stage_ = Stage::kFinishing;
+  } else if (is_named) {
+    tls_ = start_tls(*socket_, Tls::Role::kCallee, *key_, hello_);
+    stage_ = Stage::kProof;
+  } else {
+    refuse_old_protocol(admission);
+  }
 }
 
-bool Dialer::admitted(Attempt& attempt) {
+void CalleeHandshake::check_proof(const Admission& admission) {
+  bool is_done = false;
   try {
-    // A new connection's buffer is empty, so the Hello goes whole or not at all.
-    attempt.greeted = attempt.greeted || send_some(*attempt.socket, bytes_of(hello_)) != 0;
-    std::byte answer{};
-    if (!attempt.greeted || receive_some(*attempt.socket, {&answer, 1}) == 0) return false;
-    if (answer == kWelcome && send_some(*attempt.socket, {&answer, 1}) == 1) return true;
-    attempt.failure = "another service answered";
-    attempt.refused = true;
-    attempt.socket.reset();
+    is_done = tls_->shake_hands();
   } catch (const Error& error) {
-    attempt.failure = error.what();
-    attempt.socket.reset();
-    const bool hung_up = std::exchange(attempt.greeted, false);
-    if (hung_up && port_ != 0 && ++attempt.hang_ups < kMostHangUps) {
-      start(attempt);
-    } else {
-      // A listener with another token reads the Hello and closes. A reset may be the network's.
-      attempt.refused =
-          attempt.failure == kClosedByPeer || attempt.failure == errno_text(ECONNREFUSED);
+    if (error.code() != ErrorCode::kMismatch || is_welcomed() || !tls_->has_rejected_proof()) throw;
+    refuse(bytes_of(Verdict::kOtherSecret));
+    if (!admission.on_refusal) return;
+    admission.on_refusal(*key_, Admission::Refusal::kOtherSecret,
+                         concat("a caller at ", peer_address(socket_->fd()).text(),
+                                " was refused: ", CallerHandshake::kOtherSecret));
+    return;
+  }
+  if (stage_ == Stage::kProof && tls_->held() != 0) {
+    send_whole(*socket_, bytes_of(Verdict::kGoOn));
+    stage_ = Stage::kFinishing;
+  }
+  send_whole(*tls_);
+  if (is_done) stage_ = Stage::kIntroducing;
+}
+
+bool CalleeHandshake::hear_introduction() {
+  while (received_ < sizeof introduction_) {
+    const std::span<std::byte> rest = writable_bytes_of(introduction_).subspan(received_);
+    const iovec part{rest.data(), rest.size()};
+    const ssize_t count = tls_->receive({&part, 1});
+    if (count < 0 && errno == EAGAIN) return false;
+    if (count <= 0) fail_stream(count == 0 ? 0 : errno);
+    received_ += count;
+  }
+  return true;
+}
+
+std::optional<Accepted> CalleeHandshake::progress(const Admission& admission) {
+  while (stage_ == Stage::kHello && socket_->readable) {
+    received_ += receive_some(*socket_, writable_bytes_of(hello_).subspan(received_));
+    if (received_ != sizeof hello_) continue;
+    received_ = 0;
+    judge(admission);
+  }
+  if (!socket_->readable) return {};
+
+  Accepted accepted{.hello = hello_};
+  if (is_local_) {
+    Verdict echo{};
+    if (receive_some(*socket_, writable_bytes_of(echo)) == 0) return {};
+  } else {
+    if (stage_ == Stage::kProof || stage_ == Stage::kFinishing) check_proof(admission);
+    if (stage_ == Stage::kRefused) {
+      std::array<std::byte, 4 * kKiB> ignored{};
+      while (received_ < sizeof ignored && socket_->readable) {
+        received_ += receive_some(*socket_, ignored);
+      }
+      if (socket_->readable) fail(ErrorCode::kMismatch, "a stranger went on talking");
+      return {};
     }
+    socket_->readable = false;  // TLS reads until it has to wait.
+    if (stage_ != Stage::kIntroducing || !hear_introduction()) return {};
+    accepted.callers_token = introduction_.token;
+    accepted.is_translated = !introduction_.from.same_host_as(peer_address(socket_->fd())) ||
+                             !introduction_.to.same_host_as(own_address(socket_->fd()));
+    accepted.is_spare = introduction_.is_spare != 0;
+    finish_tls(*socket_, std::move(tls_), accepted.is_spare);
   }
-  return false;
-}
-
-std::unique_ptr<Socket> Dialer::progress() {
-  for (;;) {
-    bool waiting = false;
-    for (winner_ = 0; winner_ < started_; ++winner_) {
-      Attempt& attempt = attempts_[winner_];
-      if (attempt.socket && admitted(attempt)) return std::move(attempt.socket);
-      waiting |= attempt.socket != nullptr;
-    }
-    if (started_ == attempts_.size() && !waiting) fail(ErrorCode::kPeerLost, report());
-    if (started_ == attempts_.size() || (waiting && Clock::now() < next_start_)) return nullptr;
-    start(attempts_[started_++]);
-    next_start_ = Clock::now() + kRouteDelay;
-  }
-}
-
-bool Dialer::reached() const {
-  return std::ranges::any_of(attempts_,
-                             [](const Attempt& one) { return one.socket && one.greeted; });
-}
-
-bool Dialer::refused() const { return attempts_.empty() || attempts_.front().refused; }
-
-Clock::duration Dialer::silence() const {
-  if (started_ < attempts_.size() || reached()) return {};
-  Clock::time_point latest;
-  for (const Attempt& attempt : attempts_) {
-    if (attempt.socket) latest = std::max(latest, attempt.started);
-  }
-  return Clock::now() - latest;
-}
-
-std::string Dialer::report() const {
-  std::string text;
-  for (const Attempt& attempt : attempts_) {
-    text += concat(text.empty() ? "" : "; ",
-                   port_ == 0 ? "a local socket" : concat(attempt.route.to.text(), " port ", port_),
-                   ": ", attempt.failure.empty() ? "no answer" : attempt.failure);
-  }
-  return text.empty() ? "it has no address that this host can use" : text;
+  accepted.hello.token = key_->token;
+  accepted.socket = std::move(socket_);
+  return accepted;
 }
 
 }  // namespace accl::transport

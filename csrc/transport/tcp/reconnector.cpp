@@ -43,6 +43,7 @@ const Contact* Reconnector::contact() {
 }
 
 void Reconnector::learn(Contact contact) {
+  contact.secret = transport_.token_of(peer_);
   if (!contact_ || contact_->addresses.empty()) contact_ = std::move(contact);
 }
 
@@ -114,8 +115,9 @@ std::unique_ptr<Socket> Reconnector::progress(bool needed) {
   if (!dialer_) return nullptr;
   try {
     if (std::unique_ptr<Socket> socket = dialer_->progress()) {
-      log_info(concat(was_ever_up_ ? "reconnected to " : "connected to ",
-                      dialer_->route().to.text(), " port ", contact_->port));
+      log_info(concat(was_ever_up_ ? "reconnected to " : "connected to ", dialer_->route().text(),
+                      socket->is_encrypted() ? ", with TLS 1.3" : ""));
+      transport_.on_connected(peer_, *socket);
       return socket;
     }
     if (is_in_vain()) on_failed_dial(dialer_->report());

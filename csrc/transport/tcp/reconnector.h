@@ -6,7 +6,7 @@
 #include <string>
 
 #include "transport/socket/contact.h"
-#include "transport/socket/handshake.h"
+#include "transport/socket/dialer.h"
 #include "transport/tcp/tcp_connection.h"
 
 namespace accl::transport {

@@ -1,11 +1,13 @@
 #include "transport/tcp/tcp_transport.h"
 
-#include <sys/socket.h>
+#include <sys/uio.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "base/log.h"
+#include "base/settings.h"
+#include "transport/socket/openssl.h"
 
 namespace accl::transport {
 namespace {
@@ -25,15 +27,26 @@ TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Direc
       filter_(std::move(filter)),
       interfaces_(filter_.usable()),
       own_{.secret = secret},
-      acceptor_(poller, [secret](const Hello& hello) {
-        return hello.token == secret && has_room_for(hello);
-      }) {}
+      acceptor_(poller, {[this](const Claim& claim) { return key_for(claim); },
+                         [](const Key&, Admission::Refusal, const std::string& text) {
+                           log_warning_once(text);
+                         }}) {}
+
+std::optional<Key> TcpTransport::key_for(const Claim& claim) const {
+  if (!claim.is_for(own_.secret) || !has_room_for(claim.hello)) return {};
+  return Key{own_.secret, trust_};
+}
 
 // An earlier listener stays, since the peers of earlier groups have its port.
 void TcpTransport::listen(Reach reach) {
   if (reach <= reach_) return;
   interfaces_ = filter_.usable();
   if (interfaces_.empty()) fail(ErrorCode::kSystem, "this host ", filter_.describe_lack());
+  try {
+    openssl::library();
+  } catch (const Error& error) {
+    throw error.reworded(concat("this host ", error.what()));
+  }
   std::span<const Interface> offered = interfaces_;
   const auto loopback =
       std::ranges::find_if(offered, [](const Interface& one) { return one.address.is_loopback(); });
@@ -44,6 +57,12 @@ void TcpTransport::listen(Reach reach) {
   }
   const std::vector<Address> bound = filter_.to_bind(offered);
   TcpListener listener = listen_on_tcp(bound, 0);
+  if (reach == Reach::kNetwork) {
+    const Advertisement advertisement = advertise_setting();
+    own_.advertised = Endpoint::advertised(listener.port);
+    own_.rendezvous_port = advertisement.ports.empty() ? 0 : advertisement.ports.front();
+    own_.takes_no_calls = advertisement.is_none;
+  }
   for (Fd& fd : listener.fds) acceptor_.guard(std::move(fd));
   reach_ = reach;
   own_.port = listener.port;
@@ -60,44 +79,65 @@ std::string TcpTransport::describe() const {
     text += concat(names.empty() ? "TCP on " : ", ", interface.name);
     names.push_back(interface.name);
   }
+  if (trust_.always_encrypts()) text += ", with TLS 1.3";
   return names.empty() ? concat("nothing: this host ", filter_.describe_lack()) : text;
 }
 
-std::unique_ptr<TcpLink> TcpTransport::add_link(PeerId peer) {
+std::unique_ptr<TcpLink> TcpTransport::add_link(PeerId peer, const Token& token) {
   auto link = std::make_unique<TcpLink>(*this, peer);
-  links_[peer] = link.get();
+  links_[peer] = {link.get(), token};
   return link;
 }
 
 std::unique_ptr<Link> TcpTransport::make_link(PeerId peer) {
-  return directory_(peer) ? add_link(peer) : nullptr;
+  const std::optional<Contact> contact = directory_(peer);
+  return contact ? add_link(peer, contact->secret) : nullptr;
+}
+
+Token TcpTransport::token_of(PeerId peer) const { return links_.at(peer).token; }
+
+void TcpTransport::on_connected(PeerId peer, const Socket& socket) {
+  links_.at(peer).has_encrypted |= socket.is_encrypted();
+  if (spares_.is_offered_to(peer)) probe_when_idle(socket, kNatProbeSeconds);
 }
 
 bool TcpTransport::progress(const Welcome& welcome) {
-  bool moved = false;
+  bool moved = spares_.progress(acceptor_);
   if (has_links()) now_ = Clock::now();
-  while (std::optional<Acceptor::Accepted> accepted = acceptor_.admit()) {
+  while (std::optional<Accepted> accepted = acceptor_.admit()) {
     const PeerId peer = accepted->hello.sender;
     if (accepted->hello.protocol != kProtocolVersion || peer == kAnyPeer) continue;
+    moved = true;
+    if (accepted->is_spare) {
+      spares_.keep(std::move(*accepted));
+      continue;
+    }
     const TcpPurpose purpose = TcpPurpose::unpack(accepted->hello.purpose);
-    if (!links_.contains(peer)) welcome(peer, purpose.has_rdma, add_link(peer));
+    if (!links_.contains(peer)) {
+      welcome(peer, purpose.has_rdma, add_link(peer, accepted->callers_token));
+    }
     if (const auto link = links_.find(peer); link != links_.end()) {
-      link->second->adopt(std::move(accepted->socket), purpose);
+      on_connected(peer, *accepted->socket);
+      link->second.link->adopt(std::move(accepted->socket), purpose);
     } else {
       // Its link was not wanted, and it would call again and again.
-      const Frame goodbye = frame_of(TcpWord::kGoodbye);
-      send(accepted->socket->fd(), &goodbye, sizeof goodbye, MSG_NOSIGNAL);
+      Frame goodbye = frame_of(TcpWord::kGoodbye);
+      const iovec part{&goodbye, sizeof goodbye};
+      accepted->socket->send({&part, 1});
     }
-    moved = true;
   }
   if (moved) now_ = Clock::now();
   if (trouble_) throw *std::exchange(trouble_, {});
   return moved;
 }
 
-Hello TcpTransport::hello(const Contact& to, TcpPurpose purpose) const {
+Credentials TcpTransport::hello(const Contact& to, TcpPurpose purpose) const {
   purpose.has_rdma = has_rdma_;
-  return {.token = to.secret, .sender = id_, .purpose = purpose.pack()};
+  return {.token = to.secret,
+          .sender = id_,
+          .purpose = purpose.pack(),
+          .own_token = own_.secret,
+          .trust = trust_};
 }
 
 bool TcpTransport::is_preferred(const Route& route) const {
@@ -107,7 +147,7 @@ bool TcpTransport::is_preferred(const Route& route) const {
   });
 }
 
-std::vector<Route> TcpTransport::routes_to(const Contact& to) const {
+std::vector<Route> TcpTransport::own_network_routes(const Contact& to) const {
   if (interfaces_.empty()) return {};  // The settings allow no way out.
   std::vector<Route> routes = plan_routes(interfaces_, to.addresses);
   std::ranges::stable_partition(std::span(routes).first(count_parallel_routes(interfaces_, routes)),
@@ -115,14 +155,39 @@ std::vector<Route> TcpTransport::routes_to(const Contact& to) const {
   return routes;
 }
 
+// Ranks behind one NAT may not get through its outer address, and have a shorter way.
+std::vector<Route> TcpTransport::with_advertised(std::vector<Route> routes,
+                                                 const Contact& to) const {
+  if (!to.advertised || interfaces_.empty()) return routes;
+  const auto& [address, port] = *to.advertised;
+  const bool is_inside = own_.advertised && own_.advertised->address.same_host_as(address);
+  routes.insert(is_inside ? routes.end() : routes.begin(), {.to = address, .port = port});
+  return routes;
+}
+
+std::vector<Route> TcpTransport::with_spare(std::vector<Route> routes, const Contact& to) const {
+  if (std::shared_ptr<Spare> spare = spares_.find(to)) {
+    routes.insert(routes.begin(), {.spare = std::move(spare)});
+  }
+  return routes;
+}
+
+std::vector<Route> TcpTransport::direct_routes_to(const Contact& to) const {
+  return with_advertised(own_network_routes(to), to);
+}
+
+std::vector<Route> TcpTransport::routes_to(const Contact& to) const {
+  return with_spare(direct_routes_to(to), to);
+}
+
 std::vector<Route> TcpTransport::routes_for_stripe(const Contact& to, std::size_t stripe) const {
-  std::vector<Route> routes = routes_to(to);
+  std::vector<Route> routes = own_network_routes(to);
   std::size_t cards = count_parallel_routes(interfaces_, routes);
   const auto preferred = std::ranges::count_if(
       std::span(routes).first(cards), [&](const Route& route) { return is_preferred(route); });
   if (preferred != 0) cards = preferred;
   if (cards > 1) std::swap(routes.front(), routes[stripe % cards]);
-  return routes;
+  return with_spare(with_advertised(std::move(routes), to), to);
 }
 
 bool TcpTransport::reserve_connection() {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "transport/tcp/spares.h"
 #include "transport/tcp/tcp_link.h"
 
 namespace accl::transport {
@@ -30,7 +31,10 @@ class TcpTransport {
   // Peers open as many again, and both must fit in a limit of 1,024 descriptors.
   static constexpr std::size_t kMostDataConnections = 192;
 
-  // Only callers that know `secret` are admitted, and none before listen().
+  // A peer that cannot call this rank learns of a broken path only when this rank has.
+  static constexpr int kNatProbeSeconds = 3;
+
+  // Only callers that prove `secret` and the job's own are admitted, and none before listen().
   TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory,
                InterfaceFilter filter = InterfaceFilter());
 
@@ -46,6 +50,12 @@ class TcpTransport {
   // Has each call say that this rank has RDMA, since a callee may not have the caller's contact.
   void announce_rdma() { has_rdma_ = true; }
 
+  const Trust& trust() const { return trust_; }
+  Spares& spares() { return spares_; }
+  // These two are for a peer that has a link.
+  Token token_of(PeerId peer) const;
+  bool has_encrypted(PeerId peer) const { return links_.at(peer).has_encrypted; }
+
   // Null for a peer that is not in the directory.
   std::unique_ptr<Link> make_link(PeerId peer);
   bool progress(const Welcome& welcome);
@@ -58,7 +68,12 @@ class TcpTransport {
   Clock::time_point now() const { return now_; }
   std::optional<Contact> contact(PeerId peer) const { return directory_(peer); }
   const TcpTuning& tuning() const { return tuning_; }
-  Hello hello(const Contact& to, TcpPurpose purpose) const;
+  bool knows(PeerId peer) const { return links_.contains(peer) || directory_(peer); }
+  Credentials hello(const Contact& to, TcpPurpose purpose) const;
+  // For each connection that carries notes.
+  void on_connected(PeerId peer, const Socket& socket);
+  // Without the peer's spare.
+  std::vector<Route> direct_routes_to(const Contact& to) const;
   std::vector<Route> routes_to(const Contact& to) const;
   // The same routes, but led in turn by each network card that shares a network with the peer:
   // the preferred ones, if there are any.
@@ -71,7 +86,17 @@ class TcpTransport {
   void forget(PeerId peer) { links_.erase(peer); }
 
  private:
-  std::unique_ptr<TcpLink> add_link(PeerId peer);
+  struct Linked {
+    TcpLink* link = nullptr;
+    Token token;
+    bool has_encrypted = false;
+  };
+
+  std::unique_ptr<TcpLink> add_link(PeerId peer, const Token& token);
+  std::optional<Key> key_for(const Claim& claim) const;
+  std::vector<Route> own_network_routes(const Contact& to) const;
+  std::vector<Route> with_advertised(std::vector<Route> routes, const Contact& to) const;
+  std::vector<Route> with_spare(std::vector<Route> routes, const Contact& to) const;
   bool is_preferred(const Route& route) const;
 
   Poller& poller_;
@@ -87,8 +112,10 @@ class TcpTransport {
   ThreadPool threads_;
   bool has_rdma_ = false;
   Contact own_;
+  Trust trust_ = Trust::from_settings();
   Acceptor acceptor_;
-  std::unordered_map<PeerId, TcpLink*> links_;
+  Spares spares_{*this};
+  std::unordered_map<PeerId, Linked> links_;
   std::size_t reserved_ = 0;
   Clock::time_point now_;
 };
