@@ -54,7 +54,7 @@ def join_group(store: Store, rank: int, names: Names, timeout: timedelta, like_g
         group_id = fetch_id(store, names, rank, seconds)
         return adapter.join(group_id, rank, size, lambda: None, **config)
     leader = Leader(store, names)
-    group_id = leader.create_id(like_gloo)
+    group_id = leader.create_id(like_gloo, seconds)
     leader.serve_briefly()
     return adapter.join(group_id, rank, size, leader.serve, **config)
 

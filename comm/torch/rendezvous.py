@@ -7,16 +7,20 @@ ticket from a counter, and rank 0 answers under that ticket's number.
 
 Rank 0 opens a port only once a ticket has come from another host, which it tells by the beacon that
 each rank names beside its ticket.
+
+A rank 0 that nobody can call makes no id. It asks for one, and the first rank that can be called
+makes it. If there is none, they may yet share a host or a network, so rank 0 makes it after all.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable
 
 from torch._C._distributed_c10d import Store
 from torch.distributed import DistBackendError
 
-from accl import Error, _core, _start_up
+from accl import Error, _core, _start_up, setting
 from accl.torch.names import Names
 
 TICKETS = "accl/tickets"  # How many have been taken.
@@ -38,6 +42,37 @@ def _poll(done: Callable[[], bool], limit: float) -> bool:
     return True
 
 
+def _takes_calls() -> bool:
+    with contextlib.suppress(Error):  # A bad value is reported when the rank joins.
+        return setting("ACCL_ADVERTISE").lower() != "none"
+    return True
+
+
+def _volunteer(store: Store, leader: int, for_gloo: bool) -> None:
+    try:
+        answer = b"id " + _core.open_to_network(_core.create_local_id(for_gloo))
+    except Error as error:
+        answer = b"error " + _start_up.describe(error)
+    store.set(_volunteered(leader), answer)  # type: ignore[arg-type]
+
+
+def _await_volunteer(
+    store: Store, names: Names, leader: int, timeout: float, meanwhile: Callable[[], object]
+) -> bytes:
+    def has_come() -> bool:
+        meanwhile()
+        return store.check([_volunteered(leader)])
+
+    place = f'ACCL: start-up in group "{names.group}": rank {names.ranks[0]} takes no calls, and'
+    if not _poll(has_come, timeout):
+        raise DistBackendError(f"{place} no rank that does has come in {timeout:g} s")
+    kind, body = store.get(_volunteered(leader)).split(b" ", 1)
+    if kind != b"id":
+        reason = body.decode(errors="replace")
+        raise DistBackendError(f"{place} the rank that was to take them cannot start: {reason}")
+    return body
+
+
 class Leader:
     """Rank 0's side."""
 
@@ -52,7 +87,10 @@ class Leader:
         self._answered = store.add(ANSWERED, 0)
         self._finished = False
 
-    def create_id(self, for_gloo: bool) -> bytes:
+    def create_id(self, for_gloo: bool, timeout: float = math.inf) -> bytes:
+        """`timeout` counts only if another rank has to make it."""
+        if self._others and not _takes_calls():
+            return self._ask_for_id(for_gloo, timeout)
         try:
             self._local_id = _core.create_local_id(for_gloo)
         except Error as error:
@@ -91,6 +129,14 @@ class Leader:
         if self._answered != before:
             self._store.set(ANSWERED, str(self._answered))
         return False
+
+    def _ask_for_id(self, for_gloo: bool, timeout: float) -> bytes:
+        def meanwhile() -> None:
+            if self.serve() and self._store.add(_hidden(self._number), 0) == self._others:
+                _volunteer(self._store, self._number, for_gloo)
+
+        self._answer = b"%d ask %d" % (self._number, for_gloo)
+        return _await_volunteer(self._store, self._names, self._number, timeout, meanwhile)
 
     def _prepare_for(self, ticket: int) -> bool:
         """Returns whether the answer now suits the ticket's holder."""
@@ -139,6 +185,12 @@ def fetch_id(store: Store, names: Names, rank: int, timeout: float) -> bytes:
             )
     leader, kind, body = store.get(_answer(ticket)).split(b" ", 2)
     store.add(_receipts(int(leader)), 1)
+    if kind == b"ask":
+        if not _takes_calls():
+            store.add(_hidden(int(leader)), 1)
+        elif store.add(_volunteers(int(leader)), 1) == 1:
+            _volunteer(store, int(leader), body == b"1")
+        return _await_volunteer(store, names, int(leader), timeout, lambda: None)
     if kind != b"id":
         raise _rank_0_failure(names, body.decode(errors="replace"))
     return body
@@ -172,6 +224,18 @@ def _beacon(ticket: int) -> str:
 
 def _receipts(leader: int) -> str:
     return f"accl/receipts/{leader}"
+
+
+def _hidden(leader: int) -> str:
+    return f"accl/hidden/{leader}"
+
+
+def _volunteers(leader: int) -> str:
+    return f"accl/volunteers/{leader}"
+
+
+def _volunteered(leader: int) -> str:
+    return f"accl/volunteered/{leader}"
 
 
 def _clash(leader: int) -> str:

@@ -63,6 +63,24 @@ def test_a_gloo_group_keeps_to_gloos_interface(ranks, new_network, tmp_path):
     ranks.run(stop)
 
 
+def add_in_pairs(me):
+    for pair in ([0, 1], [1, 2]):
+        group, tensor = dist.new_group(pair), torch.ones(1 << 18)
+        if me.rank in pair:
+            dist.all_reduce(tensor, group=group)
+            assert (tensor == 2).all()
+
+
+def test_a_group_whose_first_rank_is_behind_nat_meets_at_another(ranks, new_network, tmp_path):
+    network = new_network(2)
+    network.add_nat(0)
+    place(ranks, network, [0, 0, 1], ACCL_ADVERTISE=["none", "none", ""], ACCL_SECRET="s" * 32)
+    ranks.run(start, tmp_path / "store", "accl", timeout=2 * PROMPTLY)
+    ranks.run(add, timeout=PROMPTLY)
+    ranks.run(add_in_pairs, timeout=PROMPTLY)
+    ranks.run(stop)
+
+
 def start_with_no_port_to_be_had(me, path):
     os.environ["NCCL_SOCKET_IFNAME"] = "eth9"
     start(me, path, "accl")
