@@ -214,7 +214,7 @@ TEST_CASE("data that is altered on an encrypted link is sent again") {
   Relayed net;
   net.finish(net.cluster.start(net.a, net.b, {kMiB}));
   int flips = 0;
-  net.to_b.on_bytes = [&](std::span<std::byte> bytes) {
+  net.to_a.on_bytes = net.to_b.on_bytes = [&](std::span<std::byte> bytes) {
     if (bytes.size() < 8 * kKiB || flips == 0) return;
     bytes[bytes.size() / 3] ^= std::byte{1};
     --flips;

@@ -94,7 +94,10 @@ std::unique_ptr<Link> TcpTransport::make_link(PeerId peer) {
   return contact ? add_link(peer, contact->secret) : nullptr;
 }
 
-Token TcpTransport::token_of(PeerId peer) const { return links_.at(peer).token; }
+Token TcpTransport::token_of(PeerId peer) const {
+  const auto linked = links_.find(peer);
+  return linked != links_.end() ? linked->second.token : Token();
+}
 
 void TcpTransport::on_connected(PeerId peer, const Socket& socket) {
   links_.at(peer).has_encrypted |= socket.is_encrypted();
