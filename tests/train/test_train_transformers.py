@@ -114,6 +114,20 @@ def test_a_loss_of_the_jobs_own_is_watched_for_reading_the_padding(masked, capfd
     assert ("reads the outputs at the padding" in capfd.readouterr().err) != masked
 
 
+@pytest.mark.parametrize("change", ["loss", "hook"])
+def test_a_job_that_needs_the_padding_late_gets_it(change):
+    model, batch = train.unpad(language_model("bert", "")), padded()
+    seen, weights = tokens_seen(model), batch["attention_mask"]
+    del batch["labels"]
+    for step in range(22):
+        if step == 20 and change == "loss":
+            weights = torch.ones(1, 1)
+        elif step == 20:
+            model.encoder.register_forward_hook(lambda *_: None)
+        (model(**batch).last_hidden_state * weights[..., None]).sum().backward()
+    assert seen[19:] == [25, 25 if change == "loss" else 48, 48]
+
+
 @pytest.mark.gpu
 @sides
 @pytest.mark.parametrize("family", ["llama", "qwen2", "bert"])

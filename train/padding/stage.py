@@ -17,7 +17,6 @@ from accl.train.padding.packing import NO_LABEL, Packing
 
 BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "labels")
 HARMLESS = ("attention_mask", "num_items_in_batch", "output_hidden_states", "return_dict")
-WATCHED = 16  # Gradients, and calls. To look at a gradient makes the CPU wait for the GPU.
 BY_TOKEN_OUTPUTS = ("logits", "last_hidden_state", "hidden_states")
 
 
@@ -34,8 +33,10 @@ class Unpad(_stages.Stage):
         # Whether the label at one place is for the output at the place before.
         self._predicts_next = causal and has_head and model.get_output_embeddings() is not None
         self._implementation = model.config._attn_implementation
-        self._has_packed = self._job_reads_padding = self._has_seen_loss = self._is_hooked = False
-        self._watched = self._calls = 0
+        self._has_packed = self._job_reads_padding = self._has_seen_loss = False
+        # The size of each gradient at the padding. Looking makes the CPU wait for the
+        # GPU, so that is left to the next call, which waits for its mask anyway.
+        self._at_padding: list[torch.Tensor] = []
         self._said: set[str] = set()
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +61,7 @@ class Unpad(_stages.Stage):
                     outputs[name] = tree_map_only(torch.Tensor, layout.unpack, outputs[name])
             if "pooler_output" in outputs:
                 outputs["pooler_output"] = module.pooler(outputs["last_hidden_state"])
-        if watches and self._watched < WATCHED:
+        if watches:
             for output in _models.tensors_in([outputs.get(name) for name in BY_TOKEN_OUTPUTS]):
                 if output.requires_grad:
                     output.register_hook(functools.partial(self._watch, layout))  # type: ignore[no-untyped-call]
@@ -75,23 +76,21 @@ class Unpad(_stages.Stage):
         """Notices if the job's loss depends on the outputs that packing leaves as zeros."""
         if gradient is None:
             return
-        self._watched += 1
-        # A gradient that has overflowed shows nothing.
-        sizes = torch.linalg.vector_norm(gradient, torch.inf, dim=-1).flatten()
+        sizes = torch.linalg.vector_norm(gradient.detach(), torch.inf, dim=-1).flatten()
         at_padding = sizes.index_fill(0, layout.places.to(sizes.device), 0)
-        reads, is_finite = (
-            bool(at_padding.nan_to_num(0, 0).any()),
-            bool(at_padding.isfinite().all()),
-        )
-
-        def conclude() -> None:
-            self._job_reads_padding |= reads
-            self._has_seen_loss |= is_finite
-
         # Afterwards, since a checkpoint may yet have to repeat the forward pass as it was.
-        torch.autograd.Variable._execution_engine.queue_callback(conclude)
+        keep = functools.partial(self._at_padding.append, at_padding)
+        torch.autograd.Variable._execution_engine.queue_callback(keep)
+
+    def _look_at_gradients(self) -> None:
+        while self._at_padding:
+            sizes = self._at_padding.pop().cpu()
+            # A gradient that has overflowed shows nothing.
+            self._job_reads_padding |= bool(sizes.nan_to_num(0, 0).any())
+            self._has_seen_loss |= bool(sizes.isfinite().all())
 
     def _prepare(self, module: Any, given: dict[str, Any]) -> tuple[Packing, dict[str, Any]] | None:
+        self._look_at_gradients()
         given = {name: value for name, value in given.items() if value is not None}
         mask, has_labels = given.get("attention_mask"), "labels" in given
         generates = bool(given.get("use_cache")) or any(name in given for name in CACHE_ARGUMENTS)
@@ -136,11 +135,11 @@ class Unpad(_stages.Stage):
                     raise _StaysPadded(f"{name} and attention_mask differ in shape")
             elif name not in HARMLESS and not (isinstance(value, int) and not value):
                 raise _StaysPadded(f"it is given {name}")
-        self._calls += 1
-        if self._calls <= WATCHED:  # NEFTune sizes its noise by the padded length.
-            neftune = any("neftune" in name for name in _models.inner_hooks(module))
-            self._is_hooked = neftune or _models.has_hooks_of_the_job(module)
-        if self._is_hooked:
+        # NEFTune sizes its noise by the padded length.
+        hooks = list(_models.inner_hooks(module))
+        if hooks and (
+            any("neftune" in name for name in hooks) or _models.has_hooks_of_the_job(module)
+        ):
             raise _StaysPadded("the job has hooks on the model's layers, which expect padded rows")
         if module.config._attn_implementation != self._implementation:
             raise _StaysPadded("the model's attention was replaced after unpad")
