@@ -194,6 +194,9 @@ def parse(document: Any) -> Record:
     for entry in _get(document, "operations", list):
         if member := by_id.get(_get(entry, "group", str)):
             member.operations.append(_operation(entry, member, sites))
+    if record.version == 1:
+        for member in record.members:
+            _correct_begun(member)
     _unwrap_orders([call for member in record.members for call in member.operations])
     largest = max(record.members, key=lambda member: len(member.ranks), default=None)
     rank = _optional(document, "rank", int)
@@ -317,6 +320,13 @@ def _operation(entry: dict[str, Any], member: Member, sites: dict[str, Any]) -> 
         is_awaited=not entry.get("unawaited"),
         site=_optional(sites, _optional(entry, "site", str) or "", str) or "",
     )
+
+
+def _correct_begun(member: Member) -> None:
+    """After a failure, version 1 may give the number of an earlier collective as the last."""
+    for call in member.operations:
+        if call.state in ("done", *UNFINISHED):
+            member.begun[call.memory] = max(member.begun[call.memory], call.number or 0)
 
 
 def _unwrap_orders(calls: list[Operation]) -> None:
