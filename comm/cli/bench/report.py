@@ -14,12 +14,12 @@ from accl.sizes import parse_size
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure; everything, unless narrowed").add_argument
     add(
-        "--testbed",
         "--bed",
+        dest="testbed",
         type=testbeds,
         default=tuple(BY_NAME),
         metavar="LIST",
-        help=f"any of {', '.join(BY_NAME)}; * matches any text",
+        help=f"the testbeds: any of {', '.join(BY_NAME)}; * matches any text",
     )
     add(
         "--collective",
