@@ -234,8 +234,7 @@ class ACCL_API Communicator {
   // local and only a hint: other calls, host memory, and buffers beyond a group's first 48 work as
   // before.
   std::uint64_t register_buffer(const Buffer& buffer);
-  // WaitTimer for pending calls. Call it before freeing the buffer, and after any graph's last
-  // replay.
+  // Waits for pending calls. Call it before freeing the buffer, and after any graph's last replay.
   void deregister_buffer(std::uint64_t id);
 
   // The algorithms that may serve a call: the default first, then the rest by modelled time. It is
