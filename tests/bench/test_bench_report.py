@@ -6,7 +6,6 @@ import runpy
 import shutil
 import sys
 from dataclasses import asdict
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -16,8 +15,9 @@ from accl.bench.report.figures import Figure
 from accl.bench.report.machine import Machine
 from accl.bench.report.testbeds import CHECKOUT, TESTBEDS
 from accl.cli import build_parser, main
+from release_files import SAMPLES
 
-VERSION_1 = Path(__file__).with_name("report_v1")
+VERSION_1 = SAMPLES / "report"
 MIB = 1 << 20
 SMALL = "--bed host-2,pcie-8 --collective all_gather -d float -e 8K --seconds 0.001 --repeats 1"
 

@@ -18,6 +18,7 @@ from accl.bench.train.runs import Outcome, plan
 from accl.bench.train.summary import summarize
 from accl.cli import build_parser, main
 from accl.cli.bench.train import make_options
+from release_files import lost_keys, stored
 
 
 def parse(words):
@@ -156,6 +157,8 @@ def test_every_strategy_and_backend_trains_alike(tmp_path, device, peer):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(summary["results"]) == 9
+    if peer == "gloo":
+        assert lost_keys(stored("train.json"), summary) == []
     first = {}
     for result in summary["results"]:
         assert list(result["runs"]) == ["accl", peer]

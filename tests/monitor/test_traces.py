@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +13,10 @@ import pytest
 import accl
 from places import failure_of
 from ranks import Ranks
+from release_files import SAMPLES
 from watching import command, files_of, join, reduce, spans, until
 
-VERSION_1 = Path(__file__).with_name("version_1")
+VERSION_1 = SAMPLES / "dumps"
 COUNT = 1 << 20
 ODD_NAME = 'a "b"\\\n\x01é'
 

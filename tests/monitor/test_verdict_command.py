@@ -2,10 +2,10 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 
+from release_files import SAMPLES
 from watching import command
 
 
@@ -34,7 +34,7 @@ def verdict(tmp_path, capsys):
 
 
 def test_version_1_stays_readable(capsys):
-    status, out, err = command(capsys, "verdict", Path(__file__).with_name("version_1"))
+    status, out, err = command(capsys, "verdict", SAMPLES / "dumps")
     assert (status, err) == (0, "")
     assert out.startswith('rank 1 (host a, pid 2105) did not make all_reduce #2 in group "world"')
     assert 'group "world"' in out and "with records of 2 of its 2 ranks" in out

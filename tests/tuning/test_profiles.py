@@ -2,7 +2,6 @@ import json
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -13,8 +12,9 @@ from accl.tune import profile
 from accl.tune.profile import Cluster
 from accl.tuning import Rule
 from places import Place, assert_works
+from release_files import SAMPLES
 
-SAMPLE = Path(__file__).with_name("profile_v1.json")
+SAMPLE = SAMPLES / "profile.json"
 TEXT = SAMPLE.read_text()
 OURS = [Rule(min_bytes=1024, max_bytes=2047, algorithm="flat:ring", channels=2)]
 THEIRS = [Rule(min_bytes=1024, max_bytes=2047, algorithm="flat:tree")]

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,10 +18,11 @@ from accl.tune.probe import HOST, Case, Memory, Probe
 from accl.tuning import COLLECTIVES
 from places import failure_of, world
 from ranks import free_port
+from release_files import SAMPLES
 
 TUNE = [sys.executable, "-m", "accl", "tune"]
 BRIEFLY = ["--budget", "40", "--collectives", "all_reduce", "-b", "8K", "-e", "8K"]
-SAMPLE = Path(__file__).with_name("profile_v1.json")
+SAMPLE = SAMPLES / "profile.json"
 
 
 @pytest.fixture
