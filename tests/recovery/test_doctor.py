@@ -166,16 +166,16 @@ def on_hosts(network, layout):
 
 
 def test_hosts_with_no_secret_are_advised_and_a_wrong_one_is_refused(hosts):
-    secrets = {rank: {"ACCL_SECRET": letter * 32} for rank, letter in enumerate("aab")}
+    secrets = {rank: {"ACCL_SECRET": letter * 32} for rank, letter in enumerate("aba")}
     with on_hosts(hosts(2), [0, 1, 1]) as ranks:
         report = examine(ranks, "--seconds=0.1")
         assert blamed_for(report, "torchrun offers no secret", "advice") == [0, 1, 2]
         outputs = [text for _, text in ranks.run(doctor, "--json", "--wait=1.5", env=secrets)]
-    leaders, strays = json.loads(outputs[0]), json.loads(outputs[2])
-    assert blamed_for(leaders, "198.18.0.2 was refused, because it has another secret") == [2]
+    leaders, strays = json.loads(outputs[0]), json.loads(outputs[1])
+    assert blamed_for(leaders, "198.18.0.2 was refused, because it has another secret") == [1]
     assert (leaders["group"]["size"], leaders["group"]["right"]) == (2, True)
     assert not any("no secret" in message for message in found(leaders, "advice"))
-    assert blamed_for(strays, "rank 2 has another secret than rank 0") == [0]
+    assert blamed_for(strays, "rank 1 has another secret than rank 0") == [0]
     assert "a" * 32 not in outputs[0]
 
 
