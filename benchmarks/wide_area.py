@@ -1,7 +1,7 @@
 """Times an allreduce between two test hosts, with and without TLS. Needs root.
 
 `quick` uses wires of 2, 10 and 25 Gbit/s. `far` uses a round trip of 50 ms that loses 0.1% of its
-packets each way, beside Gloo, and then with one host behind NAT; it needs vde-wirefilter and torch.
+packets each way, beside Gloo, and then with one host behind NAT; it needs torch.
 """
 
 import argparse

@@ -1,6 +1,5 @@
 """Hosts behind real NAT, which lets calls out, and none in but to the ports that it forwards."""
 
-import shutil
 import signal
 import time
 
@@ -134,8 +133,6 @@ def test_two_hidden_ranks_are_told_what_they_need(ranks_on, new_network):
 
 @pytest.mark.slow
 def test_a_long_lossy_way_through_nat(ranks_on, new_network):
-    if not shutil.which("wirefilter"):
-        pytest.skip("needs vde-switch and vde-wirefilter")
     network = new_network(2)
     network.add_nat(1)
     network.add_delay(1, 25, 0.1)

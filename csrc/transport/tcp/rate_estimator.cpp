@@ -21,7 +21,8 @@ void RateEstimator::observe(Clock::time_point now, std::uint64_t written, std::s
   was_full_ |= full();
   backlog_ = backlog;
   ran_dry_ |= backlog <= kDelayedBytes;
-  if (now - since_ < kSampleTime) return;
+  // On a long path acknowledgements come in bursts, a round trip apart.
+  if (now - since_ < std::max<Clock::duration>(kSampleTime, round_trip())) return;
   const std::uint64_t acknowledged = written - std::min<std::uint64_t>(written, backlog);
   const double seen = static_cast<double>(acknowledged - std::min(acknowledged, acknowledged_)) /
                       to_seconds(now - since_);
