@@ -76,7 +76,9 @@ def run_job(title: str, *flags: str) -> None:
     common = {
         **os.environ,
         **dict.fromkeys(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], "eth0"),
-        **{"MASTER_ADDR": "198.18.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"},
+        "MASTER_ADDR": "198.18.0.1",
+        "MASTER_PORT": "29500",
+        "WORLD_SIZE": "2",
         "ACCL_LOSSLESS": "0",
     }
     with contextlib.ExitStack() as stack:
