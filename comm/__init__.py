@@ -11,7 +11,7 @@ from accl._core import (
     wait_any,
 )
 from accl._enable import enable, in_use
-from accl.communicator import Communicator, unique_id
+from accl.communicator import Communicator, id_at, unique_id
 from accl.errors import (
     AbortedError,
     Error,
@@ -46,6 +46,7 @@ __all__ = [
     "build_info",
     "dump",
     "enable",
+    "id_at",
     "in_use",
     "list_settings",
     "reduce_local",

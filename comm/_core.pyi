@@ -355,6 +355,19 @@ class Group:
     def synchronize(self) -> None: ...
     def abort(self, reason: str = "") -> None: ...
     def _close(self, at_exit: bool, failure: str, /) -> None: ...
+    def _count_newcomers(self, id: bytes | None, timeout: float | None, /) -> int: ...
+    def _grow(
+        self,
+        count: int,
+        id: bytes | None,
+        wait: float | None,
+        patience: float | None,
+        name: str,
+        timeout: float | None,
+        hold_streams: bool,
+        machine: str,
+        /,
+    ) -> Joined: ...
     def _shrink(
         self,
         exclude: Iterable[int] | None,
@@ -392,6 +405,17 @@ def join(
     machine: str,
     /,
 ) -> Joined: ...
+def join_as_newcomer(
+    id: bytes,
+    rank: int | None,
+    wait: float | None,
+    name: str,
+    timeout: float | None,
+    hold_streams: bool,
+    machine: str,
+    /,
+) -> Joined: ...
+def id_at(address: str, /) -> bytes: ...
 def explain(
     collective: str,
     block_bytes: int,

@@ -25,6 +25,16 @@ def unique_id() -> bytes:
     return _core.create_id()
 
 
+def id_at(address: str) -> bytes:
+    """An id for "HOST:PORT" on rank 0's host, which every rank can make alone.
+
+    It serves any number of groups or grows, one after another. It is no secret: set ACCL_SECRET.
+    """
+    if not isinstance(address, str):
+        raise InvalidArgumentError(f'the address must be "HOST:PORT", not {address!r}')
+    return _core.id_at(address)
+
+
 def _machine() -> str:
     from accl.topo import core_setting  # Not at the top, so that `import accl` stays quick.
 
@@ -119,6 +129,28 @@ class Communicator(ObjectCalls, Tunable):
             id, launch.rank, launch.size, name=name, timeout=timeout, hold_streams=hold_streams
         )
 
+    @classmethod
+    def join(
+        cls,
+        id: bytes,
+        *,
+        rank: int | None = None,
+        wait: float | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
+        hold_streams: bool = True,
+    ) -> "Self":
+        """Blocks until a group has admitted this process by `grow` with the same id.
+
+        Newcomers follow the members in the order in which they came, unless they ask for a `rank`.
+        It gives up after `wait` seconds, by default the timeout.
+        """
+        name = "" if name is None else name
+        joined = _core.join_as_newcomer(id, rank, wait, name, timeout, hold_streams, _machine())
+        group = cls.__new__(cls)
+        group._adopt(joined, timeout, hold_streams)
+        return group
+
     def split(
         self,
         color: int | None,
@@ -169,9 +201,40 @@ class Communicator(ObjectCalls, Tunable):
         )
         return self._child(joined, timeout)
 
+    def grow(
+        self,
+        count: int,
+        id: bytes | None = None,
+        *,
+        wait: float | None = None,
+        patience: float | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> "Self":
+        """A collective. Makes a group of these ranks and `count` newcomers that call `join(id)`.
+
+        Members keep their ranks, and this group stays usable. Only one member needs the id, which a
+        grow that succeeds uses up. Newcomers have `wait` seconds to come, by default the timeout,
+        and may then be silent for `patience` seconds (default 5). If too few come, or one is lost,
+        all members get the same error, and this group is still sound.
+        """
+        timeout = self._timeout if timeout is None else timeout
+        name = "" if name is None else name
+        joined = self._grow(
+            count, id, wait, patience, name, timeout, self._hold_streams, _machine()
+        )
+        return self._child(joined, timeout)
+
+    def count_newcomers(self, id: bytes | None = None, *, timeout: float | None = None) -> int:
+        """A collective. How many newcomers are waiting in `join(id)`. One member needs the id."""
+        return self._count_newcomers(id, timeout)
+
     @property
     def parent_ranks(self) -> tuple[int, ...]:
-        """For each rank, its rank in the group that this one was shrunk or split from, if any."""
+        """For each rank, its rank in the group that this one was shrunk, split or grown from.
+
+        Newcomers come after these.
+        """
         return self._parent_ranks
 
     def register(self, array: Any) -> None:

@@ -6,6 +6,7 @@ TORCH_DEVICE_BACKEND_AUTOLOAD=0, importing this package does.
 
 from accl.torch.autotuner import AutotuneStatus
 from accl.torch.ddp import autotune, autotune_status, compress
+from accl.torch.growth import count_newcomers, grow, join
 from accl.torch.recovery import parent_ranks, ranks_at_fault, shrink
 from accl_torch_autoload import register
 
@@ -14,6 +15,9 @@ __all__ = [
     "autotune",
     "autotune_status",
     "compress",
+    "count_newcomers",
+    "grow",
+    "join",
     "parent_ranks",
     "ranks_at_fault",
     "shrink",

@@ -30,15 +30,21 @@ def join_merged(
     return join_group(store, rank, names, timeout, like_gloo)
 
 
+def load_adapter() -> Any:
+    """Also prepares torch for ACCL's groups."""
+    adapter = build.load()
+    batches.install()
+    chained_hooks.install()
+    checkpoints.install()
+    flight_recorder.install()
+    return adapter
+
+
 def join_group(store: Store, rank: int, names: Names, timeout: timedelta, like_gloo: bool) -> Any:
     """Blocks until all the group's ranks have joined."""
     size = len(names.ranks)
     try:
-        adapter = build.load()
-        batches.install()
-        chained_hooks.install()
-        checkpoints.install()
-        flight_recorder.install()
+        adapter = load_adapter()
         config = {
             "name": names.group,
             "global_ranks": names.ranks if names.are_global else [],

@@ -11,17 +11,18 @@ from accl.torch import names
 from accl_torch_autoload import NAME
 
 c10d: Any = dist.distributed_c10d
+Parts = dict[Any, tuple[Any, Any]]  # For each device, a backend's type and the backend.
 
 
 def ranks_at_fault(group: dist.ProcessGroup | None = None) -> list[int]:
     """The ranks, counted within the group, that its error blames. Empty while it is sound."""
-    backends = _backends(group).values()
+    backends = our_backends(group).values()
     return sorted({rank for backend in backends for rank in backend.ranks_at_fault()})
 
 
 def parent_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
-    """For each rank, its rank in the group that this one was shrunk or split from, if any."""
-    return list(_leading(_backends(group)).parent_ranks())
+    """For each rank, its rank in the group that this one was shrunk, split or grown from."""
+    return list(leading_backend(group).parent_ranks())
 
 
 def shrink(
@@ -31,7 +32,7 @@ def shrink(
 
     The new group takes the old one's place. If that is the default group, all others are destroyed.
     """
-    backends = _backends(group)
+    backends = our_backends(group)
     if not 0 < patience < 1e9:
         raise InvalidArgumentError(f"patience must be a number of seconds above 0, not {patience}")
     leading = _leading(backends)
@@ -48,7 +49,7 @@ def replace(old: Any, shrunk: Any) -> dist.ProcessGroup:
     Torch's own way serves one device type only, and needs the store, which may have been lost.
     """
     world = c10d._world
-    backends = _backends(old)
+    backends = our_backends(old)
     leading = _leading(backends)
     kinds = dist.ProcessGroup.BackendType
     parts = {
@@ -63,6 +64,7 @@ def replace(old: Any, shrunk: Any) -> dist.ProcessGroup:
     global_ranks = dist.get_process_group_ranks(old)
     first_numbers = names.global_ranks([global_ranks[rank] for rank in shrunk.parent_ranks()])
     name, device_id = f"{old.group_name}/shrunk", old.bound_device_id
+    description = f"{old.group_desc}/shrunk"
 
     if is_default:
         for other in list(world.pg_map):
@@ -71,21 +73,45 @@ def replace(old: Any, shrunk: Any) -> dist.ProcessGroup:
                 with contextlib.suppress(RuntimeError):
                     other.abort()
     dist.destroy_process_group(old)
-    if is_default:
-        name = c10d._process_group_name([], use_hashed_name=False)
-        members = list(range(shrunk.size()))
-    else:
-        members = [global_ranks[rank] for rank in shrunk.parent_ranks()]
-
     store = c10d.PrefixStore("shrunk/", store)  # Later groups take names that have been used.
-    group = c10d.ProcessGroup(store, shrunk.rank(), shrunk.size())
+    if is_default:
+        return install_default(parts, store, label, config, device_id, first_numbers)
+    members = [global_ranks[rank] for rank in shrunk.parent_ranks()]
+    return _install(parts, store, label, config, device_id, name, description, members)
+
+
+def install_default(
+    parts: Parts, store: Any, label: str, config: str, device_id: Any, global_ranks: list[int]
+) -> dist.ProcessGroup:
+    """Makes the default group, where there is none, of backends that have already formed."""
+    name = c10d._process_group_name([], use_hashed_name=False)
+    members = list(range(len(global_ranks)))
+    group = _install(parts, store, label, config, device_id, name, "default_pg", members)
+    c10d._update_default_pg(group)
+    names.keep_global_ranks(group, global_ranks)
+    return group
+
+
+def _install(
+    parts: Parts,
+    store: Any,
+    label: str,
+    config: str,
+    device_id: Any,
+    name: str,
+    description: str,
+    members: list[int],
+) -> dist.ProcessGroup:
+    world = c10d._world
+    _, any_backend = next(iter(parts.values()))
+    group = c10d.ProcessGroup(store, any_backend.rank(), any_backend.size())
     if device_id is not None:
         group.bound_device_id = device_id
     for device, (kind, backend) in parts.items():
         group._register_backend(device, kind, backend)
-    group._set_default_backend(kinds.CUSTOM)
+    group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
     group._set_group_name(name)
-    group._set_group_desc("default_pg" if is_default else f"{old.group_desc}/shrunk")
+    group._set_group_desc(description)
 
     world.pg_map[group] = (label, store)
     world.pg_names[group] = name
@@ -95,14 +121,11 @@ def replace(old: Any, shrunk: Any) -> dist.ProcessGroup:
     for tag in ("", f"ptd:{name}"):
         world.tags_to_pg.setdefault(tag, []).append(group)
     c10d._register_process_group(name, group)
-    if is_default:
-        c10d._update_default_pg(group)
-        names.keep_global_ranks(group, first_numbers)
     result: dist.ProcessGroup = group
     return result
 
 
-def _backends(group: Any) -> dict[Any, Any]:
+def our_backends(group: Any) -> dict[Any, Any]:
     """ACCL's, by device."""
     group = c10d._get_default_group() if group is None else group
     if not isinstance(group, dist.ProcessGroup):
@@ -112,6 +135,10 @@ def _backends(group: Any) -> dict[Any, Any]:
     if not ours:
         raise InvalidArgumentError(f'the group is on "{dist.get_backend(group)}", and not on ACCL')
     return ours
+
+
+def leading_backend(group: Any = None) -> Any:
+    return _leading(our_backends(group))
 
 
 def _leading(backends: dict[Any, Any]) -> Any:

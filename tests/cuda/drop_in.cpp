@@ -153,6 +153,66 @@ SCENARIO(nccl_killed_rank) {
   nccl_ok(ncclCommAbort(comm));
 }
 
+void expect_nccl_sum(Rank& me, Handle comm, int ranks, int round) {
+  Array& data = me.array(kNcclCount, values_of(me.rank, round));
+  nccl_ok(sum_in_place(data.all(), comm, me.stream));
+  me.expect_values(data, sums_of(ranks, round), "ncclAllReduce");
+}
+
+// The last rank stops making calls. The others revoke theirs, leave it out, and take it in anew.
+SCENARIO(nccl_revoke_and_grow) {
+  Handle comm = init_rank(me);
+  expect_nccl_sum(me, comm, me.size, 0);
+  const Array& stuck = me.array(kNcclCount, values_of(me.rank));
+  me.comm->barrier();
+  const int last = me.size - 1;
+  Handle shrunk = nullptr;
+  Id id{};
+  if (me.rank != last) {
+    nccl_ok(sum_in_place(stuck.all(), comm, me.stream));
+    expect(cuStreamQuery(me.stream) == CUDA_ERROR_NOT_READY, "the stream has gone on");
+  }
+  me.comm->barrier();
+  if (me.rank != last) {
+    nccl_ok(ncclCommRevoke(comm, 0));
+    me.await_stream();
+    Result state = Result::kInProgress;
+    nccl_ok(ncclCommGetAsyncError(comm, &state));
+    nccl_ok(state);
+    nccl_ok(ncclCommShrink(comm, &last, 1, &shrunk, nullptr, 0));
+    expect_nccl_sum(me, shrunk, last, 1);
+    if (me.rank == 0) nccl_ok(ncclCommGetUniqueId(shrunk, &id));
+  }
+  me.comm->broadcast({&id, sizeof id}, {&id, sizeof id}, 0);
+  nccl_ok(ncclCommDestroy(comm));
+  nccl_ok(ncclCommGrow(shrunk, me.size, &id, me.rank == last ? last : -1, &comm, nullptr));
+  expect_nccl_sum(me, comm, me.size, 2);
+  if (shrunk != nullptr) expect_nccl_sum(me, shrunk, last, 3);
+  me.comm->barrier();
+  nccl_ok(ncclCommDestroy(shrunk));
+  nccl_ok(ncclCommDestroy(comm));
+}
+
+// A replay that waits for a rank which never launches its own.
+SCENARIO(nccl_revoked_replay) {
+  Handle comm = init_rank(me);
+  expect_nccl_sum(me, comm, me.size, 0);
+  const Array& data = me.array(kNcclCount, values_of(me.rank));
+  {
+    const Graph graph(me.stream, [&] { nccl_ok(sum_in_place(data.all(), comm, me.stream)); });
+    me.comm->barrier();
+    if (me.rank == 0) {
+      graph.replay(me.stream);
+      nccl_ok(ncclCommRevoke(comm, 0));
+      me.await_stream();
+      expect(sum_in_place(data.all(), comm, me.stream) == Result::kInvalidUsage,
+             "a revoked communicator took a call");
+    }
+    me.comm->barrier();
+  }
+  nccl_ok(ncclCommAbort(comm));
+}
+
 SCENARIO(nccl_out_of_memory) {
   void* memory = nullptr;
   fail_next_call("cuMemAlloc", CUDA_ERROR_OUT_OF_MEMORY);

@@ -24,5 +24,15 @@ def test_nccl_killed_rank(machine):
     run_well("nccl_killed_rank", machine, last_status=-signal.SIGKILL)
 
 
+@pytest.mark.parametrize("machine", on("switch", slow="one_visible_gpu shared_by_processes"))
+def test_nccl_revoke_and_grow(machine):
+    run_well("nccl_revoke_and_grow", machine)
+
+
+@pytest.mark.parametrize("machine", on("switch"))
+def test_nccl_revoked_replay(machine):
+    run_well("nccl_revoked_replay", machine)
+
+
 def test_nccl_out_of_memory():
     run_well("nccl_out_of_memory", Machine(threads(0), ""))

@@ -1,8 +1,9 @@
-// What start-up reads: an id, the entries that come to a rendezvous server, and its answer. Nothing
-// here calls an address that it has read.
+// What start-up reads: an id, what comes to a rendezvous server or its lobby, and its answer.
+// Nothing here calls an address that it has read.
 
 #include <algorithm>
 
+#include "runtime/bootstrap/lobby.h"
 #include "runtime/bootstrap/roster.h"
 #include "streams.h"
 
@@ -53,6 +54,26 @@ void hold_session(std::span<const std::byte> input) {
   fuzz::require(read_roster(answer.bytes(), ranks.size()).size() == ranks.size());
 }
 
+// The input is a run of records, each from a caller of its own.
+void hold_lobby(std::span<const std::byte> input) {
+  constexpr std::size_t kMostCallers = 8;
+  transport::Poller poller;
+  Lobby lobby;
+  std::list<fuzz::Stream> streams;
+  while (input.size() >= sizeof(std::uint32_t) && streams.size() < kMostCallers) {
+    const std::size_t size = sizeof(std::uint32_t) + WireReader(input).get<std::uint32_t>();
+    const auto record = input.first(std::min(size, input.size()));
+    input = input.subspan(record.size());
+    fuzz::Stream& stream = streams.emplace_back();
+    lobby.admit({std::make_unique<transport::Socket>(poller, std::move(stream.near)),
+                 {.sender = streams.size()}},
+                false);
+    fuzz::feed(stream.far, record);
+    poller.poll({});
+    lobby.advance({[](std::uint64_t) {}, [](std::uint64_t, const Error&) {}});
+  }
+}
+
 }  // namespace
 }  // namespace accl::runtime
 
@@ -72,6 +93,14 @@ accl::fuzz::Seeds accl::fuzz::seeds() {
     }
     seeds.push_back(seed_of(roster.answer().bytes()));
   }
+  std::string& requests = seeds.emplace_back();
+  for (const LobbyRequest& request :
+       {LobbyRequest{}, LobbyRequest{.wait = std::chrono::hours(1), .rank = 1},
+        LobbyRequest{.wait = std::chrono::hours(1)},
+        LobbyRequest{.kind = LobbyRequest::Kind::kAdmit,
+                     .invitation = {.global_ranks = {0, 1, 2}, .gpu_indices = {0}}}}) {
+    requests += seed_of(make_record(request.write()).bytes());
+  }
   return seeds;
 }
 
@@ -82,5 +111,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   attempt([&] { read_roster(input, 2); });
   attempt([&] { read_terms(input); });
   hold_session(input);
+  hold_lobby(input);
   return 0;
 }

@@ -68,11 +68,12 @@ def test_sizes_offsets_values_and_signatures(headers, tmp_path):
     restores = "".join(f"#undef {name}\n" for name in IMPLEMENTED)
     renamed = f'{renames}#include "nccl.h"\n{properties_in(headers)}\n{restores}'
     (tmp_path / "renamed.h").write_text(renamed)
+    later = {"ncclCommGetUniqueId", "ncclCommGrow"} if headers.name == "2.28.9" else set()
     (tmp_path / "functions.h").write_text(
         "".join(
             f"static_assert(called_alike(accl::nccl::{name}, their_{name}));\n"
             for name in IMPLEMENTED
-            if name != "ncclCommQueryProperties"
+            if name not in {"ncclCommQueryProperties", *later}
         )
     )
     for name in re.findall(r"#include <(cuda\w*\.h)>", (headers / "nccl.h").read_text()):

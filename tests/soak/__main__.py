@@ -1,4 +1,4 @@
-"""Random operations on overlapping groups, all checked; then kills, freezes and resets."""
+"""Random operations on overlapping groups, all checked; then faults, joins and leaves."""
 
 import argparse
 import collections
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import fork_server
-from soak import faults, steady, usage
+from soak import faults, membership, steady, usage
 from soak.workload import LAYOUTS, layout_of
 
 
@@ -22,11 +22,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--operations", type=int, default=1_000_000, help="over all runs")
     parser.add_argument("--runs", type=int, default=len(LAYOUTS), help="each with its own ranks")
     parser.add_argument("--faults", type=int, default=200, help="how many trials")
+    parser.add_argument("--changes", type=int, default=500, help="of membership, over all runs")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="the first")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs CuPy")
     parser.add_argument("--jobs", type=int, default=2, help="runs or trials at a time")
     arguments = parser.parse_args()
-    if min(arguments.operations, arguments.faults) < 0 or min(arguments.runs, arguments.jobs) < 1:
+    counts = arguments.operations, arguments.faults, arguments.changes
+    if min(counts) < 0 or min(arguments.runs, arguments.jobs) < 1:
         parser.error("counts cannot be negative, and --runs and --jobs must be at least 1")
     return arguments
 
@@ -43,7 +45,7 @@ class Soak:
         def run(seed: int) -> usage.Usage:
             return steady.run(seed, each, arguments.device)
 
-        flags = f"--operations {each} --runs 1 --faults 0"
+        flags = f"--operations {each} --runs 1 --faults 0 --changes 0"
         grown, seconds = self._run_all(run, arguments.runs, layout_of, flags)
         print(f"{each * len(grown):,} operations were right, in {seconds:.0f} s")
         if grown:
@@ -67,7 +69,7 @@ class Soak:
 
         try:
             delays, seconds = self._run_all(
-                run, self.arguments.faults, describe, "--operations 0 --faults 1"
+                run, self.arguments.faults, describe, "--operations 0 --faults 1 --changes 0"
             )
         finally:
             for testbed in testbeds:
@@ -77,6 +79,21 @@ class Soak:
             print(f"  {count:4}  {kind}")
         if known := [delay for delay in delays.values() if delay is not None]:
             print(f"  the longest that a survivor took to hear of a kill: {max(known):.2f} s")
+
+    def changes(self) -> None:
+        each = -(-self.arguments.changes // self.arguments.runs)
+        results, seconds = self._run_all(
+            lambda seed: membership.run(seed, each),
+            self.arguments.runs,
+            membership.layout_of,
+            f"--operations 0 --faults 0 --changes {each} --runs 1",
+        )
+        print(f"{each * len(results)} changes of membership were met, in {seconds:.0f} s")
+        if results:
+            counts, grown = zip(*results.values(), strict=True)
+            for kind, count in sorted(sum(counts, collections.Counter()).items()):
+                print(f"  {count:4}  {kind}")
+            print(f"  the most that a rank grew: {usage.worst(list(grown))}")
 
     def _run_all(
         self, run: Callable[[int], object], count: int, describe: Callable[[int], str], flags: str
@@ -111,6 +128,8 @@ def main() -> int:
         soak.operations()
     if arguments.faults:
         soak.faults()
+    if arguments.changes:
+        soak.changes()
     return 1 if soak.failures else 0
 
 

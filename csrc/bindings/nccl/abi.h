@@ -107,6 +107,10 @@ Result ncclCommSplit(Handle comm, int color, int key, Handle* child, const Optio
 Result ncclCommShrink(Handle comm, const int* excluded, int excluded_count, Handle* child,
                       const Options* options, int flags);
 
+Result ncclCommGetUniqueId(Handle comm, Id* id);
+Result ncclCommGrow(Handle comm, int size, const Id* id, int rank, Handle* child,
+                    const Options* options);
+Result ncclCommRevoke(Handle comm, int flags);
 Result ncclCommFinalize(Handle comm);
 Result ncclCommDestroy(Handle comm);
 Result ncclCommAbort(Handle comm);

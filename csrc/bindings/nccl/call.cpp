@@ -124,7 +124,7 @@ void Call::run() const {
     throw;
   }
   Work work = start(false);
-  if (device != kHostMemory) comm->note_cuda_call(std::move(work));
+  if (device != kHostMemory) comm->note_cuda_call(std::move(work), stream);
 }
 
 }  // namespace accl::nccl

@@ -52,7 +52,7 @@ Result collect(const char* function, Collective collective, const Arguments& giv
                Stream stream) {
   return group::member(function, [&] {
     Call call{.comm = handles::find(handle), .collective = collective, .stream = stream};
-    const Communicator& core = call.comm->ready();
+    const Communicator& core = call.comm->ready_for_data();
     try {
       const DataType type = core_type(given.type);
       if (given.op) call.fold = call.comm->ops().find(*given.op, type);
@@ -73,7 +73,7 @@ Result transfer(const char* function, Transfer::Direction direction, const void*
                 std::size_t count, Type type, int peer, Handle handle, Stream stream) {
   return group::member(function, [&] {
     Call call{.comm = handles::find(handle), .stream = stream};
-    check_rank(peer, call.comm->ready().size(), "peer");
+    check_rank(peer, call.comm->ready_for_data().size(), "peer");
     call.transfer = {direction, buffer_of(data, count, 1, core_type(type)), peer};
     call.place_buffers();
     group::submit(std::move(call));

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <random>
 #include <utility>
 
@@ -17,6 +18,9 @@ using Clock = std::chrono::steady_clock;
 // Programs also abort as their usual way to leave. A rank whose calls end within this time leaves
 // in good order, and so does not fail the ranks that are still finishing theirs.
 constexpr auto kAbortTimeout = std::chrono::milliseconds(100);
+
+// The reason that a revocation aborts a group with. The other ranks know it by that.
+constexpr std::string_view kRevoked = "the communicator was revoked";
 
 // Such a program would wait for its stream for ever, and a released one would give it garbage.
 void end_process_unless_told(const Comm::Outcome& outcome) {
@@ -101,6 +105,11 @@ Communicator& Comm::ready() {
   return core();
 }
 
+Communicator& Comm::ready_for_data() {
+  if (revoked_) fail(Result::kInvalidUsage, "the communicator has been revoked");
+  return ready();
+}
+
 void Comm::check_idle() const {
   if (stage_ == Stage::kForming || background_ != 0) {
     refuse("the communicator is not ready: end the group that made it, and poll ",
@@ -112,13 +121,14 @@ Result Comm::state() const {
   if (stage_ == Stage::kForming || background_ != 0) return Result::kInProgress;
   const std::exception_ptr error = core_ ? core_->error() : forming_error_;
   // A watchdog may still poll while the process exits.
-  if (!error || closed_) return Result::kSuccess;
+  if (!error || closed_ || revoked_) return Result::kSuccess;
   outcome_->told = true;
   std::rethrow_exception(error);
 }
 
 // Transfers end in any order. The list is swept when it has doubled, so a call costs the same.
-void Comm::note_cuda_call(Work work) {
+void Comm::note_cuda_call(Work work, Stream stream) {
+  if (work.done() && gpu::is_capturing(traits_.device, stream)) is_captured_ = true;
   const std::scoped_lock lock(mutex_);
   if (cuda_calls_.size() >= sweep_at_) {
     std::erase_if(cuda_calls_, std::mem_fn(&Work::done));
@@ -143,6 +153,41 @@ void Comm::adopt(const std::shared_ptr<Comm>& child) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(children_, [](const auto& other) { return other.expired(); });
   children_.push_back(child);
+}
+
+std::optional<UniqueId> Comm::swap_grow_id(std::optional<UniqueId> id) {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(grow_id_, id);
+}
+
+// A rank that aborts the group does so before it gets here, so the first try fails on all or none.
+std::optional<Communicator> Comm::regroup(
+    const std::function<std::optional<Communicator>(Communicator&)>& call) {
+  const bool was_revoked = revoked_;  // A revocation from now on is meant to end this call.
+  try {
+    return call(core());
+  } catch (const Error& error) {
+    const bool by_peer =
+        !revoked_ && std::string_view(error.what()).find(kRevoked) != std::string_view::npos;
+    if (!has_failed() || !(was_revoked || by_peer)) throw;
+  }
+  // On a thread of its own, since the caller's may stand for other ranks.
+  Communicator anew = std::async(std::launch::async, [&] {
+                        return core().shrink({.exclude = std::vector<int>()});
+                      }).get();
+  return call(anew);
+}
+
+// Ranks that are still finishing a call which this one has finished are not disturbed.
+void Comm::revoke() {
+  Communicator& group = core();
+  if (finalized_) refuse("the communicator has been finalized");
+  if (revoked_.exchange(true)) refuse("the communicator has already been revoked");
+  abort_forming_children();
+  const std::future<void> idle = std::async(std::launch::async, [&] { group.synchronize(); });
+  if (idle.wait_for(kAbortTimeout) != std::future_status::ready || group.failed() || is_captured_) {
+    group.abort(std::string(kRevoked));
+  }
 }
 
 void Comm::finalize() {
@@ -171,14 +216,16 @@ void Comm::abort() {
     return;
   }
   limit_waits(kAbortTimeout);
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& adopted : children_) {
-      const std::shared_ptr<Comm> child = adopted.lock();
-      if (child && child->stage_ == Stage::kForming) child->abort();
-    }
-  }
+  abort_forming_children();
   close();
+}
+
+void Comm::abort_forming_children() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& adopted : children_) {
+    const std::shared_ptr<Comm> child = adopted.lock();
+    if (child && child->stage_ == Stage::kForming) child->abort();
+  }
 }
 
 }  // namespace accl::nccl

@@ -52,6 +52,8 @@ class Comm {
   Communicator& core();
   // As core(), but also throws if the communicator is busy or finalized.
   Communicator& ready();
+  // As ready(), but also throws if it is revoked.
+  Communicator& ready_for_data();
   // Throws if a non-blocking call on it has not ended.
   void check_idle() const;
   // Marks the start and the end of a call that its caller does not wait for.
@@ -65,7 +67,7 @@ class Comm {
   bool all_have_gpus() const { return all_have_gpus_; }
 
   // Calls run in order, so the latest CUDA call tells whether any is pending.
-  void note_cuda_call(Work work);
+  void note_cuda_call(Work work, Stream stream);
   bool has_pending_cuda_call();
   bool has_failed() const { return stage_ == Stage::kFormed && core_->failed(); }
 
@@ -74,6 +76,15 @@ class Comm {
   // Has abort() end the forming of `child`, in which a call on this communicator may be blocked.
   void adopt(const std::shared_ptr<Comm>& child);
 
+  // The id that ncclCommGetUniqueId has made for the next grow.
+  std::optional<UniqueId> swap_grow_id(std::optional<UniqueId> id);
+  // Runs a split or a grow. If a revocation has failed the group, the ranks first form it anew.
+  std::optional<Communicator> regroup(
+      const std::function<std::optional<Communicator>(Communicator&)>& call);
+
+  // Ends its calls and takes no more, from any thread. It is local, unless calls are pending.
+  void revoke();
+  bool is_revoked() const { return revoked_; }
   void finalize();
   // Fails the group on all ranks, and ends its calls.
   void cancel();
@@ -89,6 +100,7 @@ class Comm {
 
   Config config() const;
   void agree(Communicator& group);
+  void abort_forming_children();
 
   Traits traits_;
   std::shared_ptr<RankThread> rank_thread_;
@@ -107,6 +119,8 @@ class Comm {
   std::atomic<Stage> stage_ = Stage::kForming;
   std::atomic<int> background_ = 0;
   std::atomic<bool> finalized_ = false;
+  std::atomic<bool> revoked_ = false;
+  std::atomic<bool> is_captured_ = false;  // No Work stands for a graph's replays.
   std::atomic<bool> aborted_ = false;
   std::atomic<bool> closed_ = false;
 
@@ -114,6 +128,7 @@ class Comm {
   std::vector<Work> cuda_calls_;
   std::size_t sweep_at_ = 0;
   std::vector<std::weak_ptr<Comm>> children_;
+  std::optional<UniqueId> grow_id_;
 };
 
 }  // namespace accl::nccl

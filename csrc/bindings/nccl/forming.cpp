@@ -109,9 +109,9 @@ Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
   return make({joining(std::move(traits), std::move(rank_thread), join)}, place);
 }
 
-Traits traits_of_child(const Comm& parent, const Options* options, const std::string& suffix) {
+Traits traits_of_child(Comm& parent, const Options* options, const std::string& suffix) {
   Traits traits = parent.traits();
-  traits.name += "/" + suffix;
+  traits.name = parent.core().name() + "/" + suffix;
   traits.may_start_failed = false;
   return traits_from(options, std::move(traits));
 }
@@ -131,6 +131,60 @@ std::vector<int> sorted_exclusions(const int* list, int count, const Communicato
   return excluded;
 }
 
+AsyncJob growing(const std::shared_ptr<Comm>& parent, int size, const Id* id, int rank,
+                 Handle* place, const Options* options) {
+  // A program that never tries again is better served by a long wait than by an error.
+  constexpr auto kPatience = std::chrono::seconds(60);
+  AsyncJob async_job{
+      .comm = parent, .blocking = parent->traits().blocking, .collective = Collective::kAllGather};
+  const int members = parent->ready().size();
+  try {
+    cleared(place);
+    if (rank != -1) refuse("a member keeps its rank, and must pass -1, not ", rank);
+    if (size <= members) refuse("a communicator of ", members, " ranks cannot grow to ", size);
+    Traits traits = parent->traits();
+    traits.name.clear();
+    traits.may_start_failed = true;
+    async_job.child = std::make_shared<Comm>(traits_from(options, std::move(traits)),
+                                             parent->rank_thread(), false);
+    parent->adopt(async_job.child);
+  } catch (...) {
+    async_job.drop(std::current_exception());
+    throw;
+  }
+  // As in NCCL, the member that made the id need not pass it.
+  std::optional<UniqueId> known = parent->swap_grow_id({});
+  if (id != nullptr) known = UniqueId{id->bytes};
+  async_job.run = [&parent = *parent, &made = *async_job.child, count = size - members, known,
+                   kPatience] {
+    made.form([&](const Config& config) {
+      return *parent.regroup([&](Communicator& core) {
+        return core.grow(count, known, {.patience = kPatience, .config = config});
+      });
+    });
+  };
+  return async_job;
+}
+
+AsyncJob joining_as_newcomer(int size, const Id* id, int rank, Handle* place,
+                             const Options* options) {
+  cleared(place);
+  check_size(size);
+  check_rank(rank, size, "a newcomer's rank");
+  const UniqueId known{non_null(id, "a newcomer's id")->bytes};
+  Traits traits = default_traits();
+  traits.name.clear();
+  traits.may_start_failed = true;
+  traits = traits_from(options, std::move(traits));
+  // Any that this thread has used may be a member's.
+  auto rank_thread = std::make_shared<RankThread>(traits.device);
+  return joining(std::move(traits), std::move(rank_thread), [known, rank, size](Config config) {
+    // It has no timeout, so it must not wait for a second grow that may never come.
+    return Communicator::join(
+        known, {.rank = rank, .size = size, .attempts = 1, .config = std::move(config)});
+  });
+}
+
 }  // namespace
 
 Result ncclGetUniqueId(Id* id) {
@@ -138,6 +192,17 @@ Result ncclGetUniqueId(Id* id) {
     non_null(id, "the place for the id");
     const std::string address = setting("NCCL_COMM_ID");
     id->bytes = (address.empty() ? UniqueId::create() : id_from_setting(address)).bytes;
+  });
+}
+
+Result ncclCommGetUniqueId(Handle comm, Id* id) {
+  return guarded(__func__, [&] {
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    found->ready();
+    non_null(id, "the place for the id");
+    const UniqueId made = UniqueId::create();
+    found->swap_grow_id(made);
+    id->bytes = made.bytes;
   });
 }
 
@@ -197,7 +262,7 @@ Result ncclCommSplit(Handle comm, int color, int key, Handle* child, const Optio
   return group::member(__func__, [&] {
     AsyncJob async_job{.comm = handles::find(comm), .collective = Collective::kAllGather};
     Comm& parent = *async_job.comm;
-    Communicator& core = parent.ready();
+    parent.ready();
     try {
       cleared(child);
       if (color < kNoColor) refuse("the color must be NCCL_SPLIT_NOCOLOR or at least 0: ", color);
@@ -211,12 +276,14 @@ Result ncclCommSplit(Handle comm, int color, int key, Handle* child, const Optio
       throw;
     }
     async_job.blocking = parent.traits().blocking;
-    async_job.run = [&core, made = async_job.child.get(), color, key] {
+    async_job.run = [&parent, made = async_job.child.get(), color, key] {
       if (made == nullptr) {
-        core.split(color, key);
-      } else {
-        made->form([&](Config config) { return *core.split(color, key, std::move(config)); });
+        parent.regroup([&](Communicator& core) { return core.split(color, key); });
+        return;
       }
+      made->form([&](const Config& config) {
+        return *parent.regroup([&](Communicator& core) { return core.split(color, key, config); });
+      });
     };
     return make({std::move(async_job)}, child);
   });
@@ -254,7 +321,18 @@ Result ncclCommShrink(Handle comm, const int* excluded, int excluded_count, Hand
   });
 }
 
+Result ncclCommGrow(Handle comm, int size, const Id* id, int rank, Handle* child,
+                    const Options* options) {
+  return group::member(__func__, [&] {
+    return make({comm != nullptr ? growing(handles::find(comm), size, id, rank, child, options)
+                                 : joining_as_newcomer(size, id, rank, child, options)},
+                child);
+  });
+}
+
 ACCL_SECOND_NAME(ncclGetUniqueId);
+ACCL_SECOND_NAME(ncclCommGetUniqueId);
+ACCL_SECOND_NAME(ncclCommGrow);
 ACCL_SECOND_NAME(ncclCommInitRank);
 ACCL_SECOND_NAME(ncclCommInitRankConfig);
 ACCL_SECOND_NAME(ncclCommInitRankScalable);

@@ -115,7 +115,7 @@ void start(Share& share) {
     if (call.device == kHostMemory) {
       share.on_host.push_back(std::move(work));
     } else {
-      call.comm->note_cuda_call(std::move(work));
+      call.comm->note_cuda_call(std::move(work), call.stream);
     }
   };
   // Reading a late factor waits for the stream.

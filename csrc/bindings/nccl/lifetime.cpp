@@ -77,9 +77,19 @@ Result ncclCommFinalize(Handle comm) {
     if (comm == nullptr) return Result::kSuccess;
     const std::shared_ptr<Comm> found = handles::find(comm);
     found->ready();
+    if (found->is_revoked()) refuse("a revoked communicator cannot be finalized: destroy it");
     return group::submit({AsyncJob{.comm = found,
                                    .blocking = found->traits().blocking,
                                    .run = [&ending = *found] { ending.finalize(); }}});
+  });
+}
+
+Result ncclCommRevoke(Handle comm, int flags) {
+  return guarded(__func__, [&] {
+    if (comm == nullptr) return;
+    const std::shared_ptr<Comm> found = handles::find(comm);
+    if (flags != 0) refuse("the flags must be NCCL_REVOKE_DEFAULT, not ", flags);
+    found->revoke();
   });
 }
 
@@ -120,6 +130,7 @@ ACCL_SECOND_NAME(ncclCommCuDevice);
 ACCL_SECOND_NAME(ncclCommQueryProperties);
 ACCL_SECOND_NAME(ncclCommGetAsyncError);
 ACCL_SECOND_NAME(ncclCommFinalize);
+ACCL_SECOND_NAME(ncclCommRevoke);
 ACCL_SECOND_NAME(ncclCommDestroy);
 ACCL_SECOND_NAME(ncclCommAbort);
 

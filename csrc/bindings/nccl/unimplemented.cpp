@@ -78,10 +78,7 @@ ACCL_DECLINE(Result, ncclReduceConfig);
 ACCL_DECLINE(Result, ncclReduceScatterConfig);
 ACCL_DECLINE(Result, ncclScatterConfig);
 
-// Changes to a live communicator.
-ACCL_DECLINE(Result, ncclCommRevoke);
-ACCL_DECLINE(Result, ncclCommGetUniqueId);
-ACCL_DECLINE(Result, ncclCommGrow);
+// A communicator's memory.
 ACCL_DECLINE(Result, ncclCommSuspend);
 ACCL_DECLINE(Result, ncclCommResume);
 ACCL_DECLINE(Result, ncclCommMemStats);

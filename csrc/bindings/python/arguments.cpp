@@ -100,11 +100,11 @@ bool read_flag(py::handle value) {
   return truth != 0;
 }
 
-std::optional<std::chrono::milliseconds> read_timeout(py::handle value) {
+std::optional<std::chrono::milliseconds> read_timeout(py::handle value, const char* role) {
   if (value.is_none()) return {};
   constexpr double kLongest = 1e9;  // Over 30 years, and still safe to add to a clock.
-  const double seconds = read_real(value, "timeout");
-  if (!(seconds > 0)) refuse_value("timeout", "a number of seconds above 0", value);
+  const double seconds = read_real(value, role);
+  if (!(seconds > 0)) refuse_value(role, "a number of seconds above 0", value);
   return std::chrono::milliseconds(std::llround(std::ceil(std::min(seconds, kLongest) * 1000)));
 }
 

@@ -24,7 +24,8 @@ std::int64_t read_count(py::handle value, const char* name);
 int read_int(py::handle value, const char* name);
 bool read_flag(py::handle value);
 // Seconds, or None.
-std::optional<std::chrono::milliseconds> read_timeout(py::handle value);
+std::optional<std::chrono::milliseconds> read_timeout(py::handle value,
+                                                      const char* role = "timeout");
 // The same for a wait, where 0 only looks.
 std::optional<std::chrono::milliseconds> read_limit(py::handle value);
 int read_root(py::handle value, int size);

@@ -38,14 +38,20 @@ Config make_config(py::handle name, py::handle timeout, bool holds_streams,
   return config;
 }
 
+// Until the result is dropped. The core keeps its Config for longer.
+std::shared_ptr<bool> run_handlers_during_start_up(Config& config) {
+  auto joining = std::make_shared<bool>();
+  config.interrupt = [joining = std::weak_ptr(joining)] {
+    joining.expired() ? interrupt_on_ctrl_c() : interrupt_on_any_signal();
+  };
+  return joining;
+}
+
 Joined join(py::handle id_bytes, py::handle rank, py::handle size, py::handle name,
             py::handle timeout, bool holds_streams, const std::string& machine) {
   const UniqueId id = read_id(id_bytes);
   Config config = make_config(name, timeout, holds_streams, machine);
-  const auto joining = std::make_shared<bool>();  // The core keeps its Config for longer.
-  config.interrupt = [joining = std::weak_ptr(joining)] {
-    joining.expired() ? interrupt_on_ctrl_c() : interrupt_on_any_signal();
-  };
+  const std::shared_ptr<bool> joining = run_handlers_during_start_up(config);
   Joined joined;
   without_gil([&, rank = read_int(rank, "rank"), size = read_int(size, "size")] {
     joined.communicator.emplace(id, rank, size, config);
@@ -79,7 +85,7 @@ Joined shrink(Group& group, py::handle exclude, py::handle min_size, py::handle 
     for (const py::handle rank : exclude) options.exclude->push_back(read_int(rank, "a rank"));
   }
   if (!min_size.is_none()) options.min_size = read_int(min_size, "min_size");
-  options.patience = read_timeout(patience).value_or(options.patience);
+  options.patience = read_timeout(patience, "patience").value_or(options.patience);
   Joined joined;
   group.use([&](Communicator& core) { joined.communicator = core.shrink(options); });
   return joined;
@@ -91,6 +97,56 @@ py::tuple global_ranks(const Group& group) {
   return {ranks};
 }
 
+std::optional<UniqueId> read_optional_id(py::handle id) {
+  return id.is_none() ? std::nullopt : std::optional(read_id(id));
+}
+
+int count_newcomers(Group& group, py::handle id_bytes, py::handle seconds) {
+  std::optional<UniqueId> id;
+  std::optional<std::chrono::milliseconds> timeout;
+  try {
+    timeout = read_timeout(seconds);
+    id = read_optional_id(id_bytes);
+  } catch (...) {
+    group.reject(Collective::kAllGather);
+  }
+  int count = 0;
+  group.use([&](Communicator& core) { count = core.count_newcomers(id, timeout); });
+  return count;
+}
+
+Joined grow(Group& group, py::handle count_argument, py::handle id_bytes, py::handle wait,
+            py::handle patience, py::handle name, py::handle timeout, bool holds_streams,
+            const std::string& machine) {
+  int count = 0;
+  std::optional<UniqueId> id;
+  GrowOptions options;
+  try {
+    count = read_int(count_argument, "count");
+    id = read_optional_id(id_bytes);
+    options.wait = read_timeout(wait, "wait");
+    options.patience = read_timeout(patience, "patience").value_or(options.patience);
+    options.config = make_config(name, timeout, holds_streams, machine);
+  } catch (...) {
+    group.reject(Collective::kAllGather);
+  }
+  Joined joined;
+  group.use([&](Communicator& core) { joined.communicator = core.grow(count, id, options); });
+  return joined;
+}
+
+Joined join_as_newcomer(py::handle id_bytes, py::handle rank, py::handle wait, py::handle name,
+                        py::handle timeout, bool holds_streams, const std::string& machine) {
+  const UniqueId id = read_id(id_bytes);
+  JoinOptions options{.wait = read_timeout(wait, "wait"),
+                      .config = make_config(name, timeout, holds_streams, machine)};
+  if (!rank.is_none()) options.rank = read_int(rank, "rank");
+  const std::shared_ptr<bool> joining = run_handlers_during_start_up(options.config);
+  Joined joined;
+  without_gil([&] { joined.communicator = Communicator::join(id, options); });
+  return joined;
+}
+
 py::tuple parent_ranks(const Joined& joined) {
   py::list ranks;
   for (const int rank : joined.communicator.value().parent_ranks()) ranks.append(rank);
@@ -100,6 +156,7 @@ py::tuple parent_ranks(const Joined& joined) {
 void bind_group(py::module_& module) {
   py::class_<Joined>(module, "Joined").def_property_readonly("parent_ranks", parent_ranks);
   module.def("join", join);
+  module.def("join_as_newcomer", join_as_newcomer);
 
   py::class_<Group> group(module, "Group");
   group
@@ -122,6 +179,8 @@ void bind_group(py::module_& module) {
           "For each rank, the number of its host, from 0.")
       .def("_split", split)
       .def("_shrink", shrink)
+      .def("_grow", grow)
+      .def("_count_newcomers", count_newcomers)
       .def("_register",
            [](Group& self, std::uintptr_t address, std::size_t bytes, int device) {
              const Buffer buffer{reinterpret_cast<void*>(address), bytes, DataType::kUInt8, device};

@@ -48,6 +48,7 @@ void bind_rendezvous(py::module_& module) {
   module.def("derive_id", [](const std::string& job, const std::string& host, std::uint16_t port) {
     return id_to_bytes(UniqueId::derive(job, host, port));
   });
+  module.def("id_at", [](const std::string& address) { return id_to_bytes(id_at(address)); });
   module.def("decline", decline_to_join);
 }
 

@@ -45,6 +45,7 @@ class Backend final : public c10d::Backend {
   Backend(Communicator communicator, GroupConfig config);
 
   Communicator& communicator() { return group_->communicator(); }
+  const GroupConfig& config() const { return group_->config(); }
 
   // The group's life: backend.cpp.
   const std::string getBackendName() const override { return kBackendName; }

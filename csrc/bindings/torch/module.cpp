@@ -1,3 +1,5 @@
+#include "module.h"
+
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -15,9 +17,6 @@
 #include "lazy_views.h"
 
 namespace accl::torch_adapter {
-namespace {
-
-using std::chrono::milliseconds;
 
 UniqueId parse_id(const std::string& bytes) {
   UniqueId id;
@@ -31,6 +30,10 @@ std::string current_python_failure() {
   const py::gil_scoped_acquire gil;
   return py::module_::import("accl._leaving").attr("current_failure")().cast<std::string>();
 }
+
+namespace {
+
+using std::chrono::milliseconds;
 
 // Calls `while_joining` about every 50 ms until all ranks have joined.
 c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
@@ -159,6 +162,7 @@ void define_module(py::module_& module) {
              py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
              py::arg("like_gloo"), py::arg("global_ranks"));
   module.def("close_all", close_all);
+  define_growth(module);
 
   py::enum_<Compression>(module, "Compression", py::module_local())
       .value("fp16", Compression::kFloat16)

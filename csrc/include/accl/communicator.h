@@ -66,7 +66,7 @@ struct Config {
   // Whether it may stand for the job in the line that rank 0 prints under `accl run`.
   bool announces = true;
   // Each rank's number in the job, if the program knows them: see Communicator::global_ranks().
-  // split() and shrink() take their parent's instead.
+  // split(), shrink() and grow() take their parent's instead.
   std::vector<int> global_ranks = {};
 };
 
@@ -92,6 +92,32 @@ struct ShrinkOptions {
   // Without a list: how long a rank may be silent before it counts as lost.
   std::chrono::milliseconds patience = std::chrono::seconds(5);
   std::optional<Config> config = std::nullopt;  // By default, the old group's.
+};
+
+// The `wait` and `patience` of the first member that passes the id apply to all.
+struct GrowOptions {
+  // How long the newcomers may take to come. By default, the new group's timeout.
+  std::optional<std::chrono::milliseconds> wait = std::nullopt;
+  // Once they have come: how long a rank may be silent while the new group forms.
+  std::chrono::milliseconds patience = std::chrono::seconds(5);
+  // Replaces the old group's timeout, for a member that is late for the call or falls silent.
+  std::optional<std::chrono::milliseconds> timeout = std::nullopt;
+  // By default, the old group's. Without a name, it is named after the old group.
+  std::optional<Config> config = std::nullopt;
+};
+
+struct JoinOptions {
+  // By default, newcomers follow the members in the order in which they came.
+  std::optional<int> rank = std::nullopt;
+  // Refuses a group that grows to another size.
+  std::optional<int> size = std::nullopt;
+  // How long to wait to be admitted. By default, the group's timeout.
+  std::optional<std::chrono::milliseconds> wait = std::nullopt;
+  // If another rank makes a grow fail, this one waits for the next, up to this many in all.
+  int attempts = 3;
+  // As Config::interrupt, but it is called only while this rank has not been admitted.
+  std::function<void()> while_waiting = nullptr;
+  Config config = {.name = ""};  // Without a name, it takes the members'.
 };
 
 struct CloseOptions {
@@ -215,7 +241,19 @@ class ACCL_API Communicator {
   // get the same group; if one of them is lost after they have agreed, that group has failed, and
   // can be shrunk in turn. A rank that a failed group's survivors have left out gets kAborted.
   Communicator shrink(const ShrinkOptions& options = {});
-  // For each rank, its rank in the group that this one was shrunk or split from, if there is one.
+  // A collective, which makes a group of these ranks and `count` newcomers that call join().
+  // Members keep their ranks and their connections, and this group stays usable. One member is
+  // enough to pass the id, which a grow that succeeds uses up. If too few newcomers come, or one is
+  // lost, all members get the same error and this group is still sound. If a rank is lost after
+  // they have agreed, all get a group that has failed, as from shrink().
+  Communicator grow(int count, const std::optional<UniqueId>& id, const GrowOptions& options = {});
+  // Blocks until a group has admitted this rank by grow() with the same id.
+  static Communicator join(const UniqueId& id, const JoinOptions& options = {});
+  // A collective, which gives all members the number of newcomers that are waiting in join().
+  int count_newcomers(const std::optional<UniqueId>& id,
+                      std::optional<std::chrono::milliseconds> timeout = {});
+  // For each rank, its rank in the group that this one was shrunk, split or grown from, if there is
+  // one. Newcomers come after these.
   std::span<const int> parent_ranks() const { return parent_ranks_; }
   // An id for a new group of some of these ranks, in which `first_rank` will be rank 0. Each rank
   // works it out alone, so it serves after a failure too. `job` is as in UniqueId::derive.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "runtime/bootstrap/lobby.h"
 #include "runtime/bootstrap/roster.h"
 #include "transport/socket/dialer.h"
 #include "transport/socket/local_socket.h"
@@ -46,8 +47,24 @@ std::vector<transport::Route> routes_to(const BootstrapId& bootstrap_id) {
 
 class Visit {
  public:
-  Visit(const BootstrapId& bootstrap_id, const Config& config)
-      : bootstrap_id_(bootstrap_id), config_(config), deadline_(Clock::now() + config.timeout) {}
+  Visit(BootstrapId bootstrap_id, Config config, std::uint32_t purpose = 0)
+      : bootstrap_id_(std::move(bootstrap_id)),
+        config_(std::move(config)),
+        deadline_(Clock::now() + config_.timeout) {
+    hello_.purpose = purpose;
+  }
+
+  // Returns the answer to one request. The connection lasts as long as this object.
+  std::vector<std::byte> ask(const WireWriter& request) {
+    for (;; kept_.reset()) {
+      kept_ = call();
+      if (!std::exchange(has_come_, true)) deadline_ += kVerdictTime;
+      RecordReader answer(kMostRosterBytes);
+      if (exchange(*kept_, make_record(request).bytes(), answer)) {
+        return {answer.record().begin(), answer.record().end()};
+      }
+    }
+  }
 
   std::vector<PeerInfo> make(Entry entry, const Prepare& prepare) {
     for (std::unique_ptr<transport::Socket> socket;;) {
@@ -103,10 +120,11 @@ class Visit {
       fail(ErrorCode::kPeerLost, "it is not listening on this host");
     } else {
       transport::openssl::library();
-      dialer.emplace(
-          poller_, routes_to(bootstrap_id_), bootstrap_id_.port,
-          transport::Credentials{
-              .token = hello_.token, .sender = hello_.sender, .trust = rendezvous_trust()});
+      dialer.emplace(poller_, routes_to(bootstrap_id_), bootstrap_id_.port,
+                     transport::Credentials{.token = hello_.token,
+                                            .sender = hello_.sender,
+                                            .purpose = hello_.purpose,
+                                            .trust = rendezvous_trust()});
     }
     for (;; pause()) {
       try {
@@ -160,12 +178,13 @@ class Visit {
     }
   }
 
-  const BootstrapId& bootstrap_id_;
-  const Config& config_;
+  const BootstrapId bootstrap_id_;
+  const Config config_;
   const std::string leader_ = concat("rank ", shown_rank(config_.global_ranks, 0));
-  const transport::Hello hello_{.token = bootstrap_id_.token, .sender = Token::random().words[0]};
+  transport::Hello hello_{.token = bootstrap_id_.token, .sender = Token::random().words[0]};
   Clock::time_point deadline_;
   transport::Poller poller_;
+  std::unique_ptr<transport::Socket> kept_;
   bool has_come_ = false;
   bool was_refused_ = false;
   bool was_ignored_ = false;
@@ -177,6 +196,14 @@ class Visit {
 std::vector<PeerInfo> visit(const BootstrapId& bootstrap_id, Entry entry, const Config& config,
                             const Prepare& prepare) {
   return Visit(bootstrap_id, config).make(std::move(entry), prepare);
+}
+
+LobbyAnswer call_lobby(const BootstrapId& bootstrap_id, const LobbyRequest& request,
+                       const std::function<void()>& interrupt) {
+  // A short wait for newcomers must not cut the call itself short.
+  const Config config{.timeout = std::max(request.wait, kVerdictTime), .interrupt = interrupt};
+  const auto visit = std::make_shared<Visit>(bootstrap_id, config, kLobbyPurpose);
+  return {visit->ask(request.write()), visit};
 }
 
 }  // namespace accl::runtime

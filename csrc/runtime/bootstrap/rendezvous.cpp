@@ -77,23 +77,6 @@ std::vector<transport::Address> server_addresses(const BootstrapId& bootstrap_id
   return is_found ? addresses : std::vector{transport::wildcard_for(own)};
 }
 
-// If its name is taken, there are two ranks 0, and the first will say so.
-void open_derived(const BootstrapId& bootstrap_id, const Config& config) {
-  const std::vector<transport::Address> addresses =
-      bootstrap_id.port == 0 ? std::vector<transport::Address>() : server_addresses(bootstrap_id);
-  const Clock::time_point deadline = Clock::now() + std::min(config.timeout, kPortTimeout);
-  while (!server::open_at(bootstrap_id, addresses)) {
-    if (Clock::now() > deadline) {
-      fail(ErrorCode::kSystem, "TCP port ", bootstrap_id.port,
-           ", where the ranks are to meet, is in use; change ",
-           bootstrap_id.reusable ? "NCCL_COMM_ID"
-                                 : "MASTER_PORT, or ACCL_PORT_RANGE if that is set");
-    }
-    std::this_thread::sleep_for(kTurn);
-    if (config.interrupt) config.interrupt();
-  }
-}
-
 // Two machines that were restored from one snapshot agree in every name and number. So each rank
 // opens a Unix socket, and then calls the others': of two that share a host, the later finds the
 // earlier. Returns the socket, which must stay open until all have come.
@@ -115,7 +98,7 @@ Fd find_nearby(const BootstrapId& bootstrap_id, Entry& entry) {
 Entry start_entry(int rank, int size, const PeerInfo& info, const Config& config) {
   // If all listed them, the entries of a large group would grow as its square.
   const bool lists_ranks = std::ssize(config.global_ranks) == size && (rank == 0 || size <= 64);
-  return {.version = concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")"),
+  return {.version = version_text(),
           .rank = static_cast<std::uint32_t>(rank),
           .size = static_cast<std::uint32_t>(std::clamp(size, 1, kMostRanks)),
           .timeout_ms = static_cast<std::uint64_t>(config.timeout.count()),
@@ -131,6 +114,27 @@ void check_host(std::string_view host) {
 }
 
 }  // namespace
+
+std::string version_text() {
+  return concat(ACCL_VERSION, " (protocol ", transport::kProtocolVersion, ")");
+}
+
+// If its name is taken, there are two ranks 0, and the first will say so.
+void open_derived(const BootstrapId& bootstrap_id, const Config& config) {
+  const std::vector<transport::Address> addresses =
+      bootstrap_id.port == 0 ? std::vector<transport::Address>() : server_addresses(bootstrap_id);
+  const Clock::time_point deadline = Clock::now() + std::min(config.timeout, kPortTimeout);
+  while (!server::open_at(bootstrap_id, addresses)) {
+    if (Clock::now() > deadline) {
+      fail(ErrorCode::kSystem, "TCP port ", bootstrap_id.port,
+           ", where the ranks are to meet, is in use; change ",
+           bootstrap_id.reusable ? "NCCL_COMM_ID"
+                                 : "MASTER_PORT, or ACCL_PORT_RANGE if that is set");
+    }
+    std::this_thread::sleep_for(kTurn);
+    if (config.interrupt) config.interrupt();
+  }
+}
 
 BootstrapId BootstrapId::read(const UniqueId& id) {
   WireReader reader(id.bytes);

@@ -53,6 +53,9 @@ struct Terms {
   void write(WireWriter& writer) const;
 };
 
+// Of the release and of the protocol.
+std::string version_text();
+
 // What a rank tells the rendezvous server. Every version starts it with the version.
 struct Entry {
   std::string version;
@@ -104,7 +107,9 @@ WireWriter make_record(const WireWriter& body);
 // Hands in the entry, and again if the rendezvous server sets terms. Returns all ranks' PeerInfos.
 std::vector<PeerInfo> visit(const BootstrapId& bootstrap_id, Entry entry, const Config& config,
                             const Prepare& prepare);
-// The same, but rank 0 of a derived bootstrap id first opens the session.
+// Opens a derived id's session in this process, unless this host has it open.
+void open_derived(const BootstrapId& bootstrap_id, const Config& config);
+// The same as visit(), but rank 0 of a derived bootstrap id first opens the session.
 std::vector<PeerInfo> meet(const BootstrapId& bootstrap_id, int rank, int size,
                            const PeerInfo& info, const Config& config, const Prepare& prepare);
 

@@ -8,12 +8,14 @@
 namespace accl::runtime {
 
 SegmentSetup::SegmentSetup(ShmSegment& segment, const ControlPlane& control,
-                           transport::ShmTransport& shm, const transport::Network& network)
+                           transport::ShmTransport& shm, const transport::Network& network,
+                           Clock::duration timeout)
     : members_(segment.members()),
       segment_(segment),
       control_(control),
       shm_(shm),
-      requires_rdma_(network.requires_rdma() && members_.topology().host_count() > 1) {
+      requires_rdma_(network.requires_rdma() && members_.topology().host_count() > 1),
+      timeout_(timeout) {
   segment.neighbours().resize(members_.local_ranks().size());
 }
 
@@ -93,7 +95,7 @@ bool SegmentSetup::advance(const std::optional<Error>& reported) {
       Clock::now() - gone->second.time > 2 * ProgressEngine::kTick) {
     blame(ErrorCode::kPeerLost, *awaited, gone->second.what());
   }
-  if (age() > members_.config().timeout) {
+  if (age() > timeout_) {
     blame(ErrorCode::kTimeout, *awaited, "did not share its memory in time");
   }
   return false;

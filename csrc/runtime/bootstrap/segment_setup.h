@@ -14,7 +14,7 @@ namespace accl::runtime {
 class SegmentSetup {
  public:
   SegmentSetup(ShmSegment& segment, const ControlPlane& control, transport::ShmTransport& shm,
-               const transport::Network& network);
+               const transport::Network& network, Clock::duration timeout);
 
   // Returns whether it is done. Throws the error that is to fail the group, which is `reported`
   // if another rank has sent one and a rank is missing: the first to fall has said why.
@@ -34,6 +34,7 @@ class SegmentSetup {
   const ControlPlane& control_;
   transport::ShmTransport& shm_;
   bool requires_rdma_;
+  Clock::duration timeout_;
   Clock::time_point started_ = Clock::now();
   std::optional<Error> reported_;
   Fd memory_;

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/thread.h"
+#include "runtime/bootstrap/lobby.h"
 #include "runtime/bootstrap/session.h"
 #include "transport/socket/acceptor.h"
 #include "transport/socket/local_socket.h"
@@ -45,6 +46,7 @@ struct OpenSession {
   Token token;
   Listing listing;
   Session session;
+  Lobby lobby;
 };
 
 class Server {
@@ -78,6 +80,7 @@ class Server {
   void advance() {
     for (const std::shared_ptr<Listener>& listener : listeners) admit(*listener);
     for (OpenSession& open_session : open_sessions) {
+      advance_lobby(open_session);
       while (open_session.session.advance()) {
         open_session.listing.local.reset();
         if (open_session.session.stage() != Session::Stage::kAnsweringOthers)
@@ -85,8 +88,9 @@ class Server {
         close_unused();
       }
     }
-    open_sessions.remove_if(
-        [](const OpenSession& one) { return one.session.stage() == Session::Stage::kOver; });
+    open_sessions.remove_if([](const OpenSession& one) {
+      return one.session.stage() == Session::Stage::kOver || one.lobby.is_closed();
+    });
     close_unused();
   }
 
@@ -115,18 +119,33 @@ class Server {
   // an old caller has shown it.
   void on_refusal(const Listener& listener, const transport::Key& key,
                   transport::Admission::Refusal refusal, const std::string& text) {
-    Session* session = session_for(listener, {.token = key.token});
-    if (session == nullptr) return;
+    OpenSession* found = session_for(listener, {.token = key.token});
+    if (found == nullptr) return;
     if (refusal == transport::Admission::Refusal::kOldProtocol && !key.trust.has_secret()) {
-      session->on_error({ErrorCode::kMismatch, text});
+      found->session.on_error({ErrorCode::kMismatch, text});
       return;
     }
     log_warning_once(text);
-    session->on_refusal(text);
+    found->session.on_refusal(text);
+  }
+
+  void advance_lobby(OpenSession& host) {
+    const auto open = [&](std::uint64_t attempt) {
+      open_sessions.push_back({token_of_attempt(host.token, attempt), host.listing});
+    };
+    const auto fail = [&](std::uint64_t attempt, const Error& error) {
+      for (OpenSession& one : open_sessions) {
+        if (one.token == token_of_attempt(host.token, attempt) &&
+            one.session.stage() == Session::Stage::kGathering) {
+          one.session.on_error(error);
+        }
+      }
+    };
+    host.lobby.advance({open, fail});
   }
 
   // The session that takes this caller, if any. The first caller starts it.
-  Session* session_for(const Listener& listener, const transport::Hello& hello) {
+  OpenSession* session_for(const Listener& listener, const transport::Hello& hello) {
     const auto listed = listings.find(hello.token.words);
     if (listed != listings.end() && listed->second.uses(listener)) {
       open_sessions.push_back({hello.token, std::move(listed->second)});
@@ -136,7 +155,7 @@ class Server {
       return one.token == hello.token && one.listing.uses(listener) &&
              one.session.takes(hello, listener.port != 0);
     });
-    return found == open_sessions.end() ? nullptr : &found->session;
+    return found == open_sessions.end() ? nullptr : &*found;
   }
 
   void admit(Listener& listener) {
@@ -149,8 +168,13 @@ class Server {
         for (Fd& fd : std::exchange(listener.fds, {})) listener.acceptor->guard(std::move(fd));
       }
       while (std::optional<transport::Accepted> accepted = listener.acceptor->admit()) {
-        if (Session* session = session_for(listener, accepted->hello))
-          session->admit(std::move(*accepted), listener.port != 0);
+        OpenSession* found = session_for(listener, accepted->hello);
+        if (found == nullptr) continue;
+        if (accepted->hello.purpose == kLobbyPurpose) {
+          found->lobby.admit(std::move(*accepted), listener.port != 0);
+        } else {
+          found->session.admit(std::move(*accepted), listener.port != 0);
+        }
       }
     } catch (const Error& error) {
       release_reserved_descriptors();

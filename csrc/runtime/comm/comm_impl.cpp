@@ -56,11 +56,14 @@ std::shared_ptr<collectives::Selector> CommImpl::make_selector(plan::Topology to
       collectives::Policy{setting("ACCL_ALGO"), flag_setting("ACCL_DETERMINISTIC")});
 }
 
-void CommImpl::form(int rank, std::vector<PeerInfo> infos, std::optional<int> gpu_index) {
+void CommImpl::form(int rank, std::vector<PeerInfo> infos, std::optional<int> gpu_index,
+                    FixedTimeout timeout) {
   placement_.gpu_index =
       gpu_index.value_or(0);  // A shrunk group that fails to form hands it on to the next.
   const auto formed = std::make_shared<Completion>(status());
-  worker_->engine().run([&] { state_->form(rank, std::move(infos), formed); });
+  worker_->engine().run([&] {
+    state_->form(rank, std::move(infos), timeout.value_or(members().config().timeout), formed);
+  });
   Work(formed).wait();
   state_->context().network.threads().limit_to(
       spare_cores(count_ranks_on_machine(members(), placement_.machine)));
@@ -68,7 +71,8 @@ void CommImpl::form(int rank, std::vector<PeerInfo> infos, std::optional<int> gp
   if (!gpu_index) placement_.gpu_index = members().local_index();
   selector_ = make_selector(members().topology());
   if (setting("ACCL_ALGO") == "ntrees")
-    selector_ = make_selector(assume_links(members(), placement_, all_gather()));
+    selector_ =
+        make_selector(assume_links(members(), placement_, all_gather(Signature::kSetUp, timeout)));
   adopt_rules(profile_.emplace(members()).host_rules());
   if (rank == 0) {
     log_info(concat("group \"", members().config().name, "\" has ", members().size(), " ranks on ",
@@ -113,7 +117,7 @@ std::chrono::milliseconds CommImpl::timeout_of(const CallOptions& options) const
                                              : bounded(*options.timeout);
 }
 
-Work CommImpl::run(Call&& call, const CallOptions& options) {
+Work CommImpl::run(Call&& call, const CallOptions& options, FixedTimeout timeout) {
   const Signature& signature = call.signature;
   const Collective planned = call.uneven() ? Collective::kAllToAll : signature.collective;
   auto demand = collectives::Demand::of(
@@ -124,7 +128,7 @@ Work CommImpl::run(Call&& call, const CallOptions& options) {
     demand.shape.compression = signature.compression;
     demand.rounds_each_hop = true;
   }
-  call.timeout = timeout_of(options);
+  call.timeout = timeout ? bounded(*timeout) : timeout_of(options);
   call.origin = worker_->monitor().next_origin();
   if (call.memory() == MemoryType::kDevice) {
     if (has_rejection_) settle_rejections();
@@ -178,16 +182,16 @@ void CommImpl::settle_rejections() {
   work.wait();
 }
 
-AllGather CommImpl::all_gather(std::int16_t purpose) {
+AllGather CommImpl::all_gather(std::int16_t purpose, FixedTimeout timeout) {
   return {members().size(),
-          [this, purpose](std::span<const std::byte> own, std::span<std::byte> all) {
+          [this, purpose, timeout](std::span<const std::byte> own, std::span<std::byte> all) {
             run({.signature = {.count = own.size(),
                                .root = purpose,
                                .collective = Collective::kAllGather},
                  .input = {const_cast<std::byte*>(own.data()), own.size()},
                  .output = {all.data(), own.size()},
                  .block_bytes = own.size()},
-                {});
+                {}, timeout);
           }};
 }
 

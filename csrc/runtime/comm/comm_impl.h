@@ -17,6 +17,9 @@ namespace accl::runtime {
 // CUDA buffers, to DeviceCalls.
 class CommImpl {
  public:
+  // For a step of the library's own, whose time not even ACCL_TIMEOUT overrides.
+  using FixedTimeout = std::optional<std::chrono::milliseconds>;
+
   // From here on, the group's early messages are kept.
   CommImpl(std::shared_ptr<Worker> worker, std::uint64_t id, Config config);
   CommImpl(const CommImpl&) = delete;
@@ -24,7 +27,8 @@ class CommImpl {
   ~CommImpl();
 
   // `gpu_index` is the rank's GPU in an assumed machine. It defaults to its place on its host.
-  void form(int rank, std::vector<PeerInfo> infos, std::optional<int> gpu_index = {});
+  void form(int rank, std::vector<PeerInfo> infos, std::optional<int> gpu_index = {},
+            FixedTimeout timeout = {});
 
   const Membership& members() const { return state_->members(); }
   GroupStatus& status() const { return state_->status(); }
@@ -42,12 +46,12 @@ class CommImpl {
   // The same, and returns the topology with the links that work.
   plan::Topology attached_topology(int device);
 
-  Work run(Call&& call, const CallOptions& options);
+  Work run(Call&& call, const CallOptions& options, FixedTimeout timeout = {});
   Work run(std::vector<Transfer> transfers, const CallOptions& options);
   // Numbers a call that this rank has rejected, so that the others learn of it.
   void take_place_of(Collective collective, const std::string& reason);
   // For set-up. `purpose` is the root of its signature.
-  AllGather all_gather(std::int16_t purpose = Signature::kSetUp);
+  AllGather all_gather(std::int16_t purpose = Signature::kSetUp, FixedTimeout timeout = {});
 
   void deregister_buffer(std::uint64_t id);
   void synchronize();

@@ -41,14 +41,15 @@ void CommState::open() {
   monitor_.add(watchdog_);
 }
 
-void CommState::form(int rank, std::vector<PeerInfo> infos, std::shared_ptr<Completion> formed) {
+void CommState::form(int rank, std::vector<PeerInfo> infos, Clock::duration timeout,
+                     std::shared_ptr<Completion> formed) {
   if (status_.failed()) {
     formed->finish(status_, status_.error());
     return;
   }
   members_.assign(rank, std::move(infos));
   cross_nat(members_, context_.network.spares());
-  setup_.emplace(segment_, control_, shm_, context_.network);
+  setup_.emplace(segment_, control_, shm_, context_.network, timeout);
   formed_ = std::move(formed);
   recorder_.open();
   for (const std::function<void()>& news : std::exchange(early_news_, {})) news();
@@ -266,6 +267,8 @@ void CommState::on_control(transport::PeerId peer, std::span<const std::byte> no
     const Note kind = read_kind(reader);
     if (kind == Note::kShrinkPiece || kind == Note::kShrinkLastPiece) {
       mailbox_.on_piece(*from, note.subspan(sizeof(std::uint32_t)), kind == Note::kShrinkLastPiece);
+    } else if (kind == Note::kGrow) {
+      grow_mailbox_.on_note(*from, reader);
     } else if (status_.failed()) {
       if (kind != Note::kFailure) watchdog_.repeat_failure(*from);
     } else if (!reported_) {

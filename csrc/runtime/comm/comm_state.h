@@ -8,6 +8,7 @@
 #include "runtime/bootstrap/segment_setup.h"
 #include "runtime/device/channel_set.h"
 #include "runtime/diagnose/watchdog.h"
+#include "runtime/elastic/grow_mailbox.h"
 #include "runtime/elastic/shrink_mailbox.h"
 
 namespace accl::runtime {
@@ -35,11 +36,13 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
   ControlPlane& control() { return control_; }
   ExecContext& context() { return context_; }
   ShrinkMailbox& mailbox() { return mailbox_; }
+  GrowMailbox& grow_mailbox() { return grow_mailbox_; }
 
   // From here on, it gets the group's messages.
   void open();
   // Starts to connect to the ranks on this host. `formed` finishes when that is done.
-  void form(int rank, std::vector<PeerInfo> infos, std::shared_ptr<Completion> formed);
+  void form(int rank, std::vector<PeerInfo> infos, Clock::duration timeout,
+            std::shared_ptr<Completion> formed);
   bool is_forming() const { return !status_.failed() && !status_.has_formed; }
 
   bool advance();
@@ -87,6 +90,7 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
   FlightRecorder recorder_;
   Watchdog watchdog_;
   ShrinkMailbox mailbox_{members_, control_, status_};
+  GrowMailbox grow_mailbox_{members_, control_};
 
   // While it forms.
   std::optional<SegmentSetup> setup_;

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "accl/rendezvous.h"
@@ -73,6 +74,23 @@ void tell_neighbours(const Membership& group, transport::ShmTransport& shm, cons
   }
 }
 
+// Members keep their GPUs, and newcomers take the first that are free on their host.
+int gpu_index_of(int rank, std::span<const PeerInfo> infos, std::span<const int> of_members) {
+  if (rank < std::ssize(of_members)) return of_members[rank];
+  std::set<int> taken;
+  int index = -1;
+  for (int other = 0; other <= rank; ++other) {
+    if (infos[other].host != infos[rank].host) continue;
+    if (other < std::ssize(of_members)) {
+      taken.insert(of_members[other]);
+    } else {
+      ++index;
+      while (taken.contains(index)) ++index;
+    }
+  }
+  return index;
+}
+
 std::string describe_job(CommImpl& comm) {
   const int ranks = comm.members().size();
   const int hosts = comm.members().topology().host_count();
@@ -86,7 +104,8 @@ std::string describe_job(CommImpl& comm) {
 
 }  // namespace
 
-std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Config& config) {
+std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Config& config,
+                               const Growing* growing) {
   // Outlives the group, so that what it sets aside is still there for decline().
   const std::shared_ptr<void> reserve = reserve_descriptors();
   std::unique_ptr<CommImpl> comm;
@@ -98,14 +117,19 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     check_global_ranks(config.global_ranks, size);
     const BootstrapId bootstrap_id = BootstrapId::read(id);
     check_settings();
-    const std::shared_ptr<Worker> worker = Worker::of_this_thread(bootstrap_id.for_gloo);
+    const std::shared_ptr<Worker> worker =
+        growing != nullptr ? growing->worker : Worker::of_this_thread(bootstrap_id.for_gloo);
     comm = std::make_unique<CommImpl>(worker, bootstrap_id.group_id(), config);
     PeerInfo info = worker->info();
     global_rank = config.global_ranks.empty() ? rank_in_larger_job(*worker, size)
                                               : std::optional(config.global_ranks[rank]);
     info.global_rank = global_rank.value_or(rank);
     if (rank == 0 && size > 1) info.profile = GroupProfile::offer();
-    const Config settled = comm->members().config();
+    Config settled = comm->members().config();
+    if (growing != nullptr) {
+      settled.timeout = growing->patience;
+      settled.interrupt = growing->interrupt;
+    }
     is_bootstrapping = true;
     infos = meet(bootstrap_id, rank, size, info, settled, [&](const Terms& terms) {
       if (terms.group != comm->members().id())
@@ -121,7 +145,12 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     throw;
   }
   try {
-    comm->form(rank, std::move(infos));
+    if (growing != nullptr) {
+      const int gpu_index = gpu_index_of(rank, infos, growing->gpu_indices);
+      comm->form(rank, std::move(infos), gpu_index, growing->patience);
+    } else {
+      comm->form(rank, std::move(infos));
+    }
   } catch (const Error& error) {
     try {
       comm->worker()->engine().run(

@@ -19,6 +19,7 @@ BlockList::BlockList(std::span<const Buffer> buffers) {
 std::string describe_call(const Signature& signature, MemoryType memory, std::uint64_t number) {
   if (signature.root == Signature::kSetUp) return "set-up for CUDA calls";
   if (signature.root == Signature::kSetRules) return concat("set_rules #", number);
+  if (signature.root == Signature::kGrow) return concat("grow or count_newcomers #", number);
   if (signature.root == Signature::kAgree) return concat("call #", number);
   return concat(memory == MemoryType::kDevice ? "CUDA " : "", name_of(signature.collective), " #",
                 number);

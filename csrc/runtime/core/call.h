@@ -39,6 +39,8 @@ struct Signature {
   static constexpr std::int16_t kSetRules = -2;
   // And of Communicator::agree's barrier, whose count is a hash of its text.
   static constexpr std::int16_t kAgree = -3;
+  // And of the allgathers of grow and count_newcomers.
+  static constexpr std::int16_t kGrow = -4;
 
   bool operator==(const Signature&) const = default;
   std::uint64_t hash() const;
@@ -84,6 +86,7 @@ struct Call {
   std::size_t ring_bytes =
       plan::kLargeSlots * plan::kPinnedSlotBytes;  // Of its channel, for each rank.
   std::chrono::milliseconds timeout{};
+  bool waits_for_late_ranks = false;  // The timeout is then only for silent ones.
   CallOrigin origin;
 
   bool uneven() const {

@@ -27,6 +27,7 @@ enum class Note : std::uint8_t {
   // See StatusServer.
   kAskRecord,
   kRecordPiece,
+  kGrow,  // See GrowMailbox.
   // See ShrinkMailbox.
   kShrinkPiece,
   kShrinkLastPiece,

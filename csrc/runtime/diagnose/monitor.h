@@ -50,6 +50,7 @@ class Monitor {
   // These two are by the first of the largest groups so far.
   int job_rank() const { return job_rank_; }
   int job_size() const { return job_size_; }
+  int highest_rank() const { return highest_rank_; }
   // Of those that are in an open group.
   std::vector<int> global_ranks_of(const Origins& workers) const;
   StatusServer& server() { return server_; }

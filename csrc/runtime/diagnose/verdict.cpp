@@ -25,7 +25,8 @@ struct Differences {
   void add(const Signature& one, const Signature& first) {
     has_set_up |= one.root == Signature::kSetUp;
     in_kind |= one.collective != first.collective || one.rejected != first.rejected ||
-               one.root == Signature::kSetRules || one.root == Signature::kAgree;
+               one.root == Signature::kSetRules || one.root == Signature::kAgree ||
+               one.root == Signature::kGrow;
     in_count |= one.count != first.count || one.as_all_to_all != first.as_all_to_all;
     in_type |= one.type != first.type;
     in_op |= one.op != first.op;
@@ -43,6 +44,7 @@ std::string describe_action(const Membership& members, const RankStatus& status,
   }
   if (own.root == Signature::kSetUp) return "made its first call on a GPU buffer";
   if (own.root == Signature::kSetRules) return "called set_rules";
+  if (own.root == Signature::kGrow) return "called grow or count_newcomers";
   if (own.root == Signature::kAgree) return concat("called ", status.rejection);
   if (differ.has_set_up) return concat("called ", name_of(own.collective), " on host memory");
   if (differ.in_kind) return concat("called ", name_of(own.collective));

@@ -109,8 +109,9 @@ void Watchdog::watch(Operation& operation, Clock::time_point now) {
   Stall& stall = *operation.stall;
 
   // A program that sets no timeout waits for ever for a slow rank, but not for a silent one.
-  const bool is_endless = operation.timeout >= kNoTimeout;
-  const milliseconds limit = is_endless ? kLastResort : operation.timeout;
+  const bool is_endless = operation.timeout >= kNoTimeout ||
+                          (operation.call() != nullptr && operation.call()->waits_for_late_ranks);
+  const milliseconds limit = operation.timeout >= kNoTimeout ? kLastResort : operation.timeout;
   Clock::time_point deadline = (is_endless ? stall.heard_at : since) + limit;
   // The rank that is awaited may be about to find out whom it awaits itself.
   if (stall.finding.kind == Finding::Kind::kBehind && stall.finding.cause.empty()) {
