@@ -71,7 +71,7 @@ bool CallerHandshake::greet() {
 }
 
 bool CallerHandshake::hear_verdict() {
-  Verdict verdict{};
+  Verdict verdict = Verdict::kUnknown;
   if (receive_some(*socket_, writable_bytes_of(verdict)) == 0) return false;
   if (verdict == (tls_ ? Verdict::kGoOn : Verdict::kWelcome)) return may_go_on_ = true;
   switch (verdict) {
@@ -206,8 +206,8 @@ std::optional<Accepted> CalleeHandshake::progress(const Admission& admission) {
 
   Accepted accepted{.hello = hello_};
   if (is_local_) {
-    Verdict echo{};
-    if (receive_some(*socket_, writable_bytes_of(echo)) == 0) return {};
+    std::byte echo{};
+    if (receive_some(*socket_, {&echo, 1}) == 0) return {};
   } else {
     if (stage_ == Stage::kProof || stage_ == Stage::kFinishing) check_proof(admission);
     if (stage_ == Stage::kRefused) {
