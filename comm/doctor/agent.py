@@ -1,7 +1,6 @@
 """The checks that a rank runs when rank 0 asks."""
 
 import contextlib
-import json
 import os
 import socket
 import statistics
@@ -13,14 +12,14 @@ import numpy as np
 import accl
 from accl import _core, launcher
 from accl.doctor import calls, checks, facts, orders
-from accl.doctor.control import Message, encode
+from accl.doctor.control import Message, Seal
 
 _FIRST_BYTES = 64 << 10
 _MOST_BYTES = 32 << 20
 _MOST_PINGS = 200
 
 
-def serve(connection: socket.socket, timeout: float | None) -> int | None:
+def serve(connection: socket.socket, seal: Seal, timeout: float | None) -> int | None:
     """Returns the exit status that rank 0 gives, or None if that rank is lost."""
     connection.settimeout(timeout)
     not_a_doctor = (ValueError, LookupError, TypeError, RecursionError)
@@ -29,13 +28,12 @@ def serve(connection: socket.socket, timeout: float | None) -> int | None:
         connection,
         connection.makefile("rb") as lines,
     ):
-        for line in filter(bytes.strip, lines):
-            task = json.loads(line)
+        for task in filter(None, map(seal.read, lines)):
             if task["do"] == "exit":
                 return int(task["status"])
             answer = _perform(task)
             with contextlib.suppress(OSError):  # If it has given up on us, its status is to come.
-                connection.sendall(encode(answer))
+                connection.sendall(seal.write(answer))
     return None
 
 

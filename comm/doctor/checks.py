@@ -213,7 +213,8 @@ def _network(report: Report) -> None:
 def _trust(report: Report) -> None:
     def is_open(facts: Facts) -> bool:
         is_networked = any(name != "lo" for name, _ in facts["usable_interfaces"])
-        has_secret = facts.get("launcher_has_secret") or any(map(facts["settings"].get, _SECRETS))
+        # Open MPI 4's own key does not count: torch's groups meet through torch's open store.
+        has_secret = any(map(facts["settings"].get, _SECRETS))
         return is_networked and not has_secret
 
     if len(report.hosts()) == 1 or report.launcher == "none":
@@ -222,11 +223,11 @@ def _trust(report: Report) -> None:
         report.advise(
             "trust",
             ranks,
-            f"the job spans hosts and {report.launcher} offers no secret, so whoever can reach its "
-            "ports as it starts can join it",
+            f"the job spans hosts and {report.launcher} offers no secret that covers all its "
+            "groups, so whoever can reach its ports as it starts may join it",
             "Run `openssl rand -hex 32 > FILE` once, copy FILE to every host, and set "
-            "ACCL_SECRET_FILE=FILE. That also encrypts the traffic, and so rules out RDMA, unless "
-            "you set ACCL_ENCRYPT=0.",
+            "ACCL_SECRET_FILE=FILE on every rank (with -x under Open MPI). That also encrypts the "
+            "traffic, and so rules out RDMA, unless you set ACCL_ENCRYPT=0.",
         )
 
 

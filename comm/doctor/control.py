@@ -2,7 +2,8 @@
 
 It shares nothing with ACCL's own start-up, so that it works when that does not. Every version
 has the same greeting: format, version, rank, size, local_rank, name, pid. Over a Unix socket that
-comes first, with the job's token. Over TCP each end first proves the key, for both ends' nonces.
+comes first, with the job's token. Over TCP each end first proves the key, for both ends' nonces,
+and every later line is sealed.
 """
 
 import asyncio
@@ -68,6 +69,9 @@ class Rendezvous:
         text = json.dumps([role, self.job, *messages]).encode()
         return hmac.new(b"accl doctor/" + self.secret, text, "sha256").hexdigest()
 
+    def session_key(self, nonces: Sequence[str]) -> bytes:
+        return bytes.fromhex(self.proof("session", nonces))
+
     @property
     def local_name(self) -> str:
         digest = hashlib.sha256(os.fsencode(f"{os.getuid()}/{self.job}")).hexdigest()
@@ -76,6 +80,51 @@ class Rendezvous:
 
 def encode(message: Message) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+class Seal:
+    """Binds each line to its connection, its direction and its place, and masks a group's id.
+
+    It has no key over a Unix socket, whose lines are plain.
+    """
+
+    def __init__(self, key: bytes | None = None, *, is_rank_0: bool = False) -> None:
+        self._key = key
+        directions = (b"from rank 0", b"to rank 0")
+        self._outward, self._inward = directions if is_rank_0 else directions[::-1]
+        self._written = self._read = 0
+
+    def write(self, message: Message) -> bytes:
+        """An empty message is a heartbeat."""
+        if self._key is None:
+            return encode(message) if message else b"\n"
+        self._written += 1
+        key = hmac.digest(self._key, b"%b %d" % (self._outward, self._written), "sha256")
+        body = encode(_toggle_mask(message, key))
+        return _tag(key, body) + b" " + body
+
+    def read(self, line: bytes) -> Message:
+        """Raises ValueError for any line but the one that the other end wrote next."""
+        if self._key is None:
+            return {} if line == b"\n" else dict(json.loads(line))
+        self._read += 1
+        key = hmac.digest(self._key, b"%b %d" % (self._inward, self._read), "sha256")
+        tag, _, body = line.partition(b" ")
+        if not hmac.compare_digest(tag, _tag(key, body)):
+            raise ValueError("a line was altered on its way")
+        return _toggle_mask(dict(json.loads(body)), key)
+
+
+def _tag(line_key: bytes, body: bytes) -> bytes:
+    return hmac.digest(line_key, b"tag " + body, "sha256").hex().encode()
+
+
+def _toggle_mask(message: Message, line_key: bytes) -> Message:
+    if not message.get("id"):
+        return message
+    id = bytes.fromhex(message["id"])
+    mask = hashlib.pbkdf2_hmac("sha256", line_key, b"the mask of an id", 1, len(id))
+    return {**message, "id": bytes(a ^ b for a, b in zip(id, mask, strict=True)).hex()}
 
 
 def _is_another_user(connection: socket.socket) -> bool:
@@ -115,7 +164,7 @@ def listen_on_port(rendezvous: Rendezvous, port: int) -> socket.socket:
     return socket.create_server(("", port))
 
 
-def _greet_over_tcp(connection: socket.socket, rendezvous: Rendezvous, greeting: Message) -> None:
+def _greet_over_tcp(connection: socket.socket, rendezvous: Rendezvous, greeting: Message) -> Seal:
     def ask(message: Message) -> Message:
         connection.sendall(encode(message))
         with connection.makefile("rb", buffering=0) as lines:  # Tasks may follow the answer.
@@ -131,14 +180,17 @@ def _greet_over_tcp(connection: socket.socket, rendezvous: Rendezvous, greeting:
             raise OSError("what listens there does not know the job's key")
     except (ValueError, LookupError, TypeError, RecursionError):
         raise OSError(_NOT_RANK_0) from None
+    return Seal(rendezvous.session_key(nonces))
 
 
-def connect(rendezvous: Rendezvous, greeting: Message, seconds: float) -> socket.socket:
+def connect(
+    rendezvous: Rendezvous, greeting: Message, seconds: float
+) -> tuple[socket.socket, Seal]:
     """Tries until rank 0 has answered the greeting. The OSError lists what was tried."""
     deadline = time.monotonic() + seconds
     routes = [None, *((host, port) for host in rendezvous.hosts for port in rendezvous.ports)]
     while True:
-        tried = []
+        tried, is_turned_away = [], False
         for route in routes:
             try:
                 with contextlib.ExitStack() as unless_answered:
@@ -151,16 +203,21 @@ def connect(rendezvous: Rendezvous, greeting: Message, seconds: float) -> socket
                         connection.sendall(encode({"token": rendezvous.token, **greeting}))
                         if connection.recv(1) != b"\n":
                             raise OSError(_NOT_RANK_0)
+                        seal = Seal()
                     else:
                         connection = socket.create_connection(route, min(seconds, 3))
                         unless_answered.enter_context(connection)
                         connection.settimeout(max(deadline - time.monotonic(), 3))
-                        _greet_over_tcp(connection, rendezvous, greeting)
+                        seal = _greet_over_tcp(connection, rendezvous, greeting)
                     unless_answered.pop_all()
-                    return connection
+                    return connection, seal
+            except OtherSecretError:  # A stranger can say so too, so the other routes are tried.
+                is_turned_away = True
             except (OSError, UnicodeError) as error:
                 where = "this host" if route is None else f"{route[0]} port {route[1]}"
                 tried.append(f"{where}: {getattr(error, 'strerror', None) or error}")
+        if is_turned_away:
+            raise OtherSecretError
         if time.monotonic() > deadline:
             raise OSError("; ".join(tried[1:] or tried))
         time.sleep(0.1)
@@ -171,6 +228,7 @@ class Client:
     greeting: Message
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    seal: Seal
 
 
 class Coordinator:
@@ -200,8 +258,8 @@ class Coordinator:
         async def one(rank: int) -> Message | None:
             client = self.by_rank[rank]
             try:
-                client.writer.write(encode(tasks[rank]))
-                return dict(json.loads(await asyncio.wait_for(client.reader.readline(), seconds)))
+                client.writer.write(client.seal.write(tasks[rank]))
+                return client.seal.read(await asyncio.wait_for(client.reader.readline(), seconds))
             except (OSError, ValueError, asyncio.TimeoutError):
                 del self.by_rank[rank]
                 return None
@@ -214,20 +272,20 @@ class Coordinator:
         """Lets the others tell a long check from a frozen rank 0."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._tell_all(b"\n")
+            self._tell_all({})
 
     async def dismiss(self, status: int) -> None:
-        self._tell_all(encode({"do": "exit", "status": status}))
+        self._tell_all({"do": "exit", "status": status})
         for client in self.clients:
             client.writer.close()
         closings = (client.writer.wait_closed() for client in self.clients)
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.gather(*closings, return_exceptions=True), 2)
 
-    def _tell_all(self, data: bytes) -> None:
+    def _tell_all(self, message: Message) -> None:
         for client in self.clients:
             if not client.writer.is_closing():
-                client.writer.write(data)
+                client.writer.write(client.seal.write(message))
 
     async def _all_have_come(self) -> None:
         size = 1
@@ -238,21 +296,21 @@ class Coordinator:
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            greeting = await asyncio.wait_for(self._hear_greeting(reader, writer), 30)
+            client = await asyncio.wait_for(self._hear_greeting(reader, writer), 30)
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            greeting = None
+            client = None
         except (asyncio.TimeoutError, asyncio.CancelledError):
-            greeting = None  # A silent stranger may still be there at the end.
-        if greeting is None:
+            client = None  # A silent stranger may still be there at the end.
+        if client is None:
             writer.close()
             return
-        self.clients.append(Client(greeting, reader, writer))
-        self.by_rank.setdefault(greeting["rank"], self.clients[-1])
+        self.clients.append(client)
+        self.by_rank.setdefault(client.greeting["rank"], client)
         self._arrival.set()
 
     async def _hear_greeting(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> Message | None:
+    ) -> Client | None:
         """None for a caller that is not admitted."""
         rendezvous, connection = self._rendezvous, writer.get_extra_info("socket")
         first = dict(json.loads(await reader.readline()))
@@ -261,7 +319,7 @@ class Coordinator:
             if not has_token or _is_another_user(connection):
                 return None
             writer.write(b"\n")
-            return first
+            return Client(first, reader, writer, Seal())
 
         address = writer.get_extra_info("peername")[0].removeprefix("::ffff:")
         if has_token:
@@ -277,4 +335,5 @@ class Coordinator:
             writer.write(encode({"proof": None}))
             return None
         writer.write(encode({"proof": rendezvous.proof("rank 0", nonces)}))
-        return greeting
+        seal = Seal(rendezvous.session_key(nonces), is_rank_0=True)
+        return Client(greeting, reader, writer, seal)

@@ -50,8 +50,6 @@ def gather(with_torch: bool) -> Facts:
         "build": {"compiler": build.compiler, "cuda": build.cuda_toolkit, "simd": build.simd},
         "adapter": _adapter() if with_torch and _installed("torch") else None,
         **settings,
-        # Open MPI 4 makes one for each job. Other launchers have only names that can be guessed.
-        "launcher_has_secret": "OMPI_MCA_orte_precondition_transports" in os.environ,
         "descriptors": _DESCRIPTORS,
         "locked_memory": None if _may_lock_any() else _limit(resource.RLIMIT_MEMLOCK),
         "cpus": sorted(os.sched_getaffinity(0)),

@@ -93,7 +93,7 @@ def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
     if launch.rank == 0 and (listener := control.listen_locally(rendezvous)):
 
         def serve_own_rank() -> None:
-            agent.serve(control.connect(rendezvous, greeting, 86400), None)
+            agent.serve(*control.connect(rendezvous, greeting, 86400), None)
 
         # On a thread, so that there is a report even if this rank hangs in a driver.
         threading.Thread(target=serve_own_rank, daemon=True).start()
@@ -105,11 +105,11 @@ def _take_part(launch: launcher.Launch, arguments: argparse.Namespace) -> int:
     )
     try:
         status = agent.serve(
-            control.connect(rendezvous, greeting, arguments.wait), _SILENCE_SECONDS
+            *control.connect(rendezvous, greeting, arguments.wait), _SILENCE_SECONDS
         )
         if status is not None:
             return status
-        trouble = "rank 0 died or hung during the checks"
+        trouble = "rank 0 died or hung during the checks, or its words were altered on their way"
     except OSError as error:
         trouble = f"rank {launch.rank} could not reach rank 0 within {arguments.wait:g} s ({error})"
     except control.OtherSecretError:

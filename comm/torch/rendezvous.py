@@ -8,8 +8,9 @@ ticket from a counter, and rank 0 answers under that ticket's number.
 Rank 0 opens a port only once a ticket has come from another host, which it tells by the beacon that
 each rank names beside its ticket.
 
-A rank 0 that nobody can call makes no id. It asks for one, and the first rank that can be called
-makes it. If there is none, they may yet share a host or a network, so rank 0 makes it after all.
+A rank 0 that nobody can call asks for an id. Once a ticket has come from another host, the first
+rank that can be called makes it. If there is none, they may yet share a network, so rank 0 makes it
+after all. It also does if all turn out to be on its host, and then opens no port.
 """
 
 import contextlib
@@ -48,9 +49,12 @@ def _takes_calls() -> bool:
     return True
 
 
-def _volunteer(store: Store, leader: int, for_gloo: bool) -> None:
+def _volunteer(store: Store, leader: int, for_gloo: bool, rank: int) -> None:
     try:
-        answer = b"id " + _core.open_to_network(_core.create_local_id(for_gloo))
+        group_id = _core.create_local_id(for_gloo)
+        if store.check([_spread(leader)]):
+            group_id = _core.open_to_network(group_id)
+        answer = b"id " + (group_id if rank == 0 else _core.as_another_ranks(group_id))
     except Error as error:
         answer = b"error " + _start_up.describe(error)
     store.set(_volunteered(leader), answer)  # type: ignore[arg-type]
@@ -65,7 +69,9 @@ def _await_volunteer(
 
     place = f'ACCL: start-up in group "{names.group}": rank {names.ranks[0]} takes no calls, and'
     if not _poll(has_come, timeout):
-        raise DistBackendError(f"{place} no rank that does has come in {timeout:g} s")
+        raise DistBackendError(
+            f"{place} in {timeout:g} s too few ranks have come to choose one that does"
+        )
     kind, body = store.get(_volunteered(leader)).split(b" ", 1)
     if kind != b"id":
         reason = body.decode(errors="replace")
@@ -86,6 +92,7 @@ class Leader:
         self._awaited: tuple[int, float] | None = None  # A ticket with no beacon, and since when.
         self._answered = store.add(ANSWERED, 0)
         self._finished = False
+        self._asks = False  # For an id, until a ticket has come from another host.
 
     def create_id(self, for_gloo: bool, timeout: float = math.inf) -> bytes:
         """`timeout` counts only if another rank has to make it."""
@@ -132,15 +139,18 @@ class Leader:
 
     def _ask_for_id(self, for_gloo: bool, timeout: float) -> bytes:
         def meanwhile() -> None:
-            if self.serve() and self._store.add(_hidden(self._number), 0) == self._others:
-                _volunteer(self._store, self._number, for_gloo)
+            if self.serve() and (
+                self._asks or self._store.add(_hidden(self._number), 0) == self._others
+            ):
+                _volunteer(self._store, self._number, for_gloo, 0)
 
+        self._asks = True
         self._answer = b"%d ask %d" % (self._number, for_gloo)
         return _await_volunteer(self._store, self._names, self._number, timeout, meanwhile)
 
     def _prepare_for(self, ticket: int) -> bool:
         """Returns whether the answer now suits the ticket's holder."""
-        if self._local_id is None:
+        if self._local_id is None and not self._asks:
             return True
         if self._store.check([_beacon(ticket)]):
             if _start_up.is_nearby(self._store.get(_beacon(ticket)).decode()):
@@ -150,6 +160,10 @@ class Leader:
                 self._awaited = (ticket, time.monotonic())
             if time.monotonic() - self._awaited[1] < BEACON_SECONDS:
                 return False
+        if self._local_id is None:
+            self._asks = False
+            self._store.set(_spread(self._number), "1")
+            return True
         try:
             self._answer = b"%d id %b" % (self._number, _core.open_to_network(self._local_id))
         except Error as error:
@@ -186,14 +200,27 @@ def fetch_id(store: Store, names: Names, rank: int, timeout: float) -> bytes:
     leader, kind, body = store.get(_answer(ticket)).split(b" ", 2)
     store.add(_receipts(int(leader)), 1)
     if kind == b"ask":
-        if not _takes_calls():
-            store.add(_hidden(int(leader)), 1)
-        elif store.add(_volunteers(int(leader)), 1) == 1:
-            _volunteer(store, int(leader), body == b"1")
-        return _await_volunteer(store, names, int(leader), timeout, lambda: None)
+        return _answer_request(store, names, rank, int(leader), body == b"1", timeout)
     if kind != b"id":
         raise _rank_0_failure(names, body.decode(errors="replace"))
     return body
+
+
+def _answer_request(
+    store: Store, names: Names, rank: int, leader: int, for_gloo: bool, timeout: float
+) -> bytes:
+    may_offer = _takes_calls()
+    if not may_offer:
+        store.add(_hidden(leader), 1)
+
+    def meanwhile() -> None:
+        nonlocal may_offer
+        if may_offer and store.check([_spread(leader)]):
+            may_offer = False
+            if store.add(_volunteers(leader), 1) == 1:
+                _volunteer(store, leader, for_gloo, rank)
+
+    return _await_volunteer(store, names, leader, timeout, meanwhile)
 
 
 def decline(store: Store, names: Names, rank: int, error: Exception) -> None:
@@ -228,6 +255,10 @@ def _receipts(leader: int) -> str:
 
 def _hidden(leader: int) -> str:
     return f"accl/hidden/{leader}"
+
+
+def _spread(leader: int) -> str:
+    return f"accl/spread/{leader}"
 
 
 def _volunteers(leader: int) -> str:

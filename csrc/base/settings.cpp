@@ -318,10 +318,21 @@ std::optional<std::string> normalize(const Row& row, const std::string& text) {
   return {};
 }
 
+bool is_secret(const Row& row) {
+  return row.form == Form::kSecret || row.form == Form::kSecretFile;
+}
+
 // A variable of the environment hides that of a file, even if it is empty.
 std::string given_text(const Row& row) {
   const std::string name(row.name);
-  if (const char* raw = std::getenv(name.c_str())) return trimmed(raw);
+  if (const char* raw = std::getenv(name.c_str())) {
+    std::string text = trimmed(raw);
+    // As after ACCL_SECRET=$(cat missing), which must not leave the job open.
+    if (text.empty() && is_secret(row)) {
+      fail(ErrorCode::kInvalidArgument, name, " is set but empty; give it a value, or unset it");
+    }
+    return text;
+  }
   const bool may_be_in_file = name.starts_with("NCCL_") && name != "NCCL_CONF_FILE";
   return may_be_in_file ? trimmed(nccl_conf_value(name)) : "";
 }
@@ -417,9 +428,16 @@ std::vector<SettingInfo> list_settings() {
   return settings;
 }
 
-void check_settings() {
-  for (const Row& row : kRows) warn_if_misread(row, value_of(row));
+void check_settings_but_trust() {
+  for (const Row& row : kRows) {
+    if (!is_secret(row) && row.name != "ACCL_ENCRYPT") warn_if_misread(row, value_of(row));
+  }
   advertise_setting();
+}
+
+void check_settings() {
+  check_settings_but_trust();
+  setting("ACCL_ENCRYPT");
   constexpr std::size_t kLeastSecretBytes = 16;
   if (const std::size_t size = secret_setting().size(); size != 0 && size < kLeastSecretBytes) {
     log_warning_once(

@@ -14,6 +14,8 @@ namespace accl {
 
 // Checks every setting, and warns once about unknown ACCL_* names and malformed NCCL_* values.
 void check_settings();
+// The same, for a group that takes its parent's secret and ACCL_ENCRYPT.
+void check_settings_but_trust();
 
 // The settings that shape plans, which must be the same on all ranks, as "NAME=value ...".
 std::string shared_settings();

@@ -228,6 +228,24 @@ TEST_CASE("data that is altered on an encrypted link is sent again") {
   CHECK(net.cluster.losses() == "");
 }
 
+TEST_CASE("a record whose length was raised is sent again, once its sender shows that it runs") {
+  const ScopedSetting encrypt("ACCL_ENCRYPT", "1");
+  Relayed net;
+  net.finish(net.cluster.start(net.a, net.b, {100}));
+  bool is_raised = false;
+  net.to_b.on_bytes = [&](std::span<std::byte> bytes) {
+    if (!std::exchange(is_raised, true)) bytes[3] |= std::byte{0x20};
+  };
+  const Message& message = net.cluster.start(net.a, net.b, {100});
+  net.turn_until([&] { return is_raised; });
+  net.a.frozen = true;
+  net.turn_until([end = Clock::now() + milliseconds(2300)] { return Clock::now() > end; });
+  CHECK((net.to_b.connections() == 1 && net.to_a.connections() == 0));
+  net.a.frozen = false;
+  net.finish(message);
+  CHECK(net.cluster.losses() == "");
+}
+
 TEST_CASE_FIXTURE(Relayed, "no token crosses a link that is not encrypted") {
   std::vector<std::byte> heard;
   to_a.on_bytes = to_b.on_bytes = [&](std::span<std::byte> bytes) {

@@ -6,7 +6,9 @@ namespace accl::test {
 
 class ScopedSetting {
  public:
-  ScopedSetting(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
+  ScopedSetting(const char* name, const char* value) : name_(name) {
+    value != nullptr ? setenv(name, value, 1) : unsetenv(name);
+  }
   ScopedSetting(const ScopedSetting&) = delete;
   ScopedSetting& operator=(const ScopedSetting&) = delete;
   ~ScopedSetting() { unsetenv(name_); }

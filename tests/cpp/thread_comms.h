@@ -24,7 +24,7 @@ inline void run_comms(std::string_view hosts, const std::function<void(runtime::
     worker->engine().start();
     runtime::CommImpl comm(worker, bootstrap_id.group_id(), {.timeout = std::chrono::seconds(30)});
     comm.form(rank, runtime::meet(bootstrap_id, rank, size, worker->info(), comm.members().config(),
-                                  [&](const runtime::Terms& terms) {
+                                  worker->trust(), [&](const runtime::Terms& terms) {
                                     worker->listen(terms.reach);
                                     return worker->info();
                                   }));

@@ -24,7 +24,7 @@ constexpr auto kCaller = Wiretap::kCaller;
 constexpr auto kCallee = Wiretap::kCallee;
 
 Trust trust_with(const char* secret, const char* mode = "auto") {
-  const ScopedSetting one("ACCL_SECRET", secret);
+  const ScopedSetting one("ACCL_SECRET", *secret != 0 ? secret : nullptr);
   const ScopedSetting other("ACCL_ENCRYPT", mode);
   return Trust::from_settings();
 }
@@ -239,6 +239,34 @@ TEST_CASE("a long stream goes on under new keys") {
     CHECK(got == number);
   }
   CHECK(sizes.count(*sizes.rbegin()) == 3);  // Those that came behind a KeyUpdate.
+}
+
+TEST_CASE("a listener with another secret ends only its own route") {
+  using namespace transport;
+  Poller poller;
+  const Trust other = trust_with(kSecret);
+  Acceptor stranger(poller, {[&](const Claim&) { return Key{kCallees, other}; }});
+  Acceptor real(poller, {[](const Claim&) { return Key{kCallees}; }});
+  std::vector<Route> routes;
+  for (Acceptor* acceptor : {&stranger, &real}) {
+    const std::vector<Address> loopback = resolve("127.0.0.1");
+    TcpListener listener = listen_on_tcp(loopback, 0);
+    acceptor->guard(std::move(listener.fds.front()));
+    routes.push_back({.to = loopback.front(), .port = listener.port});
+  }
+  const auto connects = [&] {
+    Dialer dialer(poller, routes, 0, {.token = kCallees});
+    for (const auto end = Clock::now() + std::chrono::seconds(20); Clock::now() < end;) {
+      poller.poll(std::chrono::milliseconds(1));
+      stranger.admit();
+      real.admit();
+      if (dialer.progress()) return true;
+    }
+    return false;
+  };
+  CHECK(connects());
+  routes.pop_back();
+  CHECK_THROWS_WITH(connects(), doctest::Contains("the same ACCL_SECRET"));
 }
 
 TEST_CASE("a flood of one recorded call holds few descriptors, and keeps no real caller out") {

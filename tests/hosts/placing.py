@@ -31,7 +31,10 @@ UNCOMPRESSED = {"ACCL_LOSSLESS": "0"}
 
 
 def place(ranks, network, layout, **env):
-    """Puts rank r on host `layout[r]`. A variable is a string, or a list with one a rank."""
+    """Puts rank r on host `layout[r]`. A variable is a string, or a list with one a rank.
+
+    None in a list leaves it unset.
+    """
     job = uuid.uuid4().hex
     variables = [
         {
@@ -44,6 +47,7 @@ def place(ranks, network, layout, **env):
         }
         for rank, host in enumerate(layout)
     ]
+    variables = [{name: one for name, one in own.items() if one is not None} for own in variables]
     ranks.run(_move, [network.namespace(host) for host in layout], variables)
     return ranks
 

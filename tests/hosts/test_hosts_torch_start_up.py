@@ -81,6 +81,13 @@ def test_a_group_whose_first_rank_is_behind_nat_meets_at_another(ranks, new_netw
     ranks.run(stop)
 
 
+def test_a_hidden_rank_0_asks_for_no_port_on_one_host(ranks, new_network, tmp_path):
+    place(ranks, new_network(1), [0, 0, 0], ACCL_ADVERTISE=["none", "", ""])
+    ranks.run(start_with_no_port_to_be_had, tmp_path / "store", timeout=2 * PROMPTLY)
+    ranks.run(add)
+    ranks.run(stop)
+
+
 def start_with_no_port_to_be_had(me, path):
     os.environ["NCCL_SOCKET_IFNAME"] = "eth9"
     start(me, path, "accl")

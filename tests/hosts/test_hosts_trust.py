@@ -74,11 +74,11 @@ def fail_to_join(me, timeout=None):
 
 
 def set_secret(me, name, value):
-    del os.environ["ACCL_SECRET"]
+    os.environ.pop("ACCL_SECRET", None)
     os.environ[name] = str(value)
 
 
-@pytest.mark.parametrize("wrong", ["another secret of full length", ""], ids=["other", "none"])
+@pytest.mark.parametrize("wrong", ["another secret of full length", None], ids=["other", "none"])
 def test_a_wrong_secret_is_told_so_and_harms_nobody(ranks_on, plain, tmp_path, wrong):
     ranks = ranks_on(plain, [0, 1], ACCL_SECRET=[SECRET, wrong])
     (id,) = ranks.run(cases.make_id, on=[0])
@@ -102,9 +102,67 @@ def test_a_timeout_mentions_who_was_refused(ranks_on, plain):
 
 
 def test_ranks_of_one_host_compare_their_secrets(ranks_on, plain):
-    for failure in ranks_on(plain, [0, 0], ACCL_SECRET=[SECRET, ""]).run(fail_to_join):
+    for failure in ranks_on(plain, [0, 0], ACCL_SECRET=[SECRET, None]).run(fail_to_join):
         assert failure.kind is accl.MismatchError
         assert failure.message.count("has a secret, unlike rank 1") == 1
+
+
+def test_a_rank_with_a_bad_wish_tells_other_hosts(ranks_on, plain):
+    ranks = ranks_on(plain, [0, 1], ACCL_SECRET=SECRET, ACCL_ENCRYPT=["auto", "yes"])
+    for failure in ranks.run(fail_to_join, timeout=PROMPTLY):
+        assert "ACCL_ENCRYPT=yes is not valid" in failure.message
+
+
+def test_a_rank_0_with_an_empty_secret_tells_its_own_host_and_refuses_others(ranks_on, plain):
+    ranks = ranks_on(plain, [0, 0, 1], ACCL_SECRET=["", SECRET, SECRET])
+    *near, far = ranks.run(fail_to_join, 2, timeout=PROMPTLY)
+    assert all("ACCL_SECRET is set but empty" in failure.message for failure in near)
+    assert far.kind is accl.MismatchError
+
+
+def start_and_lose_the_secret(me, name):
+    world(me).barrier()
+    if name == "ACCL_SECRET":
+        del os.environ[name]
+    else:
+        os.environ[name] += ".deleted"
+
+
+def shrink_split_and_grow(me, id):
+    words = np.frombuffer(WORDS, np.uint8).copy()
+    with contextlib.ExitStack() as stack:
+        if me.rank == 2:
+            comm = stack.enter_context(accl.Communicator.join(id))
+        else:
+            shrunk = stack.enter_context(world(me).shrink(exclude=[2]))
+            shrunk.broadcast(words)
+            part = stack.enter_context(shrunk.split(0))
+            part.broadcast(words)
+            comm = stack.enter_context(part.grow(1, id))
+        comm.broadcast(words)
+        comm.barrier()
+
+
+@pytest.mark.parametrize("name", ["ACCL_SECRET", "ACCL_SECRET_FILE"])
+def test_a_group_hands_its_secret_down(ranks_on, plain, tmp_path, name):
+    (tmp_path / "key").write_text(SECRET)
+    value = SECRET if name == "ACCL_SECRET" else str(tmp_path / "key")
+    ranks = ranks_on(plain, [0, 1, 1], **{name: value})
+    ranks.run(start_and_lose_the_secret, name, timeout=PROMPTLY)
+    (id,) = ranks.run(cases.make_id, on=[0])
+    ranks.run(set_secret, name, value, on=[2])
+    ranks.run(start_recording, on=[1])
+    ranks.run(shrink_split_and_grow, id, timeout=PROMPTLY)
+    assert WORDS not in ranks.run(stop_recording, on=[1])[0]
+
+
+def test_a_new_group_keeps_the_secret_of_one_that_is_open(ranks_on, plain):
+    ranks = ranks_on(plain, [0, 1], ACCL_SECRET=SECRET, ACCL_LOSSLESS="0")
+    ranks.run(start_and_lose_the_secret, "ACCL_SECRET", timeout=PROMPTLY)
+    ranks.run(start_recording, on=[1])
+    (id,) = ranks.run(cases.make_id, on=[0])
+    ranks.run(broadcast_words, id, timeout=PROMPTLY)
+    assert WORDS not in ranks.run(stop_recording, on=[1])[0]
 
 
 def start_a_second_group_with_a_secret(me):
@@ -119,6 +177,27 @@ def test_a_group_with_a_secret_takes_no_earlier_groups_clear_links(ranks_on, pla
     ranks.run(start_recording, on=[1])
     ranks.run(start_a_second_group_with_a_secret, timeout=PROMPTLY)
     assert WORDS[:8] not in ranks.run(stop_recording, on=[1])[0]
+
+
+def make_id_as_another_rank(me):
+    return accl._core.as_another_ranks(accl.unique_id())
+
+
+def join_with_odd_sizes(me, id):
+    size = 3 if me.rank else 4
+    return failure_of(lambda: accl.Communicator(id, me.rank, size, timeout=PROMPTLY))
+
+
+def test_a_rendezvous_at_another_rank_is_not_taken_for_rank_0s(ranks_on, plain):
+    ranks = ranks_on(plain, [0, 1, 0])
+    (id,) = ranks.run(make_id_as_another_rank, on=[1])
+    ranks.start(join_with_odd_sizes, id, on=[1])
+    started = time.monotonic()
+    assert "world size" in ranks.run(join_with_odd_sizes, id, on=[0])[0].message
+    assert_all_ok(ranks.collect([1], PROMPTLY))
+    assert time.monotonic() - started > 1  # It stayed for the rank that had yet to come.
+    (late,) = ranks.run(join_with_odd_sizes, id, on=[2])
+    assert "cannot reach the process that made the id" in late.message
 
 
 def call_as_protocol_7(me, id):

@@ -8,15 +8,17 @@ import pytest
 
 import accl
 from accl import cli
+from ranks import free_port
 
 SECRET = "feedface00feedface01feedface0203"
 
 TWO_RANKS = """
-import ctypes, sys, threading
+import ctypes, sys, threading, time
 import numpy as np
 import accl
 
 def rank(number):
+    time.sleep(0.3 * (number == 0 and "early" in sys.argv))
     try:
         comm = accl.Communicator(id, number, 2, timeout=20)
         comm.all_reduce(arrays[number])
@@ -29,6 +31,8 @@ def rank(number):
 if sys.argv[1:2] == ["load"]:
     ctypes.CDLL(sys.argv[2], ctypes.RTLD_GLOBAL)
 id, arrays = accl.unique_id(), np.ones((2, 1 << 18))
+if sys.argv[1:2] == ["early"]:
+    id = accl._core.derive_id(sys.argv[2], "127.0.0.1", int(sys.argv[2]))
 threads = [threading.Thread(target=rank, args=(number,)) for number in range(2)]
 [thread.start() for thread in threads]
 [thread.join() for thread in threads]
@@ -111,7 +115,15 @@ def test_what_can_be_advertised(monkeypatch, value, ports, complaint):
             accl.list_settings()
 
 
-def test_without_openssl_one_host_works_and_tcp_refuses(tmp_path):
+@pytest.mark.parametrize("name", ["ACCL_SECRET", "ACCL_SECRET_FILE"])
+def test_an_empty_secret_is_refused(monkeypatch, name):
+    monkeypatch.setenv(name, "")
+    with pytest.raises(accl.InvalidArgumentError, match=f"{name} is set but empty"):
+        accl.list_settings()
+
+
+@pytest.fixture(scope="module")
+def no_openssl(tmp_path_factory):
     hider = """
         #define _GNU_SOURCE
         #include <dlfcn.h>
@@ -120,7 +132,34 @@ def test_without_openssl_one_host_works_and_tcp_refuses(tmp_path):
           void* (*real)(const char*, int) = dlsym(RTLD_NEXT, "dlopen");
           return real(file && strstr(file, "libssl.so") ? "libssl.so.absent" : file, mode);
         }"""
-    env = {"LD_PRELOAD": build_library(tmp_path / "hider.so", hider), "ACCL_SECRET": SECRET}
+    return {"LD_PRELOAD": build_library(tmp_path_factory.mktemp("ssl") / "hider.so", hider)}
+
+
+def test_without_openssl_a_rank_may_come_before_rank_0(no_openssl):
+    assert "sum 2.0" in run_two_ranks("early", str(free_port()), **no_openssl)
+
+
+def test_a_rank_0_without_openssl_is_named_at_both_ends(no_openssl):
+    script = """
+import accl
+id = accl.unique_id()
+print(id.hex(), flush=True)
+accl.Communicator(id, 0, 2, timeout=2)
+"""
+    env = {**os.environ, "NCCL_SOCKET_IFNAME": "lo", **no_openssl}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], env=env, **pipes) as first:
+        id = bytearray.fromhex(first.stdout.readline())
+        id[23] ^= 1  # The name of its Unix socket, which leaves only TCP, as on another host.
+        with pytest.raises(accl.MismatchError, match="it cannot load OpenSSL"):
+            accl.Communicator(bytes(id), 1, 2, timeout=20)
+        last_line = first.communicate(timeout=30)[1].splitlines()[-1]
+    assert "rank 1 did not join; a caller at 127.0.0.1 was refused" in last_line
+    assert "cannot load OpenSSL" in last_line
+
+
+def test_without_openssl_one_host_works_and_tcp_refuses(no_openssl):
+    env = {**no_openssl, "ACCL_SECRET": SECRET}
     assert "sum 2.0" in run_two_ranks(**env)
     said = run_two_ranks(ACCL_TRANSPORT="tcp", **env)
     assert said.count("cannot load OpenSSL") == 2

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include "guest.h"
+#include "transport/rdma/connector.h"
 
 namespace accl::test {
 namespace {
@@ -69,6 +70,26 @@ void check_with_rdma() {
   Cluster cluster;
   Node& a = cluster.add();
   check_with_rdma(cluster, a, cluster.add());
+}
+
+TEST_CASE("either end's wish rules out a rail with a public address") {
+  using namespace transport;
+  Poller poller;
+  rdma::Context context(poller);
+  for (const bool ours : {false, true}) {
+    for (const bool theirs : {false, true}) {
+      rdma::Connector connector(context, false, [](auto...) {}, {.needs_private_rails = ours});
+      Rail rail = context.advertise().front();
+      WireWriter greeting;
+      greeting.put(Token()).put(context.packet_bytes()).put(std::uint32_t{theirs});
+      rail.write(greeting.put(std::uint32_t{2}));
+      rail.address = resolve("203.0.113.5").front();  // It is never called.
+      rail.write(greeting);
+      connector.on_signal(rdma::Signal::kGreeting, 0, greeting.bytes());
+      CHECK(connector.may_use({0, 0}));
+      CHECK(connector.may_use({0, 1}) == (!ours && !theirs));
+    }
+  }
 }
 
 TEST_CASE("with no settings, ranks move to RDMA and say nothing") {

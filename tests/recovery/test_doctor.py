@@ -243,6 +243,28 @@ def as_another_user():
         os.seteuid(0)
 
 
+def test_a_control_line_holds_only_in_its_own_place_and_hides_its_id():
+    def ends(nonce="n"):
+        key = control.Rendezvous("job", [], [], b"secret").session_key([nonce, "m"])
+        return control.Seal(key, is_rank_0=True), control.Seal(key)
+
+    task = {"do": "group", "id": bytes(range(128)).hex()}
+    leader, rank = ends()
+    first, second = leader.write(task), leader.write(task)
+    assert task["id"][10:42].encode() not in first + second
+    assert [rank.read(first), rank.read(second), rank.read(leader.write({}))] == [task, task, {}]
+    for reader, line in [
+        (ends()[1], first.replace(b"group", b"adopt")),
+        (ends()[1], control.encode(task)),
+        (ends()[1], second),  # One was dropped.
+        (rank, first),  # Repeated.
+        (ends()[0], first),  # Sent back.
+        (ends("other")[1], first),
+    ]:
+        with pytest.raises(ValueError, match="altered"):
+            reader.read(line)
+
+
 def meet_another_user(me):
     """A socket keeps the user who made it listen or connect."""
     rendezvous = control.Rendezvous(f"test/{os.getpid()}", [], [])

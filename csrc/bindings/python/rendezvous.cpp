@@ -45,6 +45,8 @@ void bind_rendezvous(py::module_& module) {
              [](bool for_gloo) { return id_to_bytes(create_local_id(for_gloo)); });
   module.def("open_to_network",
              [](py::handle id) { return id_to_bytes(open_to_network(read_id(id))); });
+  module.def("as_another_ranks",
+             [](py::handle id) { return id_to_bytes(as_another_ranks(read_id(id))); });
   module.def("derive_id", [](const std::string& job, const std::string& host, std::uint16_t port) {
     return id_to_bytes(UniqueId::derive(job, host, port));
   });

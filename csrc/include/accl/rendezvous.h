@@ -19,6 +19,9 @@ ACCL_API UniqueId create_local_id(bool for_gloo = false);
 // ranks on other hosts need. Ranks may join with either.
 ACCL_API UniqueId open_to_network(const UniqueId& local);
 
+// The same id, marked as not made by rank 0, which errors then do not blame for its rendezvous.
+ACCL_API UniqueId as_another_ranks(const UniqueId& id);
+
 // An id for "HOST:PORT" or "[IPV6]:PORT" on rank 0's host, which every rank can make alone. It
 // serves any number of groups, one after another.
 ACCL_API UniqueId id_at(std::string_view address);

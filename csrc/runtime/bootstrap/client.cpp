@@ -1,6 +1,9 @@
 // A rank's side of the rendezvous.
 
+#include <sys/socket.h>
+
 #include <algorithm>
+#include <list>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -47,9 +50,11 @@ std::vector<transport::Route> routes_to(const BootstrapId& bootstrap_id) {
 
 class Visit {
  public:
-  Visit(BootstrapId bootstrap_id, Config config, std::uint32_t purpose = 0)
+  Visit(BootstrapId bootstrap_id, Config config, const transport::Trust& trust,
+        std::uint32_t purpose = 0)
       : bootstrap_id_(std::move(bootstrap_id)),
         config_(std::move(config)),
+        trust_(trust.insisting()),
         deadline_(Clock::now() + config_.timeout) {
     hello_.purpose = purpose;
   }
@@ -98,10 +103,11 @@ class Visit {
             Clock::now() < deadline_) {
           return false;
         }
-        fail_for({0}, ErrorCode::kPeerLost, leader_, " has died or given up (", error.what(), ")");
+        fail_for(blamed_, ErrorCode::kPeerLost, leader_, " has died or given up (", error.what(),
+                 ")");
       }
       if (Clock::now() > deadline_) {
-        fail_for({0}, ErrorCode::kTimeout, leader_, " has stopped answering");
+        fail_for(blamed_, ErrorCode::kTimeout, leader_, " has stopped answering");
       }
     }
   }
@@ -109,6 +115,42 @@ class Visit {
   void pause() {
     poller_.poll(kLongestWait);
     if (config_.interrupt) config_.interrupt();
+  }
+
+  bool is_port_open() {
+    std::list<transport::Socket> probes;
+    for (const transport::Route& route : routes_to(bootstrap_id_)) {
+      if (Fd fd =
+              transport::connect_on_tcp(route, route.port != 0 ? route.port : bootstrap_id_.port)) {
+        probes.emplace_back(poller_, std::move(fd));
+      }
+    }
+    const auto is_connected = [](const transport::Socket& probe) {
+      sockaddr_storage far{};
+      socklen_t size = sizeof far;
+      return getpeername(probe.fd(), reinterpret_cast<sockaddr*>(&far), &size) == 0;
+    };
+    for (const auto end = Clock::now() + kRedialAfter; !probes.empty() && Clock::now() < end;) {
+      pause();
+      if (std::ranges::any_of(probes, is_connected)) return true;
+      probes.remove_if([](const transport::Socket& probe) { return probe.hung_up; });
+    }
+    return false;
+  }
+
+  // A derived id's rendezvous may yet open on this host, where it needs no OpenSSL. Only a port
+  // that stays open with no Unix socket beside it shows that it is elsewhere.
+  void require_openssl() {
+    try {
+      transport::openssl::library();
+    } catch (const Error& error) {
+      if (!bootstrap_id_.derived) throw;
+      const Clock::time_point now = Clock::now();
+      port_open_since_ =
+          is_port_open() ? std::optional(port_open_since_.value_or(now)) : std::nullopt;
+      if (now - port_open_since_.value_or(now) > kRedialAfter) throw;
+      fail(ErrorCode::kPeerLost, "it is not listening on this host, which ", error.what());
+    }
   }
 
   std::unique_ptr<transport::Socket> dial() {
@@ -119,20 +161,21 @@ class Visit {
     } else if (bootstrap_id_.port == 0) {
       fail(ErrorCode::kPeerLost, "it is not listening on this host");
     } else {
-      transport::openssl::library();
+      require_openssl();
       dialer.emplace(poller_, routes_to(bootstrap_id_), bootstrap_id_.port,
                      transport::Credentials{.token = hello_.token,
                                             .sender = hello_.sender,
                                             .purpose = hello_.purpose,
-                                            .trust = rendezvous_trust()});
+                                            .trust = trust_});
     }
     for (;; pause()) {
       try {
         if (auto socket = dialer->progress()) return socket;
         // A route that swallows packets must not keep us from trying again one that was too early.
-        if ((bootstrap_id_.derived || has_come_ || dialer->refused()) &&
+        if ((bootstrap_id_.derived || has_come_ || dialer->refused() ||
+             dialer->was_turned_away()) &&
             dialer->silence() > kRedialAfter) {
-          fail(ErrorCode::kPeerLost, dialer->report());
+          dialer->give_up();
         }
         if (Clock::now() > deadline_) fail(ErrorCode::kTimeout, dialer->report());
       } catch (const Error&) {
@@ -166,10 +209,11 @@ class Visit {
         }
         if (error.code() != ErrorCode::kTimeout && now < std::min(*give_up, deadline_)) continue;
         if (has_come_) {
-          fail_for({0}, error.code(), leader_, " has died or given up (", error.what(), ")");
+          fail_for(blamed_, error.code(), leader_, " has died or given up (", error.what(), ")");
         }
-        fail_for({0}, bootstrap_id_.derived ? ErrorCode::kTimeout : error.code(), "cannot reach ",
-                 leader_, " (", error.what(), was_ignored_ ? concat("; ", kIgnoredHint) : "",
+        fail_for(blamed_, bootstrap_id_.derived ? ErrorCode::kTimeout : error.code(),
+                 "cannot reach ", leader_, " (", error.what(),
+                 was_ignored_ ? concat("; ", kIgnoredHint) : "",
                  "). It has died or not started, or the group has already formed",
                  bootstrap_id_.port == 0
                      ? ""
@@ -180,11 +224,17 @@ class Visit {
 
   const BootstrapId bootstrap_id_;
   const Config config_;
-  const std::string leader_ = concat("rank ", shown_rank(config_.global_ranks, 0));
+  // The ranks' tokens cross its connections, so those are encrypted whatever the settings.
+  const transport::Trust trust_;
+  const std::string leader_ = bootstrap_id_.is_rank_0s
+                                  ? concat("rank ", shown_rank(config_.global_ranks, 0))
+                                  : "the process that made the id";
+  const std::vector<int> blamed_ = bootstrap_id_.is_rank_0s ? std::vector{0} : std::vector<int>();
   transport::Hello hello_{.token = bootstrap_id_.token, .sender = Token::random().words[0]};
   Clock::time_point deadline_;
   transport::Poller poller_;
   std::unique_ptr<transport::Socket> kept_;
+  std::optional<Clock::time_point> port_open_since_;
   bool has_come_ = false;
   bool was_refused_ = false;
   bool was_ignored_ = false;
@@ -194,15 +244,17 @@ class Visit {
 }  // namespace
 
 std::vector<PeerInfo> visit(const BootstrapId& bootstrap_id, Entry entry, const Config& config,
-                            const Prepare& prepare) {
-  return Visit(bootstrap_id, config).make(std::move(entry), prepare);
+                            const transport::Trust& trust, const Prepare& prepare) {
+  return Visit(bootstrap_id, config, trust).make(std::move(entry), prepare);
 }
 
-LobbyAnswer call_lobby(const BootstrapId& bootstrap_id, const LobbyRequest& request,
-                       const std::function<void()>& interrupt) {
+LobbyAnswer call_lobby(const BootstrapId& bootstrap_id, const transport::Trust& trust,
+                       const LobbyRequest& request, const std::function<void()>& interrupt) {
   // A short wait for newcomers must not cut the call itself short.
   const Config config{.timeout = std::max(request.wait, kVerdictTime), .interrupt = interrupt};
-  const auto visit = std::make_shared<Visit>(bootstrap_id, config, kLobbyPurpose);
+  BootstrapId anyones = bootstrap_id;
+  anyones.is_rank_0s = false;
+  const auto visit = std::make_shared<Visit>(std::move(anyones), config, trust, kLobbyPurpose);
   return {visit->ask(request.write()), visit};
 }
 

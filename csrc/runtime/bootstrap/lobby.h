@@ -52,8 +52,8 @@ struct LobbyRequest {
   Invitation invitation;  // For kAdmit.
 
   // With this process's name. It has its settings too, unless there is a `failure`.
-  static LobbyRequest make(const BootstrapId& bootstrap_id, Kind kind,
-                           std::chrono::milliseconds wait, std::string failure = {});
+  static LobbyRequest make(const BootstrapId& bootstrap_id, const transport::Trust& trust,
+                           Kind kind, std::chrono::milliseconds wait, std::string failure = {});
   static LobbyRequest read(WireReader& reader);
   WireWriter write() const;
 };
@@ -67,8 +67,8 @@ struct LobbyAnswer {
   WireReader read() const;
 };
 
-LobbyAnswer call_lobby(const BootstrapId& bootstrap_id, const LobbyRequest& request,
-                       const std::function<void()>& interrupt);
+LobbyAnswer call_lobby(const BootstrapId& bootstrap_id, const transport::Trust& trust,
+                       const LobbyRequest& request, const std::function<void()>& interrupt);
 
 // What admits ranks to an attempt's session, and the id by which this process reaches it.
 Token token_of_attempt(const Token& token, std::uint64_t attempt);

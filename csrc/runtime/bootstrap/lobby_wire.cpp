@@ -43,15 +43,15 @@ void Invitation::write(WireWriter& writer) const {
   write_numbers(writer, gpu_indices);
 }
 
-LobbyRequest LobbyRequest::make(const BootstrapId& bootstrap_id, Kind kind,
-                                std::chrono::milliseconds wait, std::string failure) {
+LobbyRequest LobbyRequest::make(const BootstrapId& bootstrap_id, const transport::Trust& trust,
+                                Kind kind, std::chrono::milliseconds wait, std::string failure) {
   LobbyRequest request{.kind = kind,
                        .wait = bounded(wait),
                        .process = concat("host ", host_name(), ", pid ", getpid()),
                        .failure = std::move(failure)};
   if (!request.failure.empty()) return request;
   request.settings = shared_settings();
-  request.secret_checksum = transport::Trust::from_settings().checksum(bootstrap_id.token.words[0]);
+  request.secret_checksum = trust.checksum(bootstrap_id.token.words[0]);
   return request;
 }
 
@@ -98,6 +98,7 @@ UniqueId id_of_attempt(BootstrapId bootstrap_id, std::uint64_t attempt) {
   bootstrap_id.server = bootstrap_id.socket_name();
   bootstrap_id.token = token_of_attempt(bootstrap_id.token, attempt);
   bootstrap_id.derived = bootstrap_id.reusable = false;
+  bootstrap_id.is_rank_0s = false;
   if (!bootstrap_id.host.empty()) {
     bootstrap_id.addresses = transport::resolve(std::exchange(bootstrap_id.host, {}));
     bootstrap_id.addresses.resize(std::min(bootstrap_id.addresses.size(), kMostAddresses));

@@ -13,6 +13,7 @@
 #include "accl/rendezvous.h"
 #include "base/host.h"
 #include "base/settings.h"
+#include "runtime/bootstrap/held_secret.h"
 #include "runtime/bootstrap/server.h"
 #include "transport/socket/local_socket.h"
 #include "transport/socket/trust.h"
@@ -31,6 +32,7 @@ constexpr std::size_t kMostHostBytes = 96;
 constexpr std::uint8_t kDerivedBit = 1;
 constexpr std::uint8_t kReusableBit = 2;
 constexpr std::uint8_t kGlooBit = 4;
+constexpr std::uint8_t kNotRank0sBit = 8;
 constexpr std::uint8_t kAdvertisedBit = 128;
 constexpr auto kTurn = milliseconds(20);
 // Another job that starts at the same time may be holding the session port.
@@ -120,11 +122,12 @@ std::string version_text() {
 }
 
 // If its name is taken, there are two ranks 0, and the first will say so.
-void open_derived(const BootstrapId& bootstrap_id, const Config& config) {
+void open_derived(const BootstrapId& bootstrap_id, const Config& config,
+                  const transport::Trust& trust) {
   const std::vector<transport::Address> addresses =
       bootstrap_id.port == 0 ? std::vector<transport::Address>() : server_addresses(bootstrap_id);
   const Clock::time_point deadline = Clock::now() + std::min(config.timeout, kPortTimeout);
-  while (!server::open_at(bootstrap_id, addresses)) {
+  while (!server::open_at(bootstrap_id, addresses, trust)) {
     if (Clock::now() > deadline) {
       fail(ErrorCode::kSystem, "TCP port ", bootstrap_id.port,
            ", where the ranks are to meet, is in use; change ",
@@ -146,6 +149,7 @@ BootstrapId BootstrapId::read(const UniqueId& id) {
                            .derived = (bits & kDerivedBit) != 0,
                            .reusable = (bits & kReusableBit) != 0,
                            .for_gloo = (bits & kGlooBit) != 0,
+                           .is_rank_0s = (bits & kNotRank0sBit) == 0,
                            .port = reader.get<std::uint16_t>()};
   if (bootstrap_id.derived) {
     bootstrap_id.host = reader.get_text();
@@ -184,7 +188,8 @@ BootstrapId BootstrapId::served_by(const PeerInfo& info, std::uint64_t occasion,
 UniqueId BootstrapId::write() const {
   WireWriter writer;
   const int bits = (derived ? kDerivedBit : 0) | (reusable ? kReusableBit : 0) |
-                   (for_gloo ? kGlooBit : 0) | (advertised ? kAdvertisedBit : 0);
+                   (for_gloo ? kGlooBit : 0) | (is_rank_0s ? 0 : kNotRank0sBit) |
+                   (advertised ? kAdvertisedBit : 0);
   writer.put(kIdMagic).put(static_cast<std::uint8_t>(bits)).put(token).put(port);
   if (derived) {
     writer.put_text(host);
@@ -227,36 +232,57 @@ WireWriter make_record(const WireWriter& body) {
 }
 
 std::vector<PeerInfo> meet(const BootstrapId& bootstrap_id, int rank, int size,
-                           const PeerInfo& info, const Config& config, const Prepare& prepare) {
+                           const PeerInfo& info, const Config& config,
+                           const transport::Trust& trust, const Prepare& prepare) {
   try {
     Entry entry = start_entry(rank, size, info, config);
     entry.ready_for = {bootstrap_id.reusable ? 0 : bootstrap_id.group_id(), info.contact.reach()};
     entry.settings = shared_settings();
-    entry.secret_checksum = transport::Trust::from_settings().checksum(bootstrap_id.token.words[0]);
+    entry.secret_checksum = trust.checksum(bootstrap_id.token.words[0]);
     const Fd presence = find_nearby(bootstrap_id, entry);
-    if (bootstrap_id.derived && rank == 0) open_derived(bootstrap_id, config);
-    return visit(bootstrap_id, std::move(entry), config, prepare);
+    if (bootstrap_id.derived && rank == 0) open_derived(bootstrap_id, config, trust);
+    return visit(bootstrap_id, std::move(entry), config, trust, prepare);
   } catch (const Error& error) {
     throw error.reworded(concat("start-up in group \"", config.name, "\": ", error.what()));
+  }
+}
+
+transport::Trust trust_to_decline() {
+  release_reserved_descriptors();  // Its file needs one.
+  try {
+    return trust_for_rendezvous();
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+void decline_under(const transport::Trust& trust, const UniqueId& id, int rank, int size,
+                   const Error& error, const Config& config) {
+  release_reserved_descriptors();
+  try {
+    const BootstrapId bootstrap_id = BootstrapId::read(id);
+    // A size that no group can have does not say how many ranks to wait for.
+    const auto wait = size > kMostRanks ? std::chrono::seconds(1) : kDeclineTime;
+    const Config brief{.timeout = std::min(config.timeout, wait), .interrupt = config.interrupt};
+    Entry entry = start_entry(
+        rank, size, {.host_name = host_name(), .pid = static_cast<std::uint32_t>(getpid())}, brief);
+    entry.failure = error;
+    if (bootstrap_id.derived && rank == 0) open_derived(bootstrap_id, brief, trust);
+    visit(bootstrap_id, std::move(entry), brief, trust, {});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the answer is always an error.
   }
 }
 
 }  // namespace runtime
 
 void decline(const UniqueId& id, int rank, int size, const Error& error, const Config& config) {
-  release_reserved_descriptors();
-  try {
-    const runtime::BootstrapId bootstrap_id = runtime::BootstrapId::read(id);
-    // A size that no group can have does not say how many ranks to wait for.
-    const auto wait = size > runtime::kMostRanks ? std::chrono::seconds(1) : runtime::kDeclineTime;
-    const Config brief{.timeout = std::min(config.timeout, wait), .interrupt = config.interrupt};
-    runtime::Entry entry = runtime::start_entry(
-        rank, size, {.host_name = host_name(), .pid = static_cast<std::uint32_t>(getpid())}, brief);
-    entry.failure = error;
-    if (bootstrap_id.derived && rank == 0) runtime::open_derived(bootstrap_id, brief);
-    runtime::visit(bootstrap_id, std::move(entry), brief, {});
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the answer is always an error.
-  }
+  runtime::decline_under(runtime::trust_to_decline(), id, rank, size, error, config);
+}
+
+UniqueId as_another_ranks(const UniqueId& id) {
+  runtime::BootstrapId bootstrap_id = runtime::BootstrapId::read(id);
+  bootstrap_id.is_rank_0s = false;
+  return bootstrap_id.write();
 }
 
 UniqueId create_local_id(bool for_gloo) {

@@ -27,6 +27,7 @@ struct BootstrapId {
   bool derived = false;
   bool reusable = false;  // A derived one whose groups get their ids at the rendezvous server.
   bool for_gloo = false;
+  bool is_rank_0s = true;  // Whether errors may blame rank 0 for the rendezvous server.
   std::uint16_t port = 0;  // Zero if the rendezvous server can be reached on its own machine only.
   std::string host;        // For a derived id.
   std::uint64_t server = 0;  // For any other: names the Unix socket of the process that made it.
@@ -79,8 +80,12 @@ inline int shown_rank(std::span<const int> global_ranks, std::uint32_t rank) {
   return rank < global_ranks.size() ? global_ranks[rank] : static_cast<int>(rank);
 }
 
-// The ranks' tokens cross a rendezvous's connections, so those are encrypted whatever the settings.
-inline transport::Trust rendezvous_trust() { return transport::Trust::from_settings().insisting(); }
+// For a rank that only tells why it cannot start, which may be a bad setting. If its secret cannot
+// be read it has none, and so at least reaches its own host.
+transport::Trust trust_to_decline();
+// As decline().
+void decline_under(const transport::Trust& trust, const UniqueId& id, int rank, int size,
+                   const Error& error, const Config& config);
 
 // Gets a rank ready for the terms, and returns its PeerInfo.
 using Prepare = std::function<PeerInfo(const Terms&)>;
@@ -106,11 +111,13 @@ WireWriter make_record(const WireWriter& body);
 
 // Hands in the entry, and again if the rendezvous server sets terms. Returns all ranks' PeerInfos.
 std::vector<PeerInfo> visit(const BootstrapId& bootstrap_id, Entry entry, const Config& config,
-                            const Prepare& prepare);
+                            const transport::Trust& trust, const Prepare& prepare);
 // Opens a derived id's session in this process, unless this host has it open.
-void open_derived(const BootstrapId& bootstrap_id, const Config& config);
+void open_derived(const BootstrapId& bootstrap_id, const Config& config,
+                  const transport::Trust& trust);
 // The same as visit(), but rank 0 of a derived bootstrap id first opens the session.
 std::vector<PeerInfo> meet(const BootstrapId& bootstrap_id, int rank, int size,
-                           const PeerInfo& info, const Config& config, const Prepare& prepare);
+                           const PeerInfo& info, const Config& config,
+                           const transport::Trust& trust, const Prepare& prepare);
 
 }  // namespace accl::runtime

@@ -52,7 +52,7 @@ WireWriter Entry::write() const {
 }
 
 // Throws the rank's own failure too.
-void Roster::read_rest(WireReader& reader, Entry& entry) {
+void Roster::read_rest(WireReader& reader, Entry& entry, bool is_own) {
   entry.size = reader.get_below(kMostRanks + 1);
   entry.timeout_ms = reader.get<std::uint64_t>();
   entry.settings = reader.get_text();
@@ -72,14 +72,14 @@ void Roster::read_rest(WireReader& reader, Entry& entry) {
   std::vector<int> blamed;
   if (entry.rank < entry.size) blamed.push_back(static_cast<int>(entry.rank));
   on_error(Error(cause.code(), concat(who(entry), " cannot start: ", cause.what()), blamed));
-  // The rendezvous server ends with rank 0's wait, which only this once is worth prolonging.
-  if (entry.rank == 0) {
+  // The rendezvous server ends with its own rank's wait, which only this once is worth prolonging.
+  if (entry.rank == 0 || (is_own && entry.rank < entry.size)) {
     deadline_ = Clock::now() + std::chrono::milliseconds(
                                    std::min<std::uint64_t>(entry.timeout_ms, kDeclineTime.count()));
   }
 }
 
-std::optional<std::uint32_t> Roster::enter(std::span<const std::byte> record) {
+std::optional<std::uint32_t> Roster::enter(std::span<const std::byte> record, bool is_own) {
   ++entered_;
   std::optional<std::uint32_t> rank;
   try {
@@ -90,7 +90,7 @@ std::optional<std::uint32_t> Roster::enter(std::span<const std::byte> record) {
       fail(ErrorCode::kMismatch, "rank ", shown_rank(global_ranks_, entry.rank), " runs ACCL ",
            entry.version, ", ", who(*first_), " runs ", first_->version);
     }
-    read_rest(reader, entry);
+    read_rest(reader, entry, is_own);
     if (!failure_) enrol(entry);
   } catch (const Error& error) {
     on_error(error);

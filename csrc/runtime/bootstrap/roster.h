@@ -15,8 +15,8 @@ namespace accl::runtime {
 class Roster {
  public:
   // Takes a rank's entry, whatever it holds. Returns the rank that it claims, if it is that
-  // legible.
-  std::optional<std::uint32_t> enter(std::span<const std::byte> record);
+  // legible. A rank that `is_own` is in the rendezvous server's process.
+  std::optional<std::uint32_t> enter(std::span<const std::byte> record, bool is_own = false);
   // These are for a rank that has entered. It hands in its entry again after terms, or a reset.
   void renew(std::uint32_t rank, std::span<const std::byte> record);
   // The terms that it has yet to meet, as read_terms() takes them.
@@ -28,6 +28,8 @@ class Roster {
   // A caller was turned away. It has proved nothing, so this only adds to a timeout's message.
   void on_refusal(std::string text) { refusal_ = std::move(text); }
 
+  bool is_in_range(std::uint32_t rank) const { return rank < most_ranks_; }
+  int shown(std::uint32_t rank) const { return shown_rank(global_ranks_, rank); }
   bool has_failed() const { return failure_.has_value(); }
   // Whether there is an answer: everyone's PeerInfos, or what went wrong.
   bool is_closed(Clock::time_point now);
@@ -35,7 +37,7 @@ class Roster {
   WireWriter answer() const;
 
  private:
-  void read_rest(WireReader& reader, Entry& entry);
+  void read_rest(WireReader& reader, Entry& entry, bool is_own = false);
   void enrol(const Entry& entry);
   void set_terms();
   void check_ready(const Entry& entry);

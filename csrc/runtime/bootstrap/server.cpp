@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/thread.h"
+#include "runtime/bootstrap/held_secret.h"
 #include "runtime/bootstrap/lobby.h"
 #include "runtime/bootstrap/session.h"
 #include "transport/socket/acceptor.h"
@@ -30,6 +31,7 @@ struct Listener {
   std::uint16_t port = 0;
   std::vector<Fd> fds;  // Until the thread takes them: only it may touch what its poller watches.
   std::optional<transport::Acceptor> acceptor;
+  std::string refusal;  // Of a caller whose session cannot be told.
 };
 
 struct Listing {
@@ -37,6 +39,8 @@ struct Listing {
   std::shared_ptr<Listener> tcp;
   transport::Trust trust;  // For callers at the port.
 
+  // The ranks' tokens cross these connections, so they are encrypted whatever the settings.
+  transport::Key key(const Token& token) const { return {token, trust.insisting()}; }
   bool uses(const Listener& listener) const {
     return local.get() == &listener || tcp.get() == &listener;
   }
@@ -104,12 +108,12 @@ class Server {
     for (const OpenSession& one : open_sessions) {
       if (one.listing.uses(listener) && claim.is_for(one.token) &&
           one.session.takes(claim.hello, listener.port != 0)) {
-        return transport::Key{one.token, one.listing.trust};
+        return one.listing.key(one.token);
       }
     }
     for (const auto& [words, listing] : listings) {
       if (listing.uses(listener) && claim.is_for({words})) {
-        return transport::Key{{words}, listing.trust};
+        return listing.key({words});
       }
     }
     return {};
@@ -117,8 +121,13 @@ class Server {
 
   // Only a caller that knows the key may fail the group. With no secret, the token is the key, and
   // an old caller has shown it.
-  void on_refusal(const Listener& listener, const transport::Key& key,
+  void on_refusal(Listener& listener, const transport::Key& key,
                   transport::Admission::Refusal refusal, const std::string& text) {
+    if (refusal == transport::Admission::Refusal::kNoOpenSsl) {
+      log_warning_once(text);
+      listener.refusal = text;
+      return;
+    }
     OpenSession* found = session_for(listener, {.token = key.token});
     if (found == nullptr) return;
     if (refusal == transport::Admission::Refusal::kOldProtocol && !key.trust.has_secret()) {
@@ -164,7 +173,7 @@ class Server {
         listener.acceptor.emplace(
             poller,
             transport::Admission{std::bind_front(&Server::key_for, this, std::cref(listener)),
-                                 std::bind_front(&Server::on_refusal, this, std::cref(listener))});
+                                 std::bind_front(&Server::on_refusal, this, std::ref(listener))});
         for (Fd& fd : std::exchange(listener.fds, {})) listener.acceptor->guard(std::move(fd));
       }
       while (std::optional<transport::Accepted> accepted = listener.acceptor->admit()) {
@@ -176,12 +185,14 @@ class Server {
           found->session.admit(std::move(*accepted), listener.port != 0);
         }
       }
+      for (OpenSession& one : open_sessions) {
+        if (!listener.refusal.empty() && one.listing.uses(listener))
+          one.session.on_refusal(listener.refusal);
+      }
     } catch (const Error& error) {
       release_reserved_descriptors();
-      const Error blamed(error.code(), concat("rank 0 (host ", host_name(), ") ", error.what()),
-                         {0});
       for (OpenSession& open_session : open_sessions) {
-        if (open_session.listing.uses(listener)) open_session.session.on_error(blamed);
+        if (open_session.listing.uses(listener)) open_session.session.on_own_error(error);
       }
     }
   }
@@ -258,7 +269,7 @@ std::uint64_t open(const Token& token) {
 }
 
 std::uint16_t add_port(const Token& token, std::span<const transport::Address> addresses) {
-  const transport::Trust trust = rendezvous_trust();
+  const transport::Trust trust = trust_for_rendezvous();
   return with_server([&](Server& server) {
     const auto listed = server.listings.find(token.words);
     const auto begun = std::ranges::find(server.open_sessions, token, &OpenSession::token);
@@ -277,12 +288,23 @@ std::uint16_t add_port(const Token& token, std::span<const transport::Address> a
   });
 }
 
+void entrust(const Token& token, const transport::Trust& trust) {
+  Shared& own = shared();
+  const std::scoped_lock lock(own.mutex);
+  if (!own.server) return;
+  const auto listed = own.server->listings.find(token.words);
+  if (listed != own.server->listings.end()) listed->second.trust = trust;
+  for (OpenSession& one : own.server->open_sessions) {
+    if (one.token == token) one.listing.trust = trust;
+  }
+}
+
 void cancel(const Token& token) {
   with_server([&](Server& server) { server.listings.erase(token.words); });
 }
 
-bool open_at(const BootstrapId& bootstrap_id, std::span<const transport::Address> addresses) {
-  const transport::Trust trust = bootstrap_id.port == 0 ? transport::Trust() : rendezvous_trust();
+bool open_at(const BootstrapId& bootstrap_id, std::span<const transport::Address> addresses,
+             const transport::Trust& trust) {
   return with_server([&](Server& server) {
     std::vector<Fd> fds = listen_by_name(bootstrap_id.socket_name());
     if (fds.empty()) return true;

@@ -1,9 +1,13 @@
 #include "runtime/bootstrap/session.h"
 
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "accl/tuning.h"
+#include "base/host.h"
 
 namespace accl::runtime {
 namespace {
@@ -13,7 +17,19 @@ constexpr auto kDeliveryTime = std::chrono::seconds(60);
 // How long a rank that has been sent its answer has to hang up, or to call again for it.
 constexpr auto kReturnTime = std::chrono::milliseconds(500);
 
+bool is_from_this_process(const transport::Socket& local) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(local.fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.pid == getpid();
+}
+
 }  // namespace
+
+void Session::on_own_error(const Error& error) {
+  on_error({error.code(),
+            concat("rank ", roster_.shown(keeper()), " (host ", host_name(), ") ", error.what()),
+            {static_cast<int>(keeper())}});
+}
 
 bool Session::takes(const transport::Hello& hello, bool is_remote) const {
   return stage_ == Stage::kGathering ||
@@ -31,6 +47,7 @@ void Session::admit(transport::Accepted accepted, bool is_remote) {
   client->socket = std::move(accepted.socket);
   client->reader.emplace(kMostEntryBytes);
   client->sent = 0;
+  client->is_own = !is_remote && is_from_this_process(*client->socket);
 }
 
 bool Session::advance() {
@@ -50,7 +67,8 @@ bool Session::gather() {
   } else if (answer_) {
     // A failed session stays open for ranks yet to come. Those that are here need not wait for
     // them.
-    clients_.remove_if([&](Client& one) { return one.rank.value_or(0) != 0 && deliver(one); });
+    clients_.remove_if(
+        [&](Client& one) { return one.rank.value_or(keeper()) != keeper() && deliver(one); });
   }
   return is_closed;
 }
@@ -63,7 +81,10 @@ bool Session::hear(Client& client) {
       if (client.rank) {
         roster_.renew(*client.rank, client.reader->record());
       } else {
-        client.rank = roster_.enter(client.reader->record());
+        client.rank = roster_.enter(client.reader->record(), client.is_own);
+        if (client.is_own && client.rank && roster_.is_in_range(*client.rank)) {
+          own_rank_ = std::min(own_rank_.value_or(*client.rank), *client.rank);
+        }
       }
       client.reader.reset();
     }
@@ -96,7 +117,7 @@ void Session::send_terms(Client& client) {
 
 bool Session::answer() {
   const auto is_due = [&](const Client& one) {
-    return (one.rank == 0U) == (stage_ == Stage::kAnsweringRank0);
+    return (one.rank == keeper()) == (stage_ == Stage::kAnsweringKeeper);
   };
   // One that has not answered the terms has most likely caused the failure, and is not waited for.
   const auto is_under_way = [&](const Client& one) {
@@ -113,7 +134,7 @@ bool Session::answer() {
 // Returns whether there is nothing more to do for the client.
 bool Session::deliver(Client& client) {
   const std::span<const std::byte> record = answer_->bytes();
-  const bool may_return = client.is_remote && stage_ != Stage::kAnsweringRank0;
+  const bool may_return = client.is_remote && stage_ != Stage::kAnsweringKeeper;
   if (!hear(client)) return true;
   try {
     while (client.socket && !client.reader && !client.has_had(record.size())) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/spin.h"
+#include "runtime/bootstrap/held_secret.h"
 #include "runtime/bootstrap/nat.h"
 #include "runtime/diagnose/monitor.h"
 
@@ -48,6 +49,7 @@ void CommState::form(int rank, std::vector<PeerInfo> infos, Clock::duration time
     return;
   }
   members_.assign(rank, std::move(infos));
+  held_secret_ = hold_secret(context_.network.trust());
   cross_nat(members_, context_.network.spares());
   setup_.emplace(segment_, control_, shm_, context_.network, timeout);
   formed_ = std::move(formed);
@@ -174,6 +176,7 @@ bool CommState::advance_drain(Drain& drain) {
 
 void CommState::leave(const std::string& failure) {
   status_.is_closed = true;
+  held_secret_.reset();
   recorder_.close(failure);
   monitor_.remove(watchdog_);
   if (!status_.failed()) {

@@ -92,6 +92,8 @@ class CommState final : public GroupStatus::Owner, public transport::GroupListen
   ShrinkMailbox mailbox_{members_, control_, status_};
   GrowMailbox grow_mailbox_{members_, control_};
 
+  std::shared_ptr<const transport::Trust> held_secret_;  // While it is open.
+
   // While it forms.
   std::optional<SegmentSetup> setup_;
   std::shared_ptr<Completion> formed_;

@@ -14,6 +14,7 @@
 #include "accl/communicator.h"
 #include "base/settings.h"
 #include "runtime/bootstrap/lobby.h"
+#include "runtime/bootstrap/server.h"
 #include "runtime/comm/arguments.h"
 #include "runtime/comm/comm_impl.h"
 #include "runtime/comm/join.h"
@@ -133,7 +134,7 @@ class Growth {
     confirm(*child, invitation.patience);
     if (group_.rank() == sponsor_) {
       attempt([&] {
-        call_lobby(BootstrapId::read(*id_), request_for(Request::kClose, kCallTime), {});
+        call_lobby(BootstrapId::read(*id_), trust(), request_for(Request::kClose, kCallTime), {});
       });
     }
     return child;
@@ -156,6 +157,7 @@ class Growth {
   };
 
   void on_engine(const std::function<void()>& task) { parent_.worker()->engine().run(task); }
+  const transport::Trust& trust() const { return parent_.worker()->trust(); }
   GrowMailbox& mailbox() { return parent_.state().grow_mailbox(); }
 
   Error refusal(ErrorCode code, const std::string& why, std::vector<int> ranks = {}) const {
@@ -272,19 +274,19 @@ class Growth {
   }
 
   LobbyRequest request_for(Request kind, milliseconds wait) const {
-    return LobbyRequest::make(BootstrapId::read(*id_), kind, wait);
+    return LobbyRequest::make(BootstrapId::read(*id_), trust(), kind, wait);
   }
 
   LobbyAnswer ask_lobby(const LobbyRequest& request) {
     const BootstrapId bootstrap_id = BootstrapId::read(*id_);
-    if (bootstrap_id.derived) open_derived(bootstrap_id, group_.config());
+    if (bootstrap_id.derived) open_derived(bootstrap_id, group_.config(), trust());
+    server::entrust(bootstrap_id.token, trust());
     try {
-      return call_lobby(bootstrap_id, request, [this] { watch(); });
+      return call_lobby(bootstrap_id, trust(), request, [this] { watch(); });
     } catch (const Error& error) {
       const bool is_silent =
           error.code() == ErrorCode::kPeerLost || error.code() == ErrorCode::kTimeout;
       if (parent_.status().failed() || !is_silent) throw;
-      // The client takes the rendezvous server's process for rank 0, which it need not be.
       fail(error.code(),
            "the id is used up, or the process that made it cannot be reached: ", error.what());
     }
@@ -386,10 +388,11 @@ class Newcomer {
   void decline(const Error& error) const {
     release_reserved_descriptors();
     try {
+      const transport::Trust trust = trust_to_decline();
       LobbyRequest request =
-          LobbyRequest::make(bootstrap_id_, Request::kJoin, kCallTime, error.what());
+          LobbyRequest::make(bootstrap_id_, trust, Request::kJoin, kCallTime, error.what());
       request.rank = std::clamp(options_.rank.value_or(0), 0, kMostRanks - 1);
-      call_lobby(bootstrap_id_, request, interrupt());
+      call_lobby(bootstrap_id_, trust, request, interrupt());
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error says more.
     }
   }
@@ -400,12 +403,13 @@ class Newcomer {
       if (options_.while_waiting) options_.while_waiting();
     };
     for (;; while_waiting()) {
-      LobbyRequest request = LobbyRequest::make(
-          bootstrap_id_, Request::kJoin, std::chrono::ceil<milliseconds>(deadline_ - Clock::now()));
+      LobbyRequest request =
+          LobbyRequest::make(bootstrap_id_, worker_->trust(), Request::kJoin,
+                             std::chrono::ceil<milliseconds>(deadline_ - Clock::now()));
       request.rank = options_.rank.value_or(0);
       request.size = options_.size.value_or(0);
       try {
-        LobbyAnswer answer = call_lobby(bootstrap_id_, request, while_waiting);
+        LobbyAnswer answer = call_lobby(bootstrap_id_, worker_->trust(), request, while_waiting);
         answer.read();
         return answer;
       } catch (const Error& error) {

@@ -116,7 +116,7 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     check_place(rank, size);
     check_global_ranks(config.global_ranks, size);
     const BootstrapId bootstrap_id = BootstrapId::read(id);
-    check_settings();
+    growing != nullptr ? check_settings_but_trust() : check_settings();
     const std::shared_ptr<Worker> worker =
         growing != nullptr ? growing->worker : Worker::of_this_thread(bootstrap_id.for_gloo);
     comm = std::make_unique<CommImpl>(worker, bootstrap_id.group_id(), config);
@@ -131,7 +131,7 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
       settled.interrupt = growing->interrupt;
     }
     is_bootstrapping = true;
-    infos = meet(bootstrap_id, rank, size, info, settled, [&](const Terms& terms) {
+    infos = meet(bootstrap_id, rank, size, info, settled, worker->trust(), [&](const Terms& terms) {
       if (terms.group != comm->members().id())
         comm = std::make_unique<CommImpl>(worker, terms.group, config);
       worker->listen(terms.reach);
@@ -140,7 +140,10 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     });
   } catch (const Error& error) {
     // Any other error of the session either came from it, or says that it cannot be reached.
-    if (!is_bootstrapping || is_lack_of_descriptors(error)) decline(id, rank, size, error, config);
+    if (!is_bootstrapping || is_lack_of_descriptors(error)) {
+      decline_under(growing != nullptr ? growing->worker->trust() : trust_to_decline(), id, rank,
+                    size, error, config);
+    }
     if (global_rank) throw error.with_global_ranks(config.global_ranks);
     throw;
   }

@@ -119,7 +119,8 @@ class Shrink {
 
   Decision agree(const ShrinkOptions& options) {
     if (!proposal_.exact || parent_.status().failed()) call_off(state_);
-    const auto worker = Worker::of_this_thread(parent_.worker()->is_for_gloo());
+    const auto worker =
+        Worker::of_this_thread(parent_.worker()->is_for_gloo(), parent_.worker()->trust());
     if (group_.topology().host_count() > 1)
       worker->listen(group_.info(group_.rank()).contact.reach());
     Config config = options.config.value_or(group_.config());

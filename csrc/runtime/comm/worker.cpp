@@ -4,7 +4,7 @@
 #include <array>
 #include <exception>
 
-#include "runtime/diagnose/per_process.h"
+#include "base/per_process.h"
 
 namespace accl::runtime {
 namespace {
@@ -22,7 +22,7 @@ struct Workers {
 
 }  // namespace
 
-std::shared_ptr<Worker> Worker::of_this_thread(bool for_gloo) {
+std::shared_ptr<Worker> Worker::of_this_thread(bool for_gloo, const transport::Trust& trust) {
   for_gloo = for_gloo && transport::Network::differ(transport::InterfaceFilter(true),
                                                     transport::InterfaceFilter());
   thread_local std::array<std::weak_ptr<Worker>, 2> both;
@@ -30,11 +30,11 @@ std::shared_ptr<Worker> Worker::of_this_thread(bool for_gloo) {
   const PeerInfo info = PeerInfo::of_this_thread();
   std::shared_ptr<Worker> worker = own.lock();
   if (worker && !worker->engine_.inherited() && worker->info_.host == info.host &&
-      worker->network_.trust() == transport::Trust::from_settings()) {
+      worker->trust() == trust) {
     return worker;
   }
   // A forked child has none of its parent's threads or mappings to clean up.
-  worker.reset(new Worker(info, for_gloo), [](const Worker* old) {
+  worker.reset(new Worker(info, for_gloo, trust), [](const Worker* old) {
     if (!old->engine_.inherited()) delete old;
   });
   worker->engine_.start();
@@ -72,12 +72,12 @@ void Worker::release(std::shared_ptr<Worker> worker) {
   lingering.erase(idle.begin(), idle.end());
 }
 
-Worker::Worker(PeerInfo info, bool for_gloo)
+Worker::Worker(PeerInfo info, bool for_gloo, transport::Trust trust)
     : is_for_gloo_(for_gloo),
       info_(with_identity(std::move(info))),
       network_(
           poller_, info_.worker, info_.secret, [this](auto peer) { return contact_of(peer); },
-          transport::InterfaceFilter(for_gloo)),
+          transport::InterfaceFilter(for_gloo), std::move(trust)),
       messenger_(info_.worker),
       shm_(poller_, messenger_, info_.worker, info_.secret),
       monitor_(info_, messenger_),

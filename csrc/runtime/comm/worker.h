@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/bootstrap/held_secret.h"
 #include "runtime/comm/comm_state.h"
 #include "runtime/device/channel_set.h"
 #include "runtime/diagnose/monitor.h"
@@ -15,18 +16,22 @@ namespace accl::runtime {
 class Worker final : private ProgressEngine::Machine, public std::enable_shared_from_this<Worker> {
  public:
   // Groups that are `for_gloo` have a second one, if GLOO_SOCKET_IFNAME gives them another network.
-  static std::shared_ptr<Worker> of_this_thread(bool for_gloo = false);
+  static std::shared_ptr<Worker> of_this_thread(
+      bool for_gloo = false, const transport::Trust& trust = trust_for_new_group());
   // Those of this process that are still there.
   static std::vector<std::shared_ptr<Worker>> all();
   // Lets go of a worker. One that streams or graphs still refer to is kept until they are done.
   static void release(std::shared_ptr<Worker> worker);
 
-  explicit Worker(PeerInfo info, bool for_gloo = false);
+  explicit Worker(PeerInfo info, bool for_gloo = false,
+                  transport::Trust trust = transport::Trust::from_settings());
   ~Worker() override;
 
   // For any thread.
   const PeerInfo& info() const { return info_; }
   bool is_for_gloo() const { return is_for_gloo_; }
+  // A group that is made from another keeps this, whatever has become of the settings.
+  const transport::Trust& trust() const { return network_.trust(); }
   // As Network::listen(), for the thread that owns the worker. Its PeerInfo gets the new contact.
   void listen(transport::Reach reach);
   ProgressEngine& engine() { return engine_; }

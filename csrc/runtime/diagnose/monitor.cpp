@@ -9,9 +9,9 @@
 
 #include "accl/info.h"
 #include "base/log.h"
+#include "base/per_process.h"
 #include "runtime/diagnose/dump_signal.h"
 #include "runtime/diagnose/flight_recorder.h"
-#include "runtime/diagnose/per_process.h"
 #include "runtime/diagnose/private_file.h"
 #include "runtime/diagnose/stats_table.h"
 #include "runtime/diagnose/watchdog.h"

@@ -18,7 +18,7 @@
 #include <tuple>
 #include <utility>
 
-#include "runtime/diagnose/per_process.h"
+#include "base/per_process.h"
 
 namespace accl::runtime {
 

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "runtime/diagnose/per_process.h"
+#include "base/per_process.h"
 
 namespace accl::runtime {
 

@@ -11,8 +11,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/per_process.h"
 #include "base/thread.h"
-#include "runtime/diagnose/per_process.h"
 #include "runtime/diagnose/private_file.h"
 
 namespace accl::runtime {

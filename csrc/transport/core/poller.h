@@ -3,6 +3,7 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+#include <cstdint>
 #include <functional>
 #include <list>
 #include <memory>
@@ -39,6 +40,12 @@ class Poller {
 
 void wake(const Fd& waker);
 
+// The part of an encrypted record that has come, by its place in the stream.
+struct PartialRecord {
+  std::uint64_t start = 0;
+  std::uint64_t size = 0;
+};
+
 // Encrypts a stream. Its methods are as Socket's.
 class Cipher {
  public:
@@ -47,6 +54,7 @@ class Cipher {
   virtual ssize_t send(std::span<const iovec> parts) = 0;
   virtual ssize_t receive(std::span<const iovec> parts) = 0;
   virtual std::size_t held() const = 0;
+  virtual PartialRecord partial_record() const = 0;
 };
 
 // A non-blocking socket that a poller watches. The poller raises the flags; whoever finds that a
@@ -66,6 +74,10 @@ class Socket {
   ssize_t receive(std::span<const iovec> parts);
   // Bytes that send() has taken and the kernel has not. Sending no parts passes them on.
   std::size_t held() const { return cipher_ ? cipher_->held() : 0; }
+  // Empty unless the last receive() stopped for want of a record's rest.
+  PartialRecord partial_record() const {
+    return cipher_ ? cipher_->partial_record() : PartialRecord();
+  }
   // From here on, bytes that were altered on their way make receive() fail with EBADMSG.
   void encrypt(std::unique_ptr<Cipher> cipher) { cipher_ = std::move(cipher); }
   bool is_encrypted() const { return cipher_ != nullptr; }

@@ -37,9 +37,9 @@ bool has_rdma_device() {
 }  // namespace
 
 Network::Network(Poller& poller, PeerId id, const Token& secret, Directory directory,
-                 const InterfaceFilter& filter)
+                 const InterfaceFilter& filter, Trust trust)
     : requires_rdma_(setting("ACCL_TRANSPORT") == "rdma" && !filter.is_gloos()),
-      tcp_(poller, id, secret, std::move(directory), filter),
+      tcp_(poller, id, secret, std::move(directory), filter, std::move(trust)),
       contact_(tcp_.contact()) {
   if (setting("ACCL_TRANSPORT") == "tcp") {
     contact_.no_rdma = "has ACCL_TRANSPORT=tcp";
@@ -50,7 +50,7 @@ Network::Network(Poller& poller, PeerId id, const Token& secret, Directory direc
   } else if (!has_rdma_device()) {
     contact_.no_rdma =
         "has no RDMA device in /sys/class/infiniband: attach one, and load its driver";
-  } else if (trust().always_encrypts()) {
+  } else if (tcp_.trust().always_encrypts()) {
     expects_rdma_ = true;
     contact_.no_rdma = "must encrypt, which RDMA cannot; ACCL_ENCRYPT=0 allows RDMA, in the clear";
   } else {

@@ -18,7 +18,7 @@ class Network {
   // Only callers that prove `secret` and the job's own are admitted, and none before listen().
   // Gloo's filter rules out RDMA, and so does encryption.
   Network(Poller& poller, PeerId id, const Token& secret, Directory directory,
-          const InterfaceFilter& filter = InterfaceFilter());
+          const InterfaceFilter& filter = InterfaceFilter(), Trust trust = Trust::from_settings());
 
   // Whether two filters would make networks that differ.
   static bool differ(const InterfaceFilter& one, const InterfaceFilter& other);
@@ -30,7 +30,7 @@ class Network {
 
   // This rank's own.
   const Contact& contact() const { return contact_; }
-  // As the settings were when it was made. Any thread may ask.
+  // Any thread may ask.
   const Trust& trust() const { return tcp_.trust(); }
   Spares& spares() { return tcp_.spares(); }
   // What it would use with a peer like itself, as "TCP on eth0, eth1" or "RDMA on rxe0:1 (...)".

@@ -28,7 +28,7 @@ void Connector::rule_out_public(std::vector<Rail>& rails) const {
   for (Rail& rail : rails) {
     if (security_.needs_private_rails && rail.fault.empty() && rail.fabric != Fabric::kInfiniBand &&
         !rail.address.is_private()) {
-      rail.fault = "has an address that is not private, and so needs ACCL_ENCRYPT=0";
+      rail.fault = "has an address that is not private, and so needs ACCL_ENCRYPT=0 on both ends";
     }
   }
 }
@@ -39,7 +39,8 @@ void Connector::greet() {
   own_rails_ = context_.advertise();
   rule_out_public(own_rails_);
   WireWriter greeting;
-  greeting.put(nonce_).put(packet_bytes_).put(static_cast<std::uint32_t>(own_rails_.size()));
+  greeting.put(nonce_).put(packet_bytes_).put(std::uint32_t{security_.needs_private_rails});
+  greeting.put(static_cast<std::uint32_t>(own_rails_.size()));
   for (const Rail& rail : own_rails_) rail.write(greeting);
   signal(Signal::kGreeting, 0, greeting.bytes());
 }
@@ -53,9 +54,13 @@ std::unique_ptr<Connection> Connector::call(Pairing rails, Opening::Purpose purp
               .rails = rails});
 }
 
+bool Connector::may_use(Pairing rails) const {
+  return rails.own < own_rails_.size() && rails.theirs < their_rails_.size() &&
+         own_rails_[rails.own].fault.empty() && their_rails_[rails.theirs].fault.empty();
+}
+
 bool Connector::is_sound(const Opening& opening) const {
-  return opening.rails.own < their_rails_.size() && opening.rails.theirs < own_rails_.size() &&
-         their_rails_[opening.rails.own].fault.empty() &&
+  return may_use({opening.rails.theirs, opening.rails.own}) &&
          opening.cell_bytes >= Opening::kLeastCellBytes && opening.cell_bytes <= packet_bytes_ &&
          opening.purpose <= Opening::kDataQp;
 }
@@ -67,6 +72,9 @@ void Connector::on_signal(Signal signal, std::uint32_t number, std::span<const s
     their_nonce_ = reader.get<Token>();
     packet_bytes_ =
         std::clamp(reader.get<std::uint32_t>(), Opening::kLeastCellBytes, packet_bytes_);
+    // One end's wish is enough, and both must come to the same rails.
+    security_.needs_private_rails |= reader.get<std::uint32_t>() != 0;
+    rule_out_public(own_rails_);
     std::vector<Rail> rails(reader.get_below(Rail::kMost + 1));
     for (Rail& rail : rails) rail = Rail::read(reader);
     rule_out_public(rails);

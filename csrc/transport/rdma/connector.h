@@ -15,7 +15,7 @@ namespace accl::transport::rdma {
 
 // What two ranks tell each other outside RDMA. Each has a number and a payload.
 enum class Signal : std::uint8_t {
-  kGreeting,  // The sender's nonce, packet size and rails.
+  kGreeting,  // The sender's nonce, packet size, wish for private rails, and rails.
   kOpen,      // An Opening, where rdma_cm does not carry it.
   kOpened,    // The Identity of the queue pair that answers it.
   kClose,     // That connection is over, and why if it failed.
@@ -43,6 +43,8 @@ class Connector {
   const std::vector<Rail>& own_rails() const { return own_rails_; }
   const std::vector<Rail>& their_rails() const { return their_rails_; }
 
+  // Whether both rails exist, and neither end has ruled one out.
+  bool may_use(Pairing rails) const;
   bool must_encrypt() const { return security_.is_encrypted && security_.is_encrypted(); }
 
   // Has later calls on RoCE go out of band.

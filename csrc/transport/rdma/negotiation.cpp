@@ -38,9 +38,8 @@ void Negotiation::on_signal(Signal signal, std::uint32_t number,
     const auto theirs = reader.get<Pairing>();
     pairing = {theirs.theirs, theirs.own};
   }
-  const bool is_sound = std::ranges::all_of(outcome.rails, [&](Pairing one) {
-    return one.own < connector_.own_rails().size() && one.theirs < connector_.their_rails().size();
-  });
+  const bool is_sound =
+      std::ranges::all_of(outcome.rails, [&](Pairing one) { return connector_.may_use(one); });
   if (!outcome.notes || outcome.rails.empty() || !is_sound) {
     fail(ErrorCode::kPeerLost, "it chose an RDMA connection that does not exist");
   }

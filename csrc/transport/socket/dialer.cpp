@@ -62,7 +62,6 @@ std::unique_ptr<Socket> Dialer::progress(Attempt& attempt) {
   } catch (const Error& error) {
     attempt.failure = error.what();
     const bool hung_up = std::exchange(attempt.handshake, {})->has_greeted();
-    has_other_secret_ |= attempt.failure == CallerHandshake::kOtherSecret;
     if (error.code() != ErrorCode::kPeerLost) {
       attempt.refused = true;
     } else if (attempt.route.spare) {
@@ -89,13 +88,23 @@ std::unique_ptr<Socket> Dialer::progress() {
       is_calling |= attempt.handshake != nullptr;
       awaits_spare |= attempt.awaits_spare();
     }
-    if (has_other_secret_) fail(ErrorCode::kMismatch, report());
     const bool has_started_all = started_ == attempts_.size();
-    if (has_started_all && !is_calling && !awaits_spare) fail(ErrorCode::kPeerLost, report());
+    if (has_started_all && !is_calling && !awaits_spare) give_up();
     if (has_started_all || (is_calling && Clock::now() < next_start_)) return nullptr;
     start(attempts_[started_++]);
     next_start_ = Clock::now() + kRouteDelay;
   }
+}
+
+void Dialer::give_up() const {
+  fail(was_turned_away() ? ErrorCode::kMismatch : ErrorCode::kPeerLost, report());
+}
+
+bool Dialer::was_turned_away() const {
+  return std::ranges::any_of(attempts_, [](const Attempt& one) {
+    return one.failure == CallerHandshake::kOtherSecret ||
+           one.failure == CallerHandshake::kNoOpenSsl;
+  });
 }
 
 bool Dialer::reached() const {
@@ -107,7 +116,7 @@ bool Dialer::reached() const {
 
 // Of a peer behind NAT, a refusal at one of its addresses says nothing.
 bool Dialer::refused() const {
-  if (attempts_.empty() || has_other_secret_) return true;
+  if (attempts_.empty()) return true;
   const auto spare = std::ranges::find_if(
       attempts_, [](const Attempt& one) { return one.route.spare != nullptr; });
   return (spare != attempts_.end() ? *spare : attempts_.front()).refused;
@@ -129,7 +138,6 @@ Clock::duration Dialer::silence() const {
 std::string Dialer::report() const {
   std::string text;
   for (const Attempt& attempt : attempts_) {
-    if (has_other_secret_ && attempt.failure != CallerHandshake::kOtherSecret) continue;
     const char* silent = attempt.route.spare
                              ? "none has come, and of two ranks behind NAT one needs ACCL_ADVERTISE"
                              : "no answer";

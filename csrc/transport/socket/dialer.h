@@ -23,9 +23,13 @@ class Dialer {
   // Greets over a Unix socket that is already connected.
   Dialer(Poller& poller, Fd connected, const Hello& hello);
 
-  // The connection, once it is admitted. Throws kPeerLost, listing what was tried, if all failed,
-  // and kMismatch as soon as the listener turns out to have another secret.
+  // The connection, once it is admitted. Gives up if all routes have failed.
   std::unique_ptr<Socket> progress();
+  // Throws what was tried: as kMismatch if it was turned away, and otherwise as kPeerLost.
+  [[noreturn]] void give_up() const;
+  // Whether a listener has said that it has another secret, or no OpenSSL. A stranger can say so
+  // too, so that ends only its own route.
+  bool was_turned_away() const;
   // Which of the routes it took.
   const Route& route() const { return attempts_[winner_].route; }
   // Whether the listener's host has accepted a connection, though its process may not have.
@@ -61,7 +65,6 @@ class Dialer {
   std::size_t started_ = 0;
   std::size_t winner_ = 0;
   Clock::time_point next_start_;
-  bool has_other_secret_ = false;
 };
 
 }  // namespace accl::transport

@@ -80,7 +80,7 @@ bool CallerHandshake::hear_verdict() {
     case Verdict::kOtherSecret:
       fail(ErrorCode::kMismatch, kOtherSecret);
     case Verdict::kNoOpenSsl:
-      fail(ErrorCode::kMismatch, "it cannot load OpenSSL; install libssl3 or openssl-libs there");
+      fail(ErrorCode::kMismatch, kNoOpenSsl);
     default:
       fail(ErrorCode::kMismatch, "another service answered");
   }
@@ -146,6 +146,10 @@ void CalleeHandshake::judge(const Admission& admission) {
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kUnsupported) throw;
     refuse(bytes_of(Verdict::kNoOpenSsl));
+    if (!admission.on_refusal) return;
+    admission.on_refusal({}, Admission::Refusal::kNoOpenSsl,
+                         concat("a caller at ", peer_address(socket_->fd()).text(),
+                                " was refused, because the host that it called ", error.what()));
     return;
   }
   if (!key_ && !is_named) fail(ErrorCode::kMismatch, "a stranger called");

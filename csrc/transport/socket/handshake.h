@@ -85,6 +85,8 @@ class CallerHandshake {
   // The verdicts that refuse, and a callee that fails to prove the key, are thrown as kMismatch.
   static constexpr std::string_view kOtherSecret =
       "it has another secret, or only one of the two has any; give all ranks the same ACCL_SECRET";
+  static constexpr std::string_view kNoOpenSsl =
+      "it cannot load OpenSSL; install libssl3 or openssl-libs there";
 
   // Over TCP. The credentials must outlive it.
   CallerHandshake(std::unique_ptr<Socket> socket, const Credentials& credentials);
@@ -137,11 +139,12 @@ struct Accepted {
 
 // A callee's rules.
 struct Admission {
-  enum class Refusal : std::uint8_t { kOtherSecret, kOldProtocol };
+  enum class Refusal : std::uint8_t { kOtherSecret, kOldProtocol, kNoOpenSsl };
 
   // Nothing for a stranger. Anyone can make any claim, so this should change nothing.
   std::function<std::optional<Key>(const Claim&)> key_for;
   // May be empty. Hears of a caller that seems to be of this job, and was told why it cannot come.
+  // Without OpenSSL no claim can be read, so the key is then blank.
   std::function<void(const Key&, Refusal, const std::string& text)> on_refusal;
 };
 

@@ -261,6 +261,7 @@ std::size_t Tls::take(std::span<char> bytes) {
   const std::size_t count = std::min(bytes.size(), unread_.size());
   if (count != 0) std::memcpy(bytes.data(), unread_.data(), count);
   unread_ = unread_.subspan(count);
+  record_.size += count;
   return count;
 }
 
@@ -283,6 +284,7 @@ ssize_t Tls::receive(std::span<const iovec> parts) {
         rest = rest.subspan(count);
         total += static_cast<ssize_t>(count);
         has_result_ = true;
+        record_ = {.start = record_.start + record_.size};
       } else if (!is_starved_) {
         on_altered();
       }

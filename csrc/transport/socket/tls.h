@@ -41,6 +41,7 @@ class Tls final : public Cipher {
   ssize_t send(std::span<const iovec> parts) override;
   ssize_t receive(std::span<const iovec> parts) override;
   std::size_t held() const override { return outbox_.size() - sent_; }
+  PartialRecord partial_record() const override { return is_starved_ ? record_ : PartialRecord(); }
 
  private:
   struct Callbacks;
@@ -67,6 +68,7 @@ class Tls final : public Cipher {
   std::size_t sent_ = 0;
   std::vector<char> inbox_;  // Empty until read_ahead().
   std::span<char> unread_;
+  PartialRecord record_;  // What OpenSSL has taken since it last gave any bytes.
   bool was_inbox_full_ = false;
   bool may_read_ = true;
   bool has_result_ = false;  // This receive() has bytes to return.

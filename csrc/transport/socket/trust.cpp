@@ -27,9 +27,14 @@ Digest keyed_hash(std::span<const std::byte> key, std::string_view use,
 
 Token token_of(const Digest& digest) { return WireReader(digest).get<Token>(); }
 
-Trust Trust::from_settings() {
+Trust Trust::from_secret_setting() {
   Trust trust;
   trust.secret_ = secret_setting();
+  return trust;
+}
+
+Trust Trust::from_settings() {
+  Trust trust = from_secret_setting();
   const std::string mode = setting("ACCL_ENCRYPT");
   if (mode != "auto") trust.mode_ = mode == "1" ? Mode::kAlways : Mode::kNever;
   return trust;
@@ -38,6 +43,12 @@ Trust Trust::from_settings() {
 Trust Trust::insisting() const {
   Trust trust = *this;
   trust.mode_ = Mode::kAlways;
+  return trust;
+}
+
+Trust Trust::or_secret_of(const Trust& other) const {
+  Trust trust = *this;
+  if (!has_secret()) trust.secret_ = other.secret_;
   return trust;
 }
 

@@ -27,8 +27,12 @@ class Trust {
   Trust() = default;
   // Throws kInvalidArgument if a setting is bad, or the secret's file cannot be read.
   static Trust from_settings();
+  // The secret alone, whatever ACCL_ENCRYPT holds.
+  static Trust from_secret_setting();
   // The same secret, for connections that carry tokens, and so are always encrypted.
   Trust insisting() const;
+  // The same, with the other's secret if it has none.
+  Trust or_secret_of(const Trust& other) const;
 
   bool has_secret() const { return !secret_.empty(); }
   bool always_encrypts() const;

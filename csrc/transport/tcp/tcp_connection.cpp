@@ -102,6 +102,17 @@ bool TcpConnection::is_stalled() {
          info.tcpi_last_ack_recv >= kLeastSilenceMs;
 }
 
+TcpConnection::Record TcpConnection::check_record() {
+  const PartialRecord record = socket_->partial_record();
+  if (record.size == 0 || queue_size(socket_->fd(), SIOCINQ) != 0 ||
+      info_of(socket_->fd()).tcpi_last_data_recv < kLeastSilenceMs) {
+    return Record::kSound;
+  }
+  const PartialRecord before = std::exchange(doubted_, record);
+  if (before.size == 0 || before.start != record.start) return Record::kInDoubt;
+  return record.size > before.size ? Record::kEndless : Record::kSound;
+}
+
 void TcpConnection::close() {
   reset_on_close(*socket_);
   socket_.reset();

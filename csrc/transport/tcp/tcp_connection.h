@@ -88,6 +88,11 @@ class TcpConnection {
   bool was_closed() const { return was_closed_; }
   // Asks the kernel whether what it sends goes unanswered. A frozen peer's host still answers.
   bool is_stalled();
+  // A record whose length was raised on its way never ends, and nor does a frozen peer's. So after
+  // a silence within one, the peer is to be asked for a word. If that comes and ends no record, the
+  // connection is broken.
+  enum class Record : std::uint8_t { kSound, kInDoubt, kEndless };
+  Record check_record();
   // Resets the stream. After this, only withdraw() and the next three may be called.
   void close();
   bool is_open() const { return socket_ != nullptr; }
@@ -163,6 +168,7 @@ class TcpConnection {
   std::uint64_t written_ = 0;
   std::uint64_t window_limited_us_ = 0;
   std::uint64_t known_to_be_through_ = 0;
+  PartialRecord doubted_;
   std::vector<Dispatch> dispatches_;
 
   std::vector<std::byte> inbox_;

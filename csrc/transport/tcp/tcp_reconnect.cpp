@@ -189,6 +189,10 @@ void TcpLink::end_stalled() {
   for (TcpConnection& connection : connections_) {
     if (connection.is_open()) connection.trim();
     if (connection.is_open() && connection.is_stalled()) end(connection, "it went silent");
+    if (!connection.is_open()) continue;
+    const TcpConnection::Record record = connection.check_record();
+    if (record == TcpConnection::Record::kInDoubt) send_receipt(connection, true);
+    if (record == TcpConnection::Record::kEndless) end(connection, "a TLS record never ended");
   }
 }
 

@@ -20,13 +20,14 @@ bool has_room_for(const Hello& hello) {
 }  // namespace
 
 TcpTransport::TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory,
-                           InterfaceFilter filter)
+                           InterfaceFilter filter, Trust trust)
     : poller_(poller),
       id_(id),
       directory_(std::move(directory)),
       filter_(std::move(filter)),
       interfaces_(filter_.usable()),
       own_{.secret = secret},
+      trust_(std::move(trust)),
       acceptor_(poller, {[this](const Claim& claim) { return key_for(claim); },
                          [](const Key&, Admission::Refusal, const std::string& text) {
                            log_warning_once(text);

@@ -36,7 +36,7 @@ class TcpTransport {
 
   // Only callers that prove `secret` and the job's own are admitted, and none before listen().
   TcpTransport(Poller& poller, PeerId id, const Token& secret, Directory directory,
-               InterfaceFilter filter = InterfaceFilter());
+               InterfaceFilter filter = InterfaceFilter(), Trust trust = Trust::from_settings());
 
   // As Network's.
   void listen(Reach reach);
@@ -112,7 +112,7 @@ class TcpTransport {
   ThreadPool threads_;
   bool has_rdma_ = false;
   Contact own_;
-  Trust trust_ = Trust::from_settings();
+  Trust trust_;
   Acceptor acceptor_;
   Spares spares_{*this};
   std::unordered_map<PeerId, Linked> links_;

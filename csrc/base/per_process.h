@@ -5,7 +5,7 @@
 #include <atomic>
 #include <memory>
 
-namespace accl::runtime {
+namespace accl {
 
 // This process's own Value. It is never destroyed, since threads use it while the process exits. A
 // forked child starts a new one, and so inherits neither the contents nor a locked mutex.
@@ -24,4 +24,4 @@ Value& per_process() {
   return seen->value;
 }
 
-}  // namespace accl::runtime
+}  // namespace accl
