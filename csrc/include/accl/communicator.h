@@ -266,6 +266,8 @@ class ACCL_API Communicator {
   // Whether it pays to put consecutive large CUDA collectives on two streams in turn: the next then
   // begins while this one ends, unless they share memory. False until the group is attached.
   bool overlaps_calls() const;
+  // The GPU memory that this rank has allocated for the group: none without peer access.
+  std::size_t gpu_memory_bytes() const;
 
   // Lets other ranks' kernels read and write a CUDA buffer in place, in large all_reduce,
   // all_gather and reduce_scatter calls for which every rank has registered both its buffers. It is

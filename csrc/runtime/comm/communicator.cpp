@@ -252,6 +252,10 @@ void Communicator::attach_device(int device) {
 
 bool Communicator::overlaps_calls() const { return comm_->device_calls().overlaps_calls(); }
 
+std::size_t Communicator::gpu_memory_bytes() const {
+  return comm_->device_calls().gpu_memory_bytes();
+}
+
 std::uint64_t Communicator::register_buffer(const Buffer& buffer) {
   comm_->check_usable();
   if (buffer.data == nullptr) {

@@ -44,6 +44,8 @@ class Channel {
   // The same, but returns where kernels find them.
   std::uint64_t pin_packets(cuda::StreamLauncher& launcher);
 
+  std::size_t gpu_memory_bytes() const { return gpu_memory ? gpu_memory->exported().bytes : 0; }
+
   std::span<std::byte> exposed;                  // The part of the ring that RDMA may use.
   std::unique_ptr<cuda::PeerMemory> gpu_memory;  // Null without peer access.
   std::atomic<bool> may_be_written{false};  // That memory, by a neighbour in a failed transfer.

@@ -113,6 +113,12 @@ void DeviceCalls::time_ways(const AllGather& all_gather) {
   });
 }
 
+std::size_t DeviceCalls::gpu_memory_bytes() const {
+  const std::scoped_lock lock(channels_.mutex);
+  return (group_.channel ? group_.channel->gpu_memory_bytes() : 0) +
+         transfers_->links.gpu_memory_bytes();
+}
+
 std::vector<cuda::GpuFacts> DeviceCalls::gpus() const {
   std::vector<cuda::GpuFacts> all(group_.gpus.size());
   std::ranges::transform(group_.gpus, all.begin(), &RankGpu::gpu);

@@ -33,6 +33,7 @@ class DeviceCalls {
            const AllGather& all_gather);
   // Whether a large collective may begin before the end of the one before it, on another stream.
   bool overlaps_calls() const { return overlaps_calls_; }
+  std::size_t gpu_memory_bytes() const;
   // Once attached, each rank's.
   std::vector<cuda::GpuFacts> gpus() const;
   std::size_t ring_bytes() const { return ChannelSet::ring_bytes(group_.is_large); }

@@ -25,6 +25,8 @@ class TransferLinks {
   // For callers' threads, in ChannelSet::with_gpu. `peer` is a neighbour, in a large transfer.
   void prepare(ChannelSet& channels, const Placement& placement, int device, int peer, bool sends);
   bool has_nvlink() const { return has_nvlink_; }
+  // Under the channels' mutex.
+  std::size_t gpu_memory_bytes() const { return channel_ ? channel_->gpu_memory_bytes() : 0; }
 
   // The rest is for the engine.
 
