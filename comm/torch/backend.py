@@ -1,6 +1,7 @@
 """Makes a backend for each process group, and closes those that are left at exit."""
 
 from datetime import timedelta
+from types import ModuleType
 from typing import Any
 
 from torch._C._distributed_c10d import Store
@@ -17,7 +18,15 @@ LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo gro
 def create_backend(group: Any, options: Any) -> Any:
     """`group` is torch's _DistributedBackendOptions."""
     names = of_new_group(group.group_id, group.group_size, group.global_ranks_in_group)
-    backend = join_group(group.store, group.group_rank, names, group.timeout, options is LIKE_GLOO)
+    store, rank, like_gloo = group.store, group.group_rank, options is LIKE_GLOO
+    if getattr(group, "enable_reconfigure", False):
+        from accl.torch.reconfiguration import new_handle
+
+        handle = new_handle(names.ranks[rank])
+        return load_adapter().make_reconfigurable(
+            store, rank, group.group_size, names.group, handle, group.timeout, like_gloo
+        )
+    backend = join_group(store, rank, names, group.timeout, like_gloo)
     backend.options.global_ranks_in_group = group.global_ranks_in_group  # For torch's profiler.
     return backend
 
@@ -30,7 +39,7 @@ def join_merged(
     return join_group(store, rank, names, timeout, like_gloo)
 
 
-def load_adapter() -> Any:
+def load_adapter() -> ModuleType:
     """Also prepares torch for ACCL's groups."""
     adapter = build.load()
     batches.install()
@@ -40,8 +49,18 @@ def load_adapter() -> Any:
     return adapter
 
 
-def join_group(store: Store, rank: int, names: Names, timeout: timedelta, like_gloo: bool) -> Any:
-    """Blocks until all the group's ranks have joined."""
+def join_group(
+    store: Store,
+    rank: int,
+    names: Names,
+    timeout: timedelta,
+    like_gloo: bool,
+    outlives_failure: bool = False,
+) -> Any:
+    """Blocks until all the group's ranks have joined.
+
+    With `outlives_failure`, a failed CUDA call raises where it would have ended the process.
+    """
     size = len(names.ranks)
     try:
         adapter = load_adapter()
@@ -51,6 +70,7 @@ def join_group(store: Store, rank: int, names: Names, timeout: timedelta, like_g
             "timeout": timeout,
             "machine": core_setting(),
             "like_gloo": like_gloo,
+            "outlives_failure": outlives_failure,
         }
         seconds = float(setting("ACCL_TIMEOUT") or timeout.total_seconds())
     except Exception as error:

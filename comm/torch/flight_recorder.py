@@ -81,8 +81,11 @@ def _pickled(dump: Callable[..., bytes]) -> Callable[..., bytes]:
         includeCollectives: bool | None = None,
         includeStackTraces: bool | None = None,
         onlyActive: bool | None = None,
+        backend: str | None = None,
     ) -> bytes:
         flags = includeCollectives, includeStackTraces, onlyActive
+        if backend is not None:  # Newer releases keep a recorder for each, and fill it.
+            return dump(*flags, backend)
         return pickle.dumps(_merged(pickle.loads(dump(*flags)), *flags))
 
     return dump_both
@@ -92,7 +95,10 @@ def _as_json(dump: Callable[..., bytes]) -> Callable[..., bytes]:
     def dump_both(
         includeCollectives: bool | None = None,
         onlyActive: bool | None = None,
+        backend: str | None = None,
     ) -> bytes:
+        if backend is not None:
+            return dump(includeCollectives, onlyActive, backend)
         theirs = json.loads(dump(includeCollectives, onlyActive))
         return json.dumps(_merged(theirs, includeCollectives, False, onlyActive)).encode()
 

@@ -39,6 +39,13 @@ class Memory:
                 if at not in ids and not segment["is_expandable"]:
                     ids[at] = backend._register_buffer(at.start, len(at), segment["device"])
 
+    def register_again(self, backend: Any) -> None:
+        """Once the backend has been reconfigured, and so has another group."""
+        with self._lock:
+            for pool, ids in self._registered.items():
+                ids.clear()
+                self.register(backend, pool)
+
     def deregister(self, backend: Any, pool: Any) -> None:
         with self._lock:
             if pool not in self._registered:

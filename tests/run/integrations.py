@@ -1,4 +1,4 @@
-"""Ray Train, Jupyter, vLLM and JAX, as far as they go without a GPU.
+"""Ray Train, Jupyter, vLLM, JAX and torchft, as far as they go without a GPU.
 
     pip install -r tests/run/integrations.txt && pip install --no-deps vllm
     pytest tests/run/integrations.py
@@ -47,6 +47,16 @@ def test_ray_train(run, tmp_path):
     carrier, weights, lines = train([])
     assert (carrier, lines) == ("gloo", 0)
     assert train(RUN) == train([], "runtime_env") == ("accl", weights, 1)
+
+
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+def test_torchft_goes_on_without_a_replica_and_takes_another(run, tmp_path, fate):
+    # Its servers give out the host's name.
+    as_localhost = ["unshare", "--uts", "sh", "-c", 'hostname localhost && exec "$@"', "-"]
+    output = run(as_localhost, "torchft_job.py", tmp_path, fate)
+    (result,) = [line for line in output.splitlines() if line.startswith("result:")]
+    print(result)
+    assert result.endswith("by [[0, 1, 2], [0, 1], [0, 1, 3]]")
 
 
 def test_notebook(run):

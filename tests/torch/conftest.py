@@ -6,8 +6,9 @@ import pytest
 # Not find_spec: without torch, it would find this folder.
 try:
     release = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
-    # tools/test-torch runs these.
-    collect_ignore = ["test_torch_2_14.py"] if release < (2, 14) else []
+    # The first release that each module can run on. tools/test-torch runs those that CI cannot.
+    firsts = {"memory_stats": (2, 12), "2_14": (2, 14), "reconfigure": (2, 14)}
+    collect_ignore = [f"test_torch_{name}.py" for name, first in firsts.items() if release < first]
 except importlib.metadata.PackageNotFoundError:
     collect_ignore_glob = ["test_*.py"]
 

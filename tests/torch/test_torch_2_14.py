@@ -63,6 +63,7 @@ def test_torchs_compiler_can_extend_the_timeout(me):
 def test_calls_that_accl_lacks_say_so(me):
     backend = dist.group.WORLD._get_backend(me.device)
     assert not (backend.supports_reconfigure or backend.supports_window)
-    for call in (backend.suspend, backend.resume, backend.memory_stats):
-        with pytest.raises(RuntimeError, match="accl does not support"):
-            call()
+    with fails("enable_reconfigure=True"):
+        dist._get_reconfigure_handle()
+    with fails("enable_reconfigure=True"):
+        dist._reconfigure(1, [])

@@ -1,5 +1,7 @@
 #include "backend.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <chrono>
 #include <string>
@@ -14,7 +16,9 @@ namespace accl::torch_adapter {
 Backend::Backend(Communicator communicator, GroupConfig config)
     : c10d::Backend(communicator.rank(), communicator.size()),
       group_(Group::make(std::move(communicator), std::move(config))),
+      like_gloo_(group_->config().like_gloo),
       options_(c10::make_intrusive<Options>(group_->config().timeout)) {
+  group_->config().abort_trigger->connect(hooks_);
   init();
 }
 
@@ -26,18 +30,20 @@ c10::intrusive_ptr<c10d::Backend::Options> Backend::getBackendOptions() {
 void Backend::setTimeout(std::chrono::milliseconds timeout) {
   if (timeout.count() <= 0) throw_backend_error("a timeout must be above 0");
   options_->timeout = timeout;
-  group_->timeouts().set(timeout);
+  if (const auto group = group_.get()) group->timeouts().set(timeout);
 }
 
 void Backend::addEphemeralTimeout(const std::chrono::milliseconds& timeout) {
   if (timeout.count() < 0) throw_backend_error("a timeout cannot be extended by less than 0");
-  group_->timeouts().extend(timeout);
+  if (const auto group = group_.get()) group->timeouts().extend(timeout);
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
   // A Gloo group inherits the default group's device, and seldom uses it.
-  if (!device.is_cuda() || group_->config().like_gloo) return;
-  with_torch_errors([&] { communicator().attach_device(device.index()); });
+  if (!device.is_cuda() || like_gloo_) return;
+  if (const auto group = group_.get()) {
+    with_torch_errors([&] { group->communicator().attach_device(device.index()); });
+  }
   attached_ = device;
 }
 
@@ -87,33 +93,53 @@ c10::intrusive_ptr<Backend> Backend::background() {
   std::optional<Communicator> twin =
       with_torch_errors([&] { return communicator().split(0, 0, config.for_core()); });
   auto made = c10::make_intrusive<Backend>(std::move(twin.value()), std::move(config));
+  made->group_->config().abort_trigger->connect(hooks_);
   background_.withLock([&](auto& backend) { backend = made; });
   return made;
 }
 
 c10d::ErrorType Backend::getError() {
-  const std::exception_ptr error = communicator().error();
+  const auto group = group_.get();
+  const std::exception_ptr error = group ? group->communicator().error() : nullptr;
   if (!error) return c10d::ErrorType::SUCCESS;
+  await_abort_hooks();
   return is_timeout(error) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
 void Backend::waitForPendingWorks() {
+  const auto group = group_.get();
+  if (!group) return;
   with_torch_errors([&] {
-    communicator().synchronize();
-    group_->finish_cuda_calls(std::nullopt);
+    group->communicator().synchronize();
+    group->finish_cuda_calls(std::nullopt);
   });
-  group_->finish_copy_backs();
+  group->finish_copy_backs();
 }
 
 void Backend::abort() {
+  const auto group = group_.get();
+  if (!group) return;
+  // As with torch's NCCL backend, an abort counts as a failure only where the backend outlives it.
+  if (reconfigurable_) {
+    group->config().abort_trigger->fire();
+    await_abort_hooks();
+  }
   if (const auto other = background_if_made()) other->abort();
-  with_torch_errors([&] { communicator().abort("the process group was aborted"); });
+  with_torch_errors([&] { group->communicator().abort("the process group was aborted"); });
 }
 
 void Backend::shutdown() {
+  is_shut_down_ = true;
+  // A hook may hold the process group, in a cycle that Python cannot see.
+  const auto drop_hooks = c10::make_scope_exit([&] {
+    await_abort_hooks();
+    hooks_->clear();
+  });
+  const auto group = group_.get();
+  if (!group) return;
   if (const auto other = background_if_made()) other->shutdown();
-  with_torch_errors([&] { group_->close({.failure = group_->config().current_failure()}); });
-  group_->finish_copy_backs();
+  with_torch_errors([&] { group->close({.failure = group->config().current_failure()}); });
+  group->finish_copy_backs();
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
@@ -124,7 +150,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
     if (!opts.device_ids.empty() && c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
       device = c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids.front()));
     }
-    group_->finish_cuda_calls(group_->config().like_gloo ? std::nullopt : device);
+    group_->finish_cuda_calls(like_gloo_ ? std::nullopt : device);
     call.add(communicator().barrier(call.options()));
   });
   group_->finish_copy_backs();

@@ -6,10 +6,12 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <unordered_map>
 #include <vector>
 
 #include "call.h"
@@ -42,7 +44,17 @@ class Backend final : public c10d::Backend {
     }
   };
 
+  // What a backend needs to meet its next ranks.
+  struct Reconfigurable {
+    c10::intrusive_ptr<c10d::Store> store;
+    std::string name;
+    std::string handle;
+  };
+
   Backend(Communicator communicator, GroupConfig config);
+  // It has no group until it is reconfigured.
+  Backend(int rank, int size, std::chrono::milliseconds timeout, bool like_gloo,
+          Reconfigurable reconfigurable);
 
   Communicator& communicator() { return group_->communicator(); }
   const GroupConfig& config() const { return group_->config(); }
@@ -72,12 +84,28 @@ class Backend final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
+  bool supportsAbortHooks() const { return true; }
+  void registerAbortHook(std::int64_t id, AbortHooks::Hook hook) {
+    hooks_->add(id, std::move(hook));
+  }
+  void unregisterAbortHook(std::int64_t id) { hooks_->remove(id); }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  // reconfigure.cpp.
+  bool supportsReconfigure() const override { return reconfigurable_.has_value(); }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
+#endif
+
   // merge.cpp.
   c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
                                           const c10::intrusive_ptr<c10d::Backend::Options>& opts,
                                           const int& rank, const int& size) override;
 
-  // Registered memory: memory.cpp.
+  // GPU memory: memory.cpp.
+  std::unordered_map<std::string, std::uint64_t> getMemoryStats();
+  void suspend();
+  void resume();
   bool supportsTensorAlloc(c10::DeviceIndex device) override;
   at::Tensor allocateTensor(long size, at::TensorOptions options) override;
   // Its accl.torch.memory.Memory. It needs the GIL.
@@ -155,7 +183,7 @@ class Backend final : public c10d::Backend {
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
   // Without it batch_isend_irecv gives a Work for each transfer, which Gloo's users count on.
-  bool supportsCoalescing() const override { return !group_->config().like_gloo; }
+  bool supportsCoalescing() const override { return !like_gloo_; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
@@ -182,9 +210,10 @@ class Backend final : public c10d::Backend {
   WorkPtr run(Collective collective, c10d::OpType type, const Opts& opts, const Tensors& results,
               Body body) {
     const std::uint64_t number = ++collectives_;
+    const std::shared_ptr<Group> group = group_.hold();
     return with_torch_errors([&]() -> WorkPtr {
       Call call(
-          *group_, opts.asyncOp, opts.timeout,
+          *group, opts.asyncOp, opts.timeout,
           {*this, options_->global_ranks_in_group, type, collective, number, root_or(opts, rank_)});
       try {
         body(call);
@@ -209,8 +238,13 @@ class Backend final : public c10d::Backend {
 
   std::shared_ptr<Memory>
       memory_;  // Under the GIL. It outlives the group that it is registered in.
-  const std::shared_ptr<Group> group_;
+  CurrentGroup group_;
+  const bool like_gloo_;
   const c10::intrusive_ptr<Options> options_;
+  const std::shared_ptr<AbortHooks> hooks_ = std::make_shared<AbortHooks>();
+  const std::optional<Reconfigurable> reconfigurable_;
+  std::set<std::int64_t> used_uuids_;
+  std::atomic<bool> is_shut_down_ = false;
   std::atomic<std::uint64_t> collectives_ = 0;
   std::atomic<std::uint64_t> transfers_ = 0;
   std::optional<at::Device> attached_;  // Torch tells a split group nothing of its device.

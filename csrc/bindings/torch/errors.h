@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "abort_hooks.h"
 #include "accl/error.h"
 
 namespace accl::torch_adapter {
@@ -43,6 +44,7 @@ decltype(auto) with_torch_errors(Body&& body) {
   try {
     return std::forward<Body>(body)();
   } catch (const Error& error) {
+    await_abort_hooks();
     throw BlamingError(error);
   }
 }

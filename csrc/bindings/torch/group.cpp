@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "errors.h"
+
 namespace accl::torch_adapter {
 namespace {
 
@@ -20,12 +22,12 @@ std::string torch_variable(const std::string& name) {
   return value;
 }
 
-void end_process_if_on_stream(const Error& error, bool on_stream) {
-  if (!on_stream) return;
+[[noreturn]] void end_process(const Error& error) {
   std::fprintf(stderr,
                "ACCL: %s\nACCL: ending the process, because a failed CUDA call leaves garbage in "
                "its output. Set TORCH_NCCL_BLOCKING_WAIT=1 to get an exception instead.\n",
                error.what());
+  await_abort_hooks();
   // Not exit(): its handlers would wait for the very streams that are stuck.
   std::_Exit(EXIT_FAILURE);
 }
@@ -52,14 +54,19 @@ CudaFailure cuda_failure_from_environment() {
 }
 
 Config GroupConfig::for_core() const {
+  abort_trigger = std::make_shared<AbortTrigger>();
+  const auto on_failure = [trigger = abort_trigger, mode = cuda_failure](const Error& error,
+                                                                         bool on_stream) {
+    trigger->fire();
+    if (on_stream && mode == CudaFailure::kEndProcess) end_process(error);
+  };
   Config config{.name = name,
                 .timeout = timeout,
                 .interrupt = interrupt,
-                .on_failure = {},
+                .on_failure = on_failure,
                 .machine = machine};
   config.holds_streams =
       cuda_failure == CudaFailure::kEndProcess || cuda_failure == CudaFailure::kHoldStream;
-  if (cuda_failure == CudaFailure::kEndProcess) config.on_failure = end_process_if_on_stream;
   if (cuda_failure == CudaFailure::kHoldStream) config.on_held = [] {};  // However long it takes.
   return config;
 }
@@ -151,6 +158,13 @@ void Group::finish_copy_backs() {
   for (const auto& entry : states) {
     if (const auto state = entry.lock()) state->settle();
   }
+}
+
+std::shared_ptr<Group> CurrentGroup::hold() const {
+  if (std::shared_ptr<Group> group = get()) return group;
+  throw_backend_error(
+      "the group was made with enable_reconfigure=True, and has no members until it is "
+      "reconfigured");
 }
 
 }  // namespace accl::torch_adapter

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Stream.h>
+#include <c10/util/Synchronized.h>
 
 #include <atomic>
 #include <chrono>
@@ -10,8 +11,10 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "abort_hooks.h"
 #include "accl/communicator.h"
 #include "cuda_work.h"
 #include "host_work.h"
@@ -39,7 +42,9 @@ struct GroupConfig {
   // The job asked for Gloo, which it may use while a stream waits for another group's ranks.
   bool like_gloo = false;
   CudaFailure cuda_failure = cuda_failure_from_environment();
+  mutable std::shared_ptr<AbortTrigger> abort_trigger = nullptr;
 
+  // For one new group. It makes a new trigger, so that a copy of a parent's config shares none.
   Config for_core() const;
 };
 
@@ -83,6 +88,26 @@ class Group {
   Work last_cuda_call_;  // A barrier gives its error, and then waits for the streams.
   std::vector<std::weak_ptr<HostState>> copy_backs_;
   std::size_t sweep_at_ = 0;
+};
+
+// A backend's group, which `reconfigure` may replace while other threads use it.
+class CurrentGroup {
+ public:
+  explicit CurrentGroup(std::shared_ptr<Group> group = nullptr) : group_(std::move(group)) {}
+
+  // Null before the first `reconfigure`, when the next two throw.
+  std::shared_ptr<Group> get() const {
+    return group_.withLock([](const auto& group) { return group; });
+  }
+  std::shared_ptr<Group> hold() const;
+  std::shared_ptr<Group> operator->() const { return hold(); }
+
+  std::shared_ptr<Group> exchange(std::shared_ptr<Group> next) {
+    return group_.withLock([&](auto& group) { return std::exchange(group, std::move(next)); });
+  }
+
+ private:
+  c10::Synchronized<std::shared_ptr<Group>> group_;
 };
 
 }  // namespace accl::torch_adapter

@@ -1,5 +1,5 @@
-// The part of Backend that hands out registered memory. Torch's memory pools are within reach only
-// of CUDA's headers and of Python, so accl.torch.memory does the work.
+// The part of Backend that counts GPU memory and hands out registered memory. Torch's memory pools
+// are within reach only of CUDA's headers and of Python, so accl.torch.memory does the work.
 
 #include <torch/csrc/utils/pybind.h>
 
@@ -22,6 +22,25 @@ pybind11::object Backend::memory() {
     });
   }
   return memory_->object;
+}
+
+// NCCL's four figures. "suspend" is what suspend() could free, and "suspended" whether it has.
+std::unordered_map<std::string, std::uint64_t> Backend::getMemoryStats() {
+  const auto group = group_.get();
+  const std::uint64_t bytes = group ? group->communicator().gpu_memory_bytes() : 0;
+  return {{"suspend", 0}, {"suspended", 0}, {"persist", bytes}, {"total", bytes}};
+}
+
+void Backend::suspend() {
+  throw_backend_error(
+      c10::str("suspend() is not supported, because ACCL cannot free GPU memory that other ranks "
+               "have mapped. This group holds ",
+               getMemoryStats().at("total") >> 20,
+               " MiB on this rank's GPU. With NCCL_P2P_DISABLE=1, groups hold none"));
+}
+
+void Backend::resume() {
+  throw_backend_error("resume() is not supported, because an ACCL group cannot be suspended");
 }
 
 bool Backend::supportsTensorAlloc(c10::DeviceIndex device) {

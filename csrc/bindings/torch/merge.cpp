@@ -16,7 +16,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::merge(
   {
     const py::gil_scoped_acquire gil;
     const py::object join = py::module_::import("accl.torch.backend").attr("join_merged");
-    result = join(store, rank, size, name_in(*opts), opts->timeout, group_->config().like_gloo)
+    result = join(store, rank, size, name_in(*opts), opts->timeout, like_gloo_)
                  .cast<c10::intrusive_ptr<Backend>>();
   }
   last_store_ = c10::weak_intrusive_ptr<c10d::Store>(store);

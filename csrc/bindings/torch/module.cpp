@@ -1,6 +1,7 @@
 #include "module.h"
 
 #include <pybind11/chrono.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -39,13 +40,16 @@ using std::chrono::milliseconds;
 c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
                                  const py::function& while_joining, const std::string& name,
                                  milliseconds timeout, const std::string& machine, bool like_gloo,
-                                 std::vector<int> global_ranks) {
+                                 std::vector<int> global_ranks, bool outlives_failure) {
   GroupConfig config{.name = name,
                      .timeout = timeout,
                      .interrupt = ctrl_c_check(),
                      .current_failure = current_python_failure,
                      .machine = machine,
                      .like_gloo = like_gloo};
+  if (outlives_failure && config.cuda_failure == CudaFailure::kEndProcess) {
+    config.cuda_failure = CudaFailure::kRaiseInWait;
+  }
   // The core keeps its Config, so the callback is lent to it for this call only.
   const auto lent = std::make_shared<py::handle>(while_joining);
   Config core = config.for_core();
@@ -64,9 +68,20 @@ c10::intrusive_ptr<Backend> join(const std::string& id, int rank, int size,
   });
 }
 
+c10::intrusive_ptr<Backend> make_reconfigurable(c10::intrusive_ptr<c10d::Store> store, int rank,
+                                                int size, std::string name, std::string handle,
+                                                milliseconds timeout, bool like_gloo) {
+  return c10::make_intrusive<Backend>(
+      rank, size, timeout, like_gloo,
+      Backend::Reconfigurable{std::move(store), std::move(name), std::move(handle)});
+}
+
 void close_all(const std::string& failure) {
   const py::gil_scoped_release no_gil;
-  const auto stop_callbacks = [] { CallbackPool::instance().stop(std::chrono::seconds(5)); };
+  const auto stop_callbacks = [] {
+    stop_abort_hooks();
+    CallbackPool::instance().stop(std::chrono::seconds(5));
+  };
   try {
     with_torch_errors([&] { Group::close_all(failure); });
   } catch (const std::exception&) {
@@ -121,7 +136,7 @@ void define_module(py::module_& module) {
 
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def_property_readonly("options", &Backend::options)
-      // For accl._core. It is good for as long as the backend is.
+      // For accl._core. It is good until the backend ends or is reconfigured.
       .def("_core_handle",
            [](Backend& self) { return py::capsule(&self.communicator(), "accl.Communicator"); })
       .def("shrink_to_survivors", &Backend::shrink_to_survivors,
@@ -134,6 +149,9 @@ void define_module(py::module_& module) {
              const std::span<const int> ranks = self.communicator().parent_ranks();
              return std::vector(ranks.begin(), ranks.end());
            })
+      // Only the newest releases of torch give every backend these.
+      .def("register_abort_hook", &Backend::registerAbortHook, py::arg("hook_id"), py::arg("hook"))
+      .def("unregister_abort_hook", &Backend::unregisterAbortHook, py::arg("hook_id"))
       // These are what torch's NCCL backend offers.
       .def("_set_default_timeout", &Backend::setTimeout)
       .def("_add_ephemeral_timeout", &Backend::addEphemeralTimeout, py::arg("timeout"))
@@ -160,7 +178,8 @@ void define_module(py::module_& module) {
 
   module.def("join", join, py::arg("id"), py::arg("rank"), py::arg("size"),
              py::arg("while_joining"), py::arg("name"), py::arg("timeout"), py::arg("machine"),
-             py::arg("like_gloo"), py::arg("global_ranks"));
+             py::arg("like_gloo"), py::arg("global_ranks"), py::arg("outlives_failure"));
+  module.def("make_reconfigurable", make_reconfigurable);
   module.def("close_all", close_all);
   define_growth(module);
 

@@ -36,7 +36,8 @@ WorkPtr Backend::post(TensorTransfer transfer) {
 c10::intrusive_ptr<TorchWork> Backend::start(const std::vector<TensorTransfer>& transfers,
                                              c10d::OpType type) {
   const int shown = transfers.size() == 1 ? transfers.front().peer.value_or(kAnySource) : rank_;
-  Call call(*group_, /*async=*/true, c10d::kUnsetTimeout,
+  const std::shared_ptr<Group> group = group_.hold();
+  Call call(*group, /*async=*/true, c10d::kUnsetTimeout,
             {*this, options_->global_ranks_in_group, type, std::nullopt, ++transfers_, shown});
   if (type != c10d::OpType::COALESCED) call.is_with(shown);
   std::vector<Transfer> converted;
