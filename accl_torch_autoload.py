@@ -103,6 +103,10 @@ def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
             from accl.torch import ddp
 
             ddp.install()
+        if os.environ.get("ACCL_COMPRESSION", "") not in ("", "none"):
+            from accl.torch import fsdp
+
+            fsdp.install()
         if os.environ.get("ACCL_METRICS"):  # Here, so that it serves jobs on the drop-in too.
             from accl import metrics
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from accl._text import aligned
 from accl.bench import table
+from accl.bench.elements import sent_as
 from accl.bench.limits import Pcie, WireBytes, least_memory_seconds, least_wire_bytes
 from accl.bench.options import HALVES, Options
 from accl.bench.results import Run
@@ -163,7 +164,8 @@ class Comparison:
     def _wire_bytes(self, index: int, run: Run) -> WireBytes:
         least = least_wire_bytes(self.options.trials[index], self.options.hosts)
         if self.options.compression and run.library == "accl":
-            return WireBytes(least.total / 2, least.busiest / 2)
+            share = sent_as(self.options.compression).size / 4
+            return WireBytes(least.total * share, least.busiest * share)
         return least
 
     def _sent(self, run: Run, index: int) -> float | None:

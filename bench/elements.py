@@ -12,6 +12,7 @@ class Element:
     kind: Literal["bool", "signed", "unsigned", "float", "complex"]
     fraction_bits: int = 0
     bias: int = 0
+    as_int8: bool = False  # A float that crosses the network as int8 with a scale.
 
     @property
     def is_inexact(self) -> bool:
@@ -66,15 +67,21 @@ ELEMENTS = (
 BITWISE_OPS = ("band", "bor", "bxor")
 OPS = (*NCCL_OPS, *BITWISE_OPS)
 NO_OP = "none"
-COMPRESSIONS = {"fp16": "float16", "bf16": "bfloat16"}
+COMPRESSIONS = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 
 def narrowed(element: Element, compression: str | None) -> Element:
     """`element`, holding only values that it keeps exactly while it is compressed."""
     if not compression:
         return element
-    narrow = next(other for other in ELEMENTS if other.name == COMPRESSIONS[compression])
+    narrow = sent_as(compression)
+    if not narrow.is_inexact:
+        return replace(element, as_int8=True)
     return replace(element, fraction_bits=narrow.fraction_bits, bias=narrow.bias)
+
+
+def sent_as(compression: str) -> Element:
+    return next(other for other in ELEMENTS if other.name == COMPRESSIONS[compression])
 
 
 def accl_op(op: str) -> str:

@@ -51,6 +51,11 @@ def _inputs(random: np.random.Generator, element: Element, op: str, ranks: int) 
         places = [place for place in range(8 * element.size - 1) if place % 8]
         return np.sum([_bits(random, op, shape) << place for place in places], axis=0)
 
+    if element.as_int8:
+        # One rank has each element, as int8's largest code. Then any block's scale is exact.
+        holds = random.integers(0, ranks, PERIOD) == np.arange(ranks)[:, None]
+        return holds * random.choice([-126, 126], PERIOD) * (ranks if op == "avg" else 1)
+
     limit = element.exact_up_to
     signs = 1 if element.kind == "unsigned" else random.choice([-1, 1], shape)
     if op == "prod":

@@ -68,10 +68,10 @@ def measured_rates(sweep: dict[str, Any], machine: str) -> dict[str, float]:
     return rates
 
 
-def points(sweep: dict[str, Any], ran_on: str) -> Iterator[Point]:
+def points(sweep: dict[str, Any], rates: dict[str, float], hosts: int = 0) -> Iterator[Point]:
     config = sweep["config"]
     collective, ranks = config["collective"], config["ranks"]
-    hosts = len(config["netns"] or [""])
+    hosts = hosts or len(config["netns"] or [""])
     on_device = config["device"] == "cuda"
     has_peers = on_device and not config["no_peer_access"]
     machine = "v1;assumed" + f";gpu=,-1,{LANES}," * (ranks // hosts) if has_peers else ""
@@ -87,7 +87,7 @@ def points(sweep: dict[str, Any], ran_on: str) -> Iterator[Point]:
             hosts,
             on_device,
             compression=config["compression"],
-            **measured_rates(sweep, ran_on),
+            **rates,
         )
         yield Point(collective, element, size, answer["bids"][0]["seconds"], ours["time"] / 1e6)
 
@@ -107,7 +107,7 @@ def collect(folders: Sequence[Path]) -> dict[tuple[str, str], list[Point]]:
             sweep = json.loads(file.read_bytes())["result"]  # A report reads only part of it.
             # Registered buffers replace the chosen plan with one that makes no bid.
             if not sweep["config"]["registered"]:
-                testbeds[machine, testbed] += list(points(sweep, machine))
+                testbeds[machine, testbed] += list(points(sweep, measured_rates(sweep, machine)))
         except (LookupError, TypeError, ValueError, ArithmeticError) as error:
             print(f"ignoring {file}: it is damaged ({error!r})", file=sys.stderr)
     order = [testbed.name for testbed in TESTBEDS]

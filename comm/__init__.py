@@ -2,6 +2,7 @@
 
 from accl._core import (
     VERSION,
+    ErrorFeedback,
     Work,
     build_info,
     list_settings,
@@ -32,6 +33,7 @@ __all__ = [
     "AbortedError",
     "Communicator",
     "Error",
+    "ErrorFeedback",
     "InternalError",
     "InvalidArgumentError",
     "MismatchError",

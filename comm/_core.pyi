@@ -1,6 +1,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from accl.monitor import Stats
@@ -12,6 +14,12 @@ _Blocks: TypeAlias = _Array | Sequence[_Array]
 _Op: TypeAlias = str
 _Splits: TypeAlias = Iterable[int] | None
 
+class ErrorFeedback:
+    def __init__(self, count: int) -> None: ...
+    @property
+    def values(self) -> NDArray[np.float32]: ...
+    def _core_handle(self) -> Any: ...
+
 class _Options(TypedDict, total=False):
     stream: Any
     timeout: float | None
@@ -21,6 +29,7 @@ class _ReduceOptions(_Options, total=False):
 
 class _CompressibleOptions(_ReduceOptions, total=False):
     compression: str | None
+    feedback: ErrorFeedback | None
 
 class _SplitOptions(_Options, total=False):
     splits: _Splits
@@ -431,6 +440,11 @@ def explain(
     pcie: float = 0,
     lane: float = 0,
     gpu: float = 0,
+    cache: float = 0,
+    cache_bytes: float = 0,
+    socket: float = 0,
+    conversion: float = 0,
+    call_seconds: float = 0,
     check: bool = False,
 ) -> dict[str, Any]: ...
 def footprint(

@@ -86,9 +86,9 @@ class Tuner:
         if not self._take_turn(model):
             return
         self._steps += 1
-        if self._knobs and not self._knobs.buckets_fixed and compression.has_hook(model):
+        if self._knobs and not self._knobs.buckets_fixed and compression.fixes_buckets(model):
             # The hook has seen these buckets, so only the layers below can go back to the best.
-            self._search.best = replace(self._search.best, bucket_bytes=self._knobs.bucket_bytes)
+            self._search.best = replace(self._search.best, buckets=self._knobs.buckets)
             self._knobs.apply_rule(self._search.best)
             return self._stop_early("it was given a comm hook")
         if self._steps >= self._budget:
@@ -124,7 +124,8 @@ class Tuner:
         verdict = f"chose {chosen}, at {status.speedup:.2f} times the speed"
         verdict = verdict if chosen else "changed nothing: no choice was clearly faster"
         name = type(model.module).__name__
-        models.say(model, f"autotuning {name} took {status.steps} steps, and {verdict}", "info")
+        message = f"autotuning {name} took {status.steps} steps, and {verdict}"
+        models.say(model.process_group, message, "info")
 
     def finish_if_moving_buckets(self) -> None:
         if self._knobs and not self._knobs.buckets_fixed:
@@ -138,7 +139,9 @@ class Tuner:
 
     def _stop_early(self, reason: str) -> None:
         self._end()
-        models.say(self._model(), f"autotuning of a DDP model stopped early, because {reason}")
+        model: Any = self._model()
+        message = f"autotuning of a DDP model stopped early, because {reason}"
+        models.say(model.process_group, message)
 
     def _take_turn(self, model: Any) -> bool:
         """The models of a group share its rules, and each other's time, so they go one by one."""
@@ -181,7 +184,8 @@ def begin(model: Any, budget: int) -> bool:
     if reason is None and model.mixed_precision is not None:
         reason = "it uses DDP's own mixed precision"
     if reason:
-        models.warn_once(model, f"autotuning is off for a DDP model, because {reason}")
+        message = f"autotuning is off for a DDP model, because {reason}"
+        models.warn_once(model.process_group, message)
         return False
     if earlier := tuners.get(model):
         earlier.finish()

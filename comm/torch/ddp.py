@@ -11,21 +11,24 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _DDPJoinHook
 
 from accl import InvalidArgumentError, setting
-from accl.torch import autotuner, compression, models
+from accl.torch import autotuner, compression, fsdp, models
 from accl.torch.autotuner import AutotuneStatus
 
 
 def compress(
     model: torch.nn.Module, method: str, *, powersgd_rank: int = 1, powersgd_start: int = 1000
 ) -> bool:
-    """Compresses a DDP model's gradients from now on, whatever ACCL_COMPRESSION says.
+    """Compresses a DDP or FSDP2 model's gradients from now on, whatever ACCL_COMPRESSION says.
 
-    `method` is "none", "fp16", "bf16", "powersgd" or "batched_powersgd". PowerSGD begins after
-    `powersgd_start` more steps. All ranks must call this alike, between steps. It returns whether
-    gradients will be compressed, and warns if they cannot be.
+    `method` is "none", "fp16", "bf16" or "int8". For DDP it may also be "powersgd" or
+    "batched_powersgd", alone or as in "powersgd+fp16". PowerSGD begins after `powersgd_start` more
+    steps. All ranks must call this alike, between steps. It returns whether gradients will be
+    compressed, and warns if they cannot be.
     """
-    ddp = models.unwrap(model, "compress")
     compression.check(method, powersgd_rank, powersgd_start)
+    if groups := fsdp.groups_in(model):
+        return fsdp.compress(groups, method)
+    ddp = models.unwrap(model, "compress", or_sharded=True)
     install()
     if not models.obstacle(ddp):
         models.check_agreement(
@@ -36,7 +39,7 @@ def compress(
                 f"powersgd_start={start})"
             ),
         )
-    if method in compression.LOW_RANK and (tuner := autotuner.tuners.get(ddp)):
+    if compression.low_rank_of(method) and (tuner := autotuner.tuners.get(ddp)):
         tuner.finish_if_moving_buckets()
     return compression.apply(ddp, method, powersgd_rank, powersgd_start)
 
@@ -66,23 +69,12 @@ def autotune_status(model: torch.nn.Module) -> AutotuneStatus | None:
 def install() -> None:
     """Wraps the methods that make a model or give it a hook. Steps run through none of them."""
     for name in ("__init__", "__setstate__"):
-        _follow(DistributedDataParallel, name, _adopt)
-    _follow(DistributedDataParallel, "_update_process_group", _regroup)
-    _follow(_DDPJoinHook, "main_hook", _shadow_step)
+        models.follow(DistributedDataParallel, name, _adopt)
+    models.follow(DistributedDataParallel, "_update_process_group", _regroup)
+    models.follow(_DDPJoinHook, "main_hook", _shadow_step)
     ddp: Any = DistributedDataParallel
     ddp.register_comm_hook = _yielding(ddp.register_comm_hook)
     ddp._register_builtin_comm_hook = _yielding_to_builtin(ddp._register_builtin_comm_hook)
-
-
-def _follow(owner: type, name: str, action: Callable[[Any], None]) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def followed(self: Any, *args: Any, **kwargs: Any) -> None:
-        method(self, *args, **kwargs)
-        action(self)
-
-    setattr(owner, name, followed)
 
 
 def _adopt(model: Any) -> None:

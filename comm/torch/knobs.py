@@ -8,21 +8,30 @@ from collections.abc import Callable
 from typing import Any
 
 from accl.torch import build, compression, models
-from accl.tuning import Rule, neighbours
+from accl.tuning import MOST_SLICE_BYTES, Rule, neighbours
 
 Layout = list[list[int]]  # Each bucket's parameters, by index.
 
-FIRST_BUCKET_BYTES = 1 << 20  # As in DDP, the first bucket is small so that sending starts early.
+FIRST_BUCKET_BYTES = 1 << 20
 SMALLEST_BUCKET_BYTES = 64 << 10
 # In the order of their usual effect, since the steps may run out.
-LOWER = ("connections", "algorithm", "slice_bytes", "channels", "socket_buffer_bytes")
+LOWER = ("slice_bytes", "connections", "algorithm", "channels", "socket_buffer_bytes")
+# Which knob a neighbour has turned. A new algorithm also resets others, so it comes first.
+_TURNED = ("algorithm", *LOWER)
+
+
+@dataclasses.dataclass(frozen=True)
+class Buckets:
+    cap: int
+    # Whether the first is small, as in DDP, so that sending starts early. That costs a call.
+    small_first: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """None leaves a layer as it was."""
 
-    bucket_bytes: int | None = None
+    buckets: Buckets | None = None
     rule: Rule | None = None  # Its range of sizes is set when it is applied, from the buckets.
 
 
@@ -41,14 +50,14 @@ class Knobs:
         self._kinds = [i if sparse[i] else (p.dtype, p.device) for i, p in enumerate(parameters)]
         self._first_layout: Layout = access.layout(model.reducer)
         self._layout = self._first_layout
-        self.bucket_bytes: int | None = None  # Of the choice in force.
+        self.buckets: Buckets | None = None  # Of the choice in force.
         self._order = list(itertools.chain(*self._layout))
         if model.find_unused_parameters and not model.static_graph:
             self._order.sort(reverse=True)  # DDP has not recorded the order in which they come.
         self._first_cap = min(model.bucket_bytes_cap, sum(self._bytes))
         # A hook may keep state by bucket, as PowerSGD does. Which buckets DDP skips depends on
         # what is in them.
-        self.buckets_fixed = compression.has_hook(model) or model.skip_all_reduce_unused_params
+        self.buckets_fixed = compression.fixes_buckets(model) or model.skip_all_reduce_unused_params
         self._first_rules: list[Rule] = self._backend.rules()
         self._rules = self._first_rules
         self._first_rule = self._rule_in_force()
@@ -56,11 +65,14 @@ class Knobs:
     def all(self) -> list[Callable[[Choice], list[Choice]]]:
         return [self._other_buckets, *(functools.partial(self._other, name) for name in LOWER)]
 
+    def layout(self, choice: Choice) -> Layout:
+        return self._layout_for(choice.buckets)
+
     def apply(self, choice: Choice) -> None:
         """A collective, for the end of a step."""
         self.apply_rule(choice)
-        self.bucket_bytes = choice.bucket_bytes
-        layout, model = self._layout_for(choice.bucket_bytes), self._model()
+        self.buckets = choice.buckets
+        layout, model = self.layout(choice), self._model()
         if layout != self._layout and model is not None:
             build.load_reducer().set_layout(model.reducer, layout)
             self._layout = layout
@@ -77,7 +89,13 @@ class Knobs:
 
     def changes(self, choice: Choice) -> dict[str, int | str]:
         rule = choice.rule or self._first_rule
-        values = {"bucket_bytes": choice.bucket_bytes} | {
+        values: dict[str, Any] = {}
+        if choice.buckets:
+            values["bucket_bytes"] = choice.buckets.cap
+            values["first_bucket_bytes"] = (
+                None if choice.buckets.small_first else choice.buckets.cap
+            )
+        values |= {
             name: getattr(rule, name)
             for name in LOWER
             if getattr(rule, name) != getattr(self._first_rule, name)
@@ -100,31 +118,45 @@ class Knobs:
         rules = [
             other
             for other in neighbours(rule, candidates)
-            if name == next((n for n in LOWER if getattr(other, n) != getattr(rule, n)), None)
-        ]
-        return [dataclasses.replace(choice, rule=other) for other in rules[:3]]
+            if name == next((n for n in _TURNED if getattr(other, n) != getattr(rule, n)), None)
+        ][:3]
+        # The defaults are for a short round trip, and one doubling may gain too little to be seen.
+        if name == "slice_bytes" and rules and rule.slice_bytes is None:
+            longest = max(other.slice_bytes or 0 for other in rules)
+            if longest < min(typical, MOST_SLICE_BYTES // 4):
+                rules.append(dataclasses.replace(rule, slice_bytes=4 * longest))
+        if name == "connections" and rules and rule.connections is None:
+            rules.append(dataclasses.replace(rule, connections=1))
+        if name == "algorithm" and not any(one.in_kernel for one in candidates):
+            kept = {"slice_bytes": rule.slice_bytes, "channels": rule.channels}
+            rules = [dataclasses.replace(other, **kept) for other in rules]  # type: ignore[arg-type]
+        return [dataclasses.replace(choice, rule=other) for other in rules]
 
     def _other_buckets(self, choice: Choice) -> list[Choice]:
         """Wide steps at first, and finer ones around a winner."""
         if self.buckets_fixed:
             return []
-        cap = choice.bucket_bytes or self._first_cap
-        factors = (1 / 2, 2) if choice.bucket_bytes else (1 / 4, 4, 1 / 16, 16)
-        layouts, others = [self._layout_for(choice.bucket_bytes)], []
-        for factor in factors:
-            other = max(int(cap * factor), SMALLEST_BUCKET_BYTES)
+        held = choice.buckets or Buckets(self._first_cap)
+        factors = (1 / 2, 2) if choice.buckets else (1 / 2, 2, 1 / 4, 4, 1 / 16, 16)
+        steps = [
+            Buckets(max(int(held.cap * factor), SMALLEST_BUCKET_BYTES), held.small_first)
+            for factor in factors
+        ]
+        layouts, others = [self.layout(choice)], []
+        for other in [*steps, Buckets(held.cap, not held.small_first)]:
             # Below the parameters' own size, it takes a longer step to change anything.
-            while factor > 1 and other < sum(self._bytes) and self._layout_for(other) in layouts:
-                other *= 2
+            while held.cap < other.cap < sum(self._bytes) and self._layout_for(other) in layouts:
+                other = Buckets(2 * other.cap, other.small_first)
             if (layout := self._layout_for(other)) not in layouts:
                 layouts.append(layout)
-                others.append(dataclasses.replace(choice, bucket_bytes=other))
+                others.append(dataclasses.replace(choice, buckets=other))
         return others
 
-    def _layout_for(self, cap: int | None) -> Layout:
+    def _layout_for(self, buckets: Buckets | None) -> Layout:
         """Not torch's own packing, whose order of buckets can depend on the rank's device."""
-        if cap is None:
+        if buckets is None:
             return self._first_layout
+        first_cap = min(buckets.cap, FIRST_BUCKET_BYTES) if buckets.small_first else buckets.cap
         full: Layout = []
         filling: dict[object, tuple[list[int], int]] = {}
         for index in self._order:
@@ -132,7 +164,7 @@ class Knobs:
             members, size = filling.pop(kind, ([], 0))
             members.append(index)
             size += self._bytes[index]
-            if size >= (cap if full else min(cap, FIRST_BUCKET_BYTES)) or kind == index:
+            if size >= (buckets.cap if full else first_cap) or kind == index:
                 full.append(members)
             else:
                 filling[kind] = members, size
@@ -140,7 +172,7 @@ class Knobs:
 
     def _bucket_sizes(self, choice: Choice) -> tuple[int, int]:
         """The bytes in the bucket that holds the median byte, and in the largest."""
-        layout = self._layout_for(choice.bucket_bytes)
+        layout = self.layout(choice)
         sizes = sorted(sum(self._bytes[index] for index in bucket) for bucket in layout)
         half = sum(sizes) / 2
         totals = zip(sizes, itertools.accumulate(sizes), strict=True)

@@ -31,6 +31,11 @@ class ScalerWatch:
         """Whether the present backward pass is."""
         return _running is not None
 
+    @property
+    def has_skipped(self) -> torch.Tensor:
+        """Whether a step was skipped since the last backward pass."""
+        return self._skipped > 0
+
     def begin_backward(self) -> torch.Tensor:
         """Three numbers, which stay on the device so that the CPU need not wait for it.
 

@@ -1,5 +1,6 @@
-"""What compression and autotuning both need to know about a DDP model."""
+"""What compression and autotuning both need to know about a model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +13,22 @@ from accl._text import log
 from accl.torch import names
 from accl_torch_autoload import NAME
 
+NOT_OURS = 'its process group is not ACCL\'s (use backend="accl", or `accl run`)'
+ONE_HOST = "all its ranks are on one host, and only what crosses the network is rounded"
+
 _said: set[str] = set()
 
 
-def say(model: Any, message: str, level: str = "warning") -> None:
-    """Prints on the first rank of the model's group."""
-    if model.process_group.rank() == 0:
+def say(group: Any, message: str, level: str = "warning") -> None:
+    """Prints on the group's first rank."""
+    if group.rank() == 0:
         log(message, level)
 
 
-def warn_once(model: Any, message: str) -> None:
+def warn_once(group: Any, message: str) -> None:
     if message not in _said:
         _said.add(message)
-        say(model, message)
+        say(group, message)
 
 
 def untraced(function: Callable[..., Any]) -> Any:
@@ -32,27 +36,46 @@ def untraced(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
 
 
-def unwrap(model: torch.nn.Module, caller: str) -> Any:
+def follow(owner: type, name: str, action: Callable[[Any], object]) -> None:
+    """Runs `action` on the object after each call of its method."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def followed(self: Any, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        action(self)
+
+    setattr(owner, name, followed)
+
+
+def unwrap(model: torch.nn.Module, caller: str, or_sharded: bool = False) -> Any:
     """The DDP model, which torch.compile may have wrapped."""
     inner = getattr(model, "_orig_mod", model)
     if not isinstance(inner, DistributedDataParallel):
-        raise InvalidArgumentError(
-            f"{caller} takes a DistributedDataParallel model, not {type(inner).__name__}"
+        kinds = (
+            "DistributedDataParallel or fully_shard" if or_sharded else "DistributedDataParallel"
         )
+        raise InvalidArgumentError(f"{caller} takes a {kinds} model, not {type(inner).__name__}")
     return inner
 
 
 def backend_of(model: Any) -> Any:
     """The ACCL backend that carries the model's gradients, or None."""
-    backend = model.process_group._get_backend(model.device)
+    return backend_for(model.process_group, model.device)
+
+
+def backend_for(group: Any, device: torch.device) -> Any:
+    if not group._device_types:
+        return None
+    backend = group._get_backend(device)
     backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
     return backend if backend.name() == NAME else None
 
 
 def obstacle(model: Any) -> str | None:
     """Why ACCL cannot reach the model's gradients, if it cannot."""
-    if not model.process_group._device_types or backend_of(model) is None:
-        return 'its process group is not ACCL\'s (use backend="accl", or `accl run`)'
+    if backend_of(model) is None:
+        return NOT_OURS
     if model._use_python_reducer or not hasattr(model, "reducer"):
         return "it does not reduce its gradients in DDP's buckets"
     return None

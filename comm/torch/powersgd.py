@@ -8,6 +8,7 @@ gradient would spoil for good. The state also follows a GradScaler's scale and s
 
 import contextlib
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +17,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as theirs
 
-from accl.torch import models
+from accl.torch import models, narrowing
+from accl.torch.bucket import Bucket
 from accl.torch.loss_scale import ScalerWatch
 
 # In float16, the sums of the low-rank factors overflow where the gradients' would not.
@@ -55,9 +56,13 @@ class _Finished:
         return _Finished(callback(self))
 
 
-def _all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> _Finished:
+def _all_reduce(
+    cast: str, tensor: torch.Tensor, group: dist.ProcessGroup, async_op: bool
+) -> _Finished:
+    """The hook takes its error against this result, so it feeds back the cast's rounding too."""
     if tensor.numel() > 0:
-        dist.all_reduce(tensor, group=group)
+        with narrowing.sending(cast):
+            dist.all_reduce(tensor, group=group)
     return _Finished([tensor])
 
 
@@ -77,10 +82,10 @@ def _orthogonalize(matrices: torch.Tensor, epsilon: float = 0) -> None:
     theirs._orthogonalize(matrices, max(epsilon, EPSILON))  # type: ignore[no-untyped-call]
 
 
-def _rehoused(hook: Any) -> Callable[..., Any]:
+def _rehoused(hook: Any, cast: str) -> Callable[..., Any]:
     surroundings = {
         **hook.__globals__,
-        "dist": _Overlay(dist, all_reduce=_all_reduce),
+        "dist": _Overlay(dist, all_reduce=functools.partial(_all_reduce, cast)),
         # Everything runs on the current stream, so there is nothing to synchronize.
         "torch": _Overlay(
             torch,
@@ -108,6 +113,10 @@ def _has_overflowed(values: torch.Tensor) -> torch.Tensor:
     return ~values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).isfinite()
 
 
+def _copies(tensors: dict[int, torch.Tensor], device: Any) -> dict[int, torch.Tensor]:
+    return {index: tensor.to(device, copy=True) for index, tensor in tensors.items()}
+
+
 class _Carried:
     """A tensor for each bucket that goes from step to step, and a checkpoint to go back to."""
 
@@ -126,6 +135,18 @@ class _Carried:
                 torch.where(condition, self._checkpoint[index], tensor, out=tensor)
             else:
                 tensor.masked_fill_(condition, 0)
+
+    def copy_as_restored_if(self, condition: bool) -> dict[int, torch.Tensor]:
+        """What restore_if would leave, on the CPU."""
+        if not condition:
+            return _copies(self.by_bucket, "cpu")
+        zeros = {index: torch.zeros_like(tensor) for index, tensor in self.by_bucket.items()}
+        return _copies(zeros | self._checkpoint, "cpu")
+
+    def replace(self, by_bucket: dict[int, torch.Tensor]) -> None:
+        self._checkpoint.clear()
+        self.by_bucket.clear()  # Torch's state holds the same dict.
+        self.by_bucket.update(by_bucket)
 
     def save_if(self, condition: torch.Tensor) -> None:
         for index, tensor in self.by_bucket.items():
@@ -147,7 +168,7 @@ class _Uses:
                 handle = parameter.register_post_accumulate_grad_hook(note)  # type: ignore[no-untyped-call]
                 weakref.finalize(self, handle.remove)
 
-    def take(self, bucket: GradBucket) -> list[bool]:
+    def take(self, bucket: Bucket) -> list[bool]:
         """For each of its parameters, whether it was used since the bucket was last reduced."""
         ids = [id(parameter) for parameter in bucket.parameters()]
         used = [one in self._used for one in ids]
@@ -162,8 +183,9 @@ class PowerSgd:
     So all ranks must scale it, and take it back after a skipped step, alike.
     """
 
-    def __init__(self, model: Any, batched: bool, rank: int, start: int) -> None:
-        self._hook = _rehoused(theirs.batched_powerSGD_hook if batched else theirs.powerSGD_hook)
+    def __init__(self, model: Any, batched: bool, rank: int, start: int, cast: str) -> None:
+        hook = theirs.batched_powerSGD_hook if batched else theirs.powerSGD_hook
+        self._hook = _rehoused(hook, cast)
         self._state: Any = theirs.PowerSGDState(model.process_group, rank, start)
         # Torch would count steps only in the buckets that it sees.
         self._state.iter = start
@@ -182,7 +204,7 @@ class PowerSgd:
         self._uses = _Uses(model.parameters()) if model.find_unused_parameters else None
         self._used: list[bool] = []  # For the present bucket.
 
-    def takes(self, bucket: GradBucket) -> bool:
+    def takes(self, bucket: Bucket) -> bool:
         """Whether to compress this bucket. It must be asked of every bucket, to count steps."""
         is_first = bucket.index() <= self._last_index
         self._step += is_first
@@ -213,7 +235,7 @@ class PowerSgd:
 
         return watch
 
-    def average(self, bucket: GradBucket) -> torch.Tensor:
+    def average(self, bucket: Bucket) -> torch.Tensor:
         """Blocks for CPU buckets; CUDA buckets are done in the current stream's order."""
         index, errors = bucket.index(), self._errors.by_bucket
         shapes = [gradient.shape for gradient in bucket.gradients()]
@@ -232,6 +254,31 @@ class PowerSgd:
             self._overflows.append(_has_overflowed(result))
         return result
 
+    def state_dict(self) -> dict[str, Any]:
+        """As the next step will find it, once it has taken back a spoilt one."""
+        spoilt = bool(torch.stack([self._scaler.has_skipped, *self._overflows]).any())
+        return {
+            "steps": self._step + (self._last_index >= 0),
+            "shapes": {index: list(map(list, shapes)) for index, shapes in self._shapes.items()},
+            "errors": self._errors.copy_as_restored_if(spoilt),
+            "warm_starts": self._warm_starts.copy_as_restored_if(spoilt),
+            "left_factors": _copies(self._state.p_memory_dict, "cpu"),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        steps = int(state["steps"])
+        shapes = {index: list(map(torch.Size, held)) for index, held in state["shapes"].items()}
+        errors, warm_starts, left_factors = (
+            _copies(state[key], self._device) for key in ("errors", "warm_starts", "left_factors")
+        )
+        # As if the last bucket of the step before had just gone.
+        self._step, self._last_index, self._shapes = steps - 1, sys.maxsize, shapes
+        self._errors.replace(errors)
+        self._warm_starts.replace(warm_starts)
+        self._state.p_memory_dict = left_factors
+        self._overflows = []
+        self._scaler.begin_backward()  # So that it forgets a step that was skipped before now.
+
     def _begin_step(self) -> None:
         """A collective, since a rank that join() has idled runs no GradScaler of its own."""
         news = self._scaler.begin_backward()
@@ -249,7 +296,7 @@ class PowerSgd:
             self._errors.save_if(accumulating == 0)
 
     @contextlib.contextmanager
-    def _sparing_unused(self, bucket: GradBucket) -> Iterator[None]:
+    def _sparing_unused(self, bucket: Bucket) -> Iterator[None]:
         """DDP drops the mean for a parameter that no rank used, so its error must wait."""
         if not self._used:
             yield

@@ -63,8 +63,10 @@ constexpr std::array kRows{
     Row{"ACCL_TIME_LINKS", Form::kFlag, Scope::kGroup, "0, 1", "1",
         "GPUs that reach each other over PCIe time each algorithm as a group is set up."},
     Row{"ACCL_COMPRESSION", Form::kChoice, Scope::kGroup,
-        "none, fp16, bf16, powersgd, batched_powersgd", "none",
-        "Compresses the gradients of torch's DDP, and nothing else. It is lossy."},
+        "none, fp16, bf16, int8, powersgd, powersgd+fp16, powersgd+bf16, batched_powersgd, "
+        "batched_powersgd+fp16, batched_powersgd+bf16",
+        "none",
+        "Compresses the gradients of torch's DDP and FSDP2, and nothing else. It is lossy."},
     Row{"ACCL_POWERSGD_RANK", Form::kCount, Scope::kGroup, "a whole number, from 1", "1",
         "The rank of PowerSGD's approximation. A higher one is closer, and sends more."},
     Row{"ACCL_POWERSGD_START", Form::kCount, Scope::kGroup, "a whole number, from 2", "1000",

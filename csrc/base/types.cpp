@@ -60,7 +60,7 @@ TypeKind kind_of(DataType type) { return row(type).kind; }
 std::string_view name_of(DataType type) { return row(type).name; }
 std::string_view name_of(ReduceOp op) { return row(kOps, op, "a reduction op"); }
 std::string_view name_of(Compression compression) {
-  constexpr std::array<std::string_view, kCompressionCount> kNames{"none", "fp16", "bf16"};
+  constexpr std::array<std::string_view, kCompressionCount> kNames{"none", "fp16", "bf16", "int8"};
   return row(kNames, compression, "a compression");
 }
 std::string_view name_of(Collective collective) {

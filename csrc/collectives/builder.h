@@ -65,6 +65,8 @@ class Builder {
   // Does nothing if the two are the same place.
   void copy(const Region& source, const Region& target);
   void reduce(std::span<const Region> sources, const Region& target, plan::Division division);
+  // Says that the reduce step just written is a duplicate (plan::Step).
+  void mark_duplicate() { plan_.steps.back().duplicate = true; }
   void signal(int channel);
   // With an extent, the wait is skipped for slices that hold none of it.
   void wait(int peer, int channel, const plan::Extent& extent = {});

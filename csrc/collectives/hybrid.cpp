@@ -8,13 +8,14 @@
 // GPUs that are linked first sum a shard among themselves, and share its result: see IslandStage.
 //
 // With compression, a host's sum is stored in narrow cells. The flat algorithm runs unchanged among
-// those, and its result is widened.
+// those, and its result is widened. A reduce_scatter's total crosses no link, so it is not rounded.
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 #include <utility>
 
+#include "base/narrow.h"
 #include "base/numbers.h"
 #include "base/types.h"
 #include "collectives/algorithms.h"
@@ -277,10 +278,8 @@ class Hybrid {
       });
       if (!crosses()) continue;
       const Region wanted = shard == hosts_.local_index(rank_) ? result : Region{};
-      const Region total = compresses() ? sums[hosts_.host_of(rank_)] : wanted;
       scatterer_of(choice_.network)
-          .reduce_scatter(builder_, team(shard), sums, total, last_division());
-      builder_.copy(total, wanted);
+          .reduce_scatter(builder_, team(shard), sums, wanted, last_division());
     }
     builder_.copy(result, output);
   }
@@ -386,8 +385,9 @@ int hybrid_cells(const plan::Shape& shape, const plan::Topology& topology, const
 
 plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                        const Choice& choice) {
-  const Layout layout(as_served(shape, topology, choice), topology, choice);
-  const double on_wire = layout.network.volume * (layout.sum_cells == 0 ? 1 : 0.5);
+  const plan::Shape served = as_served(shape, topology, choice);
+  const Layout layout(served, topology, choice);
+  const double on_wire = layout.network.volume / narrowing_of(served.compression);
   const double local = choice.flat ? 1 : topology.most_per_host();
   const double blocks = has_blocks(shape.collective) ? topology.size() : 1;
   // A flat algorithm is charged as if all of a rank's traffic left the host, as it may.
@@ -411,7 +411,12 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                   .staged = shape.on_device};
   if (choice.inner != Inner::kHost) add_island_load(load, shape, topology, choice.inner);
   // Each part that arrives to be summed is read, and so is what it is added to.
-  load.memory_volume += 2.0 * layout.scratch_cells / layout.chunks;
+  const double arriving = 1.0 * layout.scratch_cells / layout.chunks;
+  load.memory_volume += 2 * arriving / narrowing_of(served.compression);
+  if (served.compression != Compression::kNone) {
+    // The host's sums are rounded, and those and what arrives are widened.
+    load.converted_volume = (2.0 * layout.sum_cells / layout.chunks) + arriving;
+  }
   return load;
 }
 

@@ -55,6 +55,7 @@ void mesh_all_reduce(Builder& builder, const Team& team, const Region& source, c
   builder.copy(source, mine);
   send_to_all(builder, team, mine);
   sum_from_all(builder, team, mine, result, division);
+  if (team.me != 0 && !result.empty()) builder.mark_duplicate();
 }
 
 FlatCost mesh_all_reduce_cost(int members) {

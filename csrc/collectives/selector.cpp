@@ -136,6 +136,15 @@ plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::T
   return hybrid_load(shape, topology, choice);
 }
 
+// Of the rank that has most.
+double buffer_volume(const plan::Shape& shape, int ranks) {
+  if (shape.on_device || shape.collective == Collective::kBarrier) return 0;
+  if (shape.collective == Collective::kAllToAll) return ranks;
+  if (shape.collective == Collective::kBroadcast) return 0.5;
+  const bool is_whole = is_reduction(shape.collective) && !has_blocks(shape.collective);
+  return is_whole ? 1 : (ranks + 1) / 2.0;
+}
+
 // Narrows the list, unless that would leave nothing.
 template <typename Predicate>
 void prefer(std::vector<Choice>& choices, const Predicate& wanted) {
@@ -216,7 +225,8 @@ std::vector<Bid> price(const std::vector<Choice>& choices, const Demand& demand,
                        const Policy& policy) {
   std::vector<Bid> bids;
   for (const Choice& choice : choices) {
-    const plan::Load load = load_of(choice, demand.shape, topology);
+    plan::Load load = load_of(choice, demand.shape, topology);
+    load.buffer_volume = buffer_volume(demand.shape, topology.size());
     // Too little to outweigh a real difference, but it breaks ties toward fewer roundings.
     const double rounding = demand.rounds_each_hop ? 1 + (1e-4 * load.hops) : 1;
     const auto timed = policy.slowdowns.find(choice.inner);

@@ -7,18 +7,35 @@
 
 namespace accl::plan {
 
+namespace {
+
+// For each byte of a block. A rank's copies, conversions and sockets take turns on its CPU.
+double cpu_seconds(const Load& load, double block_bytes, const Rates& rates) {
+  const double buffer_bytes = 2 * load.buffer_volume * block_bytes;
+  const double missed = 1 - (rates.cache_bytes / std::max(buffer_bytes, rates.cache_bytes));
+  const double from_memory = std::min(missed * load.buffer_volume, load.memory_volume);
+  const double per_miss = (1 / rates.memory_bytes_per_second) - (1 / rates.cache_bytes_per_second);
+  // A CUDA call's copies pass between devices, so no cache holds them.
+  const double copies =
+      load.buffer_volume == 0
+          ? load.memory_volume / rates.memory_bytes_per_second
+          : (load.memory_volume / rates.cache_bytes_per_second) + (from_memory * per_miss);
+  return copies + (load.converted_volume / rates.conversion_bytes_per_second) +
+         (load.socket_volume / rates.socket_bytes_per_second);
+}
+
+}  // namespace
+
 double predict_seconds(const Load& load, std::size_t block_bytes, const Rates& rates) {
   const auto bytes = static_cast<double>(block_bytes);
-  const double latency = (load.signals * rates.signal_seconds) + (load.hops * rates.hop_seconds) +
-                         (load.messages * rates.message_seconds) +
+  const double latency = rates.call_seconds + (load.signals * rates.signal_seconds) +
+                         (load.hops * rates.hop_seconds) + (load.messages * rates.message_seconds) +
                          (load.kernel_rounds * rates.kernel_round_seconds) +
                          (load.staged ? rates.staging_seconds : 0);
-  const std::array stages{std::max((load.memory_volume / rates.memory_bytes_per_second) +
-                                       (load.socket_volume / rates.socket_bytes_per_second),
-                                   load.pcie_volume / rates.pcie_bytes_per_second),
-                          load.network_volume / rates.network_bytes_per_second,
-                          load.lane_volume / rates.lane_bytes_per_second,
-                          load.gpu_volume / rates.gpu_bytes_per_second};
+  const std::array stages{
+      std::max(cpu_seconds(load, bytes, rates), load.pcie_volume / rates.pcie_bytes_per_second),
+      load.network_volume / rates.network_bytes_per_second,
+      load.lane_volume / rates.lane_bytes_per_second, load.gpu_volume / rates.gpu_bytes_per_second};
   const double longest_slice =
       static_cast<double>(load.staged ? kPinnedSlotBytes : kPoolSlotBytes) /
       std::max(load.slot_volume, 1.0);
@@ -70,7 +87,7 @@ double lower_bound_seconds(Collective collective, const Topology& topology, std:
                            const Rates& rates) {
   const bool crosses = topology.host_count() > 1;
   const double slowest =
-      std::max(1 / rates.memory_bytes_per_second,
+      std::max(1 / std::max(rates.memory_bytes_per_second, rates.cache_bytes_per_second),
                least_network_volume(collective, topology) / rates.network_bytes_per_second);
   const double latency = topology.size() == 1 ? 0 : rates.signal_seconds;
   return (crosses ? rates.hop_seconds : latency) + (static_cast<double>(block_bytes) * slowest);

@@ -16,7 +16,11 @@ struct Load {
   double hops = 0;           // Network messages, one after another.
   double messages = 0;       // Messages that a rank sends or receives for each slice.
   double memory_volume = 0;  // What a rank's CPU and copy engines read.
-  double pcie_volume = 0;    // The part of that which leaves or enters its GPU, whichever is more.
+  // The part of that which caches may not hold: a host call's own input and output, each byte of
+  // which counts as half a copy. Slots are used again at once, and stay in the caches.
+  double buffer_volume = 0;
+  double converted_volume = 0;  // What a rank's CPU rounds or widens, as float32.
+  double pcie_volume = 0;  // The part of that which leaves or enters its GPU, whichever is more.
   double slot_volume = 0;  // What passes through a rank's slots, and so fixes the number of slices.
   double network_volume = 0;  // What leaves or enters a host, whichever is more.
   double socket_volume = 0;   // The part of that which one rank carries.
@@ -33,10 +37,14 @@ inline constexpr std::uint32_t kLargeSlots = 8;
 
 // A nominal machine. These are constants, since every rank must reach the same choice.
 struct Rates {
+  double call_seconds = 0;  // In the caller's API. It is the same for every plan.
   double signal_seconds = 0.4e-6;
   double hop_seconds = 30e-6;
   double message_seconds = 6e-6;
   double memory_bytes_per_second = 12e9;
+  double cache_bytes_per_second = 12e9;  // Of a copy that stays in the caches.
+  double cache_bytes = 4 << 20;          // A rank's share of them.
+  double conversion_bytes_per_second = 12e9;
   double pcie_bytes_per_second = 12e9;  // One way.
   double network_bytes_per_second = 1.25e9;
   double socket_bytes_per_second = 1.5e9;  // What a core can both send and receive.

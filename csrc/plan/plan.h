@@ -99,6 +99,8 @@ struct Step {
   Action action = Action::kCopy;
   Engine engine = Engine::kCpu;
   Division division = Division::kNone;
+  // For a reduce step: another rank makes the same sum, and answers for its rounding error.
+  bool duplicate = false;
   int peer = -1;
   // For a signal or a wait, which signal. For a message, its number among those between the pair.
   int channel = 0;

@@ -1,6 +1,7 @@
 #include "plan/slicing.h"
 
 #include "base/error.h"
+#include "base/narrow.h"
 
 namespace accl::plan {
 
@@ -8,7 +9,10 @@ Slicing cut(const Plan& plan, std::size_t block_bytes, bool uneven, const SlotBu
   constexpr std::size_t kLine = 64;
   constexpr std::size_t kWidestElement = 16;
   const std::size_t room = budget.slot_bytes / plan.cells;
-  const std::size_t unit = room >= kLine ? kLine : kWidestElement;
+  std::size_t unit = room >= kLine ? kLine : kWidestElement;
+  // So that which elements share a scale does not depend on the slicing.
+  constexpr std::size_t kRunBytes = kNarrowRun * sizeof(float);
+  if (plan.narrow.compression == Compression::kInt8 && room >= kRunBytes) unit = kRunBytes;
   require(room >= unit, "a cell holds an element");
 
   Slicing slicing;

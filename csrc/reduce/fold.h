@@ -171,6 +171,7 @@ constexpr KernelTable make_table() {
   add_sums<Native<double>>(table, kComplex128);
   add_narrow<Float16Run>(table, Compression::kFloat16);
   add_narrow<BFloat16Run>(table, Compression::kBFloat16);
+  add_narrow<Int8Run>(table, Compression::kInt8);
   return table;
 }
 

@@ -20,6 +20,8 @@ struct Task {
   Finish finish = Finish::kNone;
   double real_operand = 1.0;
   std::uint64_t integer_operand = 1;
+  float* error = nullptr;  // These two are a Job's.
+  float stale_above = 0;
 };
 
 using Kernel = void (*)(const Task&);

@@ -24,6 +24,33 @@ using Halves [[gnu::vector_size(kVectorBytes / 2)]] = std::uint16_t;
   write(address, __builtin_convertvector(codes, Halves));
 }
 
+constexpr std::int32_t kInfinityBits = 0x7F800000;
+
+[[gnu::always_inline]] inline Ints magnitude_bits(Floats value) {
+  return reinterpret<Ints>(value) & 0x7FFFFFFF;
+}
+[[gnu::always_inline]] inline Floats finite_or_zero(Floats value) {
+  return magnitude_bits(value) < kInfinityBits ? value : 0.0F;
+}
+
+// The largest finite magnitude in a run. The other values pass through at any scale.
+[[gnu::always_inline]] inline float largest_finite(const Floats* values) {
+  Ints most{};
+  for (std::size_t v = 0; v < kRunVectors; ++v) {
+    const Ints bits = magnitude_bits(finite_or_zero(values[v]));
+    most = bits > most ? bits : most;
+  }
+  std::int32_t largest = 0;
+  for (std::size_t lane = 0; lane < kLanes; ++lane) {
+    largest = most[lane] > largest ? most[lane] : largest;
+  }
+  return reinterpret<float>(largest);
+}
+
+[[gnu::always_inline]] inline float read_scale(const std::byte* run) {
+  return reinterpret<float>(std::uint32_t{read<std::uint16_t>(run)} << 16);
+}
+
 // A storage is a header and then kElementBytes for each element. load() hands `take` each vector.
 struct WideRun {
   static constexpr std::size_t kHeaderBytes = 0;
@@ -60,14 +87,14 @@ struct Float16Run {
   static constexpr std::size_t kElementBytes = 2;
 
   static void load(const std::byte* run, auto take) {
-    const auto scale = reinterpret<float>(std::uint32_t{read<std::uint16_t>(run)} << 16);
+    const float scale = read_scale(run);
     for (std::size_t v = 0; v < kRunVectors; ++v) {
       take(v, widen(run + kHeaderBytes + v * sizeof(Halves)) * scale);
     }
   }
   static void store(std::byte* run, const Floats* values) {
     // Both the scale and its inverse must be normal numbers.
-    const std::int32_t wanted = largest_exponent(values) - 14;
+    const std::int32_t wanted = (reinterpret<std::int32_t>(largest_finite(values)) >> 23) - 14;
     const std::int32_t exponent = wanted < 1 ? 1 : wanted;
     write(run, static_cast<std::uint16_t>(exponent << 7));
     const auto inverse = reinterpret<float>((254 - exponent) << 23);
@@ -77,22 +104,6 @@ struct Float16Run {
   }
 
  private:
-  // Biased, and among finite values: the others pass through at any scale.
-  static std::int32_t largest_exponent(const Floats* values) {
-    constexpr std::int32_t kField = 0x7F800000;
-    Ints most{};
-    for (std::size_t v = 0; v < kRunVectors; ++v) {
-      Ints field = reinterpret<Ints>(values[v]) & kField;
-      field = field == kField ? 0 : field;
-      most = field > most ? field : most;
-    }
-    std::int32_t largest = 0;
-    for (std::size_t lane = 0; lane < kLanes; ++lane) {
-      largest = most[lane] > largest ? most[lane] : largest;
-    }
-    return largest >> 23;
-  }
-
 #if defined(__F16C__) && defined(__AVX2__)
   static Floats widen(const std::byte* at) { return Float16::widen(at); }
   static void narrow(std::byte* at, Floats value) {
@@ -103,6 +114,95 @@ struct Float16Run {
   static void narrow(std::byte* at, Floats value) { write_codes(at, Float16Codec::encode(value)); }
 #endif
 };
+
+struct Int8Run {
+  static constexpr std::size_t kHeaderBytes = kNarrowScaleBytes;
+  static constexpr std::size_t kElementBytes = 1;
+
+  static void load(const std::byte* run, auto take) {
+    const float scale = read_scale(run);
+    for (std::size_t v = 0; v < kRunVectors; ++v) {
+      const Ints codes = widen(run + kHeaderBytes + v * kLanes);
+      Floats value = __builtin_convertvector(codes, Floats) * scale;
+      value = codes == kInfinity ? __builtin_inff() : value;
+      value = codes == -kInfinity ? -__builtin_inff() : value;
+      take(v, codes == kNan ? __builtin_nanf("") : value);
+    }
+  }
+  static void store(std::byte* run, const Floats* values) {
+    // Rounded up, so that the largest value fits. Both it and its inverse must be normal numbers.
+    constexpr std::uint32_t kLeastNormal = 0x80;
+    const float exact = largest_finite(values) / kInt8Largest;
+    const std::uint32_t wanted = (reinterpret<std::uint32_t>(exact) + 0xFFFF) >> 16;
+    write(run, static_cast<std::uint16_t>(wanted < kLeastNormal ? kLeastNormal : wanted));
+    const float inverse = 1 / read_scale(run);
+    // Floats of this size are whole numbers, so adding it rounds to the nearest.
+    constexpr float kRounder = 0x1.8p23F;
+    for (std::size_t v = 0; v < kRunVectors; ++v) {
+      Floats steps = values[v] * inverse;
+      steps = steps > float{kInfinity} ? float{kInfinity} : steps;
+      steps = steps < -float{kInfinity} ? -float{kInfinity} : steps;
+      steps = steps == steps ? steps : float{kNan};
+      narrow(run + kHeaderBytes + v * kLanes,
+             reinterpret<Ints>(steps + kRounder) - reinterpret<std::int32_t>(kRounder));
+    }
+  }
+
+ private:
+  static constexpr int kInfinity = kInt8Largest + 1;
+  static constexpr int kNan = -kInfinity - 1;
+
+  // GCC converts between vectors of bytes and of words a lane at a time.
+#if defined(__AVX512BW__)
+  static Ints widen(const std::byte* at) {
+    return reinterpret<Ints>(_mm512_maskz_cvtepi8_epi32(0xFFFF, read<__m128i>(at)));
+  }
+  static void narrow(std::byte* at, Ints codes) {
+    write(at, _mm512_maskz_cvtepi32_epi8(0xFFFF, reinterpret<__m512i>(codes)));
+  }
+#elif defined(__F16C__) && defined(__AVX2__)
+  static Ints widen(const std::byte* at) {
+    return reinterpret<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<std::int64_t>(at))));
+  }
+  static void narrow(std::byte* at, Ints codes) {
+    const auto both = reinterpret<__m256i>(codes);
+    const __m128i halves =
+        _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    write(at, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+  }
+#else
+  using Codes [[gnu::vector_size(kLanes)]] = std::int8_t;
+  static Ints widen(const std::byte* at) { return __builtin_convertvector(read<Codes>(at), Ints); }
+  static void narrow(std::byte* at, Ints codes) {
+    write(at, __builtin_convertvector(codes, Codes));
+  }
+#endif
+};
+
+template <typename Run>
+constexpr bool kIsWide = Run::kElementBytes == sizeof(float);
+
+// Stores a run with error feedback. `error` holds a whole run of float32.
+template <typename From, typename To>
+void store_and_carry(std::byte* run, Floats* totals, std::byte* error, const Task& task) {
+  const auto carried = [&](std::size_t v) { return read<Floats>(error + (v * kVectorBytes)); };
+  if constexpr (kIsWide<From>) {
+    const float limit = task.stale_above * largest_finite(totals);
+    Ints is_stale{};  // A NaN or an infinity is too, should the program have stored one.
+    for (std::size_t v = 0; v < kRunVectors; ++v) {
+      is_stale |= magnitude_bits(carried(v)) > reinterpret<std::int32_t>(limit);
+    }
+    std::int32_t any = 0;
+    for (std::size_t lane = 0; lane < kLanes; ++lane) any |= is_stale[lane];
+    for (std::size_t v = 0; any == 0 && v < kRunVectors; ++v) totals[v] += carried(v);
+  }
+  To::store(run, totals);
+  const auto divisor = static_cast<float>(task.real_operand);
+  To::load(run, [&](std::size_t v, Floats stored) {
+    const Floats lost = (totals[v] - stored) * divisor;
+    write(error + (v * kVectorBytes), finite_or_zero(kIsWide<From> ? lost : lost + carried(v)));
+  });
+}
 
 template <typename Run>
 constexpr std::size_t bytes_in(std::size_t elements) {
@@ -137,7 +237,16 @@ void fold_runs(const Task& shared) {
       for (Floats& total : totals) total /= divisor;
     }
     std::byte* output = task.output + run * bytes_in<To>(kNarrowRun);
-    To::store(whole ? output : padded, totals);
+    if (kIsWide<To> || task.error == nullptr) {
+      To::store(whole ? output : padded, totals);
+    } else if (auto* error = reinterpret_cast<std::byte*>(task.error + (run * kNarrowRun)); whole) {
+      store_and_carry<From, To>(output, totals, error, task);
+    } else {
+      std::byte padded_error[sizeof padded] = {};
+      __builtin_memcpy(padded_error, error, left * sizeof(float));
+      store_and_carry<From, To>(padded, totals, padded_error, task);
+      __builtin_memcpy(error, padded_error, left * sizeof(float));
+    }
     if (!whole) __builtin_memcpy(output, padded, bytes_in<To>(left));
   }
 }

@@ -92,6 +92,8 @@ void combine(const Job& job, Simd simd) {
     const Kernel narrow =
         kernels(simd).narrow[static_cast<int>(job.from)][static_cast<int>(job.to)];
     require(narrow != nullptr && job.type == DataType::kFloat32, "float32 has one narrow form");
+    task.error = job.error;
+    task.stale_above = job.stale_above;
     narrow(task);
   } else if (const Kernel kernel = find_kernel(simd, job.type, job.op)) {
     kernel(task);

@@ -25,6 +25,12 @@ struct Job {
   // For a sum or an average of float32, how the inputs and the output are stored (base/narrow.h).
   Compression from = Compression::kNone;
   Compression to = Compression::kNone;
+  // Error feedback for a narrow output: a float for each element, in the units of the undivided
+  // sum. Wide inputs take it into their total. What the output's rounding loses is then added to
+  // it, unless that is not finite.
+  float* error = nullptr;
+  // A run's error is dropped instead of taken if it exceeds this share of the run's largest value.
+  float stale_above = 0;
 };
 
 void combine(const Job& job);

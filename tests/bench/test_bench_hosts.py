@@ -39,17 +39,22 @@ def test_the_bytes_cross_the_wire(bench, hosts, ranks):
 
 @pytest.mark.parametrize(
     "words",
-    ["all_reduce --np 4 --compression bf16", "reduce_scatter -t 4 --compression fp16"],
+    [
+        "all_reduce --np 4 --compression bf16",
+        "reduce_scatter -t 4 --compression fp16",
+        "all_reduce -t 4 --compression int8",
+    ],
 )
-def test_compression_halves_the_bytes_and_keeps_the_pattern_exact(bench, hosts, words):
+def test_compression_cuts_the_bytes_and_keeps_the_pattern_exact(bench, hosts, words):
     report = bench(
         f"{words} --netns {hosts} --wire-rate 4gbit -b 1M -e 1M -n 2 -o sum,avg,mulsum "
         "--against uncompressed"
     )
     report.assert_right(rows=3)
     whole = 2**20 / (1 if "all_reduce" in words else 2)
+    share = 1 / 4 if "int8" in words else 1 / 2
     for half in report.halves:
-        assert half["wire_limit"] == pytest.approx(whole / 2 * 8 / 4e9 * 1e6)
-        # Each is held against its own least, and ACCL's is half its peer's.
+        assert half["wire_limit"] == pytest.approx(whole * share * 8 / 4e9 * 1e6)
+        # Each is held against its own least, and ACCL's is that share of its peer's.
         assert 1 <= half["sent_over_least"] < 1.9
         assert half["peers"]["uncompressed"]["sent_over_least"] >= 1

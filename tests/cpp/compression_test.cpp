@@ -15,17 +15,18 @@ namespace accl::testing {
 namespace {
 
 using NarrowBytes = std::vector<std::byte>;
-constexpr std::array kCompressions{Compression::kFloat16, Compression::kBFloat16};
+constexpr std::array kCompressions{Compression::kFloat16, Compression::kBFloat16,
+                                   Compression::kInt8};
 
 // The output is exactly as long as it should be, so that a sanitizer sees any overrun.
 NarrowBytes sum_stored(const std::vector<NarrowBytes>& arrays, std::size_t count, Compression from,
-                       Compression to, Simd simd, double divisor = 1) {
+                       Compression to, Simd simd, double divisor = 1, float* error = nullptr) {
   std::vector<const std::byte*> inputs;
   inputs.reserve(arrays.size());
   for (const NarrowBytes& array : arrays) inputs.push_back(array.data());
   NarrowBytes output(narrow_bytes(to, count * sizeof(float)));
   reduce::combine({DataType::kFloat32, ReduceOp::kAverage, inputs, output.data(), count, divisor,
-                   false, from, to},
+                   false, from, to, error, 1},
                   simd);
   return output;
 }
@@ -41,18 +42,21 @@ std::vector<float> there_and_back(std::vector<float> values, Compression compres
 
 TEST_CASE("compression: instruction sets agree on any bits") {
   std::mt19937 random(7);
-  for (int trial = 0; trial < 200; ++trial) {
-    const Compression narrow = kCompressions[trial % 2];
+  for (int trial = 0; trial < 300; ++trial) {
+    const Compression narrow = kCompressions[trial % 3];
     const std::size_t count = 1 + (random() % (3 * kNarrowRun));
     std::vector<NarrowBytes> arrays(1 + (random() % 4), NarrowBytes(count * sizeof(float)));
     for (NarrowBytes& array : arrays) {
       std::ranges::generate(array, [&] { return static_cast<std::byte>(random()); });
     }
     const auto whole_trip = [&](Simd simd) {
-      const NarrowBytes sum = sum_stored(arrays, count, Compression::kNone, narrow, simd);
+      NarrowBytes carried = arrays.back();
+      float* error = trial % 2 == 0 ? nullptr : reinterpret_cast<float*>(carried.data());
+      const NarrowBytes sum = sum_stored(arrays, count, Compression::kNone, narrow, simd, 1, error);
       const NarrowBytes own = sum_stored({arrays[0]}, count, Compression::kNone, narrow, simd);
-      const NarrowBytes total = sum_stored({sum, own}, count, narrow, narrow, simd, 3);
-      return std::array{sum, total, sum_stored({total}, count, narrow, Compression::kNone, simd)};
+      const NarrowBytes total = sum_stored({sum, own}, count, narrow, narrow, simd, 3, error);
+      return std::array{sum, total, carried,
+                        sum_stored({total}, count, narrow, Compression::kNone, simd)};
     };
     for (const Simd simd : available_simd()) {
       INFO("trial ", trial, " with ", name_of(simd));
@@ -79,6 +83,29 @@ TEST_CASE("compression: each run of float16 has a scale of its own") {
   CHECK(there_and_back(values, Compression::kFloat16, available_simd().back()) == values);
 }
 
+TEST_CASE("compression: int8 is within half a step of each run's own, at any magnitude") {
+  std::mt19937 random(11);
+  std::uniform_real_distribution<float> unit(-1, 1);
+  for (const Simd simd : available_simd()) {
+    for (int exponent = -149; exponent <= 127; ++exponent) {
+      std::vector<float> values((2 * kNarrowRun) + 1 + (random() % kNarrowRun));
+      for (std::size_t i = 0; i < values.size(); ++i)
+        values[i] = std::ldexp(unit(random), i / kNarrowRun == 1 ? -exponent / 2 : exponent);
+      const std::vector<float> back = there_and_back(values, Compression::kInt8, simd);
+      for (std::size_t first = 0; first < values.size(); first += kNarrowRun) {
+        double largest = 0;
+        double worst = 0;
+        for (std::size_t i = first; i < std::min(first + kNarrowRun, values.size()); ++i) {
+          largest = std::max(largest, std::abs(double{values[i]}));
+          worst = std::max(worst, std::abs(double{values[i]} - back[i]));
+        }
+        INFO("2^", exponent, " with ", name_of(simd));
+        REQUIRE(worst <= std::max(largest / 250, 0x1p-127));
+      }
+    }
+  }
+}
+
 TEST_CASE("compression: every plan passes the checker, and has half the traffic") {
   for (const plan::Topology& topology : sample_topologies()) {
     if (topology.host_count() == 1) continue;
@@ -92,7 +119,8 @@ TEST_CASE("compression: every plan passes the checker, and has half the traffic"
           INFO(label(shape, topology, bid.choice));
           const Plans plans(topology, shape, bid.choice);
           const bool applies = !bid.choice.flat || topology.most_per_host() == 1;
-          for (const std::string& order : plans.check()) REQUIRE(order.starts_with('[') == applies);
+          for (const std::string& order : plans.check())
+            REQUIRE((order.find('[') != std::string::npos) == applies);
           CHECK(bid.load.network_volume ==
                 doctest::Approx(hybrid_load(plain, topology, bid.choice).network_volume /
                                 (applies ? 2 : 1)));
@@ -105,6 +133,12 @@ TEST_CASE("compression: every plan passes the checker, and has half the traffic"
 TEST_CASE("compression: only the hosts' sums and their total are rounded") {
   const Plans plans(plan::Topology::uniform(2, 2), {.compression = Compression::kBFloat16});
   CHECK(plans.check() == std::set<std::string>{"[([(0+1)]+[(2+3)])]"});
+}
+
+TEST_CASE("compression: a reduce_scatter does not round its total") {
+  const Plans plans(plan::Topology::uniform(2, 2),
+                    {.collective = Collective::kReduceScatter, .compression = Compression::kInt8});
+  CHECK(plans.check() == std::set<std::string>{"([(0+1)]+[(2+3)])"});
 }
 
 TEST_CASE("compression: the checker refuses a message from wide cells") {

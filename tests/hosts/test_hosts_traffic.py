@@ -38,15 +38,15 @@ def call_compressed(me, name, compression):
     call(me, name, compression=compression)
 
 
-@pytest.mark.parametrize("compression", ["fp16", "bf16"])
-def test_compression_halves_the_bytes(ranks_on, plain, compression):
+@pytest.mark.parametrize(("compression", "share"), [("fp16", 0.5), ("bf16", 0.5), ("int8", 0.25)])
+def test_compression_cuts_the_bytes(ranks_on, plain, compression, share):
     ranks = ranks_on(plain, [0, 0, 1, 1], **UNCOMPRESSED)
     ranks.run(join)
     for name, times in {"all_reduce": 2, "reduce_scatter": 1}.items():
         before = plain.sent_bytes(0) + plain.sent_bytes(1)
         ranks.run(call_compressed, name, compression)
         sent = plain.sent_bytes(0) + plain.sent_bytes(1) - before
-        assert 0.5 <= sent / (times * BYTES) <= 0.53, name
+        assert 1 <= sent / (share * times * BYTES) <= 1.06, name
 
 
 def exchange_floats(me):

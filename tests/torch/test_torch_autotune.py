@@ -12,7 +12,16 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import accl.torch
 from accl.torch import autotuner, build, knobs, models
-from ddp_probe import gradients_of, group_with, mean_of, printing, reduce, take_gradients, wrap
+from ddp_probe import (
+    Probe,
+    gradients_of,
+    group_with,
+    mean_of,
+    printing,
+    reduce,
+    take_gradients,
+    wrap,
+)
 from torch_ranks import cpu_only, cuda_only, on_ranks, same
 
 STEPS = 40
@@ -193,7 +202,31 @@ def test_it_keeps_the_fastest_and_then_is_gone(me):
         assert backend._get_sequence_number_for_group() == before + 2  # A buffer and a bucket.
 
 
-@pytest.mark.parametrize("method", ["powersgd", "bf16"])
+@cpu_only
+@on_ranks
+def test_it_reaches_one_bucket_and_a_far_slice(me):
+    """As on a link with a delay, where each call and each slice costs round trips."""
+
+    def cost():
+        rules = models.backend_of(model).rules()
+        is_long = rules and (rules[0].slice_bytes or 0) >= 4 * usual
+        return 1000 * bucket_count(model) + (0 if is_long else 500)
+
+    with (
+        tuning(me, 400, ACCL_AUTOTUNE="0") as group,
+        pretend_times(cost),
+        mock.patch.object(autotuner, "TRIAL_STEPS", 1),
+    ):
+        shapes = [(1 << 18,)] * 3
+        model, zeros = wrap(me, group, Probe(shapes), bucket_cap_mb=None), [torch.zeros(1)] * 3
+        usual = models.backend_of(model).candidates("all_reduce", 3 << 20)[0].slice_bytes
+        accl.torch.autotune(model, steps=32)
+        while not accl.torch.autotune_status(model).done:
+            model(zeros).backward()
+        assert cost() == 1000
+
+
+@pytest.mark.parametrize("method", ["powersgd", "bf16", "int8"])
 @on_ranks
 def test_with_compression(me, method):
     with tuning(me, 24, ACCL_COMPRESSION=method, ACCL_POWERSGD_START="6") as group:
@@ -204,7 +237,9 @@ def test_with_compression(me, method):
         for step in range(25):
             gradients = [gradient * 1.001 for gradient in gradients_of(me.rank, step)]
             found, expected = reduce(model, gradients), reduce(untuned, gradients)
-            torch.testing.assert_close(found, expected, rtol=0.01, atol=2)
+            torch.testing.assert_close(
+                found, expected, rtol=0.01, atol=2 if method != "int8" else 12
+            )
             if step > 1:
                 counts.add(bucket_count(model))
                 states.add(state_of(model))

@@ -18,7 +18,7 @@ from ddp_probe import Probe, gradients_of, group_with, mean_of, printing, reduce
 from torch_ranks import TIMEOUT, cpu_only, fails, on_ranks, same
 
 FINE = 1 + 2**-13  # Neither 16-bit type can hold it, and its sums are exact in float32.
-ERRORS = {"bf16": 2**-7, "fp16": 2**-10}
+ERRORS = {"bf16": 2**-7, "fp16": 2**-10, "int8": 2**-6}
 
 
 def fine(rank, step=0):
@@ -69,7 +69,7 @@ def test_accumulation_and_unused_parameters(me):
         check_cast(reduce(model, some(me.rank, 1)), expected)
 
 
-@pytest.mark.parametrize("method", ["bf16", "powersgd"])
+@pytest.mark.parametrize("method", ["bf16", "int8", "powersgd"])
 @on_ranks
 def test_join_divides_as_asked(me, method):
     with group_with(me, ACCL_COMPRESSION=method) as group:
@@ -80,13 +80,13 @@ def test_join_divides_as_asked(me, method):
                     active = [fine(rank, step) for rank in range(me.size) if step < 2 * rank]
                     expected = mean_of(active, me.size if by_all else None)
                     found = reduce(model, fine(me.rank, step))
-                    if method == "bf16":
-                        check_cast(found, expected)
+                    if method in ERRORS:
+                        check_cast(found, expected, method)
                     else:  # It has not begun.
                         torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("method", ["fp16", "powersgd", "batched_powersgd"])
+@pytest.mark.parametrize("method", ["fp16", "int8", "powersgd+fp16", "batched_powersgd"])
 @on_ranks
 def test_grad_scaler_skips_an_overflow_and_goes_on(me, method):
     with group_with(me, ACCL_COMPRESSION=method, ACCL_POWERSGD_START="2") as group:
@@ -105,6 +105,20 @@ def test_grad_scaler_skips_an_overflow_and_goes_on(me, method):
         assert all(weight.isfinite().all() for weight in model.parameters())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_ranks
+def test_int8_sends_later_what_it_rounds_away(me, dtype):
+    gradients = [torch.full((3000,), 2.0**-11), torch.full((64, 32), -(2.0**-11))]
+    for gradient in gradients:
+        gradient.view(-1)[::16] = 1
+    with group_with(me, ACCL_COMPRESSION="int8") as group:
+        model = wrap(me, group, Probe([gradient.shape for gradient in gradients], dtype))
+        found = [[mean.float() for mean in reduce(model, gradients)] for _ in range(48)]
+        assert found[0][0][1:16].count_nonzero() == 0
+        for mean, gradient in zip(mean_of(found), gradients, strict=True):
+            torch.testing.assert_close(mean, gradient, rtol=0.3, atol=0)
+
+
 @on_ranks
 def test_copies_compress_too(me):
     default = "torch.nn.parallel.distributed._get_default_group"  # Torch copies no other models.
@@ -120,13 +134,13 @@ def test_copies_compress_too(me):
 def test_the_call_overrules_the_setting_at_any_step(me):
     with group_with(me, ACCL_COMPRESSION="powersgd") as group, printing(me):
         model = wrap(me, group)
-        for method in ("fp16", "none", "bf16"):
+        for method in ("fp16", "int8", "none", "bf16"):
             assert accl.torch.compress(model, method) == (method != "none")
             found, expected = reduce(model, fine(me.rank)), mean_of(me.each(fine))
             same(found, expected) if method == "none" else check_cast(found, expected, method)
 
 
-@pytest.mark.parametrize("method", ["bf16", "powersgd"])
+@pytest.mark.parametrize("method", ["bf16", "int8", "powersgd+bf16"])
 @on_ranks
 def test_a_users_hook_wins(me, method):
     def doubling(group, bucket):
@@ -194,7 +208,7 @@ def test_ranks_that_differ_get_an_error(me):
 def test_bad_arguments(me):
     model = wrap(me, None)
     cases = [
-        ("not one of: none, fp16", lambda: accl.torch.compress(model, "int8")),
+        ("not one of: none, fp16", lambda: accl.torch.compress(model, "int4")),
         ("powersgd_rank must", lambda: accl.torch.compress(model, "powersgd", powersgd_rank=0)),
         ("from 2, not 1", lambda: accl.torch.compress(model, "powersgd", powersgd_start=1)),
         ("model, not Linear", lambda: accl.torch.compress(nn.Linear(1, 1), "bf16")),

@@ -51,6 +51,19 @@ def test_it_matches_torchs_hook(me, rank):
             assert torch.linalg.matrix_rank(found[0], rtol=1e-4) == (30 if step < 3 else rank)
 
 
+@pytest.mark.parametrize("cast", ["fp16", "bf16"])
+@on_ranks
+def test_a_stacked_cast_rounds_the_factors(me, cast):
+    with powersgd(me, f"powersgd+{cast}") as group:
+        model = wrap(me, group, Probe(MATRICES))
+        for step in range(3):
+            found = reduce(model, of_rank_one(me.rank, step))
+            for ours, mean in zip(found, mean_of(me.each(of_rank_one, step)), strict=True):
+                error = (ours - mean).norm() / mean.norm()
+                assert (1e-5 < error < 2e-3) if cast == "fp16" else (2e-4 < error < 2e-2)
+        assert torch.linalg.matrix_rank(found[0], rtol=1e-6) == 1
+
+
 @pytest.mark.parametrize("method", ["powersgd", "batched_powersgd"])
 @on_ranks
 def test_many_buckets_on_ranks_out_of_step(me, method):

@@ -52,6 +52,19 @@ def test_a_real_gain_is_found_through_noise():
     assert speedups[50] == pytest.approx(1.2**3, rel=0.05)
 
 
+def test_noise_makes_it_look_longer_and_not_give_up():
+    def cost(choice):
+        return 1.2 ** (abs(choice[0] - 1) + abs(choice[3] + 1))
+
+    assert sum(cost(run(cost, seed, noise=0.1).best) == 1 for seed in range(100)) >= 88
+
+
+def test_a_quiet_job_with_nothing_to_gain_is_soon_done():
+    tried = []
+    run(lambda choice: tried.append(choice) or 1 + 0.04 * sum(map(abs, choice)), 0, 0.005, stalls=0)
+    assert len(tried) == 3 * KNOBS
+
+
 def test_a_gain_that_needs_another_knob_first_is_found():
     def cost(choice):
         return {(0, 0): 10, (0, 1): 8, (1, 1): 5}.get(choice[:2], 12)

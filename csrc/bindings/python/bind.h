@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <memory>
 #include <string>
 
 #include "accl/communicator.h"
@@ -16,6 +17,8 @@ inline pybind11::object lenient_text(const std::string& bytes) {
 }
 
 UniqueId read_id(pybind11::handle bytes);
+// Null for None.
+std::shared_ptr<ErrorFeedback> read_feedback(pybind11::handle feedback);
 
 void bind_collectives(pybind11::class_<Group>& type);
 void bind_exchange(pybind11::class_<Group>& type);
@@ -24,6 +27,7 @@ void bind_transfers(pybind11::class_<Group>& type);
 void bind_work(pybind11::module_& module);
 void bind_call_sites(pybind11::module_& module);
 void bind_dlpack(pybind11::module_& module);
+void bind_error_feedback(pybind11::module_& module);
 void bind_explain(pybind11::module_& module);
 void bind_diagnosis(pybind11::module_& module);
 void bind_monitor(pybind11::module_& module);

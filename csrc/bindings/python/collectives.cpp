@@ -44,8 +44,10 @@ CallOptions with_uneven(CallOptions options, bool uneven) {
 }
 
 auto all_reduce(Group& group, Call& call, handle array, handle op, handle out, handle factor,
-                handle compression) {
-  const Reduction reduction = read_reduction(op, factor, compression);
+                handle compression, handle feedback) {
+  Reduction reduction = read_reduction(op, factor, compression);
+  reduction.feedback = read_feedback(feedback);
+  if (reduction.feedback && is_list(array)) refuse("feedback goes with one array, not a list");
   return [=, calls = add_arrays(group, call, array, out, kReadWrite, &reduction)](
              Communicator& core, const CallOptions& options) {
     return in_turn(calls.size(), [&](std::size_t index) {
@@ -81,8 +83,9 @@ void check_reduces(int rank, const Buffers& blocks, const Buffer& output) {
 }
 
 auto reduce_scatter(Group& group, Call& call, handle array, handle out, handle op, handle splits,
-                    handle factor, handle compression) {
-  const Reduction reduction = read_reduction(op, factor, compression);
+                    handle factor, handle compression, handle feedback) {
+  Reduction reduction = read_reduction(op, factor, compression);
+  reduction.feedback = read_feedback(feedback);
   Buffers input = add_blocks(group, call, array, kRead, "array", splits);
   const Buffer output = call.add(out, kWrite, "out");
   if (are_uneven(input)) check_reduces(group.rank(), input, output);
@@ -178,16 +181,17 @@ void bind_collectives(py::class_<Group>& type) {
   const Parameter even{"even", py::bool_(false)};
   const Parameter factor = none_by_default("factor");
   const Parameter compression = none_by_default("compression");
+  const Parameter feedback = none_by_default("feedback");
 
   define<all_reduce>(type, "all_reduce", kAllReduce,
                      "Reduces every rank's array, or each of a list, into every rank's out, or in "
                      "place. Returns the result for a scalar.",
-                     {array, op, optional_out}, {factor, compression});
+                     {array, op, optional_out}, {factor, compression, feedback});
   define<all_gather>(type, "all_gather", kAllGather,
                      "Puts rank r's array in block r of every rank's out.", {array, out}, {splits});
   define<reduce_scatter>(type, "reduce_scatter", kReduceScatter,
                          "Reduces block r of every rank's array into rank r's out.",
-                         {array, out, op}, {splits, factor, compression});
+                         {array, out, op}, {splits, factor, compression, feedback});
   define<broadcast>(type, "broadcast", kBroadcast,
                     "Copies the root's array, or each of a list, into the others'.", {array, root});
   define<reduce>(type, "reduce", kReduce,

@@ -25,10 +25,12 @@ Question read_question(const std::string& collective, std::size_t block_bytes,
 py::dict answer(const std::string& collective, std::size_t block_bytes, const std::string& dtype,
                 const std::string& machine, int ranks_per_host, int hosts, bool on_device,
                 const py::object& compression, double network, double memory, double pcie,
-                double lane, double gpu, bool check) {
+                double lane, double gpu, double cache, double cache_bytes, double socket,
+                double conversion, double call_seconds, bool check) {
   Question question = read_question(collective, block_bytes, dtype, machine, ranks_per_host, hosts,
                                     on_device, compression);
-  question.rates = {network, memory, pcie, lane, gpu};
+  question.rates = {network, memory,      pcie,   lane,       gpu,
+                    cache,   cache_bytes, socket, conversion, call_seconds};
   Explanation found;
   std::size_t checked_steps = 0;
   without_gil([&] {
@@ -74,7 +76,8 @@ void bind_explain(py::module_& module) {
   module.def("explain", answer, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
              "ranks_per_host"_a, "hosts"_a, "on_device"_a, py::kw_only(),
              "compression"_a = py::none(), "network"_a = 0.0, "memory"_a = 0.0, "pcie"_a = 0.0,
-             "lane"_a = 0.0, "gpu"_a = 0.0, "check"_a = false);
+             "lane"_a = 0.0, "gpu"_a = 0.0, "cache"_a = 0.0, "cache_bytes"_a = 0.0,
+             "socket"_a = 0.0, "conversion"_a = 0.0, "call_seconds"_a = 0.0, "check"_a = false);
   module.def("footprint", count_needs, "collective"_a, "block_bytes"_a, "dtype"_a, "machine"_a,
              "ranks_per_host"_a, "hosts"_a, "on_device"_a);
 }

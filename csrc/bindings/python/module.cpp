@@ -272,6 +272,7 @@ PYBIND11_MODULE(_core, module) {
   bind_work(module);
   bind_group(module);
   bind_dlpack(module);
+  bind_error_feedback(module);
   bind_explain(module);
   bind_diagnosis(module);
   bind_rendezvous(module);

@@ -184,8 +184,16 @@ void define_module(py::module_& module) {
   define_growth(module);
 
   py::enum_<Compression>(module, "Compression", py::module_local())
+      .value("none", Compression::kNone)
       .value("fp16", Compression::kFloat16)
-      .value("bf16", Compression::kBFloat16);
+      .value("bf16", Compression::kBFloat16)
+      .value("int8", Compression::kInt8);
+  // `feedback` is from accl.ErrorFeedback._core_handle().
+  module.def("ask_for_compression", [](Compression compression, const py::object& feedback) {
+    using Shared = std::shared_ptr<ErrorFeedback>;
+    ask_for_compression(
+        compression, feedback.is_none() ? Shared() : *py::capsule(feedback).get_pointer<Shared>());
+  });
   module.def("gradient_group", gradient_group);
 }
 

@@ -14,7 +14,7 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts)
   return run(Collective::kAllReduce, OpType::ALLREDUCE, opts, tensors, [&](Call& call) {
     if (opts.reduceOp != c10d::ReduceOp::PREMUL_SUM) call.may_overlap(only(tensors), only(tensors));
     Reduction reduction = call.reduction(opts.reduceOp, only(tensors));
-    reduction.compression = GradientGroup::current();
+    compress_if_asked(reduction);
     const auto [input, output] = call.in_place(tensors.front());
     call.add(communicator().all_reduce(input, output, reduction, call.options()));
   });
@@ -77,7 +77,8 @@ WorkPtr Backend::reduce_scatter_single(at::Tensor& output, at::Tensor& input,
                                        const c10d::ReduceScatterOptions& opts) {
   const auto type = OpType::_REDUCE_SCATTER_BASE;
   return run(Collective::kReduceScatter, type, opts, {output}, [&](Call& call) {
-    const Reduction reduction = call.reduction(opts.reduceOp, input);
+    Reduction reduction = call.reduction(opts.reduceOp, input);
+    compress_if_asked(reduction);
     check_same_type(output, input);
     check_blocks(input, output, size_, "input");
     const Extent read = Extent::of(input);

@@ -29,6 +29,11 @@ struct Question {
     double pcie = 0;     // Of one rank, one way.
     double lane = 0;     // Of one NVLink, one way.
     double gpu = 0;      // At which one rank's kernel reads and writes its GPU's memory.
+    double cache = 0;    // At which one rank copies within the caches. Zero stands for `memory`.
+    double cache_bytes = 0;   // Not a rate: a rank's share of the caches.
+    double socket = 0;        // At which one rank's CPU can both send and receive.
+    double conversion = 0;    // At which it rounds float32 for the network, or widens it.
+    double call_seconds = 0;  // Not a rate: what the caller's API adds to each call.
   } rates;
 };
 

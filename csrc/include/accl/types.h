@@ -3,8 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <string_view>
 
+#include "accl/error_feedback.h"
 #include "accl/export.h"
 
 namespace accl {
@@ -48,8 +50,8 @@ enum class ReduceOp : std::uint8_t {
 inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kBitXor) + 1;
 
 // What float32 elements are rounded to while they cross the network.
-enum class Compression : std::uint8_t { kNone, kFloat16, kBFloat16 };
-inline constexpr int kCompressionCount = static_cast<int>(Compression::kBFloat16) + 1;
+enum class Compression : std::uint8_t { kNone, kFloat16, kBFloat16, kInt8 };
+inline constexpr int kCompressionCount = static_cast<int>(Compression::kInt8) + 1;
 
 enum class Collective : std::uint8_t {
   kAllReduce,
@@ -70,7 +72,7 @@ ACCL_API std::size_t size_of(DataType type);
 ACCL_API std::string_view name_of(DataType type);
 // "sum", "prod", "min", "max", "avg", "premul_sum", "band", "bor" or "bxor".
 ACCL_API std::string_view name_of(ReduceOp op);
-// "none", "fp16" or "bf16".
+// "none", "fp16", "bf16" or "int8".
 ACCL_API std::string_view name_of(Compression compression);
 // The name of the Communicator method: "all_reduce".
 ACCL_API std::string_view name_of(Collective collective);
@@ -90,9 +92,11 @@ struct Reduction {
   // For kAverage of integers: the sum overflows as kSum's does, and is then divided, which is
   // NCCL's rule. It must be the same on all ranks.
   bool wraps = false;
-  // Allows a loss of precision, for half the bytes between hosts. Only all_reduce and
-  // reduce_scatter use it, when they sum or average float32. It must be the same on all ranks.
+  // Allows a loss of precision, for a half or a quarter of the bytes between hosts. Only all_reduce
+  // and reduce_scatter use it, when they sum or average float32. It must be the same on all ranks.
   Compression compression = Compression::kNone;
+  // Carries what the compression loses into the next call that is given the same one.
+  std::shared_ptr<ErrorFeedback> feedback = nullptr;
 };
 
 inline constexpr int kHostMemory = -1;

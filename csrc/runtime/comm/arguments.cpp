@@ -96,6 +96,10 @@ void CallBuilder::set_reduction(const Reduction& reduction) {
                     reduction.op == ReduceOp::kPremulSum;
   if (adds && type == DataType::kFloat32 && call_.signature.collective != Collective::kReduce) {
     call_.signature.compression = reduction.compression;
+    call_.feedback = reduction.feedback;
+  }
+  if (reduction.feedback && reduction.compression == Compression::kNone) {
+    refuse("error feedback needs a compression");
   }
 }
 
@@ -228,6 +232,11 @@ Call& CallBuilder::finish() {
     balance_blocks();
   } else {
     call_.block_bytes = call_.signature.count * size_of(call_.signature.type);
+  }
+  const std::size_t elements = call_.signature.count * input_blocks_;
+  if (call_.feedback && call_.feedback->values().size() != elements) {
+    refuse("the error feedback is for ", call_.feedback->values().size(),
+           " elements, but the input has ", elements);
   }
   check_overlap();
   return call_;

@@ -5,6 +5,7 @@
 
 #include "accl/info.h"
 #include "base/error.h"
+#include "base/narrow.h"
 #include "base/settings.h"
 #include "base/types.h"
 #include "collectives/selector.h"
@@ -37,6 +38,12 @@ plan::Rates rates_of(const Question& question) {
   take("pcie", question.rates.pcie, rates.pcie_bytes_per_second);
   take("lane", question.rates.lane, rates.lane_bytes_per_second);
   take("gpu", question.rates.gpu, rates.gpu_bytes_per_second);
+  rates.cache_bytes_per_second = rates.memory_bytes_per_second;
+  take("cache", question.rates.cache, rates.cache_bytes_per_second);
+  take("cache_bytes", question.rates.cache_bytes, rates.cache_bytes);
+  take("socket", question.rates.socket, rates.socket_bytes_per_second);
+  take("conversion", question.rates.conversion, rates.conversion_bytes_per_second);
+  take("call_seconds", question.rates.call_seconds, rates.call_seconds);
   return rates;
 }
 
@@ -110,9 +117,7 @@ double least_lane_volume(Collective collective, const Island& island) {
 }
 
 double bound_of(const Question& question, const plan::Topology& topology, plan::Rates rates) {
-  if (demand_of(question).shape.compression != Compression::kNone) {
-    rates.network_bytes_per_second *= 2;
-  }
+  rates.network_bytes_per_second *= narrowing_of(demand_of(question).shape.compression);
   const Collective collective = question.collective;
   if (topology.fabrics().empty() || !question.on_device) {
     return plan::lower_bound_seconds(collective, topology, question.block_bytes, rates);

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -75,6 +76,7 @@ struct Call {
   std::size_t block_bytes = 0;  // The longest block, for all_to_all.
   Factor factor = 1;
   bool wraps = false;
+  std::shared_ptr<ErrorFeedback> feedback;  // With a value for each element of the input.
   // For all_to_all: hashes of what this rank sends, less those of what it expects. The sum over all
   // ranks is zero if every pair agrees.
   std::uint64_t balance = 0;

@@ -39,6 +39,20 @@ void combine_shared(const reduce::Job& job, ThreadPool& threads) {
   });
 }
 
+// The carried error of a step's first element, if the step keeps any.
+float* error_of(const Call& call, const plan::Step& step, const plan::Slice& slice) {
+  if (!call.feedback || step.duplicate || !call.plan->narrow.hold(step.target)) return nullptr;
+  const plan::Ref& first = step.extent.first;
+  const std::size_t offset =
+      (first.index * call.block_bytes) + slice.offset + (first.chunk * slice.chunk_bytes);
+  return call.feedback->values().data() + (offset / sizeof(float));
+}
+
+// A call leaves up to 1/252 of a host's largest value from rounding that host's sum, and as much
+// for each host in a later sum. Error of 16 times that is from far larger inputs, such as those of
+// a step that overflowed, and would swamp these.
+float stale_share(int hosts) { return static_cast<float>(hosts + 1) / 16; }
+
 }  // namespace
 
 void compute(ExecContext& context, const Call& call, const Layout& layout, const plan::Step& step,
@@ -75,6 +89,7 @@ void compute(ExecContext& context, const Call& call, const Layout& layout, const
   const bool wide = from == Compression::kNone && to == Compression::kNone;
   const std::size_t stride = wide ? bytes : layout.slicing().slice(slice).chunk_bytes;
   const bool averages = signature.op == ReduceOp::kAverage;
+  float* const error = error_of(call, step, layout.slicing().slice(slice));
   std::vector<const std::byte*>& inputs = context.reduce_inputs;
   for (int chunk = 0; chunk * stride < bytes; ++chunk) {
     inputs.clear();
@@ -90,7 +105,9 @@ void compute(ExecContext& context, const Call& call, const Layout& layout, const
         .divisor = averages ? divisor_of(step.division, context.members.size()) : 1,
         .wraps = call.wraps,
         .from = from,
-        .to = to};
+        .to = to,
+        .error = error == nullptr ? nullptr : error + (chunk * stride / sizeof(float)),
+        .stale_above = stale_share(context.members.topology().host_count())};
     if (wide && threads != nullptr) {
       combine_shared(job, *threads);
     } else {

@@ -12,6 +12,7 @@
 #include <memory>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -39,6 +40,24 @@ class ReducerAccess : c10d::Reducer {
   // Only for a comm hook, under which the reducer is locked. Negative on a rank that has joined.
   static int divisor(const Reducer& reducer) { return reducer.*(&ReducerAccess::div_factor_); }
 
+  // Also only for a comm hook. The index of the bucket that holds `buffer`, whether it is the last,
+  // and its parameters. A rank that has joined passes other buffers, but with the right `index`.
+  static auto identify(const Reducer& reducer, const at::Tensor& buffer, std::size_t index) {
+    const auto& buckets = reducer.*(&ReducerAccess::buckets_);
+    for (std::size_t other = 0; other < buckets.size(); ++other) {
+      if (buckets[other].gradients.is_same(buffer)) index = other;
+    }
+    return std::tuple(index, index + 1 == buckets.size(), buckets.at(index).variable_indices);
+  }
+
+  static std::vector<at::Tensor> parameters_at(const Reducer& reducer,
+                                               const std::vector<std::size_t>& places) {
+    std::vector<at::Tensor> found;
+    found.reserve(places.size());
+    for (const std::size_t place : places) found.push_back(parameters(reducer).at(place));
+    return found;
+  }
+
   static Layout layout(Reducer& reducer) {
     const std::lock_guard lock(reducer.*(&ReducerAccess::mutex_));
     Layout layout;
@@ -51,6 +70,16 @@ class ReducerAccess : c10d::Reducer {
   static void set_layout(Reducer& reducer, Layout layout) {
     const std::lock_guard lock(reducer.*(&ReducerAccess::mutex_));
     reducer.initialize_buckets(std::move(layout));
+  }
+
+  // Whether DDP has put its buckets in the order in which gradients come, which it does once.
+  static bool has_rebuilt(const Reducer& reducer) {
+    return reducer.*(&ReducerAccess::has_rebuilt_bucket_);
+  }
+
+  static void forgo_rebuilding(Reducer& reducer) {
+    const std::lock_guard lock(reducer.*(&ReducerAccess::mutex_));
+    reducer.*(&ReducerAccess::has_rebuilt_bucket_) = true;
   }
 
   // Whether the last bucket has left, and the reducer has yet to collect the results.
@@ -120,8 +149,12 @@ void define_reducer_module(py::module_& module) {
   module.def("parameters", ReducerAccess::parameters);
   module.def("sparse", ReducerAccess::sparse);
   module.def("divisor", ReducerAccess::divisor);
+  module.def("identify", ReducerAccess::identify);
+  module.def("parameters_at", ReducerAccess::parameters_at);
   module.def("layout", ReducerAccess::layout, no_gil);
   module.def("set_layout", ReducerAccess::set_layout, no_gil);
+  module.def("has_rebuilt", ReducerAccess::has_rebuilt);
+  module.def("forgo_rebuilding", ReducerAccess::forgo_rebuilding, no_gil);
   py::class_<StepWatch>(module, "StepWatch")
       .def(py::init<const std::shared_ptr<c10d::Reducer>&, py::function>());
 }
