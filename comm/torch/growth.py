@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from accl import InvalidArgumentError, _core
 from accl.torch import recovery
@@ -42,8 +43,8 @@ class _Lobby:
         self.id: bytes | None = None
         self._posted: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def call(self, store: dist.Store, collective: Callable[[bytes | None], Result]) -> Result:
-        if not isinstance(store, dist.Store):
+    def call(self, store: Store, collective: Callable[[bytes | None], Result]) -> Result:
+        if not isinstance(store, Store):
             raise InvalidArgumentError(f"store must be a torch.distributed.Store, not {store!r}")
         if dist.get_rank() != 0:
             return collective(None)
@@ -55,7 +56,7 @@ class _Lobby:
             raise
         return collective(self.id)
 
-    def _post(self, store: dist.Store) -> None:
+    def _post(self, store: Store) -> None:
         group = c10d._get_default_group()
         if self.id is None:
             self.id = _core.open_to_network(_core.create_local_id(_describe(group).like_gloo))
@@ -72,14 +73,14 @@ class _SupersededError(Exception):
 _lobby = _Lobby()
 
 
-def count_newcomers(store: dist.Store) -> int:
+def count_newcomers(store: Store) -> int:
     """A collective of the default group. How many processes are waiting in `join(store)`."""
     backend = recovery.leading_backend()
     return _lobby.call(store, lambda id: int(_adapter().count_newcomers(backend, id)))
 
 
 def grow(
-    count: int, store: dist.Store, *, wait: float | None = None, patience: float = 5.0
+    count: int, store: Store, *, wait: float | None = None, patience: float = 5.0
 ) -> dist.ProcessGroup:
     """A collective. Adds `count` processes that call `join(store)`: see accl.Communicator.grow.
 
@@ -96,7 +97,7 @@ def grow(
 
 
 def join(
-    store: dist.Store,
+    store: Store,
     *,
     wait: float = 600.0,
     timeout: timedelta | None = None,
@@ -108,7 +109,7 @@ def join(
     """
     from accl.topo import core_setting
 
-    if not isinstance(store, dist.Store):
+    if not isinstance(store, Store):
         raise InvalidArgumentError(f"store must be a torch.distributed.Store, not {store!r}")
     if dist.is_initialized():
         raise InvalidArgumentError("a newcomer has no default group: destroy_process_group() first")
@@ -144,7 +145,7 @@ def join(
 class _Watch:
     """A newcomer's view of the store. The offer changes after each grow, and with rank 0."""
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._offer: Offer | None = None
         self._read_at = 0.0
@@ -192,14 +193,14 @@ def _describe(group: Any, id: bytes = b"") -> Offer:
     )
 
 
-def _install(backend: Any, store: dist.Store, offer: Offer, device_id: Any) -> dist.ProcessGroup:
+def _install(backend: Any, store: Store, offer: Offer, device_id: Any) -> dist.ProcessGroup:
     parts = {
         torch.device(device): (dist.ProcessGroup.BackendType.CUSTOM, backend)
         for device in offer.devices
     }
     # Later groups take names that have been used. No two grows end with the same global rank.
     global_ranks = _adapter().global_ranks(backend)
-    store = dist.PrefixStore(f"grown/{global_ranks[-1]}/", store)
+    store = PrefixStore(f"grown/{global_ranks[-1]}/", store)
     return recovery.install_default(
         parts, store, offer.label, offer.config, device_id, global_ranks
     )

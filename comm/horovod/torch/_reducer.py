@@ -202,7 +202,7 @@ class Reducer:
 def _hooks(reducer: "weakref.ref[Reducer]", key: int) -> tuple[Hook, Hook]:
     """For before and after torch accumulates the gradient of the parameter whose id is `key`."""
 
-    @unserializable_hook
+    @unserializable_hook  # type: ignore[untyped-decorator]
     def before(_: torch.Tensor) -> None:
         if alive := reducer():
             alive.before_gradient(key)
