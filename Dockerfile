@@ -1,4 +1,4 @@
-# An image with ACCL and torch, and no compiler. docs/install.md describes it.
+# An image with ACCL and torch, and no compiler. docs/getting-started/install.md describes it.
 #
 #   docker build -t accl .
 #   docker run --rm --gpus all accl accl doctor

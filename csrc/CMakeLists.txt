@@ -1,4 +1,4 @@
-# Each module uses only those above it. docs/architecture.md says what they hold.
+# Each module uses only those above it. docs/internals/architecture.md says what they hold.
 accl_module(base)
 target_link_libraries(accl_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 accl_module(plan USES base)

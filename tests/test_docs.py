@@ -9,7 +9,7 @@ from torch_suite import exceptions
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def prose(page: Path) -> str:
@@ -52,15 +52,17 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 
 
 def test_the_architecture_names_files_that_exist():
-    named = re.findall(r"`([\w/]+/\w+\.(?:h|cpp|cuh))`", prose(ROOT / "docs/architecture.md"))
+    named = re.findall(
+        r"`([\w/]+/\w+\.(?:h|cpp|cuh))`", prose(ROOT / "docs/internals/architecture.md")
+    )
     assert named
     assert [path for path in named if not (ROOT / "csrc" / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES} - set(links(README)) == set()
+    assert {str(page.relative_to(ROOT)) for page in PAGES} - set(links(README)) == set()
 
 
 def test_the_exceptions_to_torchs_suite_are_listed():
-    listed = set(re.findall(r"`(test_\w+)`", prose(ROOT / "docs/testing.md")))
+    listed = set(re.findall(r"`(test_\w+)`", prose(ROOT / "docs/internals/testing.md")))
     assert listed == {*exceptions.CANNOT_PASS, *exceptions.NEED_OWN_GPUS, *exceptions.VARIABLES}

@@ -9,7 +9,7 @@ from accl._paths import include_dir, lib_dir
 _PAGE_HEAD = """\
 # Settings
 
-<!-- Generated from csrc/base/settings.cpp by: accl info --markdown > docs/settings.md -->
+<!-- Generated from csrc/base/settings.cpp by: accl info --markdown > docs/reference/settings.md -->
 
 Settings are environment variables, read when a group is made. `accl info` shows their current
 values. A bad `ACCL_*` value is an error that lists the good ones, and an unknown `ACCL_*` name gets

@@ -1,4 +1,4 @@
-"""What is run, and why some of it cannot pass. docs/testing.md has the counts."""
+"""What is run, and why some of it cannot pass. docs/internals/testing.md has the counts."""
 
 from typing import NamedTuple
 

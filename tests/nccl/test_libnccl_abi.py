@@ -121,7 +121,12 @@ def use_what_is_declined(me):
 
 def test_what_is_not_implemented_says_so_and_is_in_the_docs(alone):
     assert alone(use_what_is_declined) == 22809
-    section = (ROOT / "docs/libnccl.md").read_text().split("## Not implemented")[1].split("##")[0]
+    section = (
+        (ROOT / "docs/reference/libnccl.md")
+        .read_text()
+        .split("## Not implemented")[1]
+        .split("##")[0]
+    )
     patterns = [name.replace("*", r"\w*") for name in re.findall(r"`(nccl[\w*]+)`", section)]
     listed = re.compile("|".join(patterns))
     assert [name for name in DECLINED if not listed.fullmatch(name)] == []

@@ -40,5 +40,7 @@ def test_an_unknown_setting_gets_a_warning():
 
 
 def test_the_settings_page_is_current():
-    page = (ROOT / "docs/settings.md").read_text()
-    assert page == run_accl("info", "--markdown").stdout, "accl info --markdown > docs/settings.md"
+    page = (ROOT / "docs/reference/settings.md").read_text()
+    assert page == run_accl("info", "--markdown").stdout, (
+        "accl info --markdown > docs/reference/settings.md"
+    )

@@ -1,4 +1,4 @@
-# A stand-in for NVIDIA's driver, which a program finds through LD_LIBRARY_PATH. docs/testing.md
+# A stand-in for NVIDIA's driver, which a program finds through LD_LIBRARY_PATH. docs/internals/testing.md
 # describes it.
 
 # Builds the product's kernels for the host from `source`, and links a driver in `folder`.

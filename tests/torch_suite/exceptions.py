@@ -1,4 +1,4 @@
-"""The tests that cannot pass, or not as they are. docs/testing.md lists them too."""
+"""The tests that cannot pass, or not as they are. docs/internals/testing.md lists them too."""
 
 CUSTOM = 'torch logs the name of every third-party backend as "custom"'
 WATCHDOG = "it expects the words of NCCL's watchdog"

@@ -1,4 +1,5 @@
-// Communicator's collectives. comm/_core.pyi has their types, and docs/python.md their meaning.
+// Communicator's collectives. comm/_core.pyi has their types, and docs/reference/python.md their
+// meaning.
 
 #include <algorithm>
 #include <utility>
