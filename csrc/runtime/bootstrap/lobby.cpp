@@ -169,6 +169,7 @@ void Lobby::serve(Client& member, const Sessions& sessions, Clock::time_point no
   } else if (std::ssize(waiting) >= count) {
     sessions.open(request.invitation.attempt);
     invite(request.invitation, waiting);
+    member.attempt = request.invitation.attempt;
     member.answer = make_record(acceptance());
   } else if (loss_) {
     member.answer = refusal(*loss_);
@@ -182,7 +183,14 @@ void Lobby::serve(Client& member, const Sessions& sessions, Clock::time_point no
 }
 
 void Lobby::on_gone(const Client& client, const Sessions& sessions) {
-  if (!client.request || client.request->kind != LobbyRequest::Kind::kJoin) return;
+  if (!client.request) return;
+  if (client.request->kind != LobbyRequest::Kind::kJoin) {
+    if (client.attempt == 0 || client.was_reset) return;
+    sessions.fail(client.attempt, {ErrorCode::kPeerLost,
+                                   concat("the member that invited the newcomers (",
+                                          client.request->process, ") has died or given up")});
+    return;
+  }
   const std::string text = describe_newcomer(*client.request) + " has died or given up";
   // One that has its invitation does not call again after a reset.
   if (client.rank != 0 && !client.was_reset) {

@@ -107,7 +107,8 @@ class Growth {
       LobbyRequest request = request_for(Request::kAdmit, milliseconds(terms.wait_ms));
       request.invitation = invitation;
       request.invitation.attempt = Token::random().words[0];
-      ask_lobby(request).read();
+      admission_ = ask_lobby(request);
+      admission_.read();
       return Venue{*id_, request.invitation.attempt};
     });
     id_ = venue.id;
@@ -124,6 +125,7 @@ class Growth {
         child = form_grown(BootstrapId::read(*id_), invitation, group_.rank(), config_,
                            parent_.worker(), [this] { watch(); });
       });
+      admission_ = {};
       vote(failure);
     } catch (...) {
       on_engine([&] { mailbox().settle(false); });
@@ -331,6 +333,7 @@ class Growth {
   Config config_ = group_.config();
   bool have_all_come_ = false;
   int sponsor_ = 0;
+  LobbyAnswer admission_;  // Dropping it calls the attempt off, so that no newcomer waits in vain.
 };
 
 // A newcomer's side.
