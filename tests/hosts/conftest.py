@@ -35,7 +35,9 @@ def new_network(ranks_on):
         ranks_on.leave_groups()  # Once the hosts are gone, closing waits in vain for the peers.
 
 
-@pytest.fixture(scope="session")
+# Ranks carry threads and sockets from test to test, so a file's results would otherwise depend on
+# the files that ran before it.
+@pytest.fixture(scope="module")
 def ranks_on(namespaces):
     """`ranks_on(network, [0, 0, 1], **env)` gives three ranks, the last of them on host 1."""
     with contextlib.closing(Pool()) as pool:

@@ -1,6 +1,7 @@
 """Moves running ranks between test hosts, which is far quicker than starting new ones."""
 
 import ctypes
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -14,6 +15,7 @@ PROMPTLY = 30  # Seconds. Far below the groups' timeout of 600, and safe on a bu
 def leave_world(me):
     if comm := me.state.pop("world", None):
         comm.close()
+    gc.collect()  # A group that a traceback still holds would keep its sockets on the old host.
 
 
 def _move(me, namespaces, variables):

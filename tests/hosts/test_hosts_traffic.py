@@ -1,5 +1,7 @@
 """What goes over the wire: how many bytes, on how many connections and cards."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -64,10 +66,11 @@ def exchange_floats(me):
         sending.wait()
 
     calls = {
+        # First, so that the connections are open and the wire's burst is spent.
+        "random": (lambda out: comm.all_gather(bits[me.rank], out), bits),
         "sum": (lambda out: comm.all_reduce(gradients[me.rank], out=out), gradients.sum(0)),
         "gather": (lambda out: comm.all_gather(odd[me.rank], out), odd),
         "transfer": (swap, odd[1 - me.rank]),
-        "random": (lambda out: comm.all_gather(bits[me.rank], out), bits),
     }
     shares = {}
     for name, (make, expected) in calls.items():
@@ -84,8 +87,15 @@ def count_bytes():
     return np.array([sum(peer[key] for peer in peers) for key in ("saved_bytes", "sent_bytes")])
 
 
-def test_a_slow_wire_gets_floats_compressed_with_no_setting(ranks_on, new_network):
+# Reno, like Cubic, fills the wire's queue until the peer's window stops it. BBR keeps it short.
+@pytest.mark.parametrize("congestion_control", [None, "reno"])
+def test_a_slow_wire_gets_floats_compressed_with_no_setting(
+    ranks_on, new_network, congestion_control
+):
     network = new_network(2, "200mbit")
+    for host in (0, 1) if congestion_control else ():
+        route = f"route replace 198.18.0.0/24 dev eth0 congctl {congestion_control}"
+        subprocess.run(["ip", "-n", network.namespace(host), *route.split()], check=True)
     ranks = ranks_on(network, [0, 1])
     ranks.run(join)
     for host, shares in enumerate(ranks.run(exchange_floats)):

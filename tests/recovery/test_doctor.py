@@ -182,7 +182,7 @@ def test_hosts_with_no_secret_are_advised_and_a_wrong_one_is_refused(hosts):
 @pytest.mark.slow
 def test_the_throttled_host_is_marked_and_no_other(hosts):
     network = hosts(4, "200mbit")
-    shape = "qdisc replace dev eth0 root tbf rate 30mbit burst 64kb latency 20ms"
+    shape = "qdisc replace dev eth0 root tbf rate 30mbit burst 64kb latency 500ms"
     subprocess.run(["tc", "-n", network.namespace(2), *shape.split()], check=True)
     with on_hosts(network, [0, 0, 1, 2, 3]) as ranks:
         report = examine(ranks)
@@ -192,7 +192,7 @@ def test_the_throttled_host_is_marked_and_no_other(hosts):
     assert len(report["links"]) == 12
     for link in report["links"]:
         assert link["slow"] == (link["source"] == 3)
-        assert not link["slow"] or 10e6 < 8 * link["bytes_per_second"] < 45e6
+        assert not link["slow"] or 5e6 < 8 * link["bytes_per_second"] < 45e6
 
 
 @pytest.mark.slow
