@@ -11,12 +11,19 @@ _PAGE_HEAD = """\
 
 <!-- Generated from csrc/base/settings.cpp by: accl info --markdown > docs/reference/settings.md -->
 
-Settings are environment variables, read when a group is made. `accl info` shows their current
-values. A bad `ACCL_*` value is an error that lists the good ones, and an unknown `ACCL_*` name gets
-a warning. A malformed `NCCL_*` value means what it does in NCCL, and gets a warning.
+This page lists the environment variables that ACCL reads when it makes a group. Most jobs need
+none of them. `accl info` shows their current values:
 
-`NCCL_*` settings may also be in NCCL's files, as `NAME=value` lines. The environment comes first,
-then `NCCL_CONF_FILE` or else `~/.nccl.conf`, then `/etc/nccl.conf`.
+<!-- run -->
+```sh
+ACCL_TIMEOUT=60 accl info
+```
+
+An invalid `ACCL_*` value is an error, and an unknown `ACCL_*` name gets a warning. A malformed
+`NCCL_*` value gets a warning, and is read as NCCL would read it.
+
+You can also put `NCCL_*` settings in NCCL's files, as `NAME=value` lines. The environment overrides
+`NCCL_CONF_FILE` (by default `~/.nccl.conf`), which overrides `/etc/nccl.conf`.
 
 | setting | values | default | meaning |
 |---|---|---|---|

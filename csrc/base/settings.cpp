@@ -55,30 +55,30 @@ struct Row {
 constexpr std::array kRows{
     Row{"ACCL_ALGO", Form::kChoice, Scope::kGroup,
         "auto, direct, cpu_reduce, ntrees, ring, halving, tree, hybrid", "auto",
-        "The algorithm for every call that it can serve. Other calls get the cheapest plan."},
+        "Forces an algorithm. ACCL still chooses for calls that this algorithm cannot run."},
     Row{"ACCL_TRANSPORT", Form::kChoice, Scope::kGroup, "auto, tcp, rdma", "auto",
         "With tcp or rdma, every rank counts as a host of its own, and uses only that transport."},
     Row{"ACCL_DETERMINISTIC", Form::kFlag, Scope::kGroup, "0, 1", "0",
-        "Allow only plans that sum by rank within a host, then by host."},
+        "Fixes the order of sums: by rank within each host, and then by host."},
     Row{"ACCL_TIME_LINKS", Form::kFlag, Scope::kGroup, "0, 1", "1",
-        "GPUs that reach each other over PCIe time each algorithm as a group is set up."},
+        "With peer access over PCIe, each new group times the algorithms and uses the fastest."},
     Row{"ACCL_COMPRESSION", Form::kChoice, Scope::kGroup,
         "none, fp16, bf16, int8, powersgd, powersgd+fp16, powersgd+bf16, batched_powersgd, "
         "batched_powersgd+fp16, batched_powersgd+bf16",
         "none",
         "Compresses the gradients of torch's DDP and FSDP2, and nothing else. It is lossy."},
     Row{"ACCL_POWERSGD_RANK", Form::kCount, Scope::kGroup, "a whole number, from 1", "1",
-        "The rank of PowerSGD's approximation. A higher one is closer, and sends more."},
+        "The rank of PowerSGD's approximation. A higher one is more accurate, but sends more."},
     Row{"ACCL_POWERSGD_START", Form::kCount, Scope::kGroup, "a whole number, from 2", "1000",
         "How many steps go uncompressed before PowerSGD begins.", 2},
     Row{"ACCL_AUTOTUNE", Form::kFlag, Scope::kGroup, "0, 1", "0",
-        "Tunes DDP's bucket size and the all_reduce below it, during a job's first steps."},
+        "Tunes DDP's bucket size and its all_reduce during a job's first steps."},
     Row{"ACCL_TIMEOUT", Form::kSeconds, Scope::kRank, "seconds, above 0", "",
         "How long start-up or a call may go without progress. Overrides the program's timeout."},
     Row{"ACCL_SIMD", Form::kChoice, Scope::kRank, "auto, avx512, avx2, portable", "auto",
         "The widest instruction set that sums and compression may use. Read once in a process."},
     Row{"ACCL_ENABLE", Form::kFlag, Scope::kRank, "0, 1", "0",
-        "Torch groups that ask for nccl, gloo or nothing get ACCL. `accl run` sets it."},
+        "Uses ACCL for torch groups that ask for nccl, gloo or no backend. `accl run` sets it."},
     Row{"ACCL_ACCELERATE", Form::kText, Scope::kRank,
         "none, all, or a list from compile, fused_optimizer, recompute, unpad, diffusion", "none",
         "The parts of accl.train to apply to an unedited torch job. Read when torch is imported."},
@@ -86,16 +86,16 @@ constexpr std::array kRows{
         "Where the compiled torch adapter and the tuning profile are kept. Unset: "
         "$XDG_CACHE_HOME/accl or ~/.cache/accl."},
     Row{"ACCL_PROFILE", Form::kText, Scope::kRank, "a file, or none", "",
-        "The profile that `accl tune` writes and jobs follow. Rank 0's counts. Unset: profile.json "
-        "in the cache folder."},
+        "The profile that `accl tune` writes. All ranks use the one that rank 0 reads. Unset: "
+        "profile.json in the cache folder."},
     Row{"ACCL_LOG", Form::kChoice, Scope::kRank, "none, warn, info", "warn",
         "What to print on standard error. Read once in a process."},
     Row{"ACCL_DUMP_DIR", Form::kText, Scope::kRank, "a folder", "",
         "Where each rank keeps its record of operations, for `accl verdict`."},
     Row{"ACCL_DUMP_SIGNAL", Form::kChoice, Scope::kRank, "sigurg, sigusr1, sigusr2, sigquit, none",
         "sigurg",
-        "The signal on which a rank prints who is behind, unless the program handles it. With "
-        "none, ACCL leaves SIGTERM alone too."},
+        "The signal that makes a rank print which ranks are late, unless the program handles it. "
+        "With none, ACCL handles no signal, not even SIGTERM."},
     Row{"ACCL_TRACE_DIR", Form::kText, Scope::kRank, "a folder", "",
         "Where each rank writes a trace of its calls' stages, for Perfetto."},
     Row{"ACCL_METRICS", Form::kListen, Scope::kRank, "PORT or HOST:PORT, as 9700", "",
@@ -105,21 +105,22 @@ constexpr std::array kRows{
         "The TCP ports to listen on: one for each rank of a host (four under the NCCL plugin), and "
         "one for each group that is starting. Unset: any."},
     Row{"ACCL_LOSSLESS", Form::kChoice, Scope::kRank, "auto, 0, 1", "auto",
-        "Compresses floats between hosts, without loss. auto: where that is quicker, and the "
-        "connection is not encrypted."},
+        "Compresses floats between hosts without loss. With auto, ACCL does so when it is faster "
+        "and the connection is not encrypted."},
     Row{"ACCL_ADVERTISE", Form::kAdvertise, Scope::kRank,
         "HOST, HOST:PORT, HOST:PORT,PORT,... or none", "",
-        "Where ranks outside this host's NAT call it. The ports stand for those of "
-        "ACCL_PORT_RANGE, in order. With none, nobody can call this rank, so it calls."},
+        "This host's address from outside its NAT. The ports forward to those of ACCL_PORT_RANGE, "
+        "in order. Use none if this rank can only make outgoing connections."},
     Row{"ACCL_SECRET", Form::kSecret, Scope::kRank, "random text, as from `openssl rand -hex 32`",
         "",
-        "The job's key, the same on all ranks. Both ends of each connection prove it. It is never "
-        "sent or shown."},
+        "The key that authenticates the job's connections. It must be the same on all ranks, and "
+        "is never sent or shown."},
     Row{"ACCL_SECRET_FILE", Form::kSecretFile, Scope::kRank, "a file", "",
         "Holds that key, in place of ACCL_SECRET."},
     Row{"ACCL_ENCRYPT", Form::kChoice, Scope::kRank, "auto, 0, 1", "auto",
-        "Encrypt with TLS 1.3, which rules out RDMA. With auto: if there is a secret, or the "
-        "peer's address is not private. One end's wish is enough."},
+        "Encrypts with TLS 1.3, which rules out RDMA. With auto, ACCL encrypts if there is a "
+        "secret or the peer's address is not private. A connection is encrypted if either end "
+        "asks."},
     Row{"ACCL_GPUDIRECT", Form::kFlag, Scope::kRank, "0, 1", "0",
         "CUDA sends and receives over RDMA skip host memory. It has never been run on real cards."},
     Row{"ACCL_TOPO_FILE", Form::kText, Scope::kRank, "a file that `accl topo` reads", "",
@@ -129,31 +130,31 @@ constexpr std::array kRows{
     Row{"NCCL_TOPO_FILE", Form::kText, Scope::kRank, "an NCCL topology XML file", "",
         "Corrects what the machine reports about its PCIe tree, NUMA nodes and NICs."},
     Row{"NCCL_P2P_DISABLE", Form::kNcclOnIfOne, Scope::kRank, "0, 1", "0",
-        "GPUs do not reach into each other's memory, and use CPU-Reduce. If any rank sets it, it "
-        "holds for the group."},
+        "Turns off peer access, so GPUs exchange data through host memory (CPU-Reduce). If any "
+        "rank sets it, it applies to the whole group."},
     Row{"NCCL_P2P_LEVEL", Form::kNcclChoice, Scope::kRank,
         "loc, nvl, pix, pxb, phb, sys, 0, 1, 2, 3, 4, 5", "",
-        "How far peer access goes. LOC or 0: nowhere. NVL, PIX, PXB, 1 or 2: over NVLink. PHB or "
-        "3: "
-        "over PCIe within a NUMA node too. Otherwise: anywhere. The group takes the strictest."},
+        "Limits peer access. LOC or 0 turns it off. NVL, PIX, PXB, 1 and 2 allow only NVLink. PHB "
+        "or 3 also allows PCIe within a NUMA node. Other values set no limit. A group uses its "
+        "ranks' strictest value."},
     Row{"NCCL_SOCKET_IFNAME", Form::kNcclInterfaces, Scope::kRank, "prefixes joined by commas", "",
         "The network interfaces to use. A leading ^ excludes them; a leading = makes names exact."},
     Row{"NCCL_SOCKET_FAMILY", Form::kNcclChoice, Scope::kRank, "af_inet, af_inet6", "",
         "Use only IPv4, or only IPv6."},
     Row{"GLOO_SOCKET_IFNAME", Form::kText, Scope::kRank, "names joined by commas", "",
-        "Torch groups that asked for Gloo use these interfaces, and no RDMA. Unset: as other "
-        "groups."},
+        "Torch groups that asked for Gloo use these interfaces, and no RDMA. Unset: they use the "
+        "same network as other groups."},
     Row{"NCCL_COMM_ID", Form::kText, Scope::kRank, "HOST:PORT or [IPV6]:PORT", "",
-        "Where the drop-in's ranks meet. It is on rank 0's host, and each rank can get the id by "
-        "itself."},
+        "An address on rank 0's host where the ranks of ACCL's libnccl.so.2 meet, so that each can "
+        "call ncclGetUniqueId itself."},
     Row{"NCCL_IB_DISABLE", Form::kNcclOnUnlessZero, Scope::kRank, "0, 1", "0",
         "This rank uses no RDMA device."},
     Row{"NCCL_IB_HCA", Form::kText, Scope::kRank,
         "prefixes joined by commas, each with an optional :PORT:RAIL:PLANE", "",
         "The RDMA devices to use. A leading ^ excludes them; a leading = makes names exact."},
     Row{"NCCL_IB_GID_INDEX", Form::kNcclNumber, Scope::kRank, "a whole number", "",
-        "The GID to use on RoCE, which then connects without rdma_cm. Unset or -1: the likeliest "
-        "to be routed."},
+        "The GID to use on RoCE, which then connects without rdma_cm. Unset or -1: ACCL picks the "
+        "one most likely to be routable."},
     Row{"NCCL_IB_TC", Form::kNcclNumber, Scope::kRank, "a whole number", "",
         "The traffic class of RDMA packets, up to 255. Unset or -1: the device's own."},
     Row{"NCCL_IB_SL", Form::kNcclNumber, Scope::kRank, "a whole number", "",
@@ -163,8 +164,8 @@ constexpr std::array kRows{
     Row{"NCCL_IB_PCI_RELAXED_ORDERING", Form::kNcclNumber, Scope::kRank, "0, 1, 2", "2",
         "With 1 or 2, RDMA writes use PCIe's relaxed ordering where the system has it."},
     Row{"NCCL_IB_TIMEOUT", Form::kNcclNumber, Scope::kRank, "a whole number", "20",
-        "RoCE and InfiniBand resend after 4 microseconds times 2 to this power, 7 times. 0, or "
-        "above 31: never."},
+        "RoCE and InfiniBand wait 4 microseconds times 2 to this power before resending, and retry "
+        "7 times. With 0, or above 31, they wait indefinitely."},
     Row{"NCCL_HOSTID", Form::kText, Scope::kRank, "any text", "",
         "Ranks with different values count as different hosts. It names the host in messages."},
     Row{"NCCL_SHM_DISABLE", Form::kNcclOnIfOne, Scope::kRank, "0, 1", "0",
