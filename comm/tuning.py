@@ -79,7 +79,7 @@ class Tunable:
         return [Rule(**fields) for fields in _core.rules(self._core_handle())]
 
     def set_rules(self, rules: Iterable[Rule]) -> None:
-        """A collective, which replaces all rules. Calls made or captured before it do not change.
+        """A collective, which replaces `rules()`. Calls made or captured before it do not change.
 
         If ranks pass different rules, all get a MismatchError and go on with the old ones.
         """

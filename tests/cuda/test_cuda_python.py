@@ -1,4 +1,4 @@
-"""accl.Communicator's uneven calls and lists on simulated GPUs, where no array library runs."""
+"""accl.Communicator's calls and rules on simulated GPUs, where no array library runs."""
 
 import ctypes
 import os
@@ -11,6 +11,8 @@ from cuda_machines import on
 
 import reference
 import result_cases as cases
+from accl.tune import profile
+from accl.tuning import Rule
 from places import Place, world
 from ranks import Ranks
 
@@ -71,10 +73,7 @@ def run_trials(me, device):
     cases.scans(cases.Trial(world(me), place, 0))
 
 
-@pytest.mark.parametrize(
-    "machine", on("", slow="one_queue_without_peers one_visible_gpu bridged_pairs two_hosts")
-)
-def test_uneven_calls_and_lists(machine):
+def run_on(machine, function, *args):
     if not (SIM_DRIVER / "libcuda.so.1").exists():
         pytest.skip("needs the simulated driver, which tools/check builds if it finds nvcc")
     search = ":".join(filter(None, [str(SIM_DRIVER), os.environ.get("LD_LIBRARY_PATH")]))
@@ -84,5 +83,36 @@ def test_uneven_calls_and_lists(machine):
 
     devices = [int(machine.devices(rank)[0]) for rank in range(machine.size)]
     with Ranks(machine.size, environment, prefix=lambda rank: ["env"]) as ranks:
-        for outcome in ranks.attempt(run_trials, devices):
-            assert outcome.ok and "simulated GPU" not in outcome.stderr, outcome
+        return ranks.attempt(function, devices, *args)
+
+
+@pytest.mark.parametrize(
+    "machine", on("", slow="one_queue_without_peers one_visible_gpu bridged_pairs two_hosts")
+)
+def test_uneven_calls_and_lists(machine):
+    for outcome in run_on(machine, run_trials):
+        assert outcome.ok and "simulated GPU" not in outcome.stderr, outcome
+
+
+OURS, PROFILES = Rule(channels=2), Rule(cuda=True, channels=3)
+
+
+def make_profile(me, devices, path):
+    shape = world(me).cluster_shape(devices[me.rank])
+    if me.rank == 0:
+        profile.save(path, [profile.Cluster(shape, [PROFILES])])
+
+
+def add_a_rule_and_attach(me, devices, path):
+    os.environ["ACCL_PROFILE"] = str(path)
+    comm = world(me)
+    comm.set_rules([OURS, *comm.rules()])
+    comm.attach_device(devices[me.rank])
+    return comm.rules()
+
+
+@pytest.mark.parametrize("machine", on("", slow="one_visible_gpu"))
+def test_rules_that_are_set_early_keep_the_profiles_cuda_rules(machine, tmp_path):
+    run_on(machine, make_profile, tmp_path / "profile.json")
+    for outcome in run_on(machine, add_a_rule_and_attach, tmp_path / "profile.json"):
+        assert outcome.value == [OURS, PROFILES], outcome

@@ -284,8 +284,8 @@ class ACCL_API Communicator {
                                     ReduceOp op = ReduceOp::kSum);
   // At first the profile's, whose rules for CUDA calls join them when the group is attached.
   std::vector<Rule> rules() const;
-  // A blocking collective, which replaces all rules. Calls made or captured before it are not
-  // changed. If ranks pass different rules, all get kMismatch and go on with the old ones.
+  // A blocking collective, which replaces what rules() lists. Calls made or captured before it do
+  // not change. If ranks pass different rules, all get kMismatch and go on with the old ones.
   void set_rules(std::vector<Rule> rules);
   // What a profile knows this group by. With a device it is a collective, and attaches the group.
   ClusterShape cluster_shape(int device = kHostMemory);

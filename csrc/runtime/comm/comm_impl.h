@@ -93,7 +93,6 @@ class CommImpl {
 
   std::mutex attach_mutex_;
   std::optional<GroupProfile> profile_;
-  bool profile_applies_ = true;  // Until set_rules().
   std::atomic<bool> attached_{false};
 };
 

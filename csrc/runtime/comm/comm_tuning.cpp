@@ -96,7 +96,6 @@ void CommImpl::set_rules(std::vector<Rule> rules) {
          " passed other rules than ", members().name(0), ", so the old ones stay");
   }
   const std::scoped_lock attaching(attach_mutex_);
-  profile_applies_ = false;
   if (std::ranges::any_of(this->rules(), sets_socket_buffer) &&
       std::ranges::none_of(rules, sets_socket_buffer)) {
     worker_->engine().run([&] {
@@ -119,7 +118,7 @@ void CommImpl::adopt_rules(std::vector<Rule> rules) {
 
 void CommImpl::adopt_device_rules() {
   std::vector<Rule> all = rules();
-  if (profile_applies_ && profile_->may_have_device_rules()) {
+  if (profile_->may_have_device_rules()) {
     const std::vector<Rule> more = profile_->device_rules(attached_shape());
     all.insert(all.end(), more.begin(), more.end());
   }
