@@ -5,6 +5,7 @@
 #include <map>
 #include <thread>
 #include <tuple>
+#include <utility>
 
 #include "base/host.h"
 #include "base/thread.h"
@@ -66,9 +67,10 @@ std::shared_ptr<Entry> make_entry() {
   }
 }
 
-// The thread inherits the caller's namespace.
+// The thread inherits the caller's namespace. Only serve() keeps the entry, so that it can free it.
 void start_thread(const Key& key, const std::shared_ptr<Entry>& entry) {
-  std::thread thread = thread_without_signals([key, entry] { serve(key, entry); });
+  std::thread thread =
+      thread_without_signals([key, held = entry]() mutable { serve(key, std::move(held)); });
   pthread_setname_np(thread.native_handle(), "accl-net");
   thread.detach();
 }
