@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/per_process.h"
 
 namespace accl {
 namespace {
@@ -51,15 +52,6 @@ struct Reserve {
   std::size_t holders = 0;
   std::uint32_t made_at = generation;
 };
-
-// A forked child gets a new one, as another thread may have held the lock.
-Reserve& reserve() {
-  static std::atomic<Reserve*> latest = nullptr;
-  Reserve* known = latest;
-  if (known != nullptr && known->made_at == generation) return *known;
-  auto fresh = std::make_unique<Reserve>();
-  return latest.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
-}
 
 Fd open_placeholder() {
   return Fd::try_open([] { return eventfd(0, EFD_CLOEXEC); });
@@ -115,7 +107,7 @@ bool descriptors_are_scarce() {
 
 std::shared_ptr<void> reserve_descriptors() {
   constexpr std::size_t kReserved = 8;  // Enough to open a rendezvous and to call it.
-  Reserve& own = reserve();
+  auto& own = per_process<Reserve>();
   const std::scoped_lock lock(own.mutex);
   while (own.fds.size() < kReserved) {
     Fd fd = open_placeholder();
@@ -132,7 +124,7 @@ std::shared_ptr<void> reserve_descriptors() {
 
 void release_reserved_descriptors() {
   if (!descriptors_are_scarce()) return;
-  Reserve& own = reserve();
+  auto& own = per_process<Reserve>();
   const std::scoped_lock lock(own.mutex);
   own.fds.clear();
 }
