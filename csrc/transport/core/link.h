@@ -110,8 +110,8 @@ class Link {
   virtual Attention attention() const = 0;
   // Whether every note posted would still reach the peer if this process ended now.
   virtual bool flushed() const = 0;
-  // flushed() also holds once there is no point in waiting, as when the link has broken. This says
-  // whether that is so: notes that were posted may then never leave.
+  // Whether notes that were posted may never leave. flushed() can hold even then, since there is no
+  // point in waiting.
   virtual bool is_broken() const { return false; }
   // As flushed(), even if the network has dropped some of them. This takes a round trip or more.
   virtual bool delivered() const { return flushed(); }

@@ -115,10 +115,9 @@ class Messenger {
   void send_control(PeerId peer, std::uint64_t group, std::span<const std::byte> note);
 
   bool progress();
-  // Gives long messages their pulses.
-  // Among many links, those that have been idle for a few ticks rest: only tick() looks at them
-  // until they are next used. So one status query or gather does not slow all of a rank's later
-  // calls.
+  // Tells senders that their long messages are still landing. Among many links, it also rests those
+  // that have been idle for a few ticks: only tick() looks at them until they are next used. So one
+  // status query or gather does not slow all of a rank's later calls.
   void tick();
   Attention attention() const;
   // The peer has stopped reading, so flushed() and delivered() overlook it until it is next heard

@@ -28,8 +28,8 @@ using Runner = std::function<void(const std::function<void()>&)>;
 struct RdmaSecurity {
   Digest key{};  // Only the two ends, and whoever has both their tokens and the secret, know it.
   bool needs_private_rails = false;
-  std::function<bool()>
-      is_encrypted;  // Of the TCP link, once it has carried anything. May be empty.
+  // Of the TCP link, once it has carried anything. May be empty.
+  std::function<bool()> is_encrypted;
 };
 
 // The RDMA transport, as a build without rdma-core's headers sees it too. It must outlive its
