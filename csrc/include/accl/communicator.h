@@ -58,10 +58,10 @@ struct Config {
   // process: after 10 s, or after a minute if the program has been given the error. Turn this off
   // only in a program that checks for errors before it uses a result.
   bool holds_streams = true;
-  // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what the engine can tell.
+  // What `accl topo --setting` prints. Empty: ACCL_MACHINE, or else what CUDA reports.
   std::string machine;
-  // Takes the place of ending the process. Called, as `on_failure` is, once a failed call has
-  // blocked its stream for the timeout, or for ten minutes if that is unlimited.
+  // If set, a stream that `holds_streams` keeps blocked does not end the process. This is called
+  // instead, as `on_failure` is, after the timeout, or after ten minutes if that is unlimited.
   std::function<void()> on_held;
   // Whether it may stand for the job in the line that rank 0 prints under `accl run`.
   bool announces = true;
@@ -260,8 +260,8 @@ class ACCL_API Communicator {
   UniqueId derive_id(std::string_view job, int first_rank) const;
 
   // A collective, in which ranks find out which of their GPUs can reach each other. Without it, the
-  // first CUDA collective blocks to do that. A
-  // rank that has no GPU passes kHostMemory. One with peer access can use no other GPU afterwards.
+  // first CUDA collective blocks to do that. A rank that has no GPU passes kHostMemory. One with
+  // peer access can use no other GPU afterwards.
   void attach_device(int device);
   // Whether it pays to put consecutive large CUDA collectives on two streams in turn: the next then
   // begins while this one ends, unless they share memory. False until the group is attached.

@@ -28,8 +28,7 @@ constexpr auto kRetryTime = std::chrono::milliseconds(500);
 constexpr auto kVerdictTime = std::chrono::milliseconds(3000);
 constexpr std::string_view kIgnoredHint =
     "what listens there hangs up without a word: an ACCL older than protocol 8, another service, "
-    "or "
-    "a forwarded port with nothing behind it yet";
+    "or a forwarded port with nothing behind it yet";
 
 std::vector<transport::Route> routes_to(const BootstrapId& bootstrap_id) {
   const auto& [host, advertised] = std::tie(bootstrap_id.host, bootstrap_id.advertised);

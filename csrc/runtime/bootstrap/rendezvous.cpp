@@ -35,7 +35,7 @@ constexpr std::uint8_t kGlooBit = 4;
 constexpr std::uint8_t kNotRank0sBit = 8;
 constexpr std::uint8_t kAdvertisedBit = 128;
 constexpr auto kTurn = milliseconds(20);
-// Another job that starts at the same time may be holding the session port.
+// Another job that starts at the same time may be holding the rendezvous port.
 constexpr auto kPortTimeout = milliseconds(10000);
 
 // The first of `addresses`, as many as an id has room for.
@@ -201,7 +201,7 @@ UniqueId BootstrapId::write() const {
   if (advertised) writer.put(advertised->port);
   if (advertised && host.empty()) put_packed(writer, advertised->address);
   UniqueId id;
-  require(writer.bytes().size() <= id.bytes.size(), "an invitation fits an id");
+  require(writer.bytes().size() <= id.bytes.size(), "a BootstrapId fits a UniqueId");
   std::ranges::copy(writer.bytes(), id.bytes.begin());
   return id;
 }

@@ -10,7 +10,7 @@
 namespace accl::runtime {
 namespace {
 
-// After a failure, how long the point stays open so that ranks yet to come learn the cause.
+// After a failure, how long the session stays open so that ranks yet to come learn the cause.
 constexpr auto kLinger = std::chrono::milliseconds(1500);
 
 enum class AnswerKind : std::uint8_t { kRoster, kFailure, kTerms };

@@ -26,7 +26,7 @@ constexpr auto kIdleTick = std::chrono::milliseconds(1000);
 
 // Listening sockets for one Unix name, or one port.
 struct Listener {
-  std::string key;  // Meetings that want the same sockets have the same.
+  std::string key;  // Sessions that want the same sockets have the same.
   std::uint64_t name = 0;
   std::uint16_t port = 0;
   std::vector<Fd> fds;  // Until the thread takes them: only it may touch what its poller watches.

@@ -178,7 +178,7 @@ Explanation::Link find_busiest(const plan::Shape& shape, const plan::Topology& t
   for (const Island& island : topology.fabric_of(0)->islands()) {
     const plan::LinkLoad link =
         busiest_link(count_peer_traffic(plans, topology, island.places[0]), island);
-    const auto place = [&](int comm) { return comm < 0 ? -1 : island.places[comm]; };
+    const auto place = [&](int member) { return member < 0 ? -1 : island.places[member]; };
     const char* kind = island.kind == Island::Kind::kPcie   ? "pcie"
                        : island.kind == Island::Kind::kMesh ? "nvlink"
                                                             : "nvswitch";

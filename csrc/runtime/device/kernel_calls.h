@@ -17,7 +17,7 @@ namespace accl::runtime {
 inline constexpr unsigned kPcieStageBlocks = 4;
 
 // Turns a group's plans into launches of the plan kernel. For callers' threads, under the
-// channel's mutex. A program that it writes is good until it writes the next.
+// channels' mutex. A program that it writes is good until it writes the next.
 class KernelCalls {
  public:
   // From here up, a call is worth the extra round in which ranks offer registered buffers.

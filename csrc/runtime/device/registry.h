@@ -15,9 +15,9 @@ namespace accl::runtime {
 
 // The buffers that a rank has registered with a group, and its mappings of its neighbours'.
 //
-// Registering is local. The rank posts the buffer on the segment; each neighbour maps it during a
+// Registering is local. The rank posts the buffer in the segment; each neighbour maps it during a
 // later call of its own, and answers with the address that it got. Once all have, the rank's
-// kernels offer the buffer to theirs. For callers' threads, under the channel's mutex.
+// kernels offer the buffer to theirs. For callers' threads, under the channels' mutex.
 class Registry {
  public:
   explicit Registry(const ShmSegment& segment) : members_(segment.members()), segment_(segment) {}

@@ -12,7 +12,7 @@ namespace accl::runtime {
 // Peer access for the transfers of a group that has made no CUDA collective, and so has had no
 // moment at which all its ranks could set it up.
 //
-// Each rank posts some GPU memory on the segment. A sender maps its receiver's when it next
+// Each rank posts some GPU memory in the segment. A sender maps its receiver's when it next
 // enqueues a send, and reads and writes a pattern there, which the receiver then looks for. Nobody
 // waits for any of that: until both have found what they should, transfers go through host memory.
 class TransferLinks {

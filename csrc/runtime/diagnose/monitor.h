@@ -47,7 +47,7 @@ class Monitor {
 
   // For a group that knows its ranks.
   void enter(const Membership& members);
-  // These two are by the first of the largest groups so far.
+  // This rank's global rank in the first of its largest groups so far, and that group's size.
   int job_rank() const { return job_rank_; }
   int job_size() const { return job_size_; }
   int highest_rank() const { return highest_rank_; }

@@ -15,7 +15,7 @@
 namespace accl::runtime {
 
 // Turns what the engine sees of a group's calls into the spans of a trace. A stage that the GPU or
-// the network runs ends when the engine headers, so tracing puts nothing on a stream.
+// the network runs ends when the engine notices, so tracing puts nothing on a stream.
 class Tracer final : public StepObserver {
  public:
   Tracer(TraceFile& file, const ExecContext& context, std::uint64_t key);

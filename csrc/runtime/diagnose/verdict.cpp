@@ -149,7 +149,7 @@ std::optional<Finding> mismatch_within(const Membership& members, const Statuses
   return {};
 }
 
-// Two ranks wait for each other in different memory types, and neither has made the other's call.
+// One rank waits in a host call and another in a CUDA call, and neither has made the other's call.
 std::optional<Finding> mismatch_across(const Membership& members, const Statuses& statuses) {
   const auto stuck_in = [&](MemoryType memory, MemoryType other) {
     return std::ranges::find_if(statuses, [=](const auto& entry) {

@@ -11,7 +11,7 @@
 #include "runtime/core/call.h"
 #include "runtime/core/stall.h"
 
-// Reads a status query of a group's ranks, and puts what is wrong into words.
+// Reads the ranks' answers to a status query, and puts what is wrong into words.
 
 #include "runtime/core/membership.h"
 #include "runtime/core/operation.h"
@@ -74,7 +74,7 @@ std::optional<MissedCall> find_call_not_made(const Membership& members, const St
 // The least of the ranks' idle times.
 Clock::duration idle_time_of(const Statuses& statuses);
 
-// Who holds up a memory type's collective.
+// Who holds up the oldest running collective on that memory type.
 Finding find_laggards(const Membership& members, const Statuses& statuses, MemoryType memory);
 // What the peers that a transfer awaits are doing instead.
 Finding find_unmatched(const Membership& members, const Statuses& statuses,

@@ -30,8 +30,7 @@ class Election {
 
   // The ballot in which this rank is to bid.
   std::uint32_t ballot() const { return ballot_; }
-  // To be called once this rank has opened that ballot's group, which is on the worker of
-  // `PeerInfo`.
+  // To be called once this rank has opened that ballot's group, on the worker that `info` names.
   void bid(const PeerInfo& info);
   // Returns the decision, if there is one yet. Throws if there is to be none.
   std::optional<Decision> step();

@@ -11,11 +11,11 @@
 
 namespace accl::runtime {
 
-// Charges the time for which a memory type's collectives stand still to the ranks that cause it.
+// Charges the time for which host or CUDA collectives stand still to the ranks that cause it.
 //
 // In a ring or a tree most ranks wait for a neighbour that is itself waiting. So each rank passes
 // on whom it has waited for longest in this call, and for how long: in its messages' labels, and in
-// its header on the segment. As much of a wait as that explains goes to that rank.
+// its header in the segment. As much of a wait as that explains goes to that rank.
 class WaitTimer {
  public:
   WaitTimer(const ShmSegment& segment, const CallQueue& calls, MemoryType memory,

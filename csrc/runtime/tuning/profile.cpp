@@ -81,18 +81,18 @@ Json parse_with_lines(std::string_view bytes) {
 
 // A misspelt key would otherwise leave a knob at its default without a word.
 void expect_keys(const Json& object, std::initializer_list<std::string_view> keys) {
-  for (const auto& comm : object.items()) {
-    if (comm.key() != kLineKey && std::ranges::count(keys, comm.key()) == 0) {
-      refuse_at(object, quote_briefly(comm.key()), " is not a key here");
+  for (const auto& member : object.items()) {
+    if (member.key() != kLineKey && std::ranges::count(keys, member.key()) == 0) {
+      refuse_at(object, quote_briefly(member.key()), " is not a key here");
     }
   }
 }
 
 const Json& member_of(const Json& object, std::string_view key, bool (Json::*is_of_kind)() const) {
   if (!object.contains(key)) refuse_at(object, '"', key, "\" is missing");
-  const Json& comm = object.at(key);
-  if (!(comm.*is_of_kind)()) refuse_at(object, '"', key, "\" holds the wrong kind of value");
-  return comm;
+  const Json& member = object.at(key);
+  if (!(member.*is_of_kind)()) refuse_at(object, '"', key, "\" holds the wrong kind of value");
+  return member;
 }
 
 std::string text_of(const Json& object, std::string_view key) {
@@ -116,15 +116,15 @@ template <typename Number>
 void read_number(const Json& object, std::string_view key, Number& number) {
   if (!is_given(object, key)) return;
   constexpr Number kMost = std::numeric_limits<Number>::max();
-  const Json& comm = member_of(object, key, &Json::is_number);
-  const auto real = comm.get<double>();
-  const bool fits = comm.is_number_unsigned() ? comm.get<std::uint64_t>() <= kMost
-                                              : real >= 0 && real == std::floor(real) &&
-                                                    real < static_cast<double>(kMost);
+  const Json& member = member_of(object, key, &Json::is_number);
+  const auto real = member.get<double>();
+  const bool fits = member.is_number_unsigned() ? member.get<std::uint64_t>() <= kMost
+                                                : real >= 0 && real == std::floor(real) &&
+                                                      real < static_cast<double>(kMost);
   if (!fits) {
-    refuse_at(object, '"', key, "\" is ", quote_briefly(comm.dump()), ", which is not a count");
+    refuse_at(object, '"', key, "\" is ", quote_briefly(member.dump()), ", which is not a count");
   }
-  number = comm.get<Number>();
+  number = member.get<Number>();
 }
 
 Collective read_collective(const Json& rule) {
