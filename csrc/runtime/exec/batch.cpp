@@ -97,7 +97,8 @@ bool Batch::is_done(const Request& request, const Transfer* transfer) const {
 int Batch::source_of(const Request& request) const {
   const std::optional<int> rank = context_.members.rank_of(request.peer);
   if (!rank)
-    fail(ErrorCode::kMismatch, context_.members.place(describe()), ": a stranger sent the message");
+    fail(ErrorCode::kMismatch, context_.members.place(describe()),
+         ": the sender is not in the group");
   return *rank;
 }
 

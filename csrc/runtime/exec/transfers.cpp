@@ -18,7 +18,7 @@ Message message_of(const ExecContext& context, const transport::Request& matched
   const std::optional<int> source = context.members.rank_of(matched.peer);
   if (!message || !source) {
     fail(ErrorCode::kMismatch, context.members.place("a receive"), ": ",
-         source ? "the message is damaged" : "a stranger sent the message");
+         source ? "the message is damaged" : "the sender is not in the group");
   }
   message->source = *source;
   return *message;
