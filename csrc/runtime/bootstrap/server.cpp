@@ -1,7 +1,6 @@
 #include "runtime/bootstrap/server.h"
 
 #include <algorithm>
-#include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -10,6 +9,7 @@
 #include "accl/info.h"
 #include "base/host.h"
 #include "base/log.h"
+#include "base/per_process.h"
 #include "base/settings.h"
 #include "base/thread.h"
 #include "runtime/bootstrap/held_secret.h"
@@ -199,19 +199,9 @@ class Server {
 };
 
 struct Shared {
-  std::uint32_t generation = fork_generation();
   std::mutex mutex;
   std::unique_ptr<Server> server;  // While its thread runs.
 };
-
-// Leaked, because the thread may run while the process exits. A forked child starts afresh.
-Shared& shared() {
-  static std::atomic<Shared*> latest = nullptr;
-  Shared* known = latest;
-  if (known != nullptr && known->generation == fork_generation()) return *known;
-  auto fresh = std::make_unique<Shared>();
-  return latest.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
-}
 
 void serve(Shared& own) {
   pthread_setname_np(pthread_self(), "accl-bootstrap");
@@ -233,7 +223,7 @@ void serve(Shared& own) {
 
 template <typename Action>
 auto with_server(const Action& action) {
-  Shared& own = shared();
+  auto& own = per_process<Shared>();
   const std::scoped_lock lock(own.mutex);
   if (!own.server) {
     auto made = std::make_unique<Server>();
@@ -289,7 +279,7 @@ std::uint16_t add_port(const Token& token, std::span<const transport::Address> a
 }
 
 void entrust(const Token& token, const transport::Trust& trust) {
-  Shared& own = shared();
+  auto& own = per_process<Shared>();
   const std::scoped_lock lock(own.mutex);
   if (!own.server) return;
   const auto listed = own.server->listings.find(token.words);
