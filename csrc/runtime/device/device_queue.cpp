@@ -64,9 +64,7 @@ void DeviceQueue::remove(std::uint32_t call) {
   const auto job = jobs_.find(call);
   if (job == jobs_.end()) return;
   job->second.removed = true;
-  if (is_announced(call)) return;
-  if (job->second.completion) --calls_in_process;
-  erase(call);
+  if (!is_announced(call)) erase(call);
 }
 
 void DeviceQueue::end_with_error(const DeviceJob& job) {

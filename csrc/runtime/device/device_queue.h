@@ -47,7 +47,7 @@ class DeviceQueue {
   static bool is_process_idle();
 
   void add(std::uint32_t call, DeviceJob job);
-  // For a graph that is gone, or a call that could not be enqueued.
+  // For a captured call whose graph is gone.
   void remove(std::uint32_t call);
   // Ends the group's jobs with its error. Their streams are released as they arrive.
   void fail(const CallQueue& calls);
