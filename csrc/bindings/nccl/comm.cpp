@@ -89,12 +89,12 @@ void Comm::give_up(const std::exception_ptr& error) {
   if (stage_ != Stage::kForming) return;
   forming_error_ = error;
   if (claimed_) rank_thread_->release();
-  stage_ = Stage::kStillborn;
+  stage_ = Stage::kNeverFormed;
 }
 
 Communicator& Comm::core() {
   const Stage stage = stage_;
-  if (stage == Stage::kStillborn) std::rethrow_exception(forming_error_);
+  if (stage == Stage::kNeverFormed) std::rethrow_exception(forming_error_);
   if (stage == Stage::kForming) check_idle();
   return *core_;
 }

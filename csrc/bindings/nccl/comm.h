@@ -31,7 +31,7 @@ class Comm {
  public:
   // What became of the group, for the core's callbacks.
   struct Outcome {
-    std::string error;               // The driver's own.
+    std::string error;               // Only the thread that holds the progress engine uses it.
     std::atomic<bool> told = false;  // Whether the program has asked for it.
   };
 
@@ -66,7 +66,7 @@ class Comm {
   std::uint64_t key() const { return key_; }
   bool all_have_gpus() const { return all_have_gpus_; }
 
-  // Calls run in order, so the latest CUDA call tells whether any is pending.
+  // Keeps the call for has_pending_cuda_call(), and notes whether it was captured.
   void note_cuda_call(Work work, Stream stream);
   bool has_pending_cuda_call();
   bool has_failed() const { return stage_ == Stage::kFormed && core_->failed(); }
@@ -95,7 +95,7 @@ class Comm {
   void abort();
 
  private:
-  enum class Stage : std::uint8_t { kForming, kFormed, kStillborn };
+  enum class Stage : std::uint8_t { kForming, kFormed, kNeverFormed };
   using Deadline = std::atomic<std::chrono::steady_clock::time_point>;
 
   Config config() const;

@@ -184,11 +184,11 @@ void take_room(Room& room, int target, std::vector<int> edges) {
 }
 
 // Adds `target` to as many trees as can take it at `level` or above. Returns how many.
-int join(std::vector<PartialTree>& saplings, Room& room, int target, int level,
+int join(std::vector<PartialTree>& partial_trees, Room& room, int target, int level,
          const Growth& growth) {
   Flow flow(room, target, growth.two_way);
   std::vector<Path> paths;
-  for (PartialTree& partial_tree : saplings) {
+  for (PartialTree& partial_tree : partial_trees) {
     if ((partial_tree.held & only(target)) != 0) continue;
     Nodes doors = partial_tree.held << kFar;
     for (const int gpu : partial_tree.gpus) {
@@ -222,20 +222,21 @@ int join(std::vector<PartialTree>& saplings, Room& room, int target, int level,
 std::vector<WeightedTree> grow_trees(Room room, const std::vector<int>& roots,
                                      const Growth& growth) {
   const int gpus = std::ssize(room);
-  std::vector<PartialTree> saplings;
+  std::vector<PartialTree> partial_trees;
   for (int root = 0; root < gpus; ++root) {
     PartialTree seed{{root, 1, std::vector<int>(gpus)}};
     seed.add(root, -1);
-    saplings.insert(saplings.end(), roots[root], seed);
+    partial_trees.insert(partial_trees.end(), roots[root], seed);
   }
-  for (int level = 1, missing = std::ssize(saplings) * (gpus - 1); missing > 0; ++level) {
+  for (int level = 1, missing = std::ssize(partial_trees) * (gpus - 1); missing > 0; ++level) {
     int joined = 0;
-    for (const int target : growth.order) joined += join(saplings, room, target, level, growth);
+    for (const int target : growth.order)
+      joined += join(partial_trees, room, target, level, growth);
     require(joined > 0, "some tree can always grow");
     missing -= joined;
   }
   std::vector<WeightedTree> trees;
-  for (PartialTree& partial_tree : saplings) trees.push_back(std::move(partial_tree.tree));
+  for (PartialTree& partial_tree : partial_trees) trees.push_back(std::move(partial_tree.tree));
   return trees;
 }
 
