@@ -20,7 +20,7 @@ struct Load {
   // which counts as half a copy. Slots are used again at once, and stay in the caches.
   double buffer_volume = 0;
   double converted_volume = 0;  // What a rank's CPU rounds or widens, as float32.
-  double pcie_volume = 0;  // The part of that which leaves or enters its GPU, whichever is more.
+  double pcie_volume = 0;       // What leaves or enters a rank's GPU, whichever is more.
   double slot_volume = 0;  // What passes through a rank's slots, and so fixes the number of slices.
   double network_volume = 0;  // What leaves or enters a host, whichever is more.
   double socket_volume = 0;   // The part of that which one rank carries.

@@ -48,8 +48,7 @@ void check_size(int size) {
   if (size < 1) refuse("a communicator needs at least one rank, not ", size);
 }
 
-// The job of joining a group at its rendezvous server, which runs on the thread of a claimed rank
-// thread.
+// The job of joining a group. It runs on the maker() of `rank_thread`, which must be claimed.
 AsyncJob joining(Traits traits, std::shared_ptr<RankThread> rank_thread,
                  std::function<Communicator(Config)> join) {
   const auto comm = std::make_shared<Comm>(std::move(traits), std::move(rank_thread), true);
@@ -94,8 +93,8 @@ Result init_rank(Handle* place, int size, int rank, std::span<const Id> ids,
   check_rank(rank, size, "rank");
   Traits traits = traits_from(options, default_traits());
   const UniqueId id{ids.front().bytes};
-  // One rendezvous server serves any number of ranks. Each of the others closes when a rank has
-  // come.
+  // The first id's rendezvous server serves all ranks. Each other id's server closes only once a
+  // rank has joined it, so one rank does that alone.
   const UniqueId spare = std::cmp_less(rank, ids.size()) ? UniqueId{ids[rank].bytes} : id;
   const auto join = [=](Config config) {
     std::optional<Communicator> alone;

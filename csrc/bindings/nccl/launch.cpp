@@ -83,8 +83,8 @@ std::vector<Share> divide(std::vector<Call>& calls) {
   return shares;
 }
 
-// On one stream a rank would wait for another behind it, and a thread's own stream is not a
-// worker's.
+// On one stream a rank would wait for another behind it, and cudaStreamPerThread means another
+// stream on the thread that makes the call.
 void separate_streams(std::vector<Call>& calls, Ties& ties) {
   std::map<std::pair<int, Stream>, const RankThread*> only_user;
   for (const Call& call : calls) {
@@ -173,7 +173,7 @@ void launch(std::vector<Call> calls) {
     start(shares.front());
   });
   for (std::future<void>& other : others) errors.attempt([&] { other.get(); });
-  // Not on the rank threads' threads, where another thread's calls would queue behind the wait.
+  // Not on each rank's caller(), where another thread's calls would queue behind the wait.
   for (const Share& share : shares) {
     for (const Work& work : share.on_host) errors.attempt([&] { work.wait(); });
   }

@@ -41,7 +41,7 @@ void TaskThread::serve() {
 RankThread::RankThread(int device) : device_(device), process_(getpid()) {}
 
 std::shared_ptr<RankThread> RankThread::claim(int device) {
-  // Another thread's rank threads may be other ranks, whose calls must not queue behind this one's.
+  // Those of another thread may be other ranks, whose calls must not queue behind this one's.
   thread_local std::vector<std::weak_ptr<RankThread>> used;
   std::erase_if(used, [](const auto& rank_thread) { return rank_thread.expired(); });
   for (const auto& candidate : used) {

@@ -36,13 +36,12 @@ class TaskThread {
 // The threads that stand for one rank.
 //
 // The core tells ranks apart by the thread that makes their groups, while an NCCL program may make
-// many ranks on one thread, and need not wait for them. So a rank thread's thread makes them
-// instead. The communicators of one rank thread share staging memory and connections.
+// many ranks on one thread, and need not wait for them. So maker() makes them instead. The
+// communicators of one RankThread share staging memory and connections.
 class RankThread {
  public:
-  // A rank thread that this thread has used for `device` and that is not forming a communicator, or
-  // else a new one. Two ranks of a communicator form at the same time, so they never get the same
-  // rank thread.
+  // One that the calling thread has used for `device` and that is not forming a communicator, or
+  // else a new one. Two ranks of a communicator form at the same time, so they never share one.
   static std::shared_ptr<RankThread> claim(int device);
 
   explicit RankThread(int device);

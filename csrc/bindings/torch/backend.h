@@ -236,8 +236,8 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<TorchWork> start(const std::vector<TensorTransfer>& transfers,
                                       c10d::OpType type);
 
-  std::shared_ptr<Memory>
-      memory_;  // Under the GIL. It outlives the group that it is registered in.
+  // Under the GIL. It outlives the group that it is registered in.
+  std::shared_ptr<Memory> memory_;
   CurrentGroup group_;
   const bool like_gloo_;
   const c10::intrusive_ptr<Options> options_;

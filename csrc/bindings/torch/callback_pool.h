@@ -17,7 +17,7 @@ namespace accl::torch_adapter {
 // Tasks run one at a time in the order that their calls completed, so that callbacks which start
 // collectives do so in one order on all ranks. But a task may block on a later one, as PowerSGD's
 // callbacks do. So a task that another task asked for runs at once beside it, and so does any
-// task once the queue has stood still for kPatience.
+// task once the queue has stood still for kTimeout.
 class CallbackPool {
  public:
   using Task = std::function<void()>;

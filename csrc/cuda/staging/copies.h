@@ -10,7 +10,7 @@
 #include "cuda/kernels/relay_kernel.h"
 #include "cuda/staging/stream_launcher.h"
 
-// The two ways in which a call's copies reach a stream.
+// The two ways in which the caller's thread puts a call's copies on a stream.
 namespace accl::cuda {
 
 // For the copy engines, which idle for microseconds between two copies. So evenly spaced ones
@@ -23,7 +23,7 @@ class Relay {
   Relay(std::uint64_t sync_flags, std::uint64_t ring_shift, std::uint32_t call,
         std::uint64_t timeout_ns);
 
-  // False if the call has turned out to be one for the copy engines.
+  // False if the call has turned out to be too large for it.
   bool add(const SliceCopies& slice);
   void launch(const Device& device, CUstream stream) const;
 

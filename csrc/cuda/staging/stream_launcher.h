@@ -29,8 +29,8 @@ struct Copy {
   std::byte* target = nullptr;
   const std::byte* source = nullptr;
   std::size_t bytes = 0;
-  bool shares_buffers =
-      false;  // Both ends lie in the same allocations as those of the copy before.
+  // Both ends lie in the same allocations as those of the copy before.
+  bool shares_buffers = false;
 };
 
 // `ring_shift` leads from the address of a pinned slot to where kernels find it.
@@ -43,8 +43,8 @@ inline RelayCopy for_kernel(const Copy& copy, std::uint64_t ring_shift) {
 }
 
 struct Launch {
-  PlanArguments
-      arguments{};  // The launcher fills in the sync flags, the timeout and the call's number.
+  // The launcher fills in the sync flags, the timeout and the call's number.
+  PlanArguments arguments{};
   unsigned blocks = 1;
 };
 
