@@ -53,6 +53,22 @@ def accelerations() -> list[str]:
     return [part for part in ACCELERATIONS if part in words]
 
 
+def apply_settings() -> None:
+    """Acts on ACCL_COMPRESSION, ACCL_AUTOTUNE and ACCL_METRICS. It may be called many times."""
+    if any(os.environ.get(name, "") not in ("", "0", "none") for name in FOR_DDP):
+        from accl.torch import ddp
+
+        ddp.install()
+    if os.environ.get("ACCL_COMPRESSION", "") not in ("", "none"):
+        from accl.torch import fsdp
+
+        fsdp.install()
+    if os.environ.get("ACCL_METRICS"):
+        from accl import metrics
+
+        metrics.serve_if_asked()
+
+
 def _accelerate() -> None:
     global _accelerating
     if not _accelerating and (parts := accelerations()):
@@ -98,19 +114,9 @@ def _with_switch(make_group: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make_group)
     def make_either_group(*args: Any, **kwargs: Any) -> Any:
         new_group.description = kwargs.get("group_desc")
-        # For any backend, so that a job which ends up on another is told that they do nothing.
-        if any(os.environ.get(name, "") not in ("", "0", "none") for name in FOR_DDP):
-            from accl.torch import ddp
-
-            ddp.install()
-        if os.environ.get("ACCL_COMPRESSION", "") not in ("", "none"):
-            from accl.torch import fsdp
-
-            fsdp.install()
-        if os.environ.get("ACCL_METRICS"):  # Here, so that it serves jobs on the drop-in too.
-            from accl import metrics
-
-            metrics.serve_if_asked()
+        # For any backend. A job on another is then told that the DDP settings do nothing, and one
+        # on the drop-in gets its metrics.
+        apply_settings()
         if os.environ.get(SWITCH, "") in ("", "0"):
             return make_group(*args, **kwargs)
         from accl.torch import switch

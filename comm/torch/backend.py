@@ -11,6 +11,7 @@ from accl.topo import core_setting
 from accl.torch import batches, build, chained_hooks, checkpoints, flight_recorder
 from accl.torch.names import Names, of_new_group
 from accl.torch.rendezvous import Leader, decline, fetch_id
+from accl_torch_autoload import apply_settings
 
 LIKE_GLOO = object()  # As a backend's options: it takes the place of a Gloo group.
 
@@ -42,6 +43,7 @@ def join_merged(
 def load_adapter() -> ModuleType:
     """Also prepares torch for ACCL's groups."""
     adapter = build.load()
+    apply_settings()  # A newcomer, or a rank of torchft, never calls init_process_group.
     batches.install()
     chained_hooks.install()
     checkpoints.install()

@@ -113,6 +113,28 @@ def test_a_newcomer_follows_the_job_when_rank_0_freezes(store, device):
         assert grown == [(rank, 3, {0b1110}, "accl", 77) for rank in range(3)]
 
 
+def train(me):
+    import accl.torch
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
+    for _ in range(4):
+        model(torch.full((2, 32), me.rank + 1.0)).sum().backward()
+    return accl.torch.compression_state_dict(model)["method"]
+
+
+def test_a_newcomer_compresses_as_the_members_do(store):
+    from accl.torch import build
+
+    build.build(build.REDUCER)
+    with Ranks(3, {**ENV, "ACCL_COMPRESSION": "powersgd", "ACCL_POWERSGD_START": "2"}) as ranks:
+        ranks.run(connect, store.port, "cpu")
+        ranks.start(join, on=[2])
+        ranks.start(grow, 1, on=[0, 1])
+        outcomes = ranks.collect(range(3), PROMPTLY)
+        assert all(outcome.ok for outcome in outcomes), "\n".join(map(str, outcomes))
+        assert ranks.run(train, timeout=PROMPTLY) == ["powersgd of rank 1"] * 3
+
+
 def run_example(me, log, port, *flags):
     sys.argv = [str(EXAMPLE), "--store", f"127.0.0.1:{port}", "--steps", "200", *flags]
     with log.open("a", buffering=1) as file, contextlib.redirect_stdout(file):
