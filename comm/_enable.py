@@ -11,8 +11,9 @@ from accl.errors import InvalidArgumentError, UnsupportedError
 def enable() -> None:
     """Gives ACCL the torch.distributed groups that ask for nccl, gloo or nothing.
 
-    It does what `accl run` does, for this process and for those that it starts from now on. Call it
-    on every rank, before `init_process_group`.
+    Call it on every rank, before `init_process_group`. It covers this process and those that it
+    starts from now on. Unlike `accl run`, it does not redirect `import horovod`, and does not give
+    the ranks of mpirun or srun the variables that torchrun sets.
     """
     try:
         importlib.import_module("torch.distributed")
