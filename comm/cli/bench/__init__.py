@@ -30,7 +30,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         sweep.add_flags(parser)
         parser.set_defaults(collective=collective, run=functools.partial(_sweep, parser))
 
-    about = "train ResNet, BERT and Llama under DDP, FSDP2 and HSDP"
+    about = "train ResNet, BERT, Llama and Stable Diffusion under DDP, FSDP2 and HSDP"
     parser = benchmarks.add_parser(
         "train", help=about, description=about, usage="accl bench train [options]"
     )
