@@ -20,9 +20,8 @@ ACCELERATE = "ACCL_ACCELERATE"
 ACCELERATIONS = ("compile", "fused_optimizer", "recompute", "unpad", "diffusion")
 
 _accelerating = False
-new_group = (
-    threading.local()
-)  # Its `description`, which torch gives a backend only once it is made.
+# Holds the `description` of the group being made, which torch gives a backend only afterwards.
+new_group = threading.local()
 
 
 def register() -> None:

@@ -52,8 +52,8 @@ def torchrun_variables(launch: Launch, environ: Mapping[str, str]) -> dict[str, 
             return {}
         place = {name: value for name, value in place.items() if not environ.get(name)}
     host = "127.0.0.1" if launch.local_size == launch.size else launch.host
-    meeting = {"MASTER_ADDR": host, "MASTER_PORT": str(launch.port)}
-    return place | {name: text for name, text in meeting.items() if text and not environ.get(name)}
+    master = {"MASTER_ADDR": host, "MASTER_PORT": str(launch.port)}
+    return place | {name: text for name, text in master.items() if text and not environ.get(name)}
 
 
 def is_in_lone_shell(launch: Launch) -> bool:

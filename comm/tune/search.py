@@ -205,7 +205,7 @@ def _steps(rule: Rule, candidates: Sequence[Candidate], case: Case, reach: int) 
         return (
             (step.slice_bytes != rule.slice_bytes and (slices > 1 or size < case.nbytes))
             or (step.channels != rule.channels and (own.in_kernel or slices > depth))
-            # Short messages go beside the notes, on no data connection.
+            # Short messages are not striped over the data connections.
             or (step.connections != rule.connections and case.nbytes >= SHORT_BYTES)
         )
 
