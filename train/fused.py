@@ -58,7 +58,9 @@ class _Fusion:
             on_device = group.get("fused") or group.get("capturable")
             for weight in group["params"]:
                 if torch.is_tensor((state := optimizer.state.get(weight, {})).get("step")):
-                    state["step"] = state["step"].to(weight.device if on_device else "cpu")
+                    # It has the default dtype if that is float64, and CUDA's kernels read a float.
+                    where = weight.device if on_device else "cpu"
+                    state["step"] = state["step"].to(where, torch.float32)
         self._seen = _outline(optimizer)
         return reasons
 

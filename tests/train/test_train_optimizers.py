@@ -143,3 +143,20 @@ def test_sgd_steps_16_bit_weights(device, dtype):
     weight.grad = torch.ones_like(weight)
     train.fused_optimizer(SGD([weight], lr=0.25)).step()
     assert weight.eq(0.75).all()
+
+
+def test_fusing_midway_when_float64_is_the_default(device):
+    def run(convert):
+        weight = nn.Parameter(torch.ones(3, device=device))
+        weight.grad = torch.ones_like(weight)
+        (optimizer := Adam([weight], lr=0.1)).step()
+        convert(optimizer).step()
+        return weight, optimizer.state[weight]["step"]
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        (ours, step), (theirs, _) = run(train.fused_optimizer), run(lambda optimizer: optimizer)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert step.dtype == torch.float32  # Only CUDA's kernel would misread another.
+    torch.testing.assert_close(ours, theirs)
