@@ -10,6 +10,7 @@ from torch.profiler import profile
 
 import accl
 from accl import train
+from accl.train.checkpointing import meters
 from tiny_models import Block, Net, assert_same_state, batch, fit, slow_in_eager_mode
 
 ROWS, DEPTH = 2048, 8
@@ -279,3 +280,10 @@ def test_a_block_that_writes_to_a_global_is_not_run_twice():
     least = train.recompute(model, step).options[-1].peak
     assert "blocks.0" in train.recompute(model, step, least).blocks
     step()
+
+
+def test_the_default_budget_on_the_cpu_counts_the_page_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(meters, "MEMINFO", tmp_path / "meminfo")
+    meters.MEMINFO.write_text("MemFree:             100 kB\nMemAvailable:   10485760 kB\n")
+    advice = train.recompute(*job(torch.device("cpu")))
+    assert advice.blocks == () and advice.memory == pytest.approx(9 << 30, rel=0.01)

@@ -1,9 +1,10 @@
 """Count the bytes that tensors hold on a device."""
 
 import functools
-import os
+import re
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accl.train import _models
 
 MARGIN = 0.1  # For the allocator's fragments, and for libraries that allocate around it.
+MEMINFO = Path("/proc/meminfo")
 
 
 class Meter(Protocol):
@@ -93,5 +95,6 @@ def available(device: torch.device, held: int) -> int:
         allowed = total * torch.cuda.get_per_process_memory_fraction(device)
         room = min(free + torch.cuda.memory_reserved(device), allowed)
     else:
-        room = held + os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        # Not MemFree, which is near 0 once reading data has filled the page cache.
+        room = held + 1024 * int(re.findall(r"MemAvailable: *(\d+) kB", MEMINFO.read_text())[0])
     return int(room * (1 - MARGIN))
