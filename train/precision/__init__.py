@@ -78,6 +78,10 @@ def _checked(optimizer: Optimizer, caller: str) -> Masters:
 
 
 def _refuse_what_cannot_work(model: nn.Module, inner: nn.Module, optimizer: Any) -> None:
+    if not hasattr(torch.Tensor, "grad_dtype"):  # It lets a 16-bit weight have a float32 gradient.
+        raise UnsupportedError(
+            f"mixed_precision needs torch 2.10 or later, not {torch.__version__}"
+        )
     if _models.is_a(model, "DeepSpeedEngine"):
         raise UnsupportedError("DeepSpeed keeps master weights itself: set its bf16 or fp16 option")
     if _models.is_a(model, "DistributedDataParallel"):
