@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from accl.sizes import format_bytes
 from accl.train import _models, _stages, compiler, fused, padding, stable_diffusion
-from accl.train.checkpointing import meters, survey
+from accl.train.checkpointing import meters, profiler
 from accl.train.checkpointing.stage import Checkpoint
 from accl.train.compiler import tuner
 
@@ -108,7 +108,7 @@ class Accelerator:
             return "the job calls recompute itself"
         if self._fittings:
             return "another model of this step has it"
-        return survey.obstacle(model)
+        return profiler.obstacle(model)
 
 
 class _Fitting:
@@ -116,7 +116,7 @@ class _Fitting:
 
     def __init__(self, model: nn.Module):
         self.model = model
-        self._survey = survey.Survey(model)
+        self._profiler = profiler.Profiler(model)
         self._optimizer: Any = None
         self._measuring = contextlib.ExitStack()
         self._measuring.enter_context(tuner.held())
@@ -125,22 +125,22 @@ class _Fitting:
         """Whether it needs more steps."""
         if self._optimizer is None:
             self._optimizer = optimizer
-            self._measuring.enter_context(self._survey.measuring_memory())
-            self._survey.begin_step()
+            self._measuring.enter_context(self._profiler.measuring_memory())
+            self._profiler.begin_step()
             return True
         if optimizer is not self._optimizer:
             return True
-        self._survey.end_span()
+        self._profiler.end_span()
         self._measuring.close()
-        if not self._survey.has_run:
-            self._survey.abandon()
+        if not self._profiler.has_run:
+            self._profiler.abandon()
             _models.say(
                 f"recompute: the step does not train {_models.kind_of(self.model)}'s blocks"
             )
             return False
-        budget = meters.available(_models.device_of(self.model), self._survey.resting)
-        advice = self._survey.advise(budget)
-        self._survey.apply(advice)
+        budget = meters.available(_models.device_of(self.model), self._profiler.resting)
+        advice = self._profiler.advise(budget)
+        self._profiler.apply(advice)
         # These two steps have run, so one that is over the budget has only eaten into the margin.
         nothing = f"recompute: no block needs it: a step takes {format_bytes(advice.peak)}"
         for line in str(advice).splitlines() if advice.blocks else [nothing]:

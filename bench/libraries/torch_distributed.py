@@ -120,7 +120,7 @@ def _gloo_has(trial: Trial) -> bool:
 @functools.cache
 def launcher_store(launch: Launch) -> Store:
     """One for all backends: a second on the same port would race the first one's end."""
-    # ACCL itself meets at launch.port.
+    # ACCL's own rendezvous is at launch.port.
     own = f"tcp://{launch.host or '127.0.0.1'}:{launch.port + 1}"
     url = "env://" if launch.name == "torchrun" else own
     store: Store = next(rendezvous(url, launch.rank, launch.size))[0]

@@ -16,7 +16,7 @@ def own_cache_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.delenv("ACCL_CACHE_DIR", raising=False)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    gc.freeze()  # Trials and surveys collect garbage, and need not walk all that is imported.
+    gc.freeze()  # Trials and profiling collect garbage, and need not walk all that is imported.
     yield
     gc.unfreeze()
     torch.set_num_threads(threads)

@@ -14,7 +14,7 @@ from accl.train import _models
 from accl.train._snapshot import preserved
 from accl.train.checkpointing import meters
 from accl.train.checkpointing.advice import Advice
-from accl.train.checkpointing.survey import Survey, obstacle
+from accl.train.checkpointing.profiler import Profiler, obstacle
 from accl.train.compiler import tuner
 
 ADAM_COPIES = 2  # Of the weights, in the state that the optimizer has yet to make.
@@ -33,26 +33,26 @@ def recompute(model: nn.Module, step: Callable[[], Any], memory: str | int | Non
     budget = None if memory is None else _bytes(memory)
     if reason := obstacle(inner):
         raise UnsupportedError(f"cannot recompute {_models.kind_of(inner)}: {reason}")
-    survey = Survey(inner)
+    profiler = Profiler(inner)
     try:
         with tuner.held(), torch.enable_grad(), _gradients_aside(inner):
             _rehearse(inner, step)
-            with survey.measuring_memory():
+            with profiler.measuring_memory():
                 # In the second, DDP lays its buckets out anew, and the meter learns what lasts.
                 for _ in range(2):
-                    survey.begin_step()
+                    profiler.begin_step()
                     _rehearse(inner, step)
-                    survey.end_span()
+                    profiler.end_span()
         if budget is None:
             trained = (_models.local(each) for each in inner.parameters() if each.requires_grad)
             state = ADAM_COPIES * sum(weight.nbytes for weight in trained)
-            budget = meters.available(_models.device_of(inner), survey.resting) - state
-        advice = survey.advise(budget)
+            budget = meters.available(_models.device_of(inner), profiler.resting) - state
+        advice = profiler.advise(budget)
         advice.check()
     except BaseException:
-        survey.abandon()
+        profiler.abandon()
         raise
-    survey.apply(advice)
+    profiler.apply(advice)
     for line in str(advice).splitlines():
         _models.say(line)
     return advice

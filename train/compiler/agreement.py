@@ -19,7 +19,7 @@ from accl.train.compiler.modes import EAGER
 from accl.train.compiler.search import Choice
 
 LEAST_GAIN = 1.03  # A mode must beat eager mode by more than the noise in the times.
-PATIENCE = 8  # Steps, after which the ranks that have not posted are taken not to run this model.
+TIMEOUT_STEPS = 8  # After these, the ranks that have not posted are taken not to run this model.
 
 _uses: collections.Counter[str] = collections.Counter()
 
@@ -71,7 +71,7 @@ class Agreement:
         # Without a reduction, one rank can be many steps ahead of another.
         self._steps += not ddp or ddp.require_backward_grad_sync
         lines = self._store.get(f"{self._prefix}/reports").splitlines()
-        if len(lines) < self._size and self._steps < PATIENCE:
+        if len(lines) < self._size and self._steps < TIMEOUT_STEPS:
             return None
         proposal = decide([Report(**json.loads(line)) for line in lines])
         return Decision(**self.first("decision", asdict(proposal)))

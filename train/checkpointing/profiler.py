@@ -42,7 +42,7 @@ def obstacle(model: nn.Module) -> str | None:
     return None
 
 
-class Survey:
+class Profiler:
     """The first step that follows is timed. A later one runs within measuring_memory()."""
 
     def __init__(self, model: nn.Module):
@@ -198,13 +198,13 @@ class Survey:
 class _Measured(_stages.Stage):
     order = _stages.Order.CHECKPOINT
 
-    def __init__(self, survey: Survey, block: str):
-        self._survey, self._block = survey, block
+    def __init__(self, profiler: Profiler, block: str):
+        self._profiler, self._block = profiler, block
 
     def __call__(self, module: Any, forward: _stages.Forward, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or not stage.can_repeat(args, kwargs):
             return forward(*args, **kwargs)
-        run = torch.compiler.disable(self._survey.run)  # type: ignore[no-untyped-call]
+        run = torch.compiler.disable(self._profiler.run)  # type: ignore[no-untyped-call]
         return run(self._block, module, forward, args, kwargs)
 
 
