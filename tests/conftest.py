@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 from collections.abc import Callable, Generator, Iterator
+from unittest import mock
 
 import pytest
 
@@ -57,6 +58,13 @@ def pytest_make_collect_report() -> Generator:
     report = yield
     forbid_skip_in_ci(report)
     return report
+
+
+@pytest.fixture(autouse=True)
+def own_environment() -> Iterator[None]:
+    """Commands that a test runs in this process set variables, which later ranks would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="module")

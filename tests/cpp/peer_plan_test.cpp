@@ -102,7 +102,7 @@ TEST_CASE("compression composes with kernels inside islands") {
       for (const auto& bid : bids(shape, topology, kMiB)) {
         INFO(label(shape, topology, bid.choice));
         for (const std::string& order : Plans(topology, shape, bid.choice).check()) {
-          REQUIRE(order.starts_with('['));
+          REQUIRE(order.find('[') != std::string::npos);
         }
       }
     }

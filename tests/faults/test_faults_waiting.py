@@ -95,7 +95,9 @@ def beat(me):
 @scenario(fronts=["communicator"], memories=["host"], transports=("shm", "tcp"))
 def test_a_heartbeat_does_not_keep_a_hung_call_alive(cell):
     cell.begin().run("split", "brief", ALL, 1)
-    cell.expect(cell.attempt(beat), "timeout", "ranks 1-2 did not make this call")
+    # They are named apart if they are at different lines.
+    late = "(ranks 1-2|rank 1 .* did not make this call.* rank 2 .*) did not make this call"
+    cell.expect(cell.attempt(beat), "timeout", late)
     cell.recover()
 
 

@@ -147,7 +147,7 @@ def test_a_rank_that_dies_in_a_check_is_named_and_strangers_are_dropped():
 
 
 def test_whatever_answers_as_rank_0_changes_only_a_group_s_settings(monkeypatch):
-    from accl.doctor import agent
+    from accl.doctor import agent, control
 
     before = {"ACCL_ALGO": "auto", "CXX": "c++"}
     for name, value in before.items():
@@ -156,7 +156,7 @@ def test_whatever_answers_as_rank_0_changes_only_a_group_s_settings(monkeypatch)
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.sendall(json.dumps(task).encode() + b'\n{"not": "a task"}\n')
-        assert agent.serve(ours, 10) is None
+        assert agent.serve(ours, control.Seal(), 10) is None
     assert [os.environ[name] for name in before] == ["ring", "c++"]
 
 
