@@ -67,8 +67,7 @@ class Handshake {
   // Says only that the block has done reading, which needs no fence: each load has fed a store.
   __device__ void retire(std::uint32_t progress) const {
     __syncthreads();
-    for_each(peers_,
-             [&](unsigned peer) { store_relaxed(outbox(peer).progress, stamp(progress)); });
+    for_each(peers_, [&](unsigned peer) { store_relaxed(outbox(peer).progress, stamp(progress)); });
   }
 
   // A peer in another call never greets as expected. The CPU finds out why, and aborts.

@@ -135,12 +135,14 @@ class PacketTile {
   // are polled at once.
   template <typename Take>
   __device__ bool for_each_word(const Take& take) const {
-    const uint4 own = (call_.hop.from >> launch_.place & 1) != 0 ? load(input(launch_.place)) : uint4{};
+    const uint4 own =
+        (call_.hop.from >> launch_.place & 1) != 0 ? load(input(launch_.place)) : uint4{};
     for (unsigned first = 0; first < launch_.ranks; first += kSourcesAtOnce) {
       unsigned due = 0;
 #pragma unroll
       for (unsigned i = 0; i < kSourcesAtOnce; ++i) {
-        if ((call_.hop.from >> (first + i) & 1) != 0 && is_inside(output(first + i))) due |= 1U << i;
+        if ((call_.hop.from >> (first + i) & 1) != 0 && is_inside(output(first + i)))
+          due |= 1U << i;
       }
       uint4 low[kSourcesAtOnce] = {};
       uint4 high[kSourcesAtOnce] = {};
@@ -202,9 +204,10 @@ class PacketTile {
 // The first `warps` of the first `blocks` take the tiles in turn. All is sent before anything is
 // awaited. All of a block's threads call it, and it returns false after an abort.
 template <bool kMayReduce>
-__device__ __forceinline__ bool exchange_packets(const PacketLaunch& launch, const PacketCall* calls,
-                                                 const PacketLists* lists, const Start& start,
-                                                 unsigned blocks, unsigned warps) {
+__device__ __forceinline__ bool exchange_packets(const PacketLaunch& launch,
+                                                 const PacketCall* calls, const PacketLists* lists,
+                                                 const Start& start, unsigned blocks,
+                                                 unsigned warps) {
   const auto for_each_tile = [&](const auto& visit) {
     unsigned call = 0;
     for (unsigned tile = threadIdx.x / kWarp * blocks + blockIdx.x; tile < launch.tiles;

@@ -187,8 +187,9 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
   const bool offers = arguments.registered.slices != 0;
   if (sound) handshake.greet(offers);
   if (sound && has_packets && blockIdx.x == 0) {
-    sound = exchange_packets<false>(all.launch, &all.call, all.launch.is_listed ? &all.lists : nullptr,
-                                    start, 1, blockDim.x / kWarp);
+    sound =
+        exchange_packets<false>(all.launch, &all.call, all.launch.is_listed ? &all.lists : nullptr,
+                                start, 1, blockDim.x / kWarp);
   }
   bool registered = false;
   sound = sound && (!offers || handshake.hear_offers(memory.offers, registered));

@@ -42,7 +42,8 @@ inline __device__ __noinline__ uint4 load_loose(std::uint64_t address, unsigned 
       continue;
     }
     for (unsigned byte = 0; byte < 4 && 4 * part + byte < bytes; ++byte) {
-      parts[part] |= unsigned{*reinterpret_cast<const volatile unsigned char*>(at + byte)} << 8 * byte;
+      parts[part] |= unsigned{*reinterpret_cast<const volatile unsigned char*>(at + byte)}
+                     << 8 * byte;
     }
   }
   return {parts[0], parts[1], parts[2], parts[3]};
@@ -71,7 +72,8 @@ __device__ uint4 load(const Tile& tile, unsigned operand, std::uint32_t at) {
 }
 
 template <bool kAligned, unsigned kWords>
-__device__ void store_to_targets(const Tile& tile, std::uint32_t first, const uint4 (&words)[kWords]) {
+__device__ void store_to_targets(const Tile& tile, std::uint32_t first,
+                                 const uint4 (&words)[kWords]) {
   const Instruction& instruction = tile.instruction;
   for (unsigned target = 0; target < instruction.targets; ++target) {
     const std::uint64_t address = tile.addresses[instruction.sources + target];
@@ -129,7 +131,9 @@ struct Half {
 struct BFloat {
   using Stored = std::uint16_t;
   using Lane = float;
-  static __device__ Lane decode(Stored stored) { return reinterpret<float>(unsigned{stored} << 16); }
+  static __device__ Lane decode(Stored stored) {
+    return reinterpret<float>(unsigned{stored} << 16);
+  }
   static __device__ Stored encode(Lane lane) {
     const auto bits = reinterpret<unsigned>(lane);
     return lane != lane ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -157,7 +161,8 @@ __device__ Lane extreme(Lane a, Lane b, bool least) {
 template <bool kSum, typename Lane>
 __device__ Lane apply(Fold fold, Lane a, Lane b) {
   if (kSum) return static_cast<Wrapping<Lane>>(a) + static_cast<Wrapping<Lane>>(b);
-  if (fold == Fold::kProduct) return static_cast<Wrapping<Lane>>(a) * static_cast<Wrapping<Lane>>(b);
+  if (fold == Fold::kProduct)
+    return static_cast<Wrapping<Lane>>(a) * static_cast<Wrapping<Lane>>(b);
   if constexpr (std::is_integral_v<Lane>) {
     if (fold == Fold::kAnd) return a & b;
     if (fold == Fold::kOr) return a | b;
