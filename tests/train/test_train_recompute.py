@@ -228,11 +228,12 @@ def test_cheap_results_go_first_and_come_back_exactly(device, autocast):
         assert torch.equal(ours.grad, theirs.grad)
     assert all(map(torch.equal, gradients(model), gradients(plain)))
 
-    loss = loss_of(model)
-    with torch.no_grad():
-        model[0].scale.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    for weight in (model[0].scale, model[0].up.weight):  # The second's cast is made again.
+        loss = loss_of(model)
+        with torch.no_grad():
+            weight.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 @pytest.mark.slow

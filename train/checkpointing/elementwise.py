@@ -93,7 +93,7 @@ class Hooks:
             return self._remaking(node)
         ((source, _),) = node.next_functions
         if hasattr(source, "variable"):  # A weight, which outlasts the pass.
-            original = source.variable.detach
+            original = functools.partial(_unchanged, source.variable, source.variable._version)
         elif not (original := self._remaking(source)):
             return None
         where = tensor.device, tensor.dtype
@@ -137,15 +137,19 @@ class Rehearsal(Hooks):
         return saved
 
 
+def _unchanged(tensor: torch.Tensor, version: int) -> torch.Tensor:
+    """Autograd leaves this check to whoever has hooks."""
+    if tensor._version != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a {tensor.dtype} tensor of {list(tensor.shape)}"
+        )
+    return tensor.detach()
+
+
 def _unpack(saved: _Dropped | _Kept) -> torch.Tensor:
     if isinstance(saved, _Kept):
-        # Autograd leaves this check to whoever has hooks.
-        if saved.tensor._version != saved.version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a {saved.tensor.dtype} tensor of {list(saved.tensor.shape)}"
-            )
-        return saved.tensor
+        return _unchanged(*saved)
     made, (shape, strides) = saved.recipe(), saved.base
     if made.stride() != strides or made.storage_offset():
         made = made.new_empty_strided(shape, strides).copy_(made)
