@@ -102,6 +102,15 @@ TEST_CASE("groups that share an endpoint may each be called from a thread of its
   });
 }
 
+TEST_CASE("a split that one rank's config makes impossible fails on all ranks") {
+  std::latch failed(2);
+  run_ranks(2, [&](Communicator& world) {
+    const Config config{.machine = world.rank() == 1 ? "no machine" : ""};
+    CHECK_THROWS_WITH(world.split(0, 0, config), doctest::Contains("split: "));
+    failed.arrive_and_wait();
+  });
+}
+
 TEST_CASE("inline calls that borrow the large slots may come from several threads") {
   run_ranks(1, [](Communicator& world) {
     std::array groups{world.split(0, 0).value(), world.split(0, 0).value()};

@@ -207,7 +207,12 @@ std::optional<Communicator> Communicator::split(int color, int key, std::optiona
       config = parent.config();
       config->name = concat(name(), "/", color);
     }
-    child = std::make_unique<CommImpl>(comm_->worker(), id, std::move(*config));
+    try {
+      child = std::make_unique<CommImpl>(comm_->worker(), id, std::move(*config));
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kInvalidArgument) throw;
+      reject(Collective::kAllGather, concat("split: ", error.what()));  // The others are waiting.
+    }
   }
 
   std::array own{color, key};
