@@ -60,9 +60,9 @@ def pytest_make_collect_report() -> Generator:
     return report
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def own_environment() -> Iterator[None]:
-    """Commands that a test runs in this process set variables, which later ranks would inherit."""
+    """Commands that run in this process set variables, which later files would inherit."""
     with mock.patch.dict(os.environ):
         yield
 

@@ -147,7 +147,7 @@ def test_a_rank_that_dies_in_a_check_is_named_and_strangers_are_dropped():
 
 
 def test_whatever_answers_as_rank_0_changes_only_a_group_s_settings(monkeypatch):
-    from accl.doctor import agent, control
+    from accl.doctor import agent
 
     before = {"ACCL_ALGO": "auto", "CXX": "c++"}
     for name, value in before.items():
