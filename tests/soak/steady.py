@@ -2,13 +2,15 @@
 
 from ranks import Ranks
 from soak import usage, values
-from soak.workload import Workload, new_id
+from soak.workload import Workload, layout_of, new_id
 
 STRETCHES = 10
 TIMEOUT = 60
 # A group caches the plan for each kind of call. Two ranks open up to 32 data connections each way
 # as traffic needs them, and each has a buffer.
 PLANS_KIB, SOCKET_KIB = 2048, 40
+# An encrypted connection's buffers grow with its traffic, so a few older ones may still be growing.
+TLS_SOCKET_KIB, TLS_STILL_GROWING = 450, 10
 MOST_SOCKETS = (values.RANKS - 1) * 2 * 32
 
 
@@ -28,7 +30,10 @@ def run(seed: int, operations: int, device: str) -> usage.Usage:
     # The CUDA driver keeps sockets of its own.
     assert device == "cuda" or not any(left), f"after closing, ranks have {left} sockets more"
     grown = usage.worst([usage.growth(own[:3], own[-3:]) for own in zip(*samples, strict=True)])
-    usage.check(grown, usage.Usage(PLANS_KIB + SOCKET_KIB * grown.sockets, 0, MOST_SOCKETS, 0, 0))
+    buffers_kib = SOCKET_KIB * grown.sockets
+    if layout_of(seed).endswith("TLS"):
+        buffers_kib = TLS_SOCKET_KIB * (grown.sockets + TLS_STILL_GROWING)
+    usage.check(grown, usage.Usage(PLANS_KIB + buffers_kib, 0, MOST_SOCKETS, 0, 0))
     return grown
 
 
