@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from accl import UnsupportedError
 from accl.torch import backend
@@ -57,7 +58,7 @@ class ProcessGroupACCL(ProcessGroupWrapper):  # type: ignore[misc]
             self.report_error(error)
             return _QuietWork(self, None, tensors)
 
-    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+    def _create_pg(self, store: Store, rank: int, world_size: int) -> dist.ProcessGroup:
         names = Names(
             f"torchft_quorum_{self._quorum_id}", list(range(world_size)), are_global=False
         )

@@ -8,7 +8,8 @@ from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistBackendError, PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import DistBackendError
 
 from accl.torch import backend
 from accl.torch.names import Names

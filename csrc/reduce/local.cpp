@@ -15,7 +15,8 @@ bool overlap_partly(const Buffer& a, const Buffer& b) {
 
 }  // namespace
 
-void reduce_local(std::span<const Buffer> inputs, const Buffer& output, Reduction reduction) {
+void reduce_local(std::span<const Buffer> inputs, const Buffer& output,
+                  const Reduction& reduction) {
   const auto refuse = [](const auto&... parts) {
     fail(ErrorCode::kInvalidArgument, "reduce_local: ", parts...);
   };
