@@ -23,7 +23,8 @@ class Worker final : private ProgressEngine::Machine, public std::enable_shared_
   // Lets go of a worker. One that streams or graphs still refer to is kept until they are done.
   static void release(std::shared_ptr<Worker> worker);
 
-  Worker(PeerInfo info, bool for_gloo, transport::Trust trust);
+  explicit Worker(PeerInfo info, bool for_gloo = false,
+                  transport::Trust trust = transport::Trust::from_settings());
   ~Worker() override;
 
   // For any thread.
