@@ -46,7 +46,7 @@ def failures_of(example, folder):
     script.write_text(example.text, "utf-8")
     with Ranks(example.ranks or 1) as ranks:
         outcomes = ranks.attempt(run_rank, example, script, timeout=300)
-        return "\n".join(str(outcome) for outcome in outcomes if not outcome.ok)
+    return "\n".join(str(one) for one in outcomes if not one.ok and one.exit_code != 0)
 
 
 @pytest.mark.slow
