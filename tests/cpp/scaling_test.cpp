@@ -25,6 +25,7 @@ using transport::Request;
 
 struct Wire {
   int looks = 0;
+  int posts = 0;
   std::deque<Frame> arriving;
   bool broken = false;
 };
@@ -33,7 +34,7 @@ class CountingLink final : public transport::Link {
  public:
   explicit CountingLink(Wire& wire) : wire_(wire) {}
 
-  void post(const Frame&, std::span<const std::byte>) override {}
+  void post(const Frame&, std::span<const std::byte>) override { ++wire_.posts; }
   void write(std::uint64_t, std::span<const std::byte>) override {}
   void withdraw(std::uint64_t) override {}
   void expect() override {}
@@ -97,6 +98,22 @@ Question on_hosts(int hosts, std::size_t bytes, Collective collective = Collecti
           .ranks_per_host = 8,
           .hosts = hosts,
           .on_device = true};
+}
+
+TEST_CASE_FIXTURE(Hub, "a peer that is linked again gets no credit or grant for its lost link") {
+  wires[7].arriving.assign(3000, {.group = kId, .tag = 1});
+  wires[7].arriving.push_back({.kind = FrameKind::kOffer, .group = kId, .message = 1});
+  idle();
+  wires[7].broken = true;
+  idle();
+  messenger.progress();
+  REQUIRE(lost == std::vector<PeerId>{7});
+
+  wires[7] = {};
+  messenger.add(7, std::make_unique<CountingLink>(wires[7]));
+  CHECK(receive(7).state == Request::State::kPending);
+  messenger.drop(kId);
+  CHECK(wires[7].posts == 0);
 }
 
 TEST_CASE_FIXTURE(Hub, "a pass looks only at the links that are in use") {

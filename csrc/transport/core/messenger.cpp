@@ -285,8 +285,9 @@ void Messenger::drop(std::uint64_t group) {
   const auto unmatched = entries_of_group(unmatched_, group);
   for (const auto& [key, arrival] : unmatched) {
     in_order_.erase({group, arrival.order});
-    Peer* peer = find(arrival.peer);
-    if (peer != nullptr && arrival.frame.kind == FrameKind::kEager) peer->repay(arrival.frame);
+    if (arrival.link != nullptr && arrival.frame.kind == FrameKind::kEager) {
+      arrival.link->repay(arrival.frame);
+    }
   }
   unmatched_.erase(unmatched.begin(), unmatched.end());
 }
@@ -383,7 +384,7 @@ void Messenger::receive(Request& request) {
   const Arrival arrival = std::move(found->second);
   unmatched_.erase(found);
   in_order_.erase({request.group, arrival.order});
-  match(request, arrival.peer, arrival.frame, arrival.payload);
+  match(request, arrival.peer, arrival.link, arrival.frame, arrival.payload);
 }
 
 bool Messenger::try_probe(Request& request) {
@@ -436,7 +437,7 @@ void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte
   const auto found = oldest_taker(posted_, key);
   if (found == posted_.end()) {
     const auto kept = unmatched_.emplace(
-        key, Arrival{++last_order_, peer.id(), frame, {payload.begin(), payload.end()}});
+        key, Arrival{++last_order_, peer.id(), &peer, frame, {payload.begin(), payload.end()}});
     if (frame.channel != Channel::kHostTransfer) return;
     in_order_.emplace(std::pair(frame.group, last_order_), kept);
     for (auto probe = oldest_taker(probes_, key); probe != probes_.end();
@@ -450,13 +451,12 @@ void Messenger::arrive(Peer& peer, const Frame& frame, std::span<const std::byte
   }
   Request& request = *found->second.request;
   posted_.erase(found);
-  match(request, peer.id(), frame, payload);
+  match(request, peer.id(), &peer, frame, payload);
 }
 
-void Messenger::match(Request& request, PeerId from, const Frame& frame,
+void Messenger::match(Request& request, PeerId from, Peer* peer, const Frame& frame,
                       std::span<const std::byte> payload) {
   const bool eager = frame.kind == FrameKind::kEager;
-  Peer* peer = find(from);  // Null if it was lost after it sent this.
   if (peer != nullptr) wake(*peer);
   if (eager && peer != nullptr) peer->repay(frame);
   note_sender(request, from, frame, payload.size());
@@ -475,6 +475,9 @@ void Messenger::match(Request& request, PeerId from, const Frame& frame,
 void Messenger::lose(PeerId id, const std::string& loss) {
   past_traffic_[id] = traffic(id);
   past_traffic_[id].connections = 0;
+  for (auto& [key, arrival] : unmatched_) {
+    if (arrival.peer == id) arrival.link = nullptr;
+  }
   awake_.erase(id);
   peers_.erase(id);
   for (const auto& [group, open] : groups_) open.listener->on_departure(id, loss);

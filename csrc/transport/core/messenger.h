@@ -150,6 +150,8 @@ class Messenger {
   struct Arrival {
     std::uint64_t order = 0;
     PeerId peer = 0;
+    // Null once that link is lost. Its credit and its offers mean nothing on a later one.
+    Peer* link = nullptr;
     Frame frame;
     std::vector<std::byte> payload;
   };
@@ -166,7 +168,8 @@ class Messenger {
   void wake(Peer& peer);
   bool advance(Peer& peer);
   void arrive(Peer& peer, const Frame& frame, std::span<const std::byte> payload);
-  void match(Request& request, PeerId from, const Frame& frame, std::span<const std::byte> payload);
+  void match(Request& request, PeerId from, Peer* peer, const Frame& frame,
+             std::span<const std::byte> payload);
   void lose(PeerId id, const std::string& loss);
 
   std::map<PeerId, std::unique_ptr<Peer>> peers_;
