@@ -55,12 +55,16 @@ def reset_connections(pid, random=None, spare_ports=()):
 
 
 @contextlib.contextmanager
-def resetting(pids, seed, pause=0.02, spare_ports=()):
-    """Resets at random moments, `pause` seconds apart on average. Gives the list of the counts."""
+def resetting(pids, seed, pause=0.02, spare_ports=(), easing=1.0):
+    """Resets at random moments, `pause` seconds apart on average. Gives the list of the counts.
+
+    Each pause is `easing` times the last, since no handshake survives resets that are quicker than
+    it. Its time depends on the load, and on the key exchange that the host's OpenSSL prefers.
+    """
     random, counts, done = Random(seed), [], threading.Event()
 
     def run():
-        while not done.wait(random.uniform(0, 2 * pause)):
+        while not done.wait(random.uniform(0, 2 * pause * easing ** len(counts))):
             some = random if random.random() < 0.7 else None
             counts.append(reset_connections(random.choice(pids), some, spare_ports))
 

@@ -200,7 +200,7 @@ def start_work_and_close(me, rounds):
 def test_resets_while_groups_start_and_close(ranks_on, plain):
     ranks, count = ranks_on(plain, [0, 1, 2, 0]), 0
     for seed in range(100):
-        with resetting(pids_of(ranks), seed, pause=0.004) as counts:
+        with resetting(pids_of(ranks), seed, pause=0.004, easing=1.02) as counts:
             ranks.run(start_work_and_close, 6, timeout=PROMPTLY)
         count += sum(counts)
         if count >= 40:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import accl
-from placing import PROMPTLY, place
+from placing import PROMPTLY, UNCOMPRESSED, place
 from ranks import Ranks
 
 torch = pytest.importorskip("torch")
@@ -53,7 +53,8 @@ def fail_to_start(me, path, culprit, name):
 def test_a_gloo_group_keeps_to_gloos_interface(ranks, new_network, tmp_path):
     network = new_network(2)
     network.add_cable("eth1", 1)
-    place(ranks, network, [0, 0, 1], GLOO_SOCKET_IFNAME="eth1", NCCL_SOCKET_IFNAME="eth0")
+    interfaces = {"GLOO_SOCKET_IFNAME": "eth1", "NCCL_SOCKET_IFNAME": "eth0"}
+    place(ranks, network, [0, 0, 1], **interfaces, **UNCOMPRESSED)
     ranks.run(start, tmp_path / "store", "gloo", timeout=2 * PROMPTLY)
     ranks.run(add)
     assert {own for own, _, _ in network.sockets(0, "listening")} == {"198.18.1.1"}

@@ -92,6 +92,7 @@ class Hooks:
         if not self._is_of_this_pass(node) or node.name() != "ToCopyBackward0":
             return self._remaking(node)
         ((source, _),) = node.next_functions
+        original: Callable[[], torch.Tensor] | None
         if hasattr(source, "variable"):  # A weight, which outlasts the pass.
             original = functools.partial(_unchanged, source.variable, source.variable._version)
         elif not (original := self._remaking(source)):
