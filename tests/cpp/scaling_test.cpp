@@ -6,6 +6,8 @@
 #include <array>
 #include <bit>
 #include <deque>
+#include <latch>
+#include <mutex>
 #include <numeric>
 #include <random>
 
@@ -166,8 +168,24 @@ TEST_CASE("a root whose links have rested still gathers, and hears from any rank
   limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 4096));
   setrlimit(RLIMIT_NOFILE, &limit);
   const ScopedSetting tcp("ACCL_TRANSPORT", "tcp");
-  run_ranks(kRanks, [](Communicator& comm) {
+  std::mutex turn;
+  std::latch connected(kRanks);
+  run_ranks(kRanks, [&](Communicator& comm) {
     std::vector<std::int32_t> own{comm.rank()};
+    // One at a time. A root that is too busy with handshakes to answer makes the ranks ask each
+    // other, and a few cores cannot bear the handshakes of all those pairs.
+    if (std::vector<std::int32_t> note(1); comm.rank() == 0) {
+      for (int count = 1; count < kRanks; ++count) {
+        const int source = comm.receive(buffer_of(note), kAnySource, 1).source();
+        comm.send(buffer_of(note), source, 1);
+      }
+    } else {
+      const std::scoped_lock lock(turn);
+      comm.send(buffer_of(note), 0, 1);
+      comm.receive(buffer_of(note), 0, 1);
+    }
+    connected.arrive_and_wait();
+
     std::vector<std::int32_t> expected(kRanks);
     std::iota(expected.begin(), expected.end(), 0);
     for (int round = 0; round < 2; ++round) {

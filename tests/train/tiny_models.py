@@ -8,10 +8,10 @@ from torch import nn
 WIDTH = 16
 
 
-def slow_in_eager_mode():
+def slow_in_eager_mode(seconds=0.01):
     """So that a backend which compiles nothing still wins, however busy the machine is."""
     if not torch.compiler.is_compiling():
-        time.sleep(0.01)
+        time.sleep(seconds)
 
 
 class Block(nn.Module):
@@ -37,7 +37,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         if self.slow:
-            slow_in_eager_mode()
+            slow_in_eager_mode(0.025)
         for block in self.blocks:
             x = block(x)
         if self.breaks and x.sum().isnan():
