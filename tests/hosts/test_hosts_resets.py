@@ -49,7 +49,7 @@ def trade(me, seed, rounds, device="cpu"):
 def trade_under_resets(ranks, device, least):
     ranks.run(cases.join, device)
     for seed in range(100):
-        with resetting(pids_of(ranks), seed, pause=0.01) as counts:
+        with resetting(pids_of(ranks), seed, pause=0.01, easing=1.005) as counts:
             ranks.run(trade, seed, 30, device, timeout=2 * PROMPTLY)
         least -= sum(counts)
         if least <= 0:

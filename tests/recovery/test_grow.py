@@ -283,7 +283,7 @@ def test_a_stranger_is_refused_and_connections_are_reset_all_through_a_grow(host
         stranger = {"ACCL_SECRET": "the secret of another job"}
         kind, message = on(ranks, [3], refusal, join_with, id, stranger)
         assert (kind, "ACCL_SECRET" in message) == (accl.MismatchError, True), message
-        with resetting([ranks.pid(rank) for rank in range(4)], 1) as resets:
+        with resetting([ranks.pid(rank) for rank in range(4)], 1, easing=1.01) as resets:
             ranks.start(join, id, on=[2, 3])
             on(ranks, [0, 1], await_newcomers, 2)
             while sum(resets) < 4:
