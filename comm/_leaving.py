@@ -12,7 +12,7 @@ def describe_failure(error: BaseException | None) -> str:
     is_success = isinstance(error, SystemExit) and error.code in (None, 0)
     if error is None or is_success or isinstance(error, GeneratorExit):
         return ""
-    return f"leaving after {error!r:.300}".encode(errors="replace").decode()
+    return f"leaving after {error!r:.1000}".encode(errors="replace").decode()
 
 
 def current_failure() -> str:

@@ -54,6 +54,13 @@ bool is_lack_of_descriptors(const Error& error) {
   return error.ranks().empty() && std::string_view(error.what()).ends_with(kDescriptorAdvice);
 }
 
+std::string shortened(std::string_view text, std::size_t most) {
+  if (text.size() <= most) return std::string(text);
+  constexpr std::string_view kGap = " ... ";
+  const std::size_t half = (std::max(most, kGap.size()) - kGap.size()) / 2;
+  return concat(text.substr(0, half), kGap, text.substr(text.size() - half));
+}
+
 std::string describe_ranks(std::span<const int> ranks) {
   constexpr int kMostRuns = 16;
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";

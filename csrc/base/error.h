@@ -47,6 +47,9 @@ inline void require(bool holds, const char* invariant) {
 // The `numbers` of those ranks that have one, sorted.
 std::vector<int> renumbered(std::span<const int> ranks, std::span<const int> numbers);
 
+// At most `most` bytes of a message. The middle goes, since a message often ends with the cause.
+std::string shortened(std::string_view text, std::size_t most);
+
 // "rank 3", or "ranks 0-2, 5". The ranks must be sorted.
 std::string describe_ranks(std::span<const int> ranks);
 

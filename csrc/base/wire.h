@@ -49,8 +49,7 @@ class WireWriter {
   WireWriter& put_error(const Error& error) {
     constexpr std::size_t kMostTextBytes = 8192;
     put(static_cast<std::uint32_t>(error.code()));
-    return put_text(std::string_view(error.what()).substr(0, kMostTextBytes))
-        .put_ranks(error.ranks());
+    return put_text(shortened(error.what(), kMostTextBytes)).put_ranks(error.ranks());
   }
   WireWriter& append(std::span<const std::byte> bytes) {
     bytes_.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());

@@ -133,6 +133,26 @@ def give_up(me, name):
     me.groups[name].abort()
 
 
+def leave_after_an_error(me, failing, left, preface):
+    """As a `with` block does, when the program has wrapped the error in one of its own."""
+    with pytest.raises(accl.TimedOutError) as caught:
+        receive(me, failing, 1)
+    error = RuntimeError(preface + str(caught.value))
+    me.groups[left].comm.__exit__(RuntimeError, error, None)
+
+
+@pytest.mark.parametrize("preface", [0, 200, 900])
+@scenario(fronts=["communicator"], memories=["host"], transports=["shm"])
+def test_a_rank_that_leaves_after_a_long_error_passes_its_cause_on_once(cell, preface):
+    begin_briefly(cell.place(), near=[0, 1])
+    cell.freeze(2)
+    cell.start(receive, "world", 2, on=[1])
+    cell.run(leave_after_an_error, "near", "world", "x" * preface, on=[0])
+    (outcome,) = cell.collect([1])
+    assert outcome.error.count("gave no answer (frozen or cut off)") == 1, outcome
+    cell.kill(2)
+
+
 @scenario(fronts=["communicator"], memories=["host"], transports=("shm", "tcp"))
 def test_the_blame_outlasts_a_group_that_the_culprit_is_not_in(cell):
     begin_briefly(cell.place(), near=[0, 1], spare=ALL)

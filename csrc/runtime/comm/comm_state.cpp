@@ -20,6 +20,13 @@ constexpr auto kFlushTimeout = std::chrono::milliseconds(3000);
 // How long forming may go on after another rank has reported a failure.
 constexpr auto kFormingTimeout = std::chrono::milliseconds(1000);
 
+// A program may escape the error that it quotes, or cut off its end, which has the cause.
+bool quotes(std::string_view reason, std::string_view error) {
+  const std::size_t length = std::min<std::size_t>(error.size(), 32);
+  return reason.find(error.substr(0, length)) != std::string_view::npos &&
+         reason.find(error.substr(error.size() - length)) != std::string_view::npos;
+}
+
 }  // namespace
 
 CommState::CommState(std::uint64_t id, Config config, const Services& services)
@@ -228,12 +235,8 @@ void CommState::abort_now(const std::string& reason) {
   std::string text = concat("group \"", members_.config().name, "\" was aborted by ",
                             members_.is_assigned() ? members_.describe(rank) : "this rank",
                             reason.empty() ? "" : ": ", reason);
-  // A reason often quotes the start of the error that led to it.
-  constexpr std::size_t kQuoted = 32;
   const Finding trouble = watchdog_.blame().trouble_of(rank);
-  if (reason.find(trouble.text.substr(0, kQuoted)) == std::string::npos) {
-    text += ", after this error: " + trouble.text;
-  }
+  if (!quotes(reason, trouble.text)) text += ", after this error: " + trouble.text;
   const Error error(ErrorCode::kAborted, text,
                     trouble.ranks.empty() ? std::vector{rank} : trouble.ranks);
   if (!status_.failed()) status_.trace_to(trouble.origins);

@@ -222,7 +222,7 @@ class Growth {
         const auto blamed = error->ranks().first(std::min(error->ranks().size(), kMostBlamed));
         writer.put(std::uint32_t{1})
             .put_error({error->code(),
-                        std::string(error->what()).substr(0, kMostTextBytes),
+                        shortened(error->what(), kMostTextBytes),
                         {blamed.begin(), blamed.end()}});
       }
       std::ranges::copy(writer.bytes(), bytes.begin());

@@ -44,7 +44,7 @@ inline Note read_kind(WireReader& reader) {
 }
 
 // Short enough that a note has room for four, and for all the largest group's ranks twice.
-inline std::string_view clipped(std::string_view text) { return text.substr(0, 3 * kKiB); }
+inline std::string clipped(std::string_view text) { return shortened(text, 3 * kKiB); }
 
 // Addresses a group's messages by rank, and knows which ranks answer. Only the engine uses it.
 class ControlPlane {

@@ -138,8 +138,8 @@ CallSite site_of(const Operation& operation) {
 }
 
 std::string describe_wait(const Membership& members, const Operation& operation) {
-  return std::string(clipped(
-      concat(members.describe(members.rank()), " waits in ", members.place(operation.describe()))));
+  return clipped(
+      concat(members.describe(members.rank()), " waits in ", members.place(operation.describe())));
 }
 
 std::optional<MissedCall> find_call_not_made(const Membership& members, const Statuses& statuses) {

@@ -154,9 +154,8 @@ void ShmTransport::report_failure(std::uint64_t peer, const Token& secret, std::
       error.ranks().first(std::min<std::size_t>(error.ranks().size(), 64));
   WireWriter report;
   report.put(Greeting{.secret = secret, .id = id_}).put(group);
-  report.put_error({error.code(),
-                    std::string(error.what()).substr(0, kMostReportBytes),
-                    {blamed.begin(), blamed.end()}});
+  report.put_error(
+      {error.code(), shortened(error.what(), kMostReportBytes), {blamed.begin(), blamed.end()}});
   send_packet(socket.get(), report.bytes(), {});
 }
 
