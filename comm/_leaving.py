@@ -1,5 +1,6 @@
 """What a rank tells its peers when it closes a group, and what it does at exit."""
 
+import reprlib
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +13,9 @@ def describe_failure(error: BaseException | None) -> str:
     is_success = isinstance(error, SystemExit) and error.code in (None, 0)
     if error is None or is_success or isinstance(error, GeneratorExit):
         return ""
-    return f"leaving after {error!r:.1000}".encode(errors="replace").decode()
+    brief = reprlib.Repr()  # It drops the middle, and an error of ACCL's ends with the cause.
+    brief.maxother = 1000
+    return f"leaving after {brief.repr(error)}".encode(errors="replace").decode()
 
 
 def current_failure() -> str:

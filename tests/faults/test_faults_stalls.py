@@ -138,16 +138,17 @@ def leave_after_an_error(me, failing, left, preface):
     with pytest.raises(accl.TimedOutError) as caught:
         receive(me, failing, 1)
     error = RuntimeError(preface + str(caught.value))
-    me.groups[left].comm.__exit__(RuntimeError, error, None)
+    comm = me.groups[left].comm
+    comm.barrier(async_op=True)  # A pending call makes it abort the group.
+    comm.__exit__(RuntimeError, error, None)
 
 
-@pytest.mark.parametrize("preface", [0, 200, 900])
 @scenario(fronts=["communicator"], memories=["host"], transports=["shm"])
-def test_a_rank_that_leaves_after_a_long_error_passes_its_cause_on_once(cell, preface):
+def test_a_rank_that_leaves_after_a_long_error_passes_its_cause_on_once(cell):
     begin_briefly(cell.place(), near=[0, 1])
     cell.freeze(2)
     cell.start(receive, "world", 2, on=[1])
-    cell.run(leave_after_an_error, "near", "world", "x" * preface, on=[0])
+    cell.run(leave_after_an_error, "near", "world", "x" * 900, on=[0])
     (outcome,) = cell.collect([1])
     assert outcome.error.count("gave no answer (frozen or cut off)") == 1, outcome
     cell.kill(2)

@@ -20,11 +20,10 @@ constexpr auto kFlushTimeout = std::chrono::milliseconds(3000);
 // How long forming may go on after another rank has reported a failure.
 constexpr auto kFormingTimeout = std::chrono::milliseconds(1000);
 
-// A program may escape the error that it quotes, or cut off its end, which has the cause.
+// A program may escape or shorten the error that it quotes. What counts is the end, with the cause.
 bool quotes(std::string_view reason, std::string_view error) {
-  const std::size_t length = std::min<std::size_t>(error.size(), 32);
-  return reason.find(error.substr(0, length)) != std::string_view::npos &&
-         reason.find(error.substr(error.size() - length)) != std::string_view::npos;
+  error.remove_prefix(error.size() - std::min<std::size_t>(error.size(), 32));
+  return reason.find(error) != std::string_view::npos;
 }
 
 }  // namespace
