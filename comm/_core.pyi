@@ -253,6 +253,28 @@ class Group:
         **options: Unpack[_Options],
     ) -> None: ...
     @overload
+    def all_to_all_counted(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Array,
+        out_counts: _Array,
+        *,
+        async_op: Literal[True],
+        **options: Unpack[_Options],
+    ) -> Work: ...
+    @overload
+    def all_to_all_counted(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Array,
+        out_counts: _Array,
+        *,
+        async_op: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    @overload
     def barrier(self, *, async_op: Literal[True], **options: Unpack[_Options]) -> Work: ...
     @overload
     def barrier(self, *, async_op: Literal[False] = False, **options: Unpack[_Options]) -> None: ...

@@ -6,6 +6,7 @@ TORCH_DEVICE_BACKEND_AUTOLOAD=0, importing this package does.
 
 from accl.torch.autotuner import AutotuneStatus
 from accl.torch.compression_state import compression_state_dict, load_compression_state_dict
+from accl.torch.counted import all_to_all_counted
 from accl.torch.ddp import autotune, autotune_status, compress
 from accl.torch.growth import count_newcomers, grow, join
 from accl.torch.recovery import parent_ranks, ranks_at_fault, shrink
@@ -13,6 +14,7 @@ from accl_torch_autoload import register
 
 __all__ = [
     "AutotuneStatus",
+    "all_to_all_counted",
     "autotune",
     "autotune_status",
     "compress",

@@ -114,6 +114,39 @@ SCENARIO(mismatched_counts) {
   expect_recovery(me);
 }
 
+// Only the culprit lacks room.
+SCENARIO(counts_that_do_not_fit) {
+  struct Case {
+    std::int32_t to_first;  // From the culprit.
+    std::size_t output_rows;
+    std::string words;
+  };
+  const auto size = static_cast<std::size_t>(me.size);
+  for (const Case& bad :
+       {Case{-1, size, "a count is negative"},
+        Case{2, size + 1, text(size + 1, " rows are to be sent, but the input has ", size)},
+        Case{1, size - 1, text(size, " rows are to be received, but the output has ", size - 1)}}) {
+    me.join();
+    const Values counts = [&](std::size_t to) {
+      return is_culprit(me) && to == 0 ? bad.to_first : 1;
+    };
+    const Counted input{me.array(size).all(), me.array(size, counts).all()};
+    const Counted output{me.array(is_culprit(me) ? bad.output_rows : size + 1).all(),
+                         me.array(size).all()};
+    me.await_stream();
+    me.comm->barrier();
+    if (is_culprit(me)) std::this_thread::sleep_for(200ms);
+    const Error error = expect_error(ErrorCode::kInvalidArgument, bad.words, [&] {
+      me.comm->all_to_all_counted(input, output, 1, me.options()).wait();
+    });
+    expect(std::ranges::equal(error.ranks(), std::array{me.size - 1}), error.what());
+    expect(stays_blocked(me), "the stream has run past a failed call");
+    me.comm->abort();
+    me.await_stream();
+  }
+  expect_recovery(me);
+}
+
 SCENARIO(aborted_replay) {
   const Buffer data = prepare_failure(me);
   const Graph graph(me.stream, [&] { me.comm->all_reduce(data, data, {}, me.options()); });

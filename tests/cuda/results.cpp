@@ -93,6 +93,52 @@ SCENARIO(uneven_blocks) {
   }
 }
 
+// The counts change between replays. In the second round one rank gets all the rows.
+SCENARIO(counted_blocks) {
+  me.join();
+  constexpr std::size_t kRow = 3;
+  constexpr std::size_t kMostRows = 9001;  // For a pair.
+  const auto rows_of = [&](int from, int to, int round) -> std::size_t {
+    if (round == 1) return to == 1 ? kMostRows : 0;
+    return (from + to + round) % 3 == 2 ? 0 : 4099U * ((3 * from) + to + round) % kMostRows;
+  };
+  const std::size_t capacity = me.size * kMostRows * kRow;
+  Array& input = me.array(capacity - (me.rank * kRow), DataType::kInt32, 4);
+  Array& output = me.array(capacity);
+  Array& sent = me.array(me.size);
+  Array& received = me.array(me.size);
+  const auto enqueue = [&] {
+    me.comm->all_to_all_counted({input.all(), sent.all()}, {output.all(), received.all()}, kRow,
+                                me.options());
+  };
+  const auto check = [&](int round, const std::function<void()>& run) {
+    input.write(values_of(me.rank, round), me.stream);
+    output.write([](std::size_t) { return -7; }, me.stream);
+    sent.write([&](std::size_t to) { return rows_of(me.rank, static_cast<int>(to), round); },
+               me.stream);
+    me.await_stream();
+    me.comm->barrier();
+    run();
+    std::vector<std::int32_t> wanted;
+    for (int from = 0; from < me.size; ++from) {
+      std::size_t first = 0;
+      for (int to = 0; to < me.rank; ++to) first += rows_of(from, to, round) * kRow;
+      const Values values = values_of(from, round);
+      for (std::size_t i = 0; i < rows_of(from, me.rank, round) * kRow; ++i)
+        wanted.push_back(values(first + i));
+    }
+    wanted.resize(capacity, -7);
+    me.expect_values(output, [&](std::size_t i) { return wanted[i]; }, text("round ", round));
+    me.expect_values(
+        received, [&](std::size_t from) { return rows_of(static_cast<int>(from), me.rank, round); },
+        "the counts");
+  };
+  check(0, enqueue);
+  const Graph graph(me.stream, enqueue);
+  for (const int round : {1, 2}) check(round, [&] { graph.replay(me.stream); });
+  me.expect_sum(*me.comm, 33);
+}
+
 std::uint64_t encode(float value, DataType type) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   switch (type) {

@@ -37,6 +37,13 @@ def test_mismatched_counts(machine):
     run_well("mismatched_counts", machine)
 
 
+@pytest.mark.parametrize(
+    "machine", on("real_ipc", slow="switch one_queue_without_peers shared_by_time_sliced_kernels")
+)
+def test_counts_that_do_not_fit(machine):
+    run_well("counts_that_do_not_fit", machine)
+
+
 @pytest.mark.parametrize("machine", on("", slow="switch shared_by_processes"))
 def test_aborted_replay(machine):
     run_well("aborted_replay", machine)

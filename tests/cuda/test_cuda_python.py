@@ -69,6 +69,8 @@ def run_trials(me, device):
     for number, call in enumerate([*uneven, cases.gather, cases.scatter]):
         for seed, count in enumerate([2, 23, 3001, 70_001]):
             call(cases.Trial(world(me), place, [number, seed], count, "int32", "sum"))
+    for seed in range(3):
+        cases.counted_all_to_all(cases.Trial(world(me), place, seed, 3001, "float32"))
     cases.lists(cases.Trial(world(me), place, 0, 100, "float32", "max"))
     cases.scans(cases.Trial(world(me), place, 0))
 

@@ -95,6 +95,13 @@ def test_uneven_blocks(machine):
     run_well("uneven_blocks", machine)
 
 
+@pytest.mark.parametrize(
+    "machine", on_all("switch", slow=f"{EACH_PATH} shared_by_time_sliced_kernels", never=UNPACED)
+)
+def test_counted_blocks(machine):
+    run_well("counted_blocks", machine)
+
+
 @pytest.mark.parametrize("machine", on("pcie_pair", slow="shared_by_threads"))
 @pytest.mark.parametrize("way", [{}, {"TEST_PACKETS": "1"}], ids=["slots", "packets"])
 def test_types_and_ops(machine, way):

@@ -13,6 +13,13 @@ def read_only(count):
     return array
 
 
+def counted(counts, dtype="int64", rows=3):
+    """Each rank has 3 rows to send, and room for `rows`."""
+    return lambda c, ones: c.all_to_all_counted(
+        ones(3), ones(rows), np.array(counts, dtype), np.zeros(3, dtype)
+    )
+
+
 # A pattern for the message, and a call of (communicator, array maker) that is bad on 3 ranks.
 BAD_CALLS = [
     (r"\b5\b", lambda c, ones: c.all_reduce(ones(4), out=ones(5))),
@@ -41,6 +48,12 @@ BAD_CALLS = [
     ("add up", lambda c, ones: c.all_to_all(ones(6), ones(6), [1, 2, 2], [2, 2, 2])),
     ("add up", lambda c, ones: c.all_to_all(ones(6), ones(6), [6, 2**62, 2**62], [2, 2, 2])),
     ("0 or more", lambda c, ones: c.all_to_all(ones(6), ones(6), [-1, 5, 2], [2, 2, 2])),
+    ("int32 or int64", counted([1, 1, 1], "uint8")),
+    ("2 counts for 3 ranks", counted([1, 1])),
+    ("out has no elements", counted([0, 0, 0], rows=0)),
+    ("negative|one device", counted([1, -1, 1])),
+    ("or more rows are to be sent|one device", counted([2**62] * 3)),
+    ("overlap", lambda c, ones: c.all_to_all_counted(ones(3), ones(3), a := ones(3, "int32"), a)),
     (r"\b3\b", lambda c, ones: c.send(ones(4), 3)),
     ("peer -1", lambda c, ones: c.recv(ones(4), -1)),
     (

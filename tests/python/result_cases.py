@@ -191,6 +191,22 @@ def uneven_reduce_scatter(t):
     t.check(out, wanted.reshape(-1, 2))
 
 
+def counted_all_to_all(t):
+    """Rows of two elements, in buffers that have some to spare."""
+    counts = t.random.integers(0, t.count // t.size + 2, (t.size, t.size))
+    counts = counts.astype("int32" if t.as_lists else "int64")
+    data = [t.values(2 * (sum(row) + 1)).reshape(-1, 2) for row in counts]
+    arrived = [
+        np.split(rows, np.cumsum(row))[t.rank] for rows, row in zip(data, counts, strict=True)
+    ]
+    wanted = np.concatenate([*arrived, np.ones((2, 2), t.dtype)])
+    out, out_counts = t.place.put(np.ones_like(wanted)), t.place.put(np.zeros_like(counts[0]))
+    array, own_counts = t.place.put(data[t.rank]), t.place.put(counts[t.rank])
+    t.call("all_to_all_counted", array, out, own_counts, out_counts)
+    t.check(out, wanted)
+    t.check(out_counts, counts[:, t.rank])
+
+
 def lists(t):
     """Short arrays of two types, which share calls, around one that may be too long to."""
     other = "int64" if t.op.startswith("b") else "float64"
@@ -239,7 +255,7 @@ def shift(t):
 CALLS = [
     *(all_reduce, reduce, reduce_scatter, broadcast, all_gather, gather, scatter),
     *(all_to_all, uneven_all_to_all, shift),
-    *(uneven_gathers, uneven_scatter, uneven_reduce_scatter, lists, scans),
+    *(uneven_gathers, uneven_scatter, uneven_reduce_scatter, counted_all_to_all, lists, scans),
 ]
 
 

@@ -116,10 +116,10 @@ constexpr Kernel describe(std::string_view name, void (*)(Arguments)) {
 }
 
 #define SIM_KERNEL(name) describe<accl::cuda::name>(#name, accl::cuda::name)
-constexpr std::array kListed{SIM_KERNEL(accl_plan),    SIM_KERNEL(accl_store),
-                             SIM_KERNEL(accl_relay),   SIM_KERNEL(accl_long_relay),
-                             SIM_KERNEL(accl_stage),   SIM_KERNEL(accl_stage_plan),
-                             SIM_KERNEL(accl_packets), SIM_KERNEL(accl_long_packets)};
+constexpr std::array kListed{
+    SIM_KERNEL(accl_plan),       SIM_KERNEL(accl_store),        SIM_KERNEL(accl_relay),
+    SIM_KERNEL(accl_long_relay), SIM_KERNEL(accl_stage),        SIM_KERNEL(accl_stage_plan),
+    SIM_KERNEL(accl_packets),    SIM_KERNEL(accl_long_packets), SIM_KERNEL(accl_cut)};
 
 }  // namespace
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
+import accl.torch
 from torch_ranks import both_modes, finish, on_ranks, same, sample
 
 
@@ -46,6 +47,28 @@ def test_all_gather(me, async_op):
     whole[me.rank] = sample(me.rank)
     finish(dist.all_gather_into_tensor(whole.view(-1), whole[me.rank], async_op=async_op))
     same(whole, torch.stack(me.each(sample)))
+
+
+@both_modes
+@on_ranks
+def test_all_to_all_counted(me, async_op):
+    """Rank r sends r + to rows to each rank. The output is not contiguous, and has a spare row."""
+
+    def counts(rank):
+        return [rank + to for to in range(me.size)]
+
+    def tokens(rank):
+        return sample(rank, sum(counts(rank)) + 2, 3)
+
+    arrived = [tokens(rank)[:-2].split(counts(rank))[me.rank] for rank in range(me.size)]
+    expected = torch.cat([*arrived, torch.ones(1, 3)])
+    output = me.put(torch.ones(3, len(expected))).t()
+    sent = me.put(torch.tensor(counts(me.rank)))
+    received = torch.zeros_like(sent)
+    input = me.put(tokens(me.rank))
+    finish(accl.torch.all_to_all_counted(output, input, received, sent, async_op=async_op))
+    same(output, expected)
+    assert received.tolist() == counts(me.rank)
 
 
 @both_modes

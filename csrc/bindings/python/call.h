@@ -29,6 +29,11 @@ using Buffers = ShortList<Buffer, 1>;
 // finds its address or stands a contiguous copy in for it.
 class Call {
  public:
+  struct Array {
+    Buffer buffer;
+    std::size_t rows;  // The length of the first axis.
+  };
+
   // `stream` must live until the last array has been added.
   explicit Call(py::handle stream = Py_None) : stream_(stream) {}
 
@@ -36,6 +41,7 @@ class Call {
   void allow(Contents contents) { contents_ = contents; }
   // `name` is the argument's, for errors.
   Buffer add(py::handle array, Access access, const char* name);
+  Array read(py::handle object, Access access, const char* name);  // The same, with its rows.
   // A list of arrays, or a single one. `splits` is None, or cuts a single one along its first axis.
   Buffers add_blocks(py::handle arrays, Access access, const char* name,
                      py::handle splits = Py_None);
@@ -75,12 +81,6 @@ class Call {
   py::object result();
 
  private:
-  struct Array {
-    Buffer buffer;
-    std::size_t rows;  // The length of the first axis.
-  };
-
-  Array read(py::handle object, Access access, const char* name);
   void note_format(const Format& format, const std::string& dtype, const char* name);
   // Runs a step of Python code, which must bear repeating, on the call's Staging.
   template <typename Step>

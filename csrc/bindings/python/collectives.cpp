@@ -165,6 +165,20 @@ auto all_to_all(Group& group, Call& call, handle array, handle out, handle split
   };
 }
 
+auto all_to_all_counted(Group& /*group*/, Call& call, handle array, handle out, handle counts,
+                        handle out_counts) {
+  const Call::Array input = call.read(array, kRead, "array");
+  const Call::Array output = call.read(out, kReadWrite, "out");  // Its last rows are kept.
+  if (output.buffer.count == 0) refuse("out has no elements");
+  const std::size_t row = output.buffer.count / output.rows;
+  if (input.buffer.count != input.rows * row) refuse("array and out have rows of different sizes");
+  return [row, sent = Counted{input.buffer, call.add(counts, kRead, "counts")},
+          received = Counted{output.buffer, call.add(out_counts, kWrite, "out_counts")}](
+             Communicator& core, const CallOptions& options) {
+    return core.all_to_all_counted(sent, received, row, options);
+  };
+}
+
 auto barrier(Group&, Call&) {
   return [](Communicator& core, const CallOptions& options) { return core.barrier(options); };
 }
@@ -207,6 +221,10 @@ void bind_collectives(py::class_<Group>& type) {
       type, "all_to_all", kAllToAll,
       "Puts block j of rank i's array in block i of rank j's out, or exchanges in place.",
       {array, optional_out, splits, none_by_default("out_splits")});
+  define<all_to_all_counted>(type, "all_to_all_counted", kAllToAll,
+                             "Sends rank r the next counts[r] rows of array. Packs the rows that "
+                             "arrive at the start of out, and fills in out_counts.",
+                             {array, out, {"counts"}, {"out_counts"}});
   define<barrier>(type, "barrier", kBarrier, "Waits until every rank has called it.", {});
   Binding<all_reduce>::reduces_scalars = Binding<reduce>::reduces_scalars = true;
 }

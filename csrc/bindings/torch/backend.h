@@ -153,6 +153,10 @@ class Backend final : public c10d::Backend {
                             std::vector<std::int64_t>& output_splits,
                             std::vector<std::int64_t>& input_splits,
                             const c10d::AllToAllOptions& opts);
+  // Torch has no such call.
+  WorkPtr all_to_all_counted(const at::Tensor& output, const at::Tensor& input,
+                             const at::Tensor& output_counts, const at::Tensor& input_counts,
+                             bool async);
 
   // The names that torch calls before 2.14.
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,

@@ -143,6 +143,8 @@ void define_module(py::module_& module) {
            py::call_guard<py::gil_scoped_release>())
       .def("shrink_like", &Backend::shrink_like, py::call_guard<py::gil_scoped_release>())
       .def("background", &Backend::background, py::call_guard<py::gil_scoped_release>())
+      .def("all_to_all_counted", &Backend::all_to_all_counted,
+           py::call_guard<py::gil_scoped_release>())
       .def("ranks_at_fault", [](Backend& self) { return self.communicator().ranks_at_fault(); })
       .def("parent_ranks",
            [](Backend& self) {

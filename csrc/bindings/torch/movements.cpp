@@ -241,4 +241,25 @@ WorkPtr Backend::all_to_all_single(at::Tensor& output, at::Tensor& input,
   });
 }
 
+WorkPtr Backend::all_to_all_counted(const at::Tensor& output, const at::Tensor& input,
+                                    const at::Tensor& output_counts, const at::Tensor& input_counts,
+                                    bool async) {
+  c10d::AllToAllOptions opts;
+  opts.asyncOp = async;
+  const Tensors results{output, output_counts};
+  return run(Collective::kAllToAll, OpType::ALLTOALL_BASE, opts, results, [&](Call& call) {
+    check_same_type(output, input);
+    TORCH_CHECK(
+        output.dim() != 0 && input.dim() != 0 && output.sizes().slice(1) == input.sizes().slice(1),
+        "the input and the output must have rows of one shape, but they are ", input.sizes(),
+        " and ", output.sizes());
+    const Counted sent{call.input(input), call.input(input_counts)};
+    // In place, since its last rows are kept.
+    const Counted received{call.in_place(output).output, call.output(output_counts)};
+    TORCH_CHECK(received.data.count != 0, "the output has no elements");
+    const std::size_t row = received.data.count / output.size(0);
+    call.add(communicator().all_to_all_counted(sent, received, row, call.options()));
+  });
+}
+
 }  // namespace accl::torch_adapter

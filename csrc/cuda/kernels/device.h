@@ -22,6 +22,7 @@ struct Device {
   int ordinal = 0;
   CUdevice handle = 0;
   CUcontext context = nullptr;
+  CUfunction cut = nullptr;
   CUfunction relay = nullptr;
   CUfunction long_relay = nullptr;
   CUfunction packets = nullptr;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cut_kernel.h"
 #include "handshake.cuh"
 #include "packet_kernel.cuh"
 #include "tiles.cuh"
@@ -173,6 +174,13 @@ class Interpreter {
   unsigned turn_ = 0;
 };
 
+// All of a block's threads call it. It returns false only after an abort.
+inline __device__ bool are_counts_accepted(const PlanArguments& arguments) {
+  const volatile Refusal& refusal = *reinterpret_cast<const Refusal*>(arguments.refusal);
+  const auto is_accepted = [&] { return refusal.reason == BadCounts::kNone; };
+  return __syncthreads_and(threadIdx.x != 0 || spin_until(arguments, true, is_accepted)) != 0;
+}
+
 extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
     accl_plan(const __grid_constant__ LoneArguments all) {
   __shared__ BlockMemory memory;
@@ -184,6 +192,7 @@ extern "C" __global__ void __launch_bounds__(kPlanThreads, 1)
   const Start start = read_start(arguments, shared);
   if (logs && blockIdx.x == 0) log_start(arguments, start.logged);
   bool sound = !start.has_lost_a_call && !handshake.has_given_up();
+  if (arguments.refusal != 0 && !are_counts_accepted(arguments)) sound = false;
   const bool offers = arguments.registered.slices != 0;
   if (sound) handshake.greet(offers);
   if (sound && has_packets && blockIdx.x == 0) {

@@ -134,8 +134,9 @@ struct PlanArguments {
   std::uint64_t timeout_ns;
   std::uint64_t sync_flags;
   std::uint64_t state;
-  std::uint32_t call;   // If not zero, the kernel logs it.
-  std::uint16_t peers;  // Empty if the stream, and not the kernel, does the waiting.
+  std::uint64_t refusal;  // If not zero, the cut kernel's. After one, the call waits for its abort.
+  std::uint32_t call;     // If not zero, the kernel logs it.
+  std::uint16_t peers;    // Empty if the stream, and not the kernel, does the waiting.
   std::uint8_t place;
   bool uneven;
   bool forwards;  // Whether some GPUs are not linked, so that others pass their data on.

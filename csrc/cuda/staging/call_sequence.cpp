@@ -17,7 +17,7 @@ class DriverSequence final : public CallSequence {
       : pipes_(pipes), control_(pipes[0]), sync_flags_(*control_.flags), device_(current) {}
 
   void try_beside(Program& program, void* stream) override {
-    if (program.stage_blocks == 0 || !program.uploads.empty() || has_graphs() ||
+    if (program.stage_blocks == 0 || !program.uploads.empty() || program.cut || has_graphs() ||
         !must_wait(static_cast<CUstream>(stream), 0)) {
       return;
     }
@@ -193,6 +193,7 @@ class DriverSequence final : public CallSequence {
   void submit(Program& program, CUstream stream, bool follows_lone_kernel) {
     longest_timeout_ = std::max(longest_timeout_, program.timeout);
     for (const Upload& upload : program.uploads) device_->upload(upload, stream);
+    if (program.cut) launch(device_->cut, 1, 1, &*program.cut, stream);
     if (program.alone) {
       program.alone->arguments.call = program.call;
       program.alone->arguments.checks_abort = !follows_lone_kernel;

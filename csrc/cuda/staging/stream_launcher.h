@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cuda/driver/facts.h"
+#include "cuda/kernels/cut_kernel.h"
 #include "cuda/kernels/packet_kernel.h"
 #include "cuda/kernels/stage_kernel.h"
 #include "cuda/staging/peer_memory.h"
@@ -80,6 +81,7 @@ struct Program {
   std::function<void(std::uint32_t slice, SliceCopies&)> fill;  // Null rules out the relay.
   std::uint64_t ring_shift = 0;
   std::vector<Upload> uploads;
+  std::optional<CutArguments> cut;  // Runs after those.
   // If either is set, one kernel is the whole call, and `fill` is not used.
   PacketArguments* packets = nullptr;  // The launcher fills in as much as for a Launch.
   unsigned packet_blocks = 1;

@@ -82,6 +82,12 @@ struct CallOptions {
   bool uneven = false;
 };
 
+// One side of an all_to_all_counted: each rank's rows in turn, and then any that are not used.
+struct Counted {
+  Buffer data;
+  Buffer counts;  // An int32 or int64 for each rank, on the data's device.
+};
+
 struct ShrinkOptions {
   // Exactly these ranks are left out. They make no call, and all others pass the same list. With no
   // list, the group is aborted, and whoever is lost is left out.
@@ -210,6 +216,12 @@ class ACCL_API Communicator {
   // Blocks may differ in size, and input blocks may overlap each other. In place needs each input
   // block to be exactly its output block.
   Work all_to_all(Blocks input, Blocks output, const CallOptions& options = {});
+  // Sends rank r the next `input.counts[r]` rows of `row` elements, and fills in `output.counts`.
+  // CUDA counts are read when the stream reaches the call, so each replay of a graph may have
+  // others. If they do not fit the buffers, the group then fails. The four must not overlap. In
+  // host memory it blocks until the counts have been exchanged.
+  Work all_to_all_counted(const Counted& input, const Counted& output, std::size_t row = 1,
+                          const CallOptions& options = {});
   // Meets the other ranks' host calls. It does not wait for CUDA calls: see synchronize().
   Work barrier(const CallOptions& options = {});
   // A barrier that fails the group unless all ranks pass the same text, which the error quotes, as

@@ -1,6 +1,7 @@
 #include "runtime/comm/arguments.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 #include <vector>
 
@@ -240,6 +241,27 @@ Call& CallBuilder::finish() {
   }
   check_overlap();
   return call_;
+}
+
+void check_counted(const Counted& input, const Counted& output) {
+  const std::array<std::pair<const char*, Buffer>, 4> all{{{"input", input.data},
+                                                           {"input's counts", input.counts},
+                                                           {"output", output.data},
+                                                           {"output's counts", output.counts}}};
+  const auto bytes_in = [](const Buffer& buffer) {
+    return std::span(static_cast<std::byte*>(buffer.data), buffer.bytes());
+  };
+  for (const auto& [role, buffer] : all) check_buffer(buffer, role);
+  for (std::size_t written = 2; written < all.size(); ++written) {
+    for (const auto& [role, buffer] : std::span(all).first(written)) {
+      if (overlap(bytes_in(buffer), bytes_in(all[written].second)))
+        refuse("the ", role, " and the ", all[written].first, " overlap");
+    }
+  }
+  if (input.data.type != output.data.type) {
+    refuse("the input is ", name_of(input.data.type), ", but the output is ",
+           name_of(output.data.type));
+  }
 }
 
 void check_transfers(std::span<const Transfer> transfers, int size) {

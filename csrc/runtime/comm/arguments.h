@@ -45,6 +45,8 @@ class CallBuilder {
   int output_blocks_ = 0;
 };
 
+// What CountedBlocks does not check itself: that these are buffers of one call, and apart.
+void check_counted(const Counted& input, const Counted& output);
 void check_transfers(std::span<const Transfer> transfers, int size);
 
 }  // namespace accl::runtime

@@ -8,6 +8,7 @@
 #include "runtime/comm/arguments.h"
 #include "runtime/comm/comm_impl.h"
 #include "runtime/comm/join.h"
+#include "runtime/core/counted_blocks.h"
 #include "runtime/exec/transfers.h"
 
 namespace accl {
@@ -130,6 +131,27 @@ Work Communicator::all_to_all(Blocks input, Blocks output, const CallOptions& op
   return run(*comm_, Collective::kAllToAll, options, [&](CallBuilder& call) {
     call.set_input(input);
     call.set_output(output);
+  });
+}
+
+// The counts go first, in a call of their own, so the ranks cannot disagree about the blocks.
+Work Communicator::all_to_all_counted(const Counted& input, const Counted& output, std::size_t row,
+                                      const CallOptions& options) {
+  const bool is_on_host = input.data.device == kHostMemory;
+  std::optional<runtime::CountedBlocks> blocks;
+  std::vector<Buffer> sent;
+  const Work counting = run(*comm_, Collective::kAllToAll, options, [&](CallBuilder& call) {
+    runtime::check_counted(input, output);
+    blocks.emplace(input, output, row, size());
+    if (is_on_host) sent = blocks->input_blocks();
+    call.set_input(Blocks(&input.counts, 1));
+    call.set_output(Blocks(&output.counts, 1));
+  });
+  if (!is_on_host) return comm_->run(blocks->make_call(), options);
+  counting.wait();
+  return run(*comm_, Collective::kAllToAll, options, [&](CallBuilder& call) {
+    call.set_input(sent);
+    call.set_output(blocks->output_blocks());
   });
 }
 

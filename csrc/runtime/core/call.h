@@ -16,6 +16,8 @@
 
 namespace accl::runtime {
 
+class CountedBlocks;
+
 // Host calls and CUDA calls are numbered apart, because a CUDA call gets its number only when its
 // stream reaches it.
 enum class MemoryType : std::uint8_t { kHost, kDevice };
@@ -23,7 +25,8 @@ inline constexpr std::size_t kMemoryTypes = 2;
 
 // What all ranks must agree on for a collective.
 struct Signature {
-  std::uint64_t count = 0;  // Elements in a block. Zero for all_to_all, which has a balance.
+  // Elements in a block. Zero for all_to_all, which has a balance. With `Call::counted`, in a row.
+  std::uint64_t count = 0;
   std::int16_t root = 0;
   Collective collective = Collective::kBarrier;
   DataType type = DataType::kUInt8;
@@ -73,7 +76,8 @@ struct Call {
   Signature signature;
   BlockList input;
   BlockList output;
-  std::size_t block_bytes = 0;  // The longest block, for all_to_all.
+  std::size_t block_bytes = 0;             // The longest block, for all_to_all.
+  std::shared_ptr<CountedBlocks> counted;  // Set if only the GPU knows the blocks.
   Factor factor = 1;
   bool wraps = false;
   std::shared_ptr<ErrorFeedback> feedback;  // With a value for each element of the input.

@@ -3,9 +3,10 @@
 namespace accl::runtime {
 namespace {
 
+constexpr std::size_t kLargestPage = 64 * kKiB;
+
 // Of one pipe.
 std::size_t control_bytes_for(std::size_t most_copies) {
-  constexpr std::size_t kLargestPage = 64 * kKiB;
   return round_up(cuda::SlicePipe::control_bytes(cuda::SlicePipe::list_bytes_for(most_copies)),
                   kLargestPage / 2);
 }
@@ -42,6 +43,15 @@ std::uint64_t Channel::pin_ring(cuda::StreamLauncher& launcher) {
 std::uint64_t Channel::pin_packets(cuda::StreamLauncher& launcher) {
   if (!packet_pin_) packet_pin_ = launcher.pin(ring_->bytes().subspan(ring_bytes_));
   return packet_pin_->address();
+}
+
+std::uint64_t Channel::pin_report(cuda::StreamLauncher& launcher, std::size_t bytes) {
+  if (!report_pin_) {
+    bytes = round_up(bytes, kLargestPage);
+    report_pin_ =
+        launcher.pin(report_.emplace(create_shared_memory("accl-counts", bytes), bytes).bytes());
+  }
+  return report_pin_->address();
 }
 
 }  // namespace accl::runtime

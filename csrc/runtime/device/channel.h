@@ -43,6 +43,9 @@ class Channel {
   std::uint64_t pin_ring(cuda::StreamLauncher& launcher);
   // The same, but returns where kernels find them.
   std::uint64_t pin_packets(cuda::StreamLauncher& launcher);
+  // The same for the memory in which the cut kernel reports, which keeps its first size.
+  std::uint64_t pin_report(cuda::StreamLauncher& launcher, std::size_t bytes);
+  std::span<std::byte> report() const { return report_->bytes(); }
 
   std::size_t gpu_memory_bytes() const { return gpu_memory ? gpu_memory->exported().bytes : 0; }
 
@@ -65,6 +68,8 @@ class Channel {
   std::size_t ring_bytes_ = 0;
   std::unique_ptr<cuda::Pin> ring_pin_;
   std::unique_ptr<cuda::Pin> packet_pin_;
+  std::optional<Mapping> report_;
+  std::unique_ptr<cuda::Pin> report_pin_;
   std::unique_ptr<cuda::CallSequence> sequence_;
   DeviceQueue queue_;
   std::uint32_t eager_ = 0;

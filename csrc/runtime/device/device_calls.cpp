@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/types.h"
+#include "runtime/core/counted_blocks.h"
 #include "runtime/device/channel_setup.h"
 #include "runtime/device/kernel_op.h"
 #include "runtime/device/link_timing.h"
@@ -192,12 +193,17 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   }
   // The selector owns the plan, and a graph may outlive the communicator.
   job.keeps = {selector_, kernels_};
+  if (call.counted) {
+    const std::uint64_t address =
+        group_.channel->pin_report(launcher, call.counted->report_bytes());
+    program.cut = call.counted->report_to(group_.channel->report(), address);
+  }
 
   if (call.plan->in_kernel) {
     const bool may_register = KernelCalls::may_be_registered(call, members_.size());
     kernels_->write_whole(call, may_register ? selector_->select_registered(demand) : nullptr,
                           program);
-    if (call.uneven() && packets_) {
+    if (has_packet_pairs(call)) {
       kernels_->keep_long_blocks(call, packets_->most_pair_bytes(), program);
       packets_->add(call, selector_->plan_for(demand.shape, {.inner = Inner::kPackets}));
       packets_->finish(launcher, program);
@@ -218,12 +224,15 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   const plan::Slicing& slicing = layout.slicing();
   program.slices = slicing.slices;
   program.depth = slicing.depth;
-  program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
-    layout.list_copies(slice, list);
-  };
+  // Only the stage kernel takes copies that are listed after the stream has reached the call.
+  if (!call.counted) {
+    program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {
+      layout.list_copies(slice, list);
+    };
+  }
   // Processes take turns on a GPU, so a kernel that spins there would delay the peer that it
   // awaits.
-  if (!group_.shares_gpu_with_process || !is_only_channel()) {
+  if (!program.fill || !group_.shares_gpu_with_process || !is_only_channel()) {
     program.stage_blocks =
         stage_blocks_for(slicing.slice(0).chunk_bytes * call.plan->cells,
                          group_.is_large ? kPcieStageBlocks : kPcieStageBlocks / 2);
@@ -234,9 +243,10 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
       (call.uneven() || has_blocks(call.signature.collective) ? members_.size() : 1);
   if (!program.captured && group_.is_large && bytes >= kOverlappedFrom)
     group_.channel->sequence().try_beside(program, options.stream);
-  program.prefers_copy_engines = !options.async && !program.captured && !program.is_beside &&
-                                 program.stage_blocks != 0 && !program.stage_plan &&
-                                 is_only_channel() && have_all_made_call(bytes, slicing.slices);
+  program.prefers_copy_engines = program.fill && !options.async && !program.captured &&
+                                 !program.is_beside && program.stage_blocks != 0 &&
+                                 !program.stage_plan && is_only_channel() &&
+                                 have_all_made_call(bytes, slicing.slices);
   ThreadPool* threads = bytes >= kOverlappedFrom ? &context_.network.threads() : nullptr;
   if (threads != nullptr) threads->keep_to_node(channels_.numa_node());
   job.start = [&context = context_, call, threads](std::size_t /*part*/) {
@@ -256,7 +266,7 @@ Work DeviceCalls::run(Call call, const collectives::Demand& demand, const CallOp
           selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
       const bool captured = launcher.is_capturing(stream);
       if (!captured) count_call();
-      const bool has_short_pairs = call.uneven() && call.plan->in_kernel && packets_ &&
+      const bool has_short_pairs = has_packet_pairs(call) && call.plan->in_kernel &&
                                    call.block_bytes <= packets_->most_pair_bytes();
       if (has_short_pairs)
         call.plan = &selector_->plan_for(demand.shape, {.inner = Inner::kPackets});

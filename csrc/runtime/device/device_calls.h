@@ -72,6 +72,10 @@ class DeviceCalls {
   void time_ways(const AllGather& all_gather);
   unsigned stage_blocks_for(std::size_t bytes, unsigned wanted) const;
   bool is_only_channel() const;
+  // Whether the call's short blocks would go in packets, which the caller's thread must pick out.
+  bool has_packet_pairs(const Call& call) const {
+    return call.uneven() && !call.counted && packets_;
+  }
   bool have_all_made_call(std::size_t bytes, std::uint32_t slices) const;
   std::shared_ptr<Channel> channel_for(const DeviceTransfers& batch, int device,
                                        cuda::StreamLauncher& launcher, void* stream);

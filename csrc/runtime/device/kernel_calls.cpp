@@ -57,13 +57,18 @@ const KernelCalls::Lowered& KernelCalls::lowered(const plan::Plan& plan, plan::E
   return lowered;
 }
 
-std::uint64_t KernelCalls::pass_along(std::span<const std::uint64_t> words,
-                                      cuda::Program& program) {
+std::uint64_t KernelCalls::reserve(std::size_t bytes) {
   const std::uint64_t target =
       access_->memory->exported().address + access_->layout.passing() + passing_bytes_;
-  passing_bytes_ += round_up(words.size_bytes(), kCacheBlock);
+  passing_bytes_ += round_up(bytes, kCacheBlock);
   require(passing_bytes_ <= access_->layout.passing_bytes,
           "a call's scripts and lists fit their place");
+  return target;
+}
+
+std::uint64_t KernelCalls::pass_along(std::span<const std::uint64_t> words,
+                                      cuda::Program& program) {
+  const std::uint64_t target = reserve(words.size_bytes());
   program.uploads.push_back({target, words});
   return target;
 }
@@ -103,6 +108,11 @@ cuda::Launch KernelCalls::begin(const Call& call, cuda::Program& program) {
   arguments.signature = hash_of(signature.hash(), members_.id());
   arguments.input = side_of(call.input, input_list_, program);
   arguments.output = side_of(call.output, output_list_, program);
+  if (program.cut) {
+    const std::size_t list_bytes = members_.size() * sizeof(cuda::ListedBlock);
+    arguments.input.list = program.cut->input.list = reserve(list_bytes);
+    arguments.output.list = program.cut->output.list = reserve(list_bytes);
+  }
   arguments.block_bytes = call.block_bytes;
   arguments.uneven = call.uneven();
 
@@ -197,6 +207,7 @@ void KernelCalls::write_whole(const Call& call, const plan::Plan* registered,
     cover(arguments.registered, cut_into(*registered, call, kMostChunkBytes));
     offer_buffers(call, arguments);
   }
+  if (program.cut) arguments.refusal = program.cut->refusal;
   program.alone = launch;
 }
 

@@ -48,6 +48,7 @@ class KernelCalls {
   cuda::Launch begin(const Call& call, cuda::Program& program);
   cuda::Side side_of(const BlockList& blocks, std::vector<std::uint64_t>& list,
                      cuda::Program& program);
+  std::uint64_t reserve(std::size_t bytes);
   std::uint64_t pass_along(std::span<const std::uint64_t> words, cuda::Program& program);
   cuda::Pass load(const Lowered& lowered, const plan::Plan& plan, cuda::Program& program);
   void offer_buffers(const Call& call, cuda::PlanArguments& arguments);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/core/counted_blocks.h"
+
 namespace accl::runtime {
 
 KernelOp::KernelOp(ExecContext& context, cuda::KernelLog log, Call call, std::uint32_t rounds,
@@ -66,6 +68,11 @@ bool KernelOp::advance_rounds() {
 bool KernelOp::advance() {
   bool progressed = !agreement_;
   if (!agreement_) agreement_.emplace(context_, *this, Tally{call_.balance, 0}, false);
+  // Once the stream is past this call, a refusal is a later one's.
+  if (call_.counted && call_.counted->is_refused() &&
+      (rounds_ == 0 ? !log_.front_has_ended() : pipe->released() == 0)) {
+    call_.counted->fail_for_refusal(context_.members, *this);
+  }
   progressed |= agreement_->advance();
   if (rounds_ != 0) {
     progressed |= advance_rounds();

@@ -52,7 +52,9 @@ std::string describe_action(const Membership& members, const RankStatus& status,
   const auto add = [&](const auto&... parts) {
     text += concat(text.empty() ? "passed " : " and ", parts...);
   };
-  if (differ.in_count) {
+  if (differ.in_count && own.collective == Collective::kAllToAll) {
+    add(own.count == 0 ? "blocks" : concat("counted rows of ", own.count, " elements"));
+  } else if (differ.in_count) {
     add(own.as_all_to_all != 0 ? "blocks that may be uneven" : concat(own.count, " elements"));
   }
   if (differ.in_type) add(name_of(own.type));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/core/counted_blocks.h"
 #include "runtime/exec/compute.h"
 
 namespace accl::runtime {
@@ -67,6 +68,12 @@ std::string Executor::describe() const {
 }
 
 void Executor::begin() {
+  // Before the header is posted, with which a rank that expects nothing of this one could finish.
+  if (call_.counted && call_.counted->is_refused()) {
+    number = context_.calls.history(call_.memory()).number + 1;
+    call_.counted->fail_for_refusal(context_.members, *this);
+  }
+  if (call_.counted) call_.counted->give_blocks_to(call_);
   follows_single_slice_ =
       std::exchange(context_.calls.history(call_.memory()).was_single_slice, false);
 
