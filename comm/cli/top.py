@@ -13,6 +13,7 @@ from accl.diagnose.cause import find_cause
 from accl.diagnose.holdups import Holdups
 from accl.diagnose.jobs import Job, Process
 from accl.diagnose.records import Operation, Record, innermost
+from accl.diagnose.waits import Waits
 from accl.errors import InvalidArgumentError
 
 NO_ANSWER = "gave no answer"
@@ -103,6 +104,7 @@ def _describe(job: Job, earlier: Earlier, most_rows: int | None) -> Iterator[str
 
     rates: dict[int, list[str]] = {}
     awaited: dict[int, float] = defaultdict(float)  # The most that any one rank waited for it.
+    waits = Waits(job, job.time)
     for rank, process in job.processes.items():
         now, before = process.record, earlier.get(_key(process.record))
         if before is None or (span := now.time - before.time) <= 0:
@@ -110,8 +112,9 @@ def _describe(job: Job, earlier: Earlier, most_rows: int | None) -> Iterator[str
         waited = {peer.rank: peer.wait_seconds for peer in before.peers}
         shares = {p.rank: (p.wait_seconds - waited.get(p.rank, 0)) / span for p in now.peers}
         # The totals get a wait only when it is over.
-        running = (call.seconds for call in _running(process))
-        waiting = max(sum(shares.values()), max(running, default=0) // span)
+        throughout = [call for call in _running(process) if call.seconds >= span]
+        shares |= {peer: 1.0 for call in throughout for peer in waits.lacking(call)}
+        waiting = 1.0 if throughout else sum(shares.values())
         for peer, share in shares.items():
             awaited[peer] = max(awaited[peer], share)
         calls, moved = (now.calls - before.calls) / span, (now.bytes - before.bytes) / span

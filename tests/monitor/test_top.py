@@ -45,6 +45,7 @@ def test_it_shows_rates_and_who_is_slow_then_behind_then_frozen(tmp_path, capsys
         assert re.match(r'rank 1 \(.*\) did not make all_reduce #\d+ in group "world"', opening[1])
         assert re.match(r'all_reduce #\d+ in group "world" for .* in begin$', rows[0][-1])
         assert rows[1][-1].startswith("in no call, at ") and rows[0][5] == "100%"
+        assert rows[1][6] == "100%"
 
         ranks.signal(1, signal.SIGSTOP)
         opening, rows = top(capsys, ranks, 0.01)
