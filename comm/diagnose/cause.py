@@ -121,8 +121,8 @@ class _Inquiry:
                 f"{self.job.name(call.member.rank for call in suspects)} disagree about "
                 f"{usual[0].place}, and no record shows which is right",
                 *(
-                    f"{name_ranks(call.member.rank for call in side)} made {side[0].title} with "
-                    f"{_difference(side[0], other[0])}{_at(side[0])}"
+                    f"{name_ranks(call.member.rank for call in side)} made "
+                    f"{_contrast(side[0], other[0])}"
                     for side, other in ((odd[0], usual), (usual, odd[0]))
                 ),
             ]
@@ -132,8 +132,8 @@ class _Inquiry:
             return [
                 f"{who} {'is' if len(suspects) == 1 else 'are'} at a different line from the rest "
                 f'of group "{made.member.group_name}", as after a skipped call or another branch',
-                f"made {made.title} with {_difference(made, other)}{_at(made)}",
-                f"the rest made {other.title} with {_difference(other, made)}{_at(other)}",
+                f"made {_contrast(made, other)}",
+                f"the rest made {_contrast(other, made)}",
             ]
         if made.name != other.name:
             return [f"{who} made {made.place}, where the rest made {other.title}", *_site(made)]
@@ -334,13 +334,19 @@ def _difference(call: Operation, other: Operation) -> str:
         return "good arguments" if other.is_rejected else call.signature
     own = {key: value for key, value in call.arguments.items() if other.arguments.get(key) != value}
     return " and ".join(
-        f"{value} elements"
+        count(value, "element")
         if key == "count"
         else str(value)
         if key == "dtype"
         else f"{key} {value}"
         for key, value in (own or call.arguments).items()
     )
+
+
+def _contrast(call: Operation, other: Operation) -> str:
+    """Different collectives are told apart by name, and their arguments would only distract."""
+    arguments = f" with {_difference(call, other)}" if call.name == other.name else ""
+    return f"{call.title}{arguments}{_at(call)}"
 
 
 def _at(call: Operation) -> str:

@@ -167,6 +167,20 @@ def test_a_skipped_turn_of_a_loop_is_told_from_the_wait_that_it_causes(verdict, 
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "odd", "usual"),
+    [("barrier", "", ""), ("all_reduce", " with 4 elements", " with 1 element")],
+)
+def test_arguments_are_compared_only_between_calls_of_one_kind(verdict, name, odd, usual):
+    calls = ("dp", 7, 4), ("dp", 8, 1), ("dp", 8, 1)
+    records = [program(rank, [call], {"dp": [0, 1, 2]}) for rank, call in enumerate(calls)]
+    records[0]["operations"][0]["operation"] = name
+    assert verdict(*records)[1].splitlines()[1:3] == [
+        f"  made {name} #1{odd} at job.py:7 in step",
+        f"  the rest made all_reduce #1{usual} at job.py:8 in step",
+    ]
+
+
 def test_sizes_that_change_with_the_data_blame_neither_rank_alone(verdict):
     past = [call for count in (4, 9, 6) for call in (("tp", 7, count), ("tp", 8, 1))]
     records = (program(r, [*past, ("tp", 7, n)], {"tp": [0, 1]}) for r, n in enumerate((6, 11)))
