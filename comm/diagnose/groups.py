@@ -29,12 +29,21 @@ class _View:
         self.job = job
         self.all = dict(sorted(group.items()))
         self.newest = max(group.values(), key=lambda member: member.record.time)
+        dead = {rank for member in group.values() for rank in member.dead}
         # A failure or a close is final, so only a running rank's record can be out of date.
         self.members = {
             rank: member
             for rank, member in self.all.items()
-            if member.error or member.closed or not job.is_stale(job.processes[rank])
+            if member.error or member.closed or self.is_current(member, dead)
         }
+
+    def is_current(self, member: Member, dead: set[int]) -> bool:
+        """A journal lags, so a rank that is killed in mid-run leaves it at some earlier call."""
+        process = self.job.processes[member.rank]
+        is_outlived = member.rank in dead or process.time < (self.job.first_sigterm or 0)
+        was_killed = is_outlived and process.is_live and not process.sigterm
+        lags = any(member.begun[memory] < self.newest.begun[memory] for memory in MEMORIES)
+        return not (self.job.is_stale(process) or (was_killed and lags and member.unfinished))
 
     def heading(self) -> str:
         return (

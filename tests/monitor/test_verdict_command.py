@@ -181,6 +181,15 @@ def test_arguments_are_compared_only_between_calls_of_one_kind(verdict, name, od
     ]
 
 
+def test_a_killed_rank_is_not_said_to_wait_in_the_call_where_its_journal_stops(verdict):
+    step, groups = [("dp", 7, 4)], {"dp": [0, 1]}
+    survivor = program(0, step * 5, groups)
+    survivor["groups"][0]["dead"] = [1]
+    out = verdict(survivor, program(1, step * 2, groups, reason="live", time=999.9))[1]
+    assert "rank 1 (host b, pid 101): left only an earlier record" in out
+    assert "waiting in all_reduce #5" in out and "waiting in all_reduce #2" not in out
+
+
 def test_sizes_that_change_with_the_data_blame_neither_rank_alone(verdict):
     past = [call for count in (4, 9, 6) for call in (("tp", 7, count), ("tp", 8, 1))]
     records = (program(r, [*past, ("tp", 7, n)], {"tp": [0, 1]}) for r, n in enumerate((6, 11)))
