@@ -23,6 +23,7 @@ PLUGIN = "libnccl-net-accl.so"
 PLUGIN_NAME = "ACCL"  # What the plugin calls its network.
 LONGEST_PLUGIN_PATH = 254  # NCCL passes over a longer one, and says so only at NCCL_DEBUG=INFO.
 CANNOT_RUN, NOT_FOUND = 126, 127  # A shell's exit statuses.
+OUTER_LAUNCHERS = ("mpirun", "mpiexec", "srun")  # They go before `accl run`.
 
 Environment = dict[str, str]
 
@@ -80,6 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
         _check_python_has_accl(command[0])
     is_first_rank = _export_launch(environment)
     notice = f"this job did not use ACCL on this host: {WHY_UNUSED[arguments.via]}"
+    if (program := Path(command[0]).name) in OUTER_LAUNCHERS:
+        notice += f". Put `accl run` after {program} and its options, so that each rank runs it"
     # A job may want only the accelerations, which speak for themselves.
     is_wanted = is_first_rank and not accelerations() and setting("ACCL_LOG") != "none"
     watcher.watch(environment, notice if is_wanted else None)

@@ -25,7 +25,13 @@ assert not accl.in_use() and nccl.ncclCommInitAll(comms, 2, None) == 0 and accl.
 @pytest.mark.parametrize("way", ["torch", "libnccl", "plugin"])
 def test_a_job_that_never_uses_accl_says_so(way):
     (line,) = complete(*RUN, "--via", way, "true").stderr.splitlines()
-    assert line.startswith(UNUSED)
+    assert line.startswith(UNUSED) and "Put `accl run`" not in line
+
+
+def test_the_warning_says_if_the_launcher_should_have_come_first(tmp_path):
+    (tmp_path / "mpirun").touch(0o700)
+    (line,) = complete(*RUN, str(tmp_path / "mpirun")).stderr.splitlines()
+    assert line.startswith(UNUSED) and "Put `accl run` after mpirun" in line
 
 
 @pytest.mark.parametrize("between", [[], ["sh", "-c", '"$@"; exit', "-"], RUN])
