@@ -15,6 +15,7 @@ from pathlib import Path
 
 VARIABLE = "_ACCL_RUN"  # The watcher's name. Rank 0 prints its line if this is set at all.
 LINGERING = 1.0  # Seconds. A process of the job that outlives it by more is taken for a daemon.
+LOOKS = 3  # In a row that must find no process, since one that is in exec shows no environment.
 
 
 def watch(environment: dict[str, str], notice: str | None) -> None:
@@ -65,7 +66,8 @@ def _serve(listener: int, job: int, name: str, notice: str) -> None:
     events.poll()
     events.unregister(job)
     deadline = time.monotonic() + LINGERING
-    while _has_processes(name):
+    misses = 0
+    while (misses := 0 if _has_processes(name) else misses + 1) < LOOKS:
         if events.poll(20) or time.monotonic() > deadline:
             return
     if not events.poll(0):
