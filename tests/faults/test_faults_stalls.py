@@ -133,24 +133,27 @@ def give_up(me, name):
     me.groups[name].abort()
 
 
-def leave_after_an_error(me, failing, left, preface):
-    """As a `with` block does, when the program has wrapped the error in one of its own."""
+def leave_after_an_error(me):
+    """As `with` blocks do, when the program has wrapped the error in a long one of its own."""
     with pytest.raises(accl.TimedOutError) as caught:
-        receive(me, failing, 1)
-    error = RuntimeError(preface + str(caught.value))
-    comm = me.groups[left].comm
-    comm.barrier(async_op=True)  # A pending call makes it abort the group.
-    comm.__exit__(RuntimeError, error, None)
+        receive(me, "near", 1)
+    error = RuntimeError("x" * 900 + str(caught.value))
+    me.groups["world"].comm.barrier(async_op=True)  # A pending call makes it abort the group.
+    for name in ("world", "spare"):
+        me.groups[name].comm.__exit__(RuntimeError, error, None)
 
 
 @scenario(fronts=["communicator"], memories=["host"], transports=["shm"])
-def test_a_rank_that_leaves_after_a_long_error_passes_its_cause_on_once(cell):
-    begin_briefly(cell.place(), near=[0, 1])
+def test_a_rank_that_leaves_after_an_error_passes_its_cause_on(cell):
+    begin_briefly(cell.place(), near=[0, 1], spare=ALL)
     cell.freeze(2)
     cell.start(receive, "world", 2, on=[1])
-    cell.run(leave_after_an_error, "near", "world", "x" * 900, on=[0])
-    (outcome,) = cell.collect([1])
-    assert outcome.error.count("gave no answer (frozen or cut off)") == 1, outcome
+    cell.run(leave_after_an_error, on=[0])
+    (aborted,) = cell.collect([1])
+    (left,) = cell.attempt(receive, "spare", 0, on=[1])
+    for outcome, name in ((aborted, "world"), (left, "spare")):
+        assert outcome.error.count("gave no answer (frozen or cut off)") == 1, outcome
+        assert cell.run(ranks_at_fault, name, on=[1]) == [[2]]
     cell.kill(2)
 
 

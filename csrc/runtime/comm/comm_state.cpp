@@ -20,12 +20,6 @@ constexpr auto kFlushTimeout = std::chrono::milliseconds(3000);
 // How long forming may go on after another rank has reported a failure.
 constexpr auto kFormingTimeout = std::chrono::milliseconds(1000);
 
-// A program may escape or shorten the error that it quotes. What counts is the end, with the cause.
-bool quotes(std::string_view reason, std::string_view error) {
-  error.remove_prefix(error.size() - std::min<std::size_t>(error.size(), 32));
-  return reason.find(error) != std::string_view::npos;
-}
-
 }  // namespace
 
 CommState::CommState(std::uint64_t id, Config config, const Services& services)
@@ -141,7 +135,9 @@ void CommState::give_up_waiting(const Drain& drain) {
           {rank}},
          true);
   } else if (!failure.empty() && std::min(waited, watchdog_.query().idle_time()) > kFailureGrace) {
-    watchdog_.share_trouble({ErrorCode::kAborted, failure, {rank}});
+    // If an error in another group led to this, the other groups know of it, and of who caused it.
+    if (watchdog_.blame().own_trouble(failure).text.empty())
+      watchdog_.share_trouble({ErrorCode::kAborted, failure, {rank}});
     abort_now(failure);
   }
 }
@@ -234,8 +230,8 @@ void CommState::abort_now(const std::string& reason) {
   std::string text = concat("group \"", members_.config().name, "\" was aborted by ",
                             members_.is_assigned() ? members_.describe(rank) : "this rank",
                             reason.empty() ? "" : ": ", reason);
-  const Finding trouble = watchdog_.blame().trouble_of(rank);
-  if (!quotes(reason, trouble.text)) text += ", after this error: " + trouble.text;
+  const Finding trouble = watchdog_.blame().own_trouble(reason);
+  if (!quotes(reason, trouble)) text += ", after this error: " + trouble.text;
   const Error error(ErrorCode::kAborted, text,
                     trouble.ranks.empty() ? std::vector{rank} : trouble.ranks);
   if (!status_.failed()) status_.trace_to(trouble.origins);

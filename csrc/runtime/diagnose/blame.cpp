@@ -21,6 +21,13 @@ constexpr auto kHindersAfter = std::chrono::milliseconds(200);
 
 }  // namespace
 
+// A program may escape or shorten the error that it quotes. What counts is the end, with the cause.
+bool quotes(std::string_view reason, const Finding& trouble) {
+  std::string_view end = trouble.text;
+  end.remove_prefix(end.size() - std::min<std::size_t>(end.size(), 32));
+  return reason.find(end) != std::string_view::npos;
+}
+
 std::uint64_t Blame::calls_begun() const {
   return calls_.history(MemoryType::kHost).number + calls_.history(MemoryType::kDevice).number;
 }
@@ -88,6 +95,13 @@ Finding Blame::trouble_of(int rank) const {
   const bool went_on = calls_begun() > trouble.calls + (rank == members_.rank() ? 0 : 1);
   const bool is_over = (went_on && !closed_at_once) || Clock::now() - trouble.time > kTroubleMemory;
   return is_over ? Finding{} : trouble.error;
+}
+
+// Calls that were queued may have begun since, but a rank that quotes the error is not over it.
+Finding Blame::own_trouble(std::string_view reason) const {
+  const auto last = troubles_.find(members_.rank());
+  const bool is_quoted = last != troubles_.end() && quotes(reason, last->second.error);
+  return is_quoted ? last->second.error : trouble_of(members_.rank());
 }
 
 bool Blame::fell_before(int rank, int other) const {

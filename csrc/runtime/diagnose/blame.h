@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "accl/error.h"
@@ -13,6 +14,8 @@
 namespace accl::runtime {
 
 class Monitor;
+
+bool quotes(std::string_view reason, const Finding& trouble);
 
 // Tells the first rank to fall from those that gave up after it, in this group or in another.
 class Blame {
@@ -38,6 +41,8 @@ class Blame {
   void tick(Clock::time_point now);
   // The error that `rank` has lately had in another group. No text for none.
   Finding trouble_of(int rank) const;
+  // The same for this rank, which gives up for `reason`.
+  Finding own_trouble(std::string_view reason) const;
 
   // What to say if `operation` needs a rank that has gone.
   std::optional<Finding> find_lost(const Operation& operation, Clock::time_point now) const;
