@@ -140,7 +140,7 @@ TESTBEDS = (
         "Training on 2 hosts of 1 GPU rank",
         "train",
         "--np 2 --device cuda -n 8",
-        peers=("nccl", "nccl-plugin"),
+        peers=("nccl", "nccl-tuned", "nccl-plugin"),
         needs=("gpu", "torch", "transformers"),
         cores=2,
         network=("25gbit", "5gbit"),
