@@ -25,14 +25,14 @@ rdma_conn_param parameters(std::span<const std::byte> private_data) {
 }
 
 // iWARP and old kernels refuse these, and keep their own values.
-void set_option(const Line& line, int option, std::uint8_t value) {
-  cm().set_option(line.id(), RDMA_OPTION_ID, option, &value, sizeof value);
+void set_option(const CmId& cm_id, int option, std::uint8_t value) {
+  cm().set_option(cm_id.id(), RDMA_OPTION_ID, option, &value, sizeof value);
 }
 
 constexpr const char* kRefused =
     "the connection was refused; see that no firewall or security group blocks it";
 
-std::string explain(const Line::Event& event) {
+std::string explain(const CmId::Event& event) {
   if (event.status == -ECONNREFUSED) return kRefused;
   switch (event.type) {
     case RDMA_CM_EVENT_REJECTED:
@@ -70,7 +70,7 @@ Connection::Connection(Connector& connector, const Opening& opening)
   connector_.add(*this);
   attempt([&] {
     if (is_by_cm_) {
-      line_ = connector_.context().connection_manager().call(port_, peer_);
+      cm_id_ = connector_.context().connection_manager().call(port_, peer_);
       return;
     }
     make_pair();
@@ -79,20 +79,20 @@ Connection::Connection(Connector& connector, const Opening& opening)
   });
 }
 
-Connection::Connection(Connector& connector, const Opening& opening, std::unique_ptr<Line> line)
+Connection::Connection(Connector& connector, const Opening& opening, std::unique_ptr<CmId> cm_id)
     : connector_(connector),
       opening_(opening),
       calls_(false),
       port_(connector.context().ports()[opening.rails.theirs]),
       peer_(connector.their_rails()[opening.rails.own]),
-      is_by_cm_(line != nullptr),
-      line_(std::move(line)) {
+      is_by_cm_(cm_id != nullptr),
+      cm_id_(std::move(cm_id)) {
   connector_.add(*this);
   attempt([&] {
     make_pair();
-    if (line_) {
+    if (cm_id_) {
       rdma_conn_param answer = parameters({});
-      if (cm().accept(line_->id(), &answer) != 0) fail_errno("accept a connection");
+      if (cm().accept(cm_id_->id(), &answer) != 0) fail_errno("accept a connection");
     } else {
       pair_->connect(peer_, opening.identity);
       connector_.signal(Signal::kOpened, opening_.number, bytes_of(pair_->identity()));
@@ -106,27 +106,27 @@ Connection::~Connection() {
 }
 
 void Connection::make_pair() {
-  if (line_ && line_->id()->verbs != device().context()) {
+  if (cm_id_ && cm_id_->id()->verbs != device().context()) {
     fail(ErrorCode::kSystem, "the route leads through another device; give each its own subnet");
   }
-  if (line_) set_option(*line_, RDMA_OPTION_ID_ACK_TIMEOUT, port_.timeout);
+  if (cm_id_) set_option(*cm_id_, RDMA_OPTION_ID_ACK_TIMEOUT, port_.timeout);
   Memory& memory = connector_.context().memory();
   memory.prepare(device());
   claim_ = memory.claim(QueuePair::memory_bytes(opening_.cell_bytes),
                         opening_.purpose == Opening::kDataQp ? kKeptForNotes : 0);
-  pair_.emplace(port_, opening_.cell_bytes, line_ ? line_->id() : nullptr);
+  pair_.emplace(port_, opening_.cell_bytes, cm_id_ ? cm_id_->id() : nullptr);
 }
 
-void Connection::on_event(const Line::Event& event) {
+void Connection::on_event(const CmId::Event& event) {
   if (event.type == RDMA_CM_EVENT_ADDR_RESOLVED) {
-    if (port_.traffic_class) set_option(*line_, RDMA_OPTION_ID_TOS, *port_.traffic_class);
-    if (cm().resolve_route(line_->id(), kRouteMilliseconds) != 0) fail_errno("find a route");
+    if (port_.traffic_class) set_option(*cm_id_, RDMA_OPTION_ID_TOS, *port_.traffic_class);
+    if (cm().resolve_route(cm_id_->id(), kRouteMilliseconds) != 0) fail_errno("find a route");
   } else if (event.type == RDMA_CM_EVENT_ROUTE_RESOLVED) {
     make_pair();
     WireWriter data;
     data.put(connector_.proof(Connector::Step::kCall, opening_, true)).put(opening_);
     rdma_conn_param call = parameters(data.bytes());
-    if (cm().connect(line_->id(), &call) == 0) return;
+    if (cm().connect(cm_id_->id(), &call) == 0) return;
     if (errno == ECONNREFUSED) fail(ErrorCode::kSystem, kRefused);
     fail_errno("connect");
   } else if (event.type == RDMA_CM_EVENT_ESTABLISHED) {
@@ -138,7 +138,7 @@ void Connection::on_event(const Line::Event& event) {
 
 void Connection::on_opened(QueuePair::Identity other) {
   attempt([&] {
-    if (!calls_ || line_) fail(ErrorCode::kPeerLost, "the peer answered a call that was not made");
+    if (!calls_ || cm_id_) fail(ErrorCode::kPeerLost, "the peer answered a call that was not made");
     pair_->connect(peer_, other);
     send_probe();
   });
@@ -177,9 +177,9 @@ bool Connection::await_probe() {
 bool Connection::progress() {
   const bool had_failed = failed();
   bool moved = pair_ && pair_->poll();
-  while (line_ && !line_->events.empty()) {
-    attempt([&] { on_event(line_->events.front()); });
-    line_->events.pop_front();
+  while (cm_id_ && !cm_id_->events.empty()) {
+    attempt([&] { on_event(cm_id_->events.front()); });
+    cm_id_->events.pop_front();
     moved = true;
   }
   if (pair_ && !pair_->failure().empty()) fail_with(pair_->failure());

@@ -30,8 +30,9 @@ struct Opening {
 class Connection {
  public:
   // Neither throws: a connection that cannot be made has a failure.
-  Connection(Connector& connector, const Opening& opening);                              // Calls.
-  Connection(Connector& connector, const Opening& opening, std::unique_ptr<Line> line);  // Answers.
+  Connection(Connector& connector, const Opening& opening);  // Calls.
+  Connection(Connector& connector, const Opening& opening,
+             std::unique_ptr<CmId> cm_id);  // Answers.
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -64,7 +65,7 @@ class Connection {
   template <typename Action>
   void attempt(const Action& action);
   void make_pair();
-  void on_event(const Line::Event& event);
+  void on_event(const CmId::Event& event);
   void send_probe();
   bool await_probe();
   void fail_with(const std::string& what);
@@ -75,7 +76,7 @@ class Connection {
   const Port& port_;
   const Rail& peer_;
   bool is_by_cm_;
-  std::unique_ptr<Line> line_;
+  std::unique_ptr<CmId> cm_id_;
   Memory::Claim claim_;
   std::optional<QueuePair> pair_;
 

@@ -37,12 +37,12 @@ bool bind(rdma_cm_id* id, const Address& address, std::uint16_t port) {
 ConnectionManager::ConnectionManager(Poller& poller)
     : channel_(open_channel()), watch_(poller, watchable(channel_->fd)) {}
 
-std::unique_ptr<Line> ConnectionManager::make_line() {
+std::unique_ptr<CmId> ConnectionManager::make_cm_id() {
   rdma_cm_id* id = nullptr;
   if (cm().create_id(channel_.get(), &id, nullptr, RDMA_PS_TCP) != 0) {
     fail_errno("create an rdma_cm id");
   }
-  return std::make_unique<Line>(id);
+  return std::make_unique<CmId>(id);
 }
 
 std::uint16_t ConnectionManager::listen(const Port& port) {
@@ -54,9 +54,9 @@ std::uint16_t ConnectionManager::listen(const Port& port) {
   int error = EADDRINUSE;
   for (std::uint32_t tried = 0; tried < tries && error == EADDRINUSE; ++tried) {
     const std::uint16_t wanted = range ? range->first + 1 + ((start + tried) % tries) : 0;
-    std::unique_ptr<Line> line = make_line();
-    if (bind(line->id(), port.rail.address, wanted) && cm().listen(line->id(), kBacklog) == 0) {
-      return ntohs(cm().get_src_port(listeners_.emplace_back(std::move(line))->id()));
+    std::unique_ptr<CmId> cm_id = make_cm_id();
+    if (bind(cm_id->id(), port.rail.address, wanted) && cm().listen(cm_id->id(), kBacklog) == 0) {
+      return ntohs(cm().get_src_port(listeners_.emplace_back(std::move(cm_id))->id()));
     }
     error = errno;
   }
@@ -64,15 +64,15 @@ std::uint16_t ConnectionManager::listen(const Port& port) {
        range ? "; allow two ports of ACCL_PORT_RANGE for each rank on a host" : "");
 }
 
-std::unique_ptr<Line> ConnectionManager::call(const Port& from, const Rail& to) {
-  std::unique_ptr<Line> line = make_line();
+std::unique_ptr<CmId> ConnectionManager::call(const Port& from, const Rail& to) {
+  std::unique_ptr<CmId> cm_id = make_cm_id();
   sockaddr_storage source{};
   sockaddr_storage target{};
-  if (cm().resolve_addr(line->id(), as_sockaddr(from.rail.address, 0, source),
+  if (cm().resolve_addr(cm_id->id(), as_sockaddr(from.rail.address, 0, source),
                         as_sockaddr(to.address, to.cm_port, target), kResolveMilliseconds) != 0) {
     fail_errno("resolve its address");
   }
-  return line;
+  return cm_id;
 }
 
 bool ConnectionManager::progress(const Answer& answer) {
@@ -83,11 +83,11 @@ bool ConnectionManager::progress(const Answer& answer) {
     moved = true;
     // An id cannot be destroyed while one of its events is unacknowledged.
     if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST) {
-      static_cast<Line*>(event->id->context)->events.push_back({event->event, event->status});
+      static_cast<CmId*>(event->id->context)->events.push_back({event->event, event->status});
       cm().ack_cm_event(event);
       continue;
     }
-    auto caller = std::make_unique<Line>(event->id);
+    auto caller = std::make_unique<CmId>(event->id);
     const auto* first = static_cast<const std::byte*>(event->param.conn.private_data);
     const std::vector<std::byte> data(first, first + event->param.conn.private_data_len);
     cm().ack_cm_event(event);

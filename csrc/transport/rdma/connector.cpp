@@ -4,9 +4,9 @@
 
 namespace accl::transport::rdma {
 
-Connector::Connector(Context& context, bool leads, Courier courier, RdmaSecurity security)
+Connector::Connector(Context& context, bool leads, SendSignal send_signal, RdmaSecurity security)
     : context_(context),
-      courier_(std::move(courier)),
+      send_signal_(std::move(send_signal)),
       security_(std::move(security)),
       last_number_(leads ? 0 : 1) {
   context_.add(*this);
@@ -101,7 +101,7 @@ void Connector::on_signal(Signal signal, std::uint32_t number, std::span<const s
   }
 }
 
-void Connector::answer(std::unique_ptr<Line>& line, std::span<const std::byte> private_data) {
+void Connector::answer(std::unique_ptr<CmId>& cm_id, std::span<const std::byte> private_data) {
   if (private_data.size() < sizeof(Token) + sizeof(Opening)) return;
   WireReader reader(private_data);
   const auto shown = reader.get<Token>();
@@ -109,18 +109,18 @@ void Connector::answer(std::unique_ptr<Line>& line, std::span<const std::byte> p
   if (shown != proof(Step::kCall, opening, false) || !called_.insert(opening.number).second) return;
   if (!has_met()) {
     // The call has overtaken the caller's greeting.
-    early_.emplace_back(opening, std::move(line));
+    early_.emplace_back(opening, std::move(cm_id));
   } else if (is_sound(opening)) {
-    answered_.push_back(std::make_unique<Connection>(*this, opening, std::move(line)));
+    answered_.push_back(std::make_unique<Connection>(*this, opening, std::move(cm_id)));
   }
 }
 
 bool Connector::progress() {
   bool moved = false;
   if (has_met() && !early_.empty()) {
-    for (auto& [opening, line] : std::exchange(early_, {})) {
+    for (auto& [opening, cm_id] : std::exchange(early_, {})) {
       if (!is_sound(opening)) continue;
-      answered_.push_back(std::make_unique<Connection>(*this, opening, std::move(line)));
+      answered_.push_back(std::make_unique<Connection>(*this, opening, std::move(cm_id)));
     }
     moved = true;
   }

@@ -28,10 +28,10 @@ enum class Signal : std::uint8_t {
 class Connector {
  public:
   // Delivers to the peer's on_signal(), in order and later.
-  using Courier = std::function<void(Signal, std::uint32_t number, std::span<const std::byte>)>;
+  using SendSignal = std::function<void(Signal, std::uint32_t number, std::span<const std::byte>)>;
 
   // The two ends pass opposite values of `leads`.
-  Connector(Context& context, bool leads, Courier courier, RdmaSecurity security = {});
+  Connector(Context& context, bool leads, SendSignal send_signal, RdmaSecurity security = {});
   Connector(const Connector&) = delete;
   Connector& operator=(const Connector&) = delete;
   ~Connector();
@@ -62,7 +62,7 @@ class Connector {
   bool progress();
 
   // For its context.
-  void answer(std::unique_ptr<Line>& line, std::span<const std::byte> private_data);
+  void answer(std::unique_ptr<CmId>& cm_id, std::span<const std::byte> private_data);
   bool arm();
 
   // For its connections.
@@ -71,7 +71,7 @@ class Connector {
   enum class Step : std::uint8_t { kCall, kCallersProbe, kCalleesProbe };
   Token proof(Step step, const Opening& opening, bool is_caller) const;
   void signal(Signal signal, std::uint32_t number, std::span<const std::byte> payload) const {
-    courier_(signal, number, payload);
+    send_signal_(signal, number, payload);
   }
   void add(Connection& connection) { connections_.push_back(&connection); }
   void remove(Connection& connection) { std::erase(connections_, &connection); }
@@ -82,7 +82,7 @@ class Connector {
   std::unique_ptr<Connection> take(const std::function<bool(const Opening&)>& is_wanted);
 
   Context& context_;
-  Courier courier_;
+  SendSignal send_signal_;
   RdmaSecurity security_;
   Token nonce_ = Token::random();
   Token their_nonce_;
@@ -94,7 +94,7 @@ class Connector {
   std::uint32_t last_number_;
   std::vector<Connection*> connections_;
   std::list<std::unique_ptr<Connection>> answered_;
-  std::vector<std::pair<Opening, std::unique_ptr<Line>>> early_;
+  std::vector<std::pair<Opening, std::unique_ptr<CmId>>> early_;
 };
 
 }  // namespace accl::transport::rdma

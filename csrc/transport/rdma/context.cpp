@@ -55,10 +55,10 @@ void Context::report(const std::string& lead, const std::string& detail) {
 
 bool Context::progress() {
   for (const Port& port : ports_) port.device->take_events();
-  return connection_manager_ && connection_manager_->progress([&](std::unique_ptr<Line>& line,
+  return connection_manager_ && connection_manager_->progress([&](std::unique_ptr<CmId>& cm_id,
                                                                   std::span<const std::byte> data) {
     for (Connector* connector : connectors_) {
-      if (line) connector->answer(line, data);
+      if (cm_id) connector->answer(cm_id, data);
     }
   });
 }

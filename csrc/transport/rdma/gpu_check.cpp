@@ -52,7 +52,7 @@ class Loop {
   }
 
  private:
-  Connector::Courier courier_to(Connector& connector) {
+  Connector::SendSignal signals_to(Connector& connector) {
     return
         [this, &connector](Signal signal, std::uint32_t number, std::span<const std::byte> data) {
           mail_.emplace_back(
@@ -80,8 +80,8 @@ class Loop {
   Poller poller_;
   Context context_{poller_};
   std::deque<std::function<void()>> mail_;
-  Connector caller_{context_, true, courier_to(callee_)};
-  Connector callee_{context_, false, courier_to(caller_)};
+  Connector caller_{context_, true, signals_to(callee_)};
+  Connector callee_{context_, false, signals_to(caller_)};
   std::unique_ptr<Connection> near_;
   std::unique_ptr<Connection> far_;
 };

@@ -140,7 +140,7 @@ bool Inflow::ask(const Piece& piece) {
   std::size_t bytes = piece.bytes;
   for (const Piece& earlier : asked_) bytes += earlier.bytes;
   if (bytes > Slots::kBytes) return false;
-  notes_.post(errand(Errand::kAsk), bytes_of(piece));
+  notes_.post(pull_note(PullNote::kAsk), bytes_of(piece));
   asked_.push_back(piece);
   return true;
 }
@@ -197,11 +197,11 @@ void Inflow::on_data(const Frame& frame, std::span<const std::byte> payload,
   }
 }
 
-void Inflow::on_refusal(Errand refusal) {
+void Inflow::on_refusal(PullNote refusal) {
   if (asked_.empty()) fail_protocol();
   Piece piece = asked_.front();
   asked_.pop_front();
-  if (refusal == Errand::kUseDataQp) {
+  if (refusal == PullNote::kUseDataQp) {
     piece.flags |= Piece::kDataQpOnly;
     wanted_.push_front(piece);
   } else {

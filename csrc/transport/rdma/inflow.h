@@ -21,7 +21,7 @@ class Inflow {
 
   // These throw for what breaks the protocol.
   void on_data(const Frame& frame, std::span<const std::byte> payload, LinkListener& listener);
-  void on_refusal(Errand refusal);
+  void on_refusal(PullNote refusal);
   bool progress(LinkListener& listener);
   Attention attention() const;
 

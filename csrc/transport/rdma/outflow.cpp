@@ -13,7 +13,7 @@ Outflow::Outflow(Connector& connector, NoteStream& notes)
 void Outflow::write(std::uint64_t message, std::span<const std::byte> data) {
   messages_[message] = data;
   if (is_granting_) return;
-  Frame have = errand(Errand::kHave);
+  Frame have = pull_note(PullNote::kHave);
   have.message = message;
   have.amount = data.size();
   notes_.post(have, {});
@@ -49,7 +49,7 @@ std::span<const std::byte> Outflow::find(const Piece& piece, LinkListener& liste
 void Outflow::on_ask(const Piece& piece, LinkListener& listener) {
   const std::span<const std::byte> data = find(piece, listener);
   if (data.empty() || memory_.is_gpu(data)) {
-    notes_.post(errand(data.empty() ? Errand::kGone : Errand::kUseDataQp), {});
+    notes_.post(pull_note(data.empty() ? PullNote::kGone : PullNote::kUseDataQp), {});
     return;
   }
   for (std::size_t done = 0; done < data.size(); done += kMostNoteBytes) {

@@ -46,7 +46,7 @@ struct Delivery {
 };
 
 // The notes of this protocol: frames of kind kLink, with these in link_bits.
-enum class Errand : std::uint8_t {
+enum class PullNote : std::uint8_t {
   kHave,  // Here is a message, of `amount` bytes, that was not granted.
   kAsk,   // Send the Piece in the payload by note.
   // These answer the oldest kAsk, unless kData frames do.
@@ -54,7 +54,7 @@ enum class Errand : std::uint8_t {
   kUseDataQp,  // It is in GPU memory.
 };
 
-inline Frame errand(Errand kind) {
+inline Frame pull_note(PullNote kind) {
   return {.kind = FrameKind::kLink, .link_bits = static_cast<std::uint16_t>(kind)};
 }
 

@@ -36,9 +36,9 @@ std::size_t QueuePair::memory_bytes(std::size_t cell_bytes) {
   return round_up(2 * kCells * cell_bytes, 4 * kKiB);
 }
 
-QueuePair::QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* line)
+QueuePair::QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* cm_id)
     : port_(port),
-      line_(line),
+      cm_id_(cm_id),
       cell_bytes_(cell_bytes),
       mapping_(create_shared_memory("accl-rdma-cells", memory_bytes(cell_bytes)),
                memory_bytes(cell_bytes)),
@@ -52,7 +52,7 @@ QueuePair::QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* line)
       verbs().create_cq(device.context(), kCompletions, &armed_, device.channel(), vector));
   if (!queue_) fail(ErrorCode::kSystem, "cannot create a completion queue: ", explain_errno(errno));
   create();
-  if (line_ == nullptr) {
+  if (cm_id_ == nullptr) {
     // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the mask leaves the MTU out.
     ibv_qp_attr state{.qp_state = IBV_QPS_INIT,
                       .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
@@ -77,10 +77,10 @@ void QueuePair::create() {
                                   .max_recv_sge = 1,
                                   .max_inline_data = inline_bytes},
                           .qp_type = IBV_QPT_RC};
-    if (line_ == nullptr) {
+    if (cm_id_ == nullptr) {
       pair_ = verbs().create_qp(domain, &wish);
-    } else if (cm().create_qp(line_, domain, &wish) == 0) {
-      pair_ = line_->qp;
+    } else if (cm().create_qp(cm_id_, domain, &wish) == 0) {
+      pair_ = cm_id_->qp;
     }
     inline_bytes_ = inline_bytes;
     if (pair_ != nullptr) return;
@@ -89,11 +89,11 @@ void QueuePair::create() {
 }
 
 QueuePair::~QueuePair() {
-  if (line_ == nullptr) {
+  if (cm_id_ == nullptr) {
     verbs().destroy_qp(pair_);
   } else {
-    cm().disconnect(line_);
-    cm().destroy_qp(line_);
+    cm().disconnect(cm_id_);
+    cm().destroy_qp(cm_id_);
   }
 }
 

@@ -41,8 +41,8 @@ class QueuePair {
   static bool fits(const ibv_device_attr& limits);
   static std::size_t memory_bytes(std::size_t cell_bytes);
 
-  // With a line, rdma_cm connects it. Without, connect() does. Throws if it cannot be made.
-  QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* line);
+  // With an id, rdma_cm connects it. Without, connect() does. Throws if it cannot be made.
+  QueuePair(const Port& port, std::size_t cell_bytes, rdma_cm_id* cm_id);
   QueuePair(const QueuePair&) = delete;
   QueuePair& operator=(const QueuePair&) = delete;
   ~QueuePair();
@@ -82,7 +82,7 @@ class QueuePair {
   void note_failure(std::string what);
 
   const Port& port_;
-  rdma_cm_id* line_;
+  rdma_cm_id* cm_id_;
   std::size_t cell_bytes_;
   Mapping mapping_;
   Region cells_;

@@ -120,14 +120,14 @@ bool RdmaLink::negotiate() {
 }
 
 void RdmaLink::on_rdma_frame(const Frame& frame, std::span<const std::byte> payload) {
-  const auto kind = static_cast<Errand>(frame.link_bits);
+  const auto kind = static_cast<PullNote>(frame.link_bits);
   if (frame.kind == FrameKind::kData) {
     flows_->in.on_data(frame, payload, *listener_);
   } else if (frame.kind != FrameKind::kLink) {
     listener_->on_note(frame, payload);
-  } else if (kind == Errand::kHave) {
+  } else if (kind == PullNote::kHave) {
     flows_->in.start(frame.message, frame.amount, false);
-  } else if (kind == Errand::kAsk) {
+  } else if (kind == PullNote::kAsk) {
     flows_->out.on_ask(WireReader(payload).get<Piece>(), *listener_);
   } else {
     flows_->in.on_refusal(kind);
