@@ -114,7 +114,7 @@ SCENARIO(mismatched_counts) {
   expect_recovery(me);
 }
 
-// Only the culprit lacks room.
+// Rank 0 has no room for 100 rows either, but is not to blame.
 SCENARIO(counts_that_do_not_fit) {
   struct Case {
     std::int32_t to_first;  // From the culprit.
@@ -124,14 +124,14 @@ SCENARIO(counts_that_do_not_fit) {
   const auto size = static_cast<std::size_t>(me.size);
   for (const Case& bad :
        {Case{-1, size, "a count is negative"},
-        Case{2, size + 1, text(size + 1, " rows are to be sent, but the input has ", size)},
+        Case{100, size, text(size + 99, " rows are to be sent, but the input has ", size)},
         Case{1, size - 1, text(size, " rows are to be received, but the output has ", size - 1)}}) {
     me.join();
     const Values counts = [&](std::size_t to) {
       return is_culprit(me) && to == 0 ? bad.to_first : 1;
     };
     const Counted input{me.array(size).all(), me.array(size, counts).all()};
-    const Counted output{me.array(is_culprit(me) ? bad.output_rows : size + 1).all(),
+    const Counted output{me.array(is_culprit(me) ? bad.output_rows : size).all(),
                          me.array(size).all()};
     me.await_stream();
     me.comm->barrier();

@@ -102,7 +102,13 @@ bool CountedBlocks::is_refused() const {
   return std::atomic_ref(report_->reason).load(std::memory_order_acquire) != BadCounts::kNone;
 }
 
-void CountedBlocks::fail_for_refusal(const Membership& members, const Operation& operation) const {
+// Too many rows may come from a sender that does not have them, whose own error should be the
+// first.
+void CountedBlocks::fail_when_due(const Membership& members, const Operation& operation) {
+  constexpr auto kSendersTime = std::chrono::seconds(1);
+  if (!refused_at_) refused_at_ = Clock::now();
+  if (report_->reason == BadCounts::kPastOutput && Clock::now() - *refused_at_ < kSendersTime)
+    return;
   fail_for({members.rank()}, ErrorCode::kInvalidArgument, members.place(operation.describe()), ": ",
            members.describe(members.rank()), " made a bad call (", explain(*report_), ")");
 }

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "accl/communicator.h"
+#include "base/numbers.h"
 #include "cuda/kernels/cut_kernel.h"
 
 namespace accl::runtime {
@@ -33,7 +35,8 @@ class CountedBlocks {
   // These three are for the engine, once the stream has reached the call. What they read is this
   // call's until the stream goes on.
   bool is_refused() const;
-  [[noreturn]] void fail_for_refusal(const Membership& members, const Operation& operation) const;
+  // Call it at each turn after a refusal. In time it throws the error that is to fail the group.
+  void fail_when_due(const Membership& members, const Operation& operation);
   void give_blocks_to(Call& call) const;
 
  private:
@@ -45,6 +48,7 @@ class CountedBlocks {
   std::size_t row_;
   std::size_t ranks_;
   cuda::Refusal* report_ = nullptr;  // The lists follow it.
+  std::optional<Clock::time_point> refused_at_;
 };
 
 }  // namespace accl::runtime

@@ -71,7 +71,8 @@ bool KernelOp::advance() {
   // Once the stream is past this call, a refusal is a later one's.
   if (call_.counted && call_.counted->is_refused() &&
       (rounds_ == 0 ? !log_.front_has_ended() : pipe->released() == 0)) {
-    call_.counted->fail_for_refusal(context_.members, *this);
+    call_.counted->fail_when_due(context_.members, *this);
+    return progressed;
   }
   progressed |= agreement_->advance();
   if (rounds_ != 0) {

@@ -102,7 +102,7 @@ void add_call_fields(ordered_json& json, const RecordedCall& call,
   json["memory"] = memory_name(call.memory == MemoryType::kDevice);
   json["state"] = name_of_state(call.state);
   json["bytes"] = call.bytes;
-  json["count"] = signature.count;
+  json["count"] = signature.collective == Collective::kAllToAll ? 0 : signature.count;
   json["dtype"] = name_of(signature.type);
   if (call.number != 0) json["number"] = std::uint64_t{call.number};
   if (call.is_transfer()) json["tag"] = call.tag;

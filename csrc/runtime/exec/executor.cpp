@@ -68,11 +68,6 @@ std::string Executor::describe() const {
 }
 
 void Executor::begin() {
-  // Before the header is posted, with which a rank that expects nothing of this one could finish.
-  if (call_.counted && call_.counted->is_refused()) {
-    number = context_.calls.history(call_.memory()).number + 1;
-    call_.counted->fail_for_refusal(context_.members, *this);
-  }
   if (call_.counted) call_.counted->give_blocks_to(call_);
   follows_single_slice_ =
       std::exchange(context_.calls.history(call_.memory()).was_single_slice, false);
@@ -311,6 +306,12 @@ bool Executor::can_finish() const {
 bool Executor::advance() {
   moved |= leader_ != nullptr;  // Its clock starts when the leader has finished.
   if (agreement_) return advance_slices(agreement_->advance());
+  // It posts no header, with which a rank that expects nothing of this one could finish.
+  if (call_.counted && call_.counted->is_refused()) {
+    number = context_.calls.history(call_.memory()).number + 1;
+    call_.counted->fail_when_due(context_.members, *this);
+    return false;
+  }
   begin();
   // A first slice is staged before any header is read, so that those misses overlap the copy.
   advance_slices(true);
@@ -345,6 +346,7 @@ bool Executor::advance_slices(bool progressed) {
 }
 
 Awaited Executor::awaited() const {
+  if (!agreement_) return {};
   if (agreement_->host_agrees() && retired_ < admitted_) {
     const Flight& oldest = flights_[retired_ % layout_->slicing().depth];
     if (oldest.step < call_.plan->steps.size()) {
