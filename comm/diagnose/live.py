@@ -26,7 +26,7 @@ Answers = list[tuple[str, bytes]]  # A socket's name, and a record that came thr
 
 def find_jobs() -> list[Job]:
     """Those with a rank on this host. That rank asks the ones on other hosts."""
-    answers = _ask(dict.fromkeys(_socket_names(), _OWN), lambda got, asked: len(got) >= asked)
+    answers = _ask(dict.fromkeys(_socket_names(), _OWN), lambda got: True)
     names = {record: name for name, record in _parsed(answers)}
     jobs = sort_into_jobs(names)
     gateways = {
@@ -34,10 +34,15 @@ def find_jobs() -> list[Job]:
     }
     if not gateways:
         return jobs
-    expected = sum(len(_absent(job)) for job in jobs)
     # All are asked again, so that the records are of one moment.
     wishes = dict.fromkeys(names.values(), _OWN) | gateways
-    answers = _ask(wishes, lambda got, asked: len(got) >= asked + expected)
+    expected = len(wishes) + sum(len(_absent(job)) for job in jobs)
+    # A rank in another container of this machine may answer twice, so the count is not enough.
+    answers = _ask(wishes, lambda got: len(got) >= expected and not any(map(_absent, _jobs(got))))
+    return _jobs(answers)
+
+
+def _jobs(answers: Answers) -> list[Job]:
     return sort_into_jobs(record for _, record in _parsed(answers))
 
 
@@ -59,9 +64,10 @@ def _parsed(answers: Answers) -> Iterator[tuple[str, Record]]:
             yield name, records.parse(_files.parse_json(line.decode(errors="replace")))
 
 
-def _ask(wishes: Mapping[str, bytes], is_complete: Callable[[Answers, int], bool]) -> Answers:
-    """`is_complete` gets the answers so far, and the number of sockets that may still give one."""
+def _ask(wishes: Mapping[str, bytes], is_enough: Callable[[Answers], bool]) -> Answers:
+    """Waits until each socket has answered or closed, and the answers are enough."""
     answers: Answers = []
+    silent: set[str] = set()
     with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
         for name, wish in wishes.items():
             rank = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -71,8 +77,9 @@ def _ask(wishes: Mapping[str, bytes], is_complete: Callable[[Answers, int], bool
                 if _user_of(rank) == os.geteuid():
                     rank.send(wish)
                     selector.register(rank, selectors.EVENT_READ, (name, rank, bytearray()))
+                    silent.add(name)
         deadline = time.monotonic() + ANSWER_SECONDS
-        while selector.get_map() and not is_complete(answers, len(selector.get_map())):
+        while selector.get_map() and (silent or not is_enough(answers)):
             if not (ready := selector.select(deadline - time.monotonic())):
                 break
             for key, _ in ready:
@@ -84,6 +91,8 @@ def _ask(wishes: Mapping[str, bytes], is_complete: Callable[[Answers, int], bool
                     selector.unregister(rank)
                 *lines, unread[:] = (unread + data).split(b"\n")
                 answers += ((name, bytes(line)) for line in lines)
+                if lines or not data:
+                    silent.discard(name)
     return answers
 
 

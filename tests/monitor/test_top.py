@@ -1,7 +1,10 @@
 """`accl top` finds this user's job with no setting, and shows all its ranks on all hosts."""
 
+import os
 import re
 import signal
+import socketserver
+import threading
 import time
 
 import numpy as np
@@ -57,3 +60,20 @@ def test_it_shows_rates_and_who_is_slow_then_behind_then_frozen(tmp_path, capsys
         pid = ranks.pid(0)
     status, _, err = command(capsys, "top", "--pid", pid)
     assert status == 1 and f"no rank of yours answers in process {pid}" in err
+
+
+def test_a_job_that_ends_while_it_is_asked_hides_no_rank_of_another(capsys):
+    class Leaving(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.recv(1)
+            self.request.sendall(b"{}\n")
+
+    name = f"\0accl-acc170b0{os.getpid():08x}"
+    with Ranks(1) as ranks, socketserver.UnixStreamServer(name, Leaving) as server:
+        ranks.run(join)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            _, rows = top(capsys, ranks, 0.01)
+        finally:
+            server.shutdown()
+        assert [row[2] for row in rows] == [str(ranks.pid(0))]
