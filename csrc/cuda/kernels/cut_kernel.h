@@ -10,7 +10,7 @@
 // that the host gives any other all_to_all.
 namespace accl::cuda {
 
-enum class BadCounts : std::uint32_t { kNone, kNegative, kPastInput, kPastOutput };
+enum class BadCounts : std::uint8_t { kNone, kNegative, kPastInput, kPastOutput };
 
 // Why the counts cannot be used. It is in pinned memory, and is never cleared: the group fails.
 struct alignas(16) Refusal {
