@@ -8,7 +8,6 @@ import io
 import json
 import random
 import sys
-import time
 import weakref
 
 import pytest
@@ -18,7 +17,16 @@ from torch.utils.checkpoint import checkpoint
 
 import accl
 from accl import train
-from tiny_models import Counting, Net, assert_same_state, batch, broken, fit, slow_in_eager_mode
+from tiny_models import (
+    Counting,
+    Net,
+    assert_same_state,
+    batch,
+    broken,
+    fit,
+    lose_time,
+    slow_in_eager_mode,
+)
 
 
 def modes(model):
@@ -39,7 +47,7 @@ def test_it_keeps_the_quicker_mode_and_trains_as_eager_mode_does(device, capfd):
 
 def test_it_stays_eager_where_that_is_quicker():
     def sluggish(graph, inputs):
-        return lambda *arguments: time.sleep(0.02) or graph(*arguments)
+        return lambda *arguments: lose_time() or graph(*arguments)
 
     model = train.compile(Net(), backend=sluggish)
     fit(model)
@@ -241,7 +249,7 @@ def test_the_model_still_copies_pickles_and_shows_its_signature():
 def test_images_are_tried_in_the_other_layout():
     class Convolution(nn.Conv2d):
         def forward(self, x):
-            time.sleep(0.02 * x.is_contiguous())
+            lose_time(x.is_contiguous())
             return super().forward(x)
 
     model, x = train.compile(Convolution(3, 4, 3), modes=["channels-last"]), torch.rand(2, 3, 8, 8)

@@ -1,17 +1,33 @@
 """Small models of plain torch, and a loop that trains them."""
 
+import ctypes
 import time
+import types
 
 import torch
 from torch import nn
 
+from accl.train.checkpointing import probe
+from accl.train.compiler import trial
+
 WIDTH = 16
 
+# A busy machine can outlast any short sleep, so slow code moves the trials' clock on instead. They
+# would take a write to a plain global for the job's own, and undo it.
+_lost = ctypes.c_double()
+trial.time = probe.time = types.SimpleNamespace(
+    perf_counter=lambda: time.perf_counter() + _lost.value
+)
 
-def slow_in_eager_mode(seconds=0.01):
+
+def lose_time(seconds=1.0):
+    _lost.value += seconds
+
+
+def slow_in_eager_mode():
     """So that a backend which compiles nothing still wins, however busy the machine is."""
     if not torch.compiler.is_compiling():
-        time.sleep(seconds)
+        lose_time()
 
 
 class Block(nn.Module):
@@ -37,7 +53,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         if self.slow:
-            slow_in_eager_mode(0.025)
+            slow_in_eager_mode()
         for block in self.blocks:
             x = block(x)
         if self.breaks and x.sum().isnan():
