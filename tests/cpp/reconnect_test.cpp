@@ -200,6 +200,28 @@ void run_with_cuts(std::uint32_t seed) {
   CHECK(net.cluster.losses() == "");
 }
 
+TEST_CASE("a connection that was reset still tells where it came from") {
+  const Fd listener = Fd::open("open a socket", [] { return socket(AF_INET, SOCK_STREAM, 0); });
+  sockaddr_in place{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+  auto* address = reinterpret_cast<sockaddr*>(&place);
+  socklen_t size = sizeof place;
+  REQUIRE(bind(listener.get(), address, size) == 0);
+  REQUIRE(listen(listener.get(), 1) == 0);
+  REQUIRE(getsockname(listener.get(), address, &size) == 0);
+  Fd callee;
+  {
+    transport::Poller poller;
+    const Socket caller(poller,
+                        Fd::open("open a socket", [] { return socket(AF_INET, SOCK_STREAM, 0); }));
+    REQUIRE(connect(caller.fd(), address, size) == 0);
+    callee = Fd::open("accept", [&] { return accept(listener.get(), nullptr, nullptr); });
+    transport::reset_on_close(caller);
+  }
+  char byte = 0;
+  REQUIRE(recv(callee.get(), &byte, 1, 0) < 0);
+  CHECK(transport::peer_address(callee.get()).text() == "127.0.0.1");
+}
+
 TEST_CASE("connections cut at random offsets lose, double and reorder nothing") {
   const char* asked = std::getenv("TEST_CUT_SEEDS");
   for (std::uint32_t seed = 0; seed < (asked != nullptr ? std::stoul(asked) : 8); ++seed) {

@@ -75,6 +75,13 @@ TcpListener try_listen(std::span<const Address> addresses, std::uint16_t port) {
   return listener;
 }
 
+// After a reset only SO_PEERNAME still has the address, and it wants that address's exact size.
+int get_last_peer_name(int fd, sockaddr* address, socklen_t* size) {
+  if (getpeername(fd, address, size) == 0) return 0;
+  if (getsockname(fd, address, size) != 0) return -1;
+  return getsockopt(fd, SOL_SOCKET, SO_PEERNAME, address, size);
+}
+
 Address address_by(int (*call)(int, sockaddr*, socklen_t*), int fd) {
   sockaddr_storage storage{};
   socklen_t size = sizeof storage;
@@ -108,7 +115,7 @@ std::size_t receive_some(Socket& socket, std::span<std::byte> bytes) {
 }
 
 Address own_address(int fd) { return address_by(getsockname, fd); }
-Address peer_address(int fd) { return address_by(getpeername, fd); }
+Address peer_address(int fd) { return address_by(get_last_peer_name, fd); }
 
 void probe_when_idle(const Socket& socket, int seconds) {
   setsockopt(socket.fd(), IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);

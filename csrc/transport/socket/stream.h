@@ -22,7 +22,7 @@ std::size_t send_some(Socket& socket, std::span<const std::byte> bytes);
 // The same for receiving.
 std::size_t receive_some(Socket& socket, std::span<std::byte> bytes);
 
-// Both are all zero if the socket has no such IP address.
+// Both are all zero if the socket has no such IP address. A reset does not lose the peer's.
 Address own_address(int fd);
 Address peer_address(int fd);
 
