@@ -24,9 +24,9 @@ def train(me, slow_rank):
 
 
 def throttle(network, host, target):
-    """To 8 Mbit/s, for what one host sends to one other."""
+    """To 3 Mbit/s, which a busy machine cannot mimic, for what one host sends to one other."""
     rules = f"""qdisc replace dev eth0 root handle 9: htb
-        class add dev eth0 parent 9: classid 9:1 htb rate 8mbit burst 20k
+        class add dev eth0 parent 9: classid 9:1 htb rate 3mbit burst 20k
         filter add dev eth0 parent 9: protocol ip u32 match ip dst 198.18.0.{target + 1} flowid 9:1
     """
     tc = ["tc", "-n", network.namespace(host), "-batch", "-"]
