@@ -11,8 +11,6 @@ exposed time. Ranks that share a GPU or a core are checked but not timed.
 import argparse
 import contextlib
 import functools
-import itertools
-import json
 import os
 import statistics
 import sys
@@ -21,17 +19,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from sharded_llama import SHAPES, Shard, Weights, unsharded_logits
-from torch._C._distributed_c10d import FileStore, PrefixStore
+from torch._C._distributed_c10d import FileStore
 
 from accl._exit_status import exit_status
 from accl._spawn import ranks
 from accl._spawn.processes import Command, Record, Send, scratch_folder, supervise
 from accl._text import aligned
+from accl.bench.torch_job import TorchJob
 from accl.cli.arguments import whole
 from accl.cli.bench import flags
 from accl.errors import Error, UnsupportedError
@@ -92,9 +90,9 @@ class Rank:
     ):
         self.options, self.backend, self.launch, self.send = options, backend, launch, send
         self.timeout = timedelta(seconds=options.timeout)
-        self.store = FileStore(str(file), -1)
-        self.store.set_timeout(self.timeout)
-        self.exchanges = itertools.count()
+        store = FileStore(str(file), -1)
+        store.set_timeout(self.timeout)
+        self.job = TorchJob(store, launch)
         self.device = choose_device(options.device, launch.rank)
 
     def run(self) -> None:
@@ -112,30 +110,15 @@ class Rank:
                 self._check(weights, shard, whole)  # Some faults need many calls in a row.
         dist.destroy_process_group()
 
-    def _exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. It goes by the store, so that the backend runs nothing but steps."""
-        number = next(self.exchanges)
-        keys = [f"exchange/{number}/{rank}" for rank in range(self.launch.size)]
-        self.store.set(keys[self.launch.rank], json.dumps(value))
-        return [json.loads(self.store.get(key)) for key in keys]
-
     def _join(self) -> bool:
         """Returns whether the ranks take turns on a GPU or a core."""
-        rank, size = self.launch.rank, self.launch.size
+        sharing = self.job.count_sharing(self.device)
         if self.device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(self.device)
-            processor, time_sliced = gpu.name, len(set(self._exchange(str(gpu.uuid)))) < size
-            if time_sliced and self.backend == "nccl":
-                # NCCL refuses two ranks of a host on one GPU.
-                os.environ["NCCL_HOSTID"] = f"rank{rank}"
-                os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+            processor, time_sliced = torch.cuda.get_device_name(self.device), sharing > 1
         else:
-            processor, time_sliced = "the CPU", len(os.sched_getaffinity(0)) < size
+            processor, time_sliced = "the CPU", len(os.sched_getaffinity(0)) < self.launch.size
         self.send({"processor": processor, "time_sliced": time_sliced})
-        store = PrefixStore("group", self.store)
-        dist.init_process_group(
-            self.backend, store=store, rank=rank, world_size=size, timeout=self.timeout
-        )
+        self.job.init_process_group(self.backend, sharing, self.timeout)
         return time_sliced
 
     def _check(self, weights: Weights, shard: Shard, step: Step) -> None:
@@ -149,7 +132,9 @@ class Rank:
             shard.position.fill_(position)
             step()
             errors.append(float((shard.logits - logits).norm() / logits.norm()))
-        error = float(torch.tensor(self._exchange(errors)).max())  # Unlike max(), it keeps a NaN.
+        error = float(
+            torch.tensor(self.job.exchange(errors)).max()
+        )  # Unlike max(), it keeps a NaN.
         self.send({"error": error})
         if not error <= (tolerance := TOLERANCES[self.options.dtype]):
             raise Error(
@@ -166,7 +151,7 @@ class Rank:
                 seconds[name].append(seconds_of(step, self.options.steps, self.device))
                 self.send({})
         for name, own in seconds.items():
-            self.send({name: list(map(max, zip(*self._exchange(own[1:]), strict=True)))})
+            self.send({name: list(map(max, zip(*self.job.exchange(own[1:]), strict=True)))})
 
 
 def choose_device(kind: str, rank: int) -> torch.device:

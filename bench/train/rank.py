@@ -3,8 +3,6 @@
 import functools
 import gc
 import importlib
-import itertools
-import json
 import os
 import statistics
 from collections.abc import Callable
@@ -14,13 +12,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import Store
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import accl
 from accl._spawn import netns
 from accl._spawn.processes import Record
+from accl.bench.torch_job import TorchJob
 from accl.bench.train.options import Case, Options
 from accl.bench.train.runs import SILENT, Outcome, Run
 from accl.bench.train.steps import PHASES, Steps
@@ -43,8 +42,7 @@ class Rank:
         send: Callable[[Record], None],
     ):
         self.options, self.run, self.launch, self.send = options, run, launch, send
-        self.store = store
-        self.exchanges = itertools.count()
+        self.job = TorchJob(store, launch)
         self.device = _choose_device(options, launch)
         self.rules: list[Rule] = []  # The profile's.
         self.mesh = functools.cache(self._make_mesh)
@@ -55,34 +53,15 @@ class Rank:
         for case in self.run.cases(self.options):
             self.send({"case": case, "outcome": asdict(self._measure(case))})
             gc.collect()  # A wrapped model refers to itself, and the next needs its memory.
-        self.exchange(None)
+        self.job.exchange(None)
         dist.destroy_process_group()
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. It goes by the store, which no backend's fault can bend."""
-        number = next(self.exchanges)
-        keys = [f"exchange/{number}/{rank}" for rank in range(self.launch.size)]
-        self.store.set(keys[self.launch.rank], json.dumps(value))
-        return [json.loads(self.store.get(key)) for key in keys]
-
     def _join(self) -> Record:
-        launch, backend, on_gpu = self.launch, self.run.backend, self.device.type == "cuda"
-        gpu = torch.cuda.get_device_properties(self.device) if on_gpu else None
-        gpus = self.exchange(gpu and str(gpu.uuid))
-        sharing = max(map(gpus.count, gpus)) if gpu else 0
-        if backend == "nccl" and sharing > 1:
-            # NCCL refuses two ranks of a host on one GPU.
-            os.environ["NCCL_HOSTID"] = f"rank{launch.rank}"
-            os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+        backend = self.run.backend
+        sharing = self.job.count_sharing(self.device)
         if backend == SILENT:
             importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        dist.init_process_group(
-            backend,
-            store=PrefixStore("group", self.store),
-            rank=launch.rank,
-            world_size=launch.size,
-            timeout=timedelta(seconds=self.options.timeout),
-        )
+        self.job.init_process_group(backend, sharing, timedelta(seconds=self.options.timeout))
         versions = {"torch": str(torch.__version__)}
         if backend == "accl":
             versions["accl"] = accl.__version__
@@ -93,7 +72,7 @@ class Rank:
         return {
             "versions": versions,
             "rules": len(self.rules),
-            "gpu": gpu and gpu.name,
+            "gpu": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None,
             "ranks_on_a_gpu": sharing,
             "cores": len(os.sched_getaffinity(0)),
             "threads": torch.get_num_threads(),
@@ -109,15 +88,15 @@ class Rank:
         )
         tuned = self._warm_up(steps, case)
         gc.collect()
-        self.exchange(None)
+        self.job.exchange(None)
         before, on_gpu = self._bytes_sent(), self.device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         self._take(steps, options.steps)
-        self.exchange(None)
+        self.job.exchange(None)
         sent = (self._bytes_sent() - before) / options.steps
         own = (steps.seconds[timed], steps.losses, steps.trainee.checksum().hex(), sent)
-        seconds, losses, checksums, each_sent = zip(*self.exchange(own), strict=True)
+        seconds, losses, checksums, each_sent = zip(*self.job.exchange(own), strict=True)
         shard = {"ddp": 1, "fsdp2": options.ranks, "hsdp": options.shard}[case.strategy]
         phases = map(statistics.median, zip(*steps.phases[timed], strict=True))
         return Outcome(
@@ -177,9 +156,11 @@ class Rank:
         for _ in range(options.warmups + options.steps):
             if steps:
                 steps.take()
-            self.exchange(None)  # The others sleep here, and see that rank 0 is alive.
+            self.job.exchange(None)  # The others sleep here, and see that rank 0 is alive.
             self.send({})
-        return float(self.exchange(steps and statistics.median(steps.seconds[-options.steps :]))[0])
+        return float(
+            self.job.exchange(steps and statistics.median(steps.seconds[-options.steps :]))[0]
+        )
 
     def _make_mesh(self, strategy: str) -> DeviceMesh | None:
         kind, ranks, shard = self.device.type, self.options.ranks, self.options.shard
