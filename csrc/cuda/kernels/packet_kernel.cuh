@@ -185,10 +185,11 @@ class PacketTile {
         total.take(word, [=](Lane a, Lane b) { return apply<false>(fold, a, b); });
       }
     });
+    if (!sound) return false;
     const Lane divisor = call_.divisor;
     store(output(0), divisor == 1 ? total.pack([](Lane x) { return x; })
                                   : total.pack([=](Lane x) -> Lane { return x / divisor; }));
-    return sound;
+    return true;
   }
 
   const PacketLaunch& launch_;
