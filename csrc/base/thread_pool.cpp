@@ -17,6 +17,8 @@ constexpr auto kSampleTime = std::chrono::microseconds(500);
 // A longer pause is one between calls, which says nothing of how heavy they are.
 constexpr auto kLongestPause = std::chrono::microseconds(500);
 constexpr auto kNextPartDue = std::chrono::microseconds(200);
+// A helper that is awake and free takes a task well within this time.
+constexpr auto kTaskOverdue = std::chrono::microseconds(100);
 
 int within_quota(int cores) {
   std::int64_t quota = 0;
@@ -88,6 +90,55 @@ void ThreadPool::share(std::size_t parts, const std::function<void(std::size_t)>
   measure(start);
 }
 
+void ThreadPool::start(Task& task) {
+  if (limit_ <= 0) return task.work_();
+  const Clock::time_point start = task.queued_at_ = Clock::now();
+  task.is_done_ = false;
+  const std::size_t tasks = ++tasks_;
+  if (helpers() == 0) {
+    run(task);
+  } else {
+    {
+      const std::scoped_lock lock(mutex_);
+      queued_.push_back(&task);
+    }
+    wake(std::min<std::size_t>(tasks, helpers()));
+  }
+  measure(start);
+}
+
+void ThreadPool::run(Task& task) noexcept {
+  const Clock::time_point start = Clock::now();
+  task.work_();
+  worked_ += (Clock::now() - start).count();
+  --tasks_;
+  task.is_done_ = true;
+}
+
+// Takes the first that `choose` accepts.
+template <typename Choose>
+bool ThreadPool::do_a_task(const Choose& choose) noexcept {
+  std::unique_lock lock(mutex_);
+  const auto found = std::ranges::find_if(queued_, choose);
+  if (found == queued_.end()) return false;
+  Task& task = **found;
+  queued_.erase(found);
+  lock.unlock();
+  run(task);
+  return true;
+}
+
+void ThreadPool::finish(Task& task) {
+  if (task.is_done() || do_a_task([&](const Task* one) { return one == &task; })) return;
+  while (!task.is_done()) std::this_thread::yield();
+}
+
+void ThreadPool::help() {
+  const Clock::time_point overdue = Clock::now() - kTaskOverdue;
+  if (!do_a_task([&](const Task* one) { return one->queued_at_ < overdue; }))
+    std::this_thread::yield();
+}
+
 void ThreadPool::measure(Clock::time_point start) {
   const Clock::time_point now = Clock::now();
   elapsed_ += (now - start) + std::min<Clock::duration>(start - last_end_, kLongestPause);
@@ -119,7 +170,7 @@ void ThreadPool::serve(Helper& helper) {
     if (std::exchange(helper.numa_node, node) != node && node >= 0) {
       confine_to_node(pthread_self(), node);
     }
-    while (do_a_part()) {
+    while (do_a_part() || do_a_task([](const Task*) { return true; })) {
     }
     const Clock::time_point deadline = Clock::now() + kNextPartDue;
     while (helper.wake_ups == seen && Clock::now() < deadline) std::this_thread::yield();

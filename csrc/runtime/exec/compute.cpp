@@ -21,9 +21,22 @@ bool is_output_cold(const Call& call, int ranks) {
          (!is_reduction(collective) || call.input[0].data() != call.output[0].data());
 }
 
-// In parts that are worth a thread's turn, if there are several such.
+constexpr std::size_t kReadByPart = 128 * kKiB;
+
+// These two work in parts that are worth a thread's turn, if there are several such.
+void copy_shared(decltype(&copy_bytes) copy, std::span<std::byte> target, const std::byte* source,
+                 ThreadPool* threads) {
+  if (threads == nullptr || target.size() < 2 * kReadByPart)
+    return copy(target.data(), source, target.size());
+  const std::size_t parts = target.size() / kReadByPart;
+  threads->share(parts, [&](std::size_t number) {
+    const std::size_t first = number * kReadByPart;
+    copy(target.data() + first, source + first,
+         number + 1 == parts ? target.size() - first : kReadByPart);
+  });
+}
+
 void combine_shared(const reduce::Job& job, ThreadPool& threads) {
-  constexpr std::size_t kReadByPart = 128 * kKiB;
   const std::size_t element = size_of(job.type);
   const std::size_t each = round_up(divide_up(kReadByPart, job.inputs.size()), 4 * kKiB) / element;
   if (job.count < 2 * each) return reduce::combine(job);
@@ -78,9 +91,9 @@ void compute(ExecContext& context, const Call& call, const Layout& layout, const
       copy_for_peer(target.data(), source, target.size());
     } else if (step.target.space == plan::Space::kOutput &&
                is_output_cold(call, context.members.size())) {
-      copy_to_memory(target.data(), source, target.size());
+      copy_shared(copy_to_memory, target, source, threads);
     } else {
-      copy_bytes(target.data(), source, target.size());
+      copy_shared(copy_bytes, target, source, threads);
     }
     return;
   }

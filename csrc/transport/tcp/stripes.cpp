@@ -1,6 +1,7 @@
 #include "transport/tcp/stripes.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -130,12 +131,13 @@ void Stripes::choose(TcpConnection& notes, Clock::time_point now) {
   bool has_waited = false;
   for (Stripe* stripe : chosen_) {
     TcpConnection& connection = *stripe->connection;
+    stripe->is_loaded = connection.is_lent();
+    if (stripe->is_loaded) continue;
     RateEstimator& estimator = stripe->rate_estimator;
     const std::size_t held = connection.held();
     const bool at_rest = estimator.backlog() == 0 && &connection != &notes;
     estimator.observe(now, connection.written() + held,
                       at_rest ? 0 : connection.unacknowledged() + held);
-    stripe->is_loaded = false;
     account(connection);
     const std::uint64_t arrived = estimator.arrived_of(connection.written() + held);
     const Clock::duration lag = connection.lag(arrived, now) - estimator.round_trip();
@@ -149,6 +151,7 @@ void Stripes::choose(TcpConnection& notes, Clock::time_point now) {
 void Stripes::on_pass(bool moved) { compressor_.on_pass(transport_.now(), moved); }
 
 void Stripes::account(TcpConnection& connection) {
+  if (connection.is_lent()) return;
   const auto [saved_bytes, time] = connection.take_coding();
   compressor_.on_coded(saved_bytes, time / (1 + transport_.threads().helpers()));
 }
@@ -201,6 +204,7 @@ bool Stripes::deal(TcpConnection& notes) {
 
   std::size_t dealt = 0;
   bool is_full = false;
+  const bool has_helpers = transport_.threads().helpers() != 0;
   while (!waiting_.empty() && dealt < kMiB * (1 + transport_.threads().helpers())) {
     const std::size_t left = waiting_.front().data.size();
     const auto size_for = [&](const Stripe& stripe) {
@@ -210,10 +214,16 @@ bool Stripes::deal(TcpConnection& notes) {
     const auto is_blocked = [](const Stripe& stripe) {
       return !stripe.is_loaded && !stripe.connection->idle();
     };
+    // Where the CPU is the limit, the first connection to seem quickest would get everything, and
+    // so only one helper would work.
+    const auto is_free = [&](const Stripe& stripe) {
+      return has_helpers && !stripe.is_loaded &&
+             stripe.rate_estimator.backlog() <= stripe.rate_estimator.piece_bytes();
+    };
     // A full connection still competes: waiting for it may beat using a slow one.
     Stripe& best = **std::ranges::min_element(chosen_, {}, [&](const Stripe* stripe) {
-      return stripe->rate_estimator.seconds_to_deliver(size_for(*stripe)) +
-             (is_blocked(*stripe) ? 1 : 0);
+      return std::tuple(is_blocked(*stripe), !is_free(*stripe),
+                        stripe->rate_estimator.seconds_to_deliver(size_for(*stripe)));
     });
     is_full = best.rate_estimator.full() || is_blocked(best);
     if (is_full || best.is_loaded) break;

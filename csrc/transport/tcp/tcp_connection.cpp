@@ -45,8 +45,9 @@ void fix_buffer(int fd, int option, std::size_t bytes, const char* limit_file) {
 
 }  // namespace
 
-TcpConnection::TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours)
-    : socket_(std::move(socket)), purpose_(purpose), is_ours_(is_ours) {
+TcpConnection::TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours,
+                             ThreadPool& threads)
+    : socket_(std::move(socket)), purpose_(purpose), is_ours_(is_ours), threads_(threads) {
   sockaddr_storage far{};
   socklen_t size = sizeof far;
   if (getpeername(socket_->fd(), reinterpret_cast<sockaddr*>(&far), &size) == 0) {
@@ -54,7 +55,6 @@ TcpConnection::TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose,
   }
   const int on = 1;
   setsockopt(socket_->fd(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  socket_->readable = socket_->writable = true;
 }
 
 // No error means the end of the stream, and EPIPE a write after it.
@@ -62,29 +62,58 @@ void TcpConnection::on_failure(int error) {
   if (!failure_.empty()) return;
   was_closed_ = error == 0 || error == EPIPE;
   failure_ = was_closed_ ? std::string(kClosedByPeer) : errno_text(error);
-  socket_->readable = socket_->hung_up = true;  // The peer's last words may still be there.
+  readable_ = hung_up_ = true;  // The peer's last words may still be there.
 }
 
-bool TcpConnection::prepare_bulk(LinkListener& listener) {
-  is_aimed_ = receives_bulk() && socket_->readable && !is_over_ && inbox_filled_ == 0;
+void TcpConnection::take_events() {
+  readable_ |= std::exchange(socket_->readable, false);
+  writable_ |= std::exchange(socket_->writable, false);
+  hung_up_ |= socket_->hung_up;
+}
+
+void TcpConnection::lend(LinkListener& listener) {
+  is_aimed_ = receives_bulk() && readable_ && !is_over_ && inbox_filled_ == 0;
   if (is_aimed_) aim(listener);
-  return is_aimed_ || (sends_bulk() && failure_.empty() && (socket_->writable || unframed_));
+  is_lent_ = is_aimed_ || (sends_bulk() && failure_.empty() && (writable_ || unframed_));
+  if (is_lent_) threads_.start(bulk_);
 }
 
+// It touches nothing but this connection and its data.
 void TcpConnection::move_bulk() {
   has_moved_ = sends_bulk() && send_all();
   if (is_aimed_) read();
 }
 
-bool TcpConnection::finish_bulk(LinkListener& listener) {
+void TcpConnection::await_helper() {
+  if (!is_lent_) return;
+  threads_.finish(bulk_);
+  std::erase_if(dispatches_, [&](const Dispatch& one) {
+    return std::ranges::count(withdrawn_, one.piece.message) != 0;
+  });
+  withdrawn_.clear();
+}
+
+bool TcpConnection::take_back(LinkListener& listener) {
+  if (!bulk_.is_done()) return false;
+  await_helper();
+  is_lent_ = false;
   if (!is_aimed_) return has_moved_;
-  // Another connection may have brought the same bytes meanwhile, which the listener must refuse.
+  // The message may have been revoked, or another connection may have brought the same bytes.
   if (!target_.empty()) target_ = landing(listener);
   land(listener);
   return true;
 }
 
+void TcpConnection::check_landing(LinkListener& listener) {
+  if (is_aimed_ && landing(listener).empty()) await_helper();
+}
+
+void TcpConnection::revoke(std::uint64_t message) {
+  if (arriving_.message == message) await_helper();
+}
+
 void TcpConnection::trim() {
+  await_helper();
   if (dispatches_.empty() && idle()) code_out_ = std::vector<std::byte>();
   if (arriving_.length == 0) code_in_ = std::vector<std::byte>();
 }
@@ -95,6 +124,7 @@ bool TcpConnection::was_held_by_reader() {
 }
 
 bool TcpConnection::is_stalled() {
+  await_helper();
   if (known_to_be_through_ == written_) return false;
   if (unacknowledged() == 0) known_to_be_through_ = written_;
   const tcp_info info = info_of(socket_->fd());
@@ -103,6 +133,7 @@ bool TcpConnection::is_stalled() {
 }
 
 TcpConnection::Record TcpConnection::check_record() {
+  await_helper();
   const PartialRecord record = socket_->partial_record();
   if (record.size == 0 || queue_size(socket_->fd(), SIOCINQ) != 0 ||
       info_of(socket_->fd()).tcpi_last_data_recv < kLeastSilenceMs) {
@@ -114,6 +145,8 @@ TcpConnection::Record TcpConnection::check_record() {
 }
 
 void TcpConnection::close() {
+  await_helper();
+  is_lent_ = false;  // What the helper has read was not taken, and so is sent again.
   reset_on_close(*socket_);
   socket_.reset();
   if (unframed_) dispatches_.push_back(*std::exchange(unframed_, {}));

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "codec/lossless.h"
 #include "transport/core/link.h"
 #include "transport/core/poller.h"
@@ -16,6 +17,9 @@
 namespace accl::transport {
 
 // Frames over one TCP stream. It outlives its socket, to tell which data must be sent again.
+//
+// To move bulk data it is lent to a helper thread. Methods that change it first wait for that
+// thread. Of those that read it, only idle(), has_pieces() and is_over() may be called meanwhile.
 class TcpConnection {
  public:
   // Part of a granted message.
@@ -40,7 +44,11 @@ class TcpConnection {
   // Moving this much is worth another thread's turn.
   static constexpr std::size_t kBulkBytes = 64 * kKiB;
 
-  TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours);
+  TcpConnection(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours,
+                ThreadPool& threads);
+  TcpConnection(const TcpConnection&) = delete;
+  TcpConnection& operator=(const TcpConnection&) = delete;
+  ~TcpConnection() { threads_.finish(bulk_); }
 
   const TcpPurpose& purpose() const { return purpose_; }
   bool is_ours() const { return is_ours_; }  // This end opened it.
@@ -52,23 +60,28 @@ class TcpConnection {
   void start(const Piece& piece, std::optional<codec::Width> width, Clock::time_point now);
   // If a piece of this message is half sent, the rest goes from a copy.
   void withdraw(std::uint64_t message);
+  // As Link::revoke().
+  void revoke(std::uint64_t message);
   // Whether the kernel has taken everything so far.
   bool idle() const {
-    return pending_.empty() && piece_.data.empty() && (!socket_ || socket_->held() == 0);
+    return !is_lent_ && pending_.empty() && piece_.data.empty() &&
+           (!socket_ || socket_->held() == 0);
   }
 
   // Both return whether anything moved. Only a frame that breaks the protocol throws. They leave
-  // data of kBulkBytes or more to the next three.
-  bool send() { return !sends_bulk() && send_all(); }
+  // data of kBulkBytes or more to lend(), and receive() may not be called while it is lent.
+  bool send();
   bool receive(Reader& reader, LinkListener& listener);
 
-  // Returns whether there is such data to move. If so, the other two must follow, and the listener
-  // must hear of nothing else in between but other connections' data.
-  bool prepare_bulk(LinkListener& listener);
-  // For any thread. It touches nothing but this connection and its data.
-  void move_bulk();
-  // Returns whether anything moved. What came after the data is left for receive().
-  bool finish_bulk(LinkListener& listener);
+  // Has a helper move such data, if there is any.
+  void lend(LinkListener& listener);
+  bool is_lent() const { return is_lent_; }
+  // Ends the loan if the helper is done, and returns whether it has moved anything. What came after
+  // the data is left for receive().
+  bool take_back(LinkListener& listener);
+  // A peer that sends some bytes twice can complete a message that a helper is still writing. This
+  // waits for that helper, and so must come before the message's memory is used.
+  void check_landing(LinkListener& listener);
 
   // Since the last call.
   Coding take_coding() { return std::exchange(coding_, {}); }
@@ -76,13 +89,13 @@ class TcpConnection {
   Clock::duration lag(std::uint64_t arrived, Clock::time_point now) const;
   // Whether the peer's receive window has stopped the kernel from sending, since the last call.
   bool was_held_by_reader();
-  bool has_pieces() const { return !dispatches_.empty(); }
+  bool has_pieces() const { return is_lent_ || !dispatches_.empty(); }
   bool is_encrypted() const { return socket_->is_encrypted(); }
   // Frees the buffers for coding that are not in use.
   void trim();
 
   // Whether the stream has failed, and all that came before has been read.
-  bool is_over() const { return is_over_; }
+  bool is_over() const { return !is_lent_ && is_over_; }
   const std::string& failure() const { return failure_; }
   // Whether it ended in good order. Links reset what they end, so the peer's process has gone.
   bool was_closed() const { return was_closed_; }
@@ -127,6 +140,9 @@ class TcpConnection {
   };
 
   void on_failure(int error);
+  void take_events();
+  void await_helper();
+  void move_bulk();
 
   // In tcp_send.cpp.
   bool sends_bulk() const { return piece_.data.size() >= kBulkBytes; }
@@ -155,6 +171,15 @@ class TcpConnection {
   std::string failure_;
   bool is_over_ = false;
   bool was_closed_ = false;
+  // The socket's flags move here, since the poller may raise them while a helper lowers these.
+  bool readable_ = true;
+  bool writable_ = true;
+  bool hung_up_ = false;
+
+  ThreadPool& threads_;
+  ThreadPool::Task bulk_{[this] { move_bulk(); }};
+  bool is_lent_ = false;
+  std::vector<std::uint64_t> withdrawn_;  // Meanwhile, and so still among the dispatches.
 
   // Sent in this order. Frames queued while a piece is under way wait behind it.
   std::vector<std::byte> pending_;

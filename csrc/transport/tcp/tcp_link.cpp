@@ -50,6 +50,10 @@ void TcpLink::withdraw(std::uint64_t message) {
   for (TcpConnection& connection : connections_) connection.withdraw(message);
 }
 
+void TcpLink::revoke(std::uint64_t message) {
+  for (TcpConnection& connection : connections_) connection.revoke(message);
+}
+
 void TcpLink::lose(std::string what) {
   if (!loss_) loss_ = Loss{std::move(what), Clock::now()};
 }
@@ -72,31 +76,43 @@ bool TcpLink::guard(TcpConnection& connection, const Action& action) {
   }
 }
 
-// The helpers are done when this returns, so no one else need know of them.
-bool TcpLink::move_bulk(LinkListener& listener) {
-  with_bulk_.clear();
-  for (TcpConnection& connection : connections_) {
-    if (connection.is_open() &&
-        guard(connection, [&] { return connection.prepare_bulk(listener); })) {
-      with_bulk_.push_back(&connection);
-    }
-  }
-  if (with_bulk_.empty()) return false;
-  transport_.threads().share(with_bulk_.size(),
-                             [this](std::size_t part) { with_bulk_[part]->move_bulk(); });
+bool TcpLink::take_back_lent(LinkListener& listener) {
+  if (!has_lent_) return false;
   bool moved = false;
-  for (TcpConnection* connection : with_bulk_) {
-    moved |= guard(*connection, [&] { return connection->finish_bulk(listener); });
+  for (TcpConnection& connection : connections_) {
+    if (connection.is_lent())
+      moved |= guard(connection, [&] { return connection.take_back(listener); });
   }
   return flush_notes() || moved;
+}
+
+bool TcpLink::move_bulk(LinkListener& listener) {
+  for (TcpConnection& connection : connections_) {
+    if (!connection.is_open() || connection.is_lent()) continue;
+    has_lent_ |= guard(connection, [&] {
+      connection.lend(listener);
+      return connection.is_lent();
+    });
+  }
+  const bool moved = take_back_lent(listener);
+  has_lent_ = false;
+  for (TcpConnection& connection : connections_) {
+    if (!connection.is_lent()) continue;
+    has_lent_ |= guard(connection, [&] {
+      connection.check_landing(listener);
+      return true;
+    });
+  }
+  return moved;
 }
 
 bool TcpLink::exchange(LinkListener& listener) {
   listener_ = &listener;
   // Notes go first, and again as soon as reading has made more: the peer may be waiting for them.
   bool moved = flush_notes();
+  moved |= take_back_lent(listener);
   for (TcpConnection& connection : connections_) {
-    if (!connection.is_open()) continue;
+    if (!connection.is_open() || connection.is_lent()) continue;
     moved |= guard(connection, [&] { return connection.receive(*this, listener); });
     if (!connection.is_open()) continue;
     moved |= flush_notes();
@@ -124,6 +140,9 @@ bool TcpLink::progress(LinkListener& listener) {
   if (!loss_ && notes_ != nullptr) moved |= stripes_.dial();
   moved |= exchange(listener);
   stripes_.on_pass(moved);
+  // No event tells that a helper is done, so the engine must not sleep.
+  if (has_lent_ && !moved) transport_.threads().help();
+  moved |= has_lent_;
   if (loss_ && !moved && Clock::now() - loss_->time > kLastWordsTime) {
     fail(ErrorCode::kPeerLost, loss_->what);
   }

@@ -30,6 +30,7 @@ class TcpLink final : public Link, private TcpConnection::Reader {
     stripes_.write(message, data);
   }
   void withdraw(std::uint64_t message) override;
+  void revoke(std::uint64_t message) override;
   void expect() override { wanted_ = needed_ = true; }
   bool progress(LinkListener& listener) override;
   Attention attention() const override;
@@ -50,6 +51,7 @@ class TcpLink final : public Link, private TcpConnection::Reader {
   // Returns what `action` does. If it throws, the peer has broken the protocol, and is lost.
   template <typename Action>
   bool guard(TcpConnection& connection, const Action& action);
+  bool take_back_lent(LinkListener& listener);
   bool move_bulk(LinkListener& listener);
   bool exchange(LinkListener& listener);
   bool is_excused() const;
@@ -80,7 +82,7 @@ class TcpLink final : public Link, private TcpConnection::Reader {
 
   // One that has ended stays until the peer has said how much of it arrived.
   std::list<TcpConnection> connections_;
-  std::vector<TcpConnection*> with_bulk_;
+  bool has_lent_ = false;
   std::vector<Frame> endings_;      // The peer's, until the pass that read them is over.
   std::uint64_t least_serial_ = 0;  // The peer has given up its earlier calls.
   std::uint64_t reconnects_ = 0;

@@ -60,8 +60,8 @@ void TcpConnection::read() {
   const ssize_t count = socket_->receive(parts);
   if (count == 0 || (count < 0 && errno != EAGAIN)) on_failure(count == 0 ? 0 : errno);
   is_over_ = count <= 0 && !failure_.empty();
-  if (count <= 0 || (std::cmp_less(count, place_.size() + room) && !socket_->hung_up)) {
-    socket_->readable = false;
+  if (count <= 0 || (std::cmp_less(count, place_.size() + room) && !hung_up_)) {
+    readable_ = false;
   }
   if (count <= 0) return;
   fill(std::min<std::size_t>(count, place_.size()));
@@ -116,10 +116,11 @@ void TcpConnection::parse(Reader& reader, LinkListener& listener) {
 }
 
 bool TcpConnection::receive(Reader& reader, LinkListener& listener) {
+  take_events();
   const std::uint64_t before = taken_;
   if (std::exchange(is_aimed_, false)) parse(reader, listener);
   std::size_t total = taken_ - before;
-  while (socket_->readable && !is_over_ && !receives_bulk() && total < kMostBytesAtOnce) {
+  while (readable_ && !is_over_ && !receives_bulk() && total < kMostBytesAtOnce) {
     const std::size_t held = inbox_filled_;
     aim(listener);
     read();

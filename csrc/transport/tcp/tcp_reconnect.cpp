@@ -19,7 +19,8 @@ constexpr std::uint64_t kReceiptEvery = 64 * kKiB;
 }  // namespace
 
 TcpConnection& TcpLink::keep(std::unique_ptr<Socket> socket, TcpPurpose purpose, bool is_ours) {
-  TcpConnection& connection = connections_.emplace_back(std::move(socket), purpose, is_ours);
+  TcpConnection& connection =
+      connections_.emplace_back(std::move(socket), purpose, is_ours, transport_.threads());
   WireWriter contact;
   if (is_ours && !purpose.is_for_data) transport_.contact().write(contact);
   const Frame greeting{

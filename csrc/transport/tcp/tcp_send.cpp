@@ -21,6 +21,7 @@ void append(std::vector<std::byte>& to, std::span<const std::byte> bytes) {
 }  // namespace
 
 void TcpConnection::queue(std::span<const std::byte> frames) {
+  await_helper();
   append(piece_.data.empty() ? pending_ : behind_, frames);
 }
 
@@ -56,6 +57,8 @@ void TcpConnection::frame_piece() {
 }
 
 void TcpConnection::withdraw(std::uint64_t message) {
+  if (is_lent_ && piece_.message != message) return withdrawn_.push_back(message);
+  await_helper();
   std::erase_if(dispatches_, [&](const Dispatch& one) { return one.piece.message == message; });
   if (piece_.data.empty() || piece_.message != message) return;
   if (!std::exchange(unframed_, {})) append(pending_, piece_.data);
@@ -63,10 +66,16 @@ void TcpConnection::withdraw(std::uint64_t message) {
   append(pending_, std::exchange(behind_, {}));
 }
 
+bool TcpConnection::send() {
+  await_helper();
+  take_events();
+  return !sends_bulk() && send_all();
+}
+
 bool TcpConnection::send_all() {
   if (unframed_) frame_piece();
   const std::uint64_t before = written_;
-  while (!idle() && socket_->writable && failure_.empty()) {
+  while (held() + socket_->held() != 0 && writable_ && failure_.empty()) {
     std::array<iovec, 2> parts{{{pending_.data() + pending_sent_, pending_.size() - pending_sent_},
                                 {const_cast<std::byte*>(piece_.data.data()), piece_.data.size()}}};
     const ssize_t sent = socket_->send(parts);
@@ -75,7 +84,7 @@ bool TcpConnection::send_all() {
       return true;
     }
     if (sent < 0) {
-      socket_->writable = false;
+      writable_ = false;
       break;
     }
     written_ += sent;
