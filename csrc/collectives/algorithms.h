@@ -33,6 +33,9 @@ struct Choice {
   // Spend bandwidth to save rounds: do not divide the work among ranks.
   bool one_shot = false;
   Inner inner = Inner::kHost;
+  // For CPU-Reduce's reduce_scatter on one host: a rank's own block stays on its GPU, which adds it
+  // to the sum of the others.
+  bool keeps_own_block = false;
 
   auto operator<=>(const Choice&) const = default;
 };

@@ -74,7 +74,10 @@ void Builder::copy(const Region& source, const Region& target) {
 
 void Builder::reduce(std::span<const Region> sources, const Region& target,
                      plan::Division division) {
-  if (!target.empty()) add(Action::kReduce, sources, target).division = division;
+  if (target.empty()) return;
+  Step& step = add(Action::kReduce, sources, target);
+  step.division = division;
+  if (!kernel_ && shape_.on_device && !target.in_slot()) step.engine = Engine::kToDevice;
 }
 
 void Builder::signal(int channel) { add(Action::kSignal, {}, {}).channel = channel; }

@@ -11,6 +11,7 @@
 // those, and its result is widened. A reduce_scatter's total crosses no link, so it is not rounded.
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -100,6 +101,8 @@ class Hybrid {
   plan::Plan write() {
     if (shape_.collective == Collective::kAllGather) {
       all_gather();
+    } else if (choice_.keeps_own_block) {
+      reduce_scatter_without_own_block();
     } else if (shape_.collective == Collective::kReduceScatter) {
       reduce_scatter();
     } else if (shape_.collective == Collective::kBroadcast) {
@@ -284,6 +287,20 @@ class Hybrid {
     builder_.copy(result, output);
   }
 
+  void reduce_scatter_without_own_block() {
+    const Region own = builder_.input(rank_);
+    std::vector<Region> others;
+    for (const int peer : local_) {
+      if (peer == rank_) continue;
+      builder_.stage(builder_.input(peer), builder_.input(peer).in_cells(rank_, peer));
+      others.push_back(own.in_cells(peer, rank_));
+    }
+    meet_after_staging();
+    const Region sum = others.size() == 1 ? others.front() : own.in_cells(rank_, rank_);
+    if (others.size() > 1) builder_.reduce(others, sum, Division::kNone);
+    builder_.reduce(std::array{sum, own}, builder_.output(0), last_division());
+  }
+
   void all_gather() {
     const auto home_of = [&](int block) {
       const Region output = builder_.output(block);
@@ -404,7 +421,7 @@ plan::Load hybrid_load(const plan::Shape& shape, const plan::Topology& topology,
                   .hops = hops,
                   .messages = layout.network.messages * layout.shards_per_rank,
                   .memory_volume = blocks * (summed + (shape.on_device ? 1 : 2)),
-                  .pcie_volume = shape.on_device ? blocks : 0,
+                  .pcie_volume = shape.on_device ? blocks - (choice.keeps_own_block ? 1 : 0) : 0,
                   .slot_volume = 1.0 * cells / layout.chunks,
                   .network_volume = on_wire * teams_per_host / layout.chunks,
                   .socket_volume = on_wire * layout.shards_per_rank / layout.chunks,

@@ -197,6 +197,13 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
       std::max<std::size_t>(1, 2 * std::bit_floor(block_bytes)) <= topology.packet_room()) {
     choices.push_back({.inner = Inner::kPackets});
   }
+  // The others' sum is stored before the last addition, which would round a narrow float twice.
+  if (shape.collective == Collective::kReduceScatter && shape.on_device && !crosses &&
+      topology.size() > 1 && !demand.needs_cpu && !shape.premultiply && !policy.deterministic &&
+      ((!demand.rounds_each_hop && !shape.guard_range) || topology.size() == 2)) {
+    for (Choice& choice : choices)
+      choice.keeps_own_block = choice.inner == Inner::kHost && !choice.flat;
+  }
   if (!demand.rounds_each_hop && can_add_in_turn(shape, topology)) {
     choices.push_back({.network = Network::kRing});
   }

@@ -37,6 +37,10 @@ class StepForm {
   bool uses_device() const {
     return step_.engine == Engine::kFromDevice || step_.engine == Engine::kToDevice;
   }
+  bool adds_on_device() const {
+    return step_.engine == Engine::kToDevice && step_.action == Action::kReduce &&
+           step_.source_count == 2;
+  }
   bool in_kernel() const { return is_kernel(step_.engine); }
   bool is_linked(int rank) const {
     return is_neighbour(rank) &&
@@ -49,7 +53,7 @@ class StepForm {
 
   void check_engine() const {
     if (is_message() != (step_.engine == Engine::kNetwork) ||
-        (uses_device() && step_.action != Action::kCopy) ||
+        (uses_device() && step_.action != Action::kCopy && !adds_on_device()) ||
         ((uses_device() || in_kernel()) && !subject_.shape().on_device) ||
         (subject_.plans.front().in_kernel && step_.engine != Engine::kKernel)) {
       reject("is on an engine that cannot run it");
@@ -59,6 +63,10 @@ class StepForm {
     }
     if (event_.step == 0) return;
     const Engine before = subject_.step({event_.rank, event_.step - 1}).engine;
+    if (adds_on_device() &&
+        (batch_of(before) == Batch::kLast || event_.step + 1 != subject_.step_count(event_.rank))) {
+      reject("adds on the device, but is not the only step of the last batch");
+    }
     if (batch_of(step_.engine) < batch_of(before)) {
       reject("breaks up the device's first or last batch");
     }
@@ -128,9 +136,10 @@ class StepForm {
 
   void check_place(const Ref& ref) const {
     const bool is_target = &ref == &step_.target;
+    const bool is_addend = adds_on_device() && &ref == &subject_.sources(event_).back();
+    const Space source = is_addend ? Space::kInput : Space::kSlot;
     if ((step_.engine == Engine::kFromDevice && !is_target && ref.space != Space::kInput) ||
-        (step_.engine == Engine::kToDevice &&
-         ref.space != (is_target ? Space::kOutput : Space::kSlot))) {
+        (step_.engine == Engine::kToDevice && ref.space != (is_target ? Space::kOutput : source))) {
       reject("copies the wrong way for its engine");
     }
     const int holder = ref.space == Space::kGpuSlot ? ref.index : ref.owner;

@@ -67,7 +67,8 @@ enum class Action : std::uint8_t {
 };
 
 // A plan's device steps form two batches, one before all other steps and one after them. A batch is
-// either copies, for the copy engines, or any steps but messages, for a kernel.
+// either copies, for the copy engines, or any steps but messages, for a kernel. In place of its
+// copies, the last may have one reduce step, of a slot and the input.
 enum class Engine : std::uint8_t { kCpu, kNetwork, kFromDevice, kToDevice, kKernel, kLateKernel };
 
 enum class Batch : std::uint8_t { kFirst, kNone, kLast };

@@ -83,6 +83,58 @@ SCENARIO(killed_sender) {
                [&] { me.comm->receive(data, me.size - 1, 0, me.options()).wait(); });
 }
 
+// The others send it more than a mailbox holds.
+SCENARIO(killed_receiver) {
+  const Buffer data = prepare_failure(me);
+  if (is_culprit(me)) (void)std::raise(SIGKILL);
+  expect_blame(me, ErrorCode::kPeerLost, [&] {
+    for (int call = 0; call < 200; ++call) me.comm->send(data, me.size - 1, 0, me.options());
+    me.comm->synchronize();
+  });
+}
+
+// Rank 0 gets less than it expects. Its next send must not pass the garbage on to rank 1.
+SCENARIO(mismatched_transfer) {
+  Communicator bystanders = join_bystanders(me);
+  Buffer data = prepare_failure(me);
+  Array& relayed = me.array(kElements, values_of(me.rank));
+  me.await_stream();
+  bystanders.barrier();
+  if (is_culprit(me)) {
+    data.count -= 2;
+    me.comm->send(data, 0, 0, me.options());
+  } else if (me.rank == 1) {
+    me.comm->receive(relayed.all(), 0, 0, me.options());
+  } else if (me.rank == 0) {
+    me.comm->receive(relayed.all(), me.size - 1, 0, me.options());
+    me.comm->send(relayed.all(), 1, 0, me.options());
+  }
+  await_failure(me);
+  expect_error(ErrorCode::kMismatch, text("sent ", kElements - 2), [&] { me.comm->synchronize(); });
+  if (me.rank == 0) {
+    expect(stays_blocked(me), "the stream has run past a failed receive");
+    me.comm->abort();
+    me.await_stream();
+  }
+  bystanders.barrier();
+  if (me.rank == 1) expect(stays_blocked(me), "the stream has run past a failed receive");
+  me.comm->abort();
+  me.expect_values(relayed, values_of(me.rank), "a failed receive's buffer");
+  expect_recovery(me);
+}
+
+// A kernel that gives up waiting for packets leaves its input as it was.
+SCENARIO(aborted_sum_in_place) {
+  Communicator bystanders = join_bystanders(me);
+  prepare_failure(me);
+  Array& data = me.array(kElements, values_of(me.rank));
+  if (!is_culprit(me)) me.comm->all_reduce(data.all(), data.all(), {}, me.options());
+  std::this_thread::sleep_for(200ms);
+  bystanders.barrier();
+  me.comm->abort();
+  me.expect_values(data, values_of(me.rank), "an aborted all_reduce");
+}
+
 SCENARIO(aborted_call) {
   const Buffer data = prepare_failure(me);
   if (is_culprit(me)) {

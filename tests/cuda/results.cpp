@@ -6,6 +6,7 @@
 #include <cstring>
 #include <limits>
 #include <thread>
+#include <utility>
 
 #include "calls.h"
 
@@ -175,33 +176,71 @@ std::vector<std::byte> exact_numbers(int rank, std::size_t count, DataType type)
 
 // Against the same call on host memory, which other code computes. Averages are exact only if the
 // number of ranks is a power of two.
-SCENARIO(types_and_ops) {
+void check_types_and_ops(Rank& me, bool scatters) {
   using enum DataType;
-  me.join();
   constexpr std::size_t kCount = 1033;
-  if (std::getenv("TEST_PACKETS") == nullptr)
-    me.comm->set_rules({{.on_device = true, .algorithm = "direct"}});
+  const std::size_t input_count = kCount * (scatters ? me.size : 1);
+  const auto reduce = [&](const Buffer& input, const Buffer& output, const Reduction& reduction) {
+    (scatters ? me.comm->reduce_scatter({&input, 1}, output, reduction, me.options())
+              : me.comm->all_reduce(input, output, reduction, me.options()))
+        .wait();
+  };
   for (const DataType type : {kInt8, kUInt8, kInt16, kInt32, kUInt32, kInt64, kUInt64, kFloat16,
                               kBFloat16, kFloat32, kFloat64, kComplex32, kComplex64, kComplex128}) {
-    std::vector<std::byte> numbers = exact_numbers(me.rank, kCount, type);
-    Array& input = me.array(kCount, type);
+    std::vector<std::byte> numbers = exact_numbers(me.rank, input_count, type);
+    Array& input = me.array(input_count, type);
     input.write(numbers, me.stream);
     const std::array outputs{&me.array(kCount, type), &me.array(kCount, type, 1)};
     for (int number = 0; number < kReduceOpCount; ++number) {
       const auto op = static_cast<ReduceOp>(number);
-      if (!supports(type, op)) continue;
+      // The sign of a zero in a complex product depends on the order of the ranks.
+      if (!supports(type, op) || (scatters && type >= kComplex32 && op == ReduceOp::kProduct))
+        continue;
       const Reduction reduction{op, op == ReduceOp::kPremulSum ? 1.0 + me.rank : 1.0};
-      std::vector<std::byte> expected(numbers.size());
-      me.comm->all_reduce({numbers.data(), kCount, type}, {expected.data(), kCount, type},
-                          reduction);
+      std::vector<std::byte> expected(kCount * size_of(type));
+      reduce({numbers.data(), input_count, type}, {expected.data(), kCount, type}, reduction);
       Array& output = *outputs[number == 1 || number == 4 ? 1 : 0];
-      me.comm->all_reduce(input.all(), output.all(), reduction, me.options()).wait();
+      reduce(input.all(), output.all(), reduction);
       output.fetch(me.stream);
       me.await_stream();
       const auto differs = std::ranges::mismatch(expected, output.fetched()).in1;
       expect(differs == expected.end(), "wrong result of ", name_of(op), " of ", name_of(type),
              " at byte ", differs - expected.begin());
     }
+    me.free_arrays();
+  }
+}
+
+SCENARIO(types_and_ops) {
+  me.join();
+  if (std::getenv("TEST_PACKETS") == nullptr)
+    me.comm->set_rules({{.on_device = true, .algorithm = "direct"}});
+  check_types_and_ops(me, false);
+}
+
+void scatter_by_cpu_reduce(Rank& me, const Knobs& knobs = {}) {
+  me.comm->set_rules({{Collective::kReduceScatter, true, 0, Rule::kNoLimit, "cpu_reduce", knobs}});
+}
+
+SCENARIO(own_block_of_every_type) {
+  me.join();
+  scatter_by_cpu_reduce(me);
+  check_types_and_ops(me, true);
+}
+
+// The output is the very block that stays on the GPU. With many slices the relay cannot run it.
+SCENARIO(own_block_in_place) {
+  me.join();
+  constexpr std::size_t kCount = 50003;
+  for (const std::size_t slice_bytes : {std::size_t{0}, kCount / 4}) {
+    scatter_by_cpu_reduce(me, {.slice_bytes = slice_bytes});
+    Array& data = me.array(me.size * kCount, values_of(me.rank));
+    const Buffer input = data.all();
+    me.comm->reduce_scatter({&input, 1}, data.part(me.rank * kCount, kCount), {}, me.options());
+    const std::array values{values_of(me.rank), sums_of(me.size)};
+    me.expect_values(
+        data, [&](std::size_t i) { return values[std::cmp_equal(i / kCount, me.rank)](i); },
+        "reduce_scatter in place");
     me.free_arrays();
   }
 }

@@ -61,7 +61,13 @@ def test_failure_beyond_a_neighbour(machine):
 
 @pytest.mark.parametrize(
     "scenario",
-    ["aborted_call", "aborted_replay", "mismatched_counts", "mismatch_in_a_fused_launch"],
+    [
+        "aborted_call",
+        "aborted_replay",
+        "aborted_sum_in_place",
+        "mismatched_counts",
+        "mismatch_in_a_fused_launch",
+    ],
 )
 @pytest.mark.parametrize("machine", on("real_ipc", slow="switch three_without_peers"))
 def test_failure_of_a_call_in_packets(machine, scenario):
@@ -76,6 +82,19 @@ def test_failure_of_a_call_in_packets(machine, scenario):
 def test_rank_killed_among_packets(machine):
     machine = replace(machine, env={**machine.env, "TEST_PACKETS": "1"})
     run_well("killed_rank", machine, last_status=-signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "last_status"),
+    [
+        ("killed_sender", -signal.SIGKILL),
+        ("killed_receiver", -signal.SIGKILL),
+        ("mismatched_transfer", 0),
+    ],
+)
+@pytest.mark.parametrize("machine", on("", slow="switch shared_by_processes"))
+def test_failure_of_a_small_transfer(machine, scenario, last_status):
+    run_well(scenario, replace(machine, env={"TEST_PACKETS": "1"}), last_status)
 
 
 @pytest.mark.parametrize("machine", on("", slow="switch three_without_peers"))

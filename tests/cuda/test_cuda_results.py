@@ -109,6 +109,18 @@ def test_types_and_ops(machine, way):
     run_well("types_and_ops", replace(machine, env={"ACCL_DETERMINISTIC": "1", **way}))
 
 
+@pytest.mark.parametrize("machine", on("", slow="pcie_pair shared_by_threads"))
+def test_own_block_of_every_type(machine):
+    run_well("own_block_of_every_type", machine)
+
+
+@pytest.mark.parametrize(
+    "machine", on("pcie_pair", slow="shared_by_staging_threads shared_by_processes")
+)
+def test_own_block_in_place(machine):
+    run_well("own_block_in_place", machine)
+
+
 @pytest.mark.parametrize("machine", on("real_ipc real_threads", slow="switch"))
 def test_registered_buffers(machine):
     run_well("registered_buffers", machine)
@@ -119,6 +131,15 @@ def test_registered_buffers(machine):
 )
 def test_transfers(machine):
     run_well("transfers", machine)
+
+
+@pytest.mark.parametrize(
+    "scenario", ["small_transfers_in_any_batches", "full_mailbox", "small_transfers_in_graphs"]
+)
+@pytest.mark.parametrize("machine", on("real_threads real_ipc", slow="pcie_pair two_hosts"))
+def test_mailboxes(machine, scenario):
+    # Its four streams' kernels wait for each other.
+    run_well(scenario, replace(machine, env={**machine.env, "SIM_CUDA_SMS": "60"}))
 
 
 @pytest.mark.parametrize("machine", on("", slow="three_without_peers shared_by_processes"))

@@ -1,6 +1,9 @@
 // Scenarios of sends and receives.
 
 #include <array>
+#include <chrono>
+#include <random>
+#include <thread>
 
 #include "rank.h"
 
@@ -62,6 +65,103 @@ SCENARIO(only_transfers) {
     me.comm->transfer(ring, me.options()).wait();
     me.expect_values(received, values_of(previous, round), "a transfer before any collective");
   }
+}
+
+// Each rank sends the next more than a mailbox holds. Its two sides group the same messages into
+// other batches, on several streams, so that kernels and the CPU take turns at both ends.
+SCENARIO(small_transfers_in_any_batches) {
+  me.join_on_host();
+  constexpr int kMessages = 90;
+  const int next = (me.rank + 1) % me.size;
+  const int previous = (me.rank + me.size - 1) % me.size;
+  std::mt19937 shared(7);  // NOLINT(bugprone-random-generator-seed)
+  std::array<std::vector<Transfer>, 2> transfers;
+  std::vector<Array*> received;
+  for (int message = 0; message < kMessages; ++message) {
+    const std::array<std::size_t, 6> counts{0, 1, 300, shared() % 9000, 32768, 32769};
+    const std::size_t count = counts[shared() % (message % 4 == 0 ? 6 : 4)];
+    const std::size_t misalignment = message % 7 == 0 ? 4 : 0;
+    transfers[0].push_back(
+        {kSend, me.array(count, values_of(me.rank, message), misalignment).all(), next});
+    transfers[1].push_back({kReceive, received.emplace_back(&me.array(count))->all(), previous});
+  }
+  const std::array<std::array<CUstream, 2>, 2> streams{
+      {{me.new_stream(), me.new_stream()}, {me.new_stream(), me.new_stream()}}};
+  me.await_stream();
+  me.comm->barrier();
+  std::mt19937 own(me.rank);
+  std::array<std::size_t, 2> done{};
+  while (done[0] + done[1] < std::size_t{2} * kMessages) {
+    const std::size_t way = done[0] <= done[1] ? 0 : 1;
+    const std::size_t wanted = own() % 12 == 0 ? 30 : 1 + (own() % 3);
+    const auto batch = std::span(transfers[way]).subspan(done[way]);
+    const std::size_t count = std::min(wanted, batch.size());
+    me.comm->transfer(batch.first(count), {.stream = streams[way][own() % 4 == 0 ? 1 : 0]});
+    done[way] += count;
+  }
+  me.comm->synchronize();
+  for (int message = 0; message < kMessages; ++message) {
+    me.expect_values(*received[message], values_of(previous, message), text("message ", message));
+  }
+}
+
+// The receivers are late, so the senders fill their mailboxes and wait.
+SCENARIO(full_mailbox) {
+  me.join_on_host();
+  constexpr std::size_t kCount = 30011;
+  constexpr int kMessages = 12;
+  const bool sends = me.rank % 2 == 0;
+  const int peer = me.rank ^ 1;
+  std::vector<Transfer> transfers;
+  std::vector<Array*> arrays;
+  for (int message = 0; message < kMessages; ++message) {
+    arrays.push_back(&me.array(kCount, values_of(me.rank, message)));
+    transfers.push_back({sends ? kSend : kReceive, arrays.back()->all(), peer});
+  }
+  for (const bool in_one_batch : {false, true}) {
+    for (Array* array : arrays) {
+      if (!sends) array->write(values_of(me.rank), me.stream);
+    }
+    me.await_stream();
+    me.comm->barrier();
+    if (peer == me.size) continue;
+    if (!sends) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    if (sends && in_one_batch) me.comm->transfer(transfers, me.options());
+    for (const Transfer& transfer : transfers) {
+      if (!sends || !in_one_batch) me.comm->transfer({&transfer, 1}, me.options());
+    }
+    me.comm->synchronize();
+    for (int message = 0; message < kMessages && !sends; ++message) {
+      me.expect_values(*arrays[message], values_of(peer, message), text("message ", message));
+    }
+  }
+}
+
+// Replays take their place among other transfers, whether or not the peer has a graph too.
+SCENARIO(small_transfers_in_graphs) {
+  me.join_on_host();
+  constexpr std::size_t kCount = 20001;
+  const int previous = (me.rank + me.size - 1) % me.size;
+  Array& sent = me.array(kCount);
+  Array& received = me.array(kCount);
+  const std::array ring{Transfer{kSend, sent.all(), (me.rank + 1) % me.size},
+                        Transfer{kReceive, received.all(), previous}};
+  const auto enqueue = [&] { me.comm->transfer(ring, me.options()); };
+  std::optional<Graph> graph;
+  for (int round = 0; round < 12; ++round) {
+    if (round == 2) graph.emplace(me.stream, enqueue);
+    if (round == 10) graph.reset();
+    sent.write(values_of(me.rank, round), me.stream);
+    me.await_stream();
+    me.comm->barrier();
+    if (graph && (round + me.rank) % 3 != 0) {
+      graph->replay(me.stream);
+    } else {
+      enqueue();
+    }
+    me.expect_values(received, values_of(previous, round), text("round ", round));
+  }
+  me.comm->synchronize();
 }
 
 // Rank 0 sends to ranks 1 and 2 in one batch, and then receives from both. Rank 2 takes part only

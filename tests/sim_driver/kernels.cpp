@@ -119,7 +119,8 @@ constexpr Kernel describe(std::string_view name, void (*)(Arguments)) {
 constexpr std::array kListed{
     SIM_KERNEL(accl_plan),       SIM_KERNEL(accl_store),        SIM_KERNEL(accl_relay),
     SIM_KERNEL(accl_long_relay), SIM_KERNEL(accl_stage),        SIM_KERNEL(accl_stage_plan),
-    SIM_KERNEL(accl_packets),    SIM_KERNEL(accl_long_packets), SIM_KERNEL(accl_cut)};
+    SIM_KERNEL(accl_packets),    SIM_KERNEL(accl_long_packets), SIM_KERNEL(accl_cut),
+    SIM_KERNEL(accl_fold),       SIM_KERNEL(accl_mailbox)};
 
 }  // namespace
 

@@ -46,6 +46,8 @@ Device open_device(int ordinal) {
   check(cu.cuModuleLoadData(&module, &accl_kernel_image), "load ACCL's kernels for this GPU");
   for (const auto& [name, kernel] : {std::pair{"accl_relay", &device.relay},
                                      {"accl_cut", &device.cut},
+                                     {"accl_fold", &device.fold},
+                                     {"accl_mailbox", &device.mailbox},
                                      {"accl_long_relay", &device.long_relay},
                                      {"accl_packets", &device.packets},
                                      {"accl_long_packets", &device.long_packets},

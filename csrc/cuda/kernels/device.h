@@ -23,6 +23,8 @@ struct Device {
   CUdevice handle = 0;
   CUcontext context = nullptr;
   CUfunction cut = nullptr;
+  CUfunction fold = nullptr;
+  CUfunction mailbox = nullptr;
   CUfunction relay = nullptr;
   CUfunction long_relay = nullptr;
   CUfunction packets = nullptr;

@@ -108,15 +108,10 @@ class PacketTile {
   }
   __device__ uint4 load(ListedBlock block) const {
     if (!is_inside(block)) return {};
-    const std::uint64_t address = block.address + offset_;
-    const auto left = static_cast<unsigned>(block.bytes) - offset_;
-    return address % kWord == 0 && left >= kWord ? load_fresh(address) : load_loose(address, left);
+    return load_up_to(block.address + offset_, static_cast<unsigned>(block.bytes) - offset_);
   }
   __device__ void store(ListedBlock block, uint4 word) const {
-    const std::uint64_t address = block.address + offset_;
-    const auto left = static_cast<unsigned>(block.bytes) - offset_;
-    if (address % kWord == 0 && left >= kWord) return store_word(address, word);
-    store_loose(address, left, word);
+    store_up_to(block.address + offset_, static_cast<unsigned>(block.bytes) - offset_, word);
   }
 
   // Thousands of threads may be waiting for a late peer, and must then leave the bus to others.
@@ -173,23 +168,17 @@ class PacketTile {
 
   template <typename Format>
   __device__ bool reduce() const {
-    using Lane = typename Format::Lane;
     const Fold fold = call_.fold;
     Lanes<Format> total{};
     const bool sound = for_each_word([&](unsigned peer, uint4 word) {
       if (peer == 0) {
-        total.take(word, [](Lane, Lane b) { return b; });
-      } else if (fold == Fold::kSum) {
-        total.take(word, [=](Lane a, Lane b) { return apply<true>(fold, a, b); });
+        total.start(word);
       } else {
-        total.take(word, [=](Lane a, Lane b) { return apply<false>(fold, a, b); });
+        total.fold_in(fold, word);
       }
     });
-    if (!sound) return false;
-    const Lane divisor = call_.divisor;
-    store(output(0), divisor == 1 ? total.pack([](Lane x) { return x; })
-                                  : total.pack([=](Lane x) -> Lane { return x / divisor; }));
-    return true;
+    if (sound) store(output(0), total.divided_by(call_.divisor));
+    return sound;
   }
 
   const PacketLaunch& launch_;

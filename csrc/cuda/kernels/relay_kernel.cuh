@@ -4,6 +4,7 @@
 
 #pragma once
 
+#include "addend.cuh"
 #include "primitives.cuh"
 #include "relay_kernel.h"
 
@@ -45,6 +46,12 @@ __device__ __forceinline__ void copy_bytes(const RelayCopy& copy, unsigned threa
   copy_words<unsigned char>(own, done, thread, threads);
 }
 
+__device__ __forceinline__ void copy_or_fold(const RelayCopy& copy, const Addend& addend,
+                                             bool comes_in, unsigned thread, unsigned threads) {
+  if (comes_in && addend.divisor != 0) return fold_bytes(copy, addend, thread, threads);
+  copy_bytes(copy, thread, threads);
+}
+
 // The warps that copy one way. All of their threads call each method.
 struct CopyWarps {
   unsigned thread;
@@ -68,11 +75,12 @@ struct CopyWarps {
   }
 
   // Each copy has its own warps, so that small ones wait for the bus together.
-  __device__ void copy(const RelayCopy* batch, unsigned count) const {
+  __device__ void copy(const RelayCopy* batch, unsigned count, const Addend& addend,
+                       bool comes_in) const {
     if (count == 0) return;
     const unsigned each = threads / kWarp / count * kWarp;
     if (thread / each >= count) return;
-    copy_bytes(batch[thread / each], thread % each, each);
+    copy_or_fold(batch[thread / each], addend, comes_in, thread % each, each);
   }
 
   __device__ void publish(volatile std::uint32_t& word, std::uint32_t slices) const {
@@ -103,7 +111,8 @@ __device__ __forceinline__ void relay(const RelayCall& call, const RelayCopy* co
     const bool comes_in = batch % 2 != 0;
     const std::uint32_t slice = batch / 2;
     if (comes_in) warps.await(call.timeout_ns, [&] { return sync_flags.may_copy_in > slice; });
-    warps.copy(copies + call.starts[batch], call.starts[batch + 1] - call.starts[batch]);
+    warps.copy(copies + call.starts[batch], call.starts[batch + 1] - call.starts[batch],
+               call.addend, comes_in);
     warps.publish(comes_in ? sync_flags.copied_in[0] : sync_flags.copied_out[0], slice + 1);
   }
 }

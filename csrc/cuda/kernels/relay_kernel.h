@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "sync_flags.h"
+#include "plan_kernel.h"
 
 namespace accl::cuda {
 
@@ -19,8 +19,25 @@ struct RelayCopy {
   std::uint64_t bytes;
 };
 
+// A reduce_scatter's own block stays on the GPU. Each copy that comes in then folds in what lies
+// `shift` beyond its target.
+struct Addend {
+  std::uint64_t shift;
+  std::uint32_t divisor;  // Zero if the call has none.
+  Element element;
+  Fold fold;
+};
+
+inline constexpr int kFoldThreads = 512;
+
+struct FoldArguments {
+  RelayCopy copy;
+  Addend addend;
+};
+
 struct RelayCall {
   SyncFlags* sync_flags;
+  Addend addend;
   std::uint64_t timeout_ns;
   std::uint32_t number;
   std::uint32_t slices;  // Each has a slot of its own.

@@ -91,8 +91,8 @@ class Stage {
     const unsigned warp = threadIdx.x / kWarp * blocks() + block();
     const auto bytes = static_cast<unsigned>(copy.bytes);
     for (unsigned at = (warp + warps - turn_) % warps * kTile; at < bytes; at += warps * kTile) {
-      copy_bytes({copy.target + at, copy.source + at, min(kTile, bytes - at)}, threadIdx.x % kWarp,
-                 kWarp);
+      copy_or_fold({copy.target + at, copy.source + at, min(kTile, bytes - at)}, arguments_.addend,
+                   comes_in(), threadIdx.x % kWarp, kWarp);
     }
     turn_ = (turn_ + (bytes + kTile - 1) / kTile) % warps;
   }

@@ -45,6 +45,7 @@ struct StageArguments {
   std::uint32_t list_bytes;
   std::uint32_t call;
   std::uint32_t slices;
+  Addend addend;
 };
 
 // For a plan that also has kernel steps. `plan.pass` goes out, and `plan.registered` comes in.

@@ -64,6 +64,16 @@ inline __device__ __noinline__ void store_loose(std::uint64_t address, unsigned 
   }
 }
 
+// A word, or the `left` bytes of one.
+inline __device__ uint4 load_up_to(std::uint64_t address, unsigned left) {
+  return address % kWord == 0 && left >= kWord ? load_fresh(address) : load_loose(address, left);
+}
+
+inline __device__ void store_up_to(std::uint64_t address, unsigned left, uint4 word) {
+  if (address % kWord == 0 && left >= kWord) return store_word(address, word);
+  store_loose(address, left, word);
+}
+
 template <bool kAligned>
 __device__ uint4 load(const Tile& tile, unsigned operand, std::uint32_t at) {
   if (at >= tile.end) return {};
@@ -187,12 +197,29 @@ struct Lanes {
     for (unsigned i = 0; i < kCount; ++i) at[i] = update(at[i], Format::decode(packed.at[i]));
   }
 
+  __device__ void start(uint4 word) {
+    take(word, [](Lane, Lane b) { return b; });
+  }
+
+  __device__ void fold_in(Fold fold, uint4 word) {
+    if (fold == Fold::kSum) {
+      take(word, [=](Lane a, Lane b) { return apply<true>(fold, a, b); });
+    } else {
+      take(word, [=](Lane a, Lane b) { return apply<false>(fold, a, b); });
+    }
+  }
+
   template <typename Finish>
   __device__ uint4 pack(const Finish& finish) const {
     Packed packed;
 #pragma unroll
     for (unsigned i = 0; i < kCount; ++i) packed.at[i] = Format::encode(finish(at[i]));
     return reinterpret<uint4>(packed);
+  }
+
+  __device__ uint4 divided_by(Lane divisor) const {
+    return divisor == 1 ? pack([](Lane x) { return x; })
+                        : pack([=](Lane x) -> Lane { return x / divisor; });
   }
 
   __device__ uint4 finish(const Instruction& instruction, const Arithmetic& arithmetic) const {
@@ -214,7 +241,6 @@ struct Lanes {
 // Only sums, which are what training spends its time on, are unrolled.
 template <typename Format, bool kAligned, bool kUnrolled>
 __device__ void reduce_tile(const Tile& tile, const Arithmetic& arithmetic) {
-  using Lane = typename Format::Lane;
   constexpr unsigned kWords = kUnrolled ? kReduceWords : 1;
   constexpr unsigned kSources = kUnrolled ? kSourcesAtOnce : 1;
   const unsigned sources = tile.instruction.sources;
@@ -236,11 +262,9 @@ __device__ void reduce_tile(const Tile& tile, const Arithmetic& arithmetic) {
         const uint4 word = words[i / kWords][i % kWords];
         Lanes<Format>& total = totals[i % kWords];
         if (batch + i / kWords == 0) {
-          total.take(word, [](Lane, Lane b) { return b; });
-        } else if (kUnrolled || fold == Fold::kSum) {
-          total.take(word, [=](Lane a, Lane b) { return apply<true>(fold, a, b); });
+          total.start(word);
         } else {
-          total.take(word, [=](Lane a, Lane b) { return apply<false>(fold, a, b); });
+          total.fold_in(kUnrolled ? Fold::kSum : fold, word);
         }
       }
     }

@@ -194,6 +194,7 @@ class DriverSequence final : public CallSequence {
     longest_timeout_ = std::max(longest_timeout_, program.timeout);
     for (const Upload& upload : program.uploads) device_->upload(upload, stream);
     if (program.cut) launch(device_->cut, 1, 1, &*program.cut, stream);
+    if (program.mailbox != nullptr) return launch_mailbox(program, stream);
     if (program.alone) {
       program.alone->arguments.call = program.call;
       program.alone->arguments.checks_abort = !follows_lone_kernel;
@@ -258,7 +259,11 @@ class DriverSequence final : public CallSequence {
       pace((2 * step) + 1);
       if (linked) await(in, slot_event(slice % program.depth));
       apply(in, {wait(sync_flags_.may_copy_in, slice + 1)});
-      enqueue_copies(copies_of(program, slice).in, in, program.captured);
+      if (program.addend.divisor != 0) {
+        enqueue_folds(*device_, program, copies_of(program, slice).in, in);
+      } else {
+        enqueue_copies(copies_of(program, slice).in, in, program.captured);
+      }
       apply(in, {write(sync_flags_.copied_in[0], slice + 1)});
       if (linked) record(slot_event(slice % program.depth), in);
     }
@@ -291,14 +296,21 @@ class DriverSequence final : public CallSequence {
     launch(device_->plan, kernel.blocks, kPlanThreads, &arguments, stream);
   }
 
+  void launch_mailbox(const Program& program, CUstream stream) {
+    MailboxArguments& arguments = *program.mailbox;
+    complete(arguments);
+    arguments.call = program.call;
+    launch(device_->mailbox, 1, (arguments.flow_count * arguments.flow_threads) + kWarpThreads,
+           &arguments, stream);
+  }
+
   void launch_packets(const Program& program, CUstream stream) {
-    constexpr unsigned kWarp = 32;
     PacketLaunch& packets = program.packets->launch;
     complete(packets);
     packets.call = program.call;
     const std::size_t warps = divide_up(packets.tiles, program.packet_blocks) + 1;
     launch(packets.calls == 1 && !packets.is_listed ? device_->packets : device_->long_packets,
-           program.packet_blocks, std::min<unsigned>(warps * kWarp, kPacketThreads),
+           program.packet_blocks, std::min<unsigned>(warps * kWarpThreads, kPacketThreads),
            program.packets, stream);
   }
 
@@ -310,7 +322,8 @@ class DriverSequence final : public CallSequence {
                                .timeout_ns = timeout_ns(),
                                .list_bytes = pipe.list_bytes,
                                .call = program.call,
-                               .slices = program.slices};
+                               .slices = program.slices,
+                               .addend = program.addend};
     const unsigned blocks = 2 * program.stage_blocks;
     if (!program.stage_plan) {
       launch(device_->stage, blocks, kStageThreads, &stage, stream);
@@ -324,7 +337,7 @@ class DriverSequence final : public CallSequence {
   // One block may do all the copies if no slice has to wait for a slot.
   bool try_relay(const Program& program, CUstream stream) {
     if (!program.fill || program.stage_plan || program.slices > program.depth) return false;
-    Relay relay(control_.flags_address, program.ring_shift, program.call, timeout_ns());
+    Relay relay(program, control_.flags_address, timeout_ns());
     for (std::uint32_t slice = 0; slice < program.slices; ++slice) {
       if (!relay.add(copies_of(program, slice))) return false;
     }

@@ -118,12 +118,23 @@ void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured
   }
 }
 
-Relay::Relay(std::uint64_t sync_flags, std::uint64_t ring_shift, std::uint32_t call,
-             std::uint64_t timeout_ns)
-    : ring_shift_(ring_shift) {
+void enqueue_folds(const Device& device, const Program& program, std::span<const Copy> copies,
+                   CUstream stream) {
+  constexpr std::size_t kBytesPerBlock = 24 * kKiB;  // What it has in flight.
+  for (const Copy& copy : copies) {
+    const FoldArguments arguments{for_kernel(copy, program.ring_shift), program.addend};
+    const std::size_t blocks =
+        std::min<std::size_t>(divide_up(copy.bytes, kBytesPerBlock), kMostStageBlocks);
+    launch(device.fold, blocks, kFoldThreads, &arguments, stream);
+  }
+}
+
+Relay::Relay(const Program& program, std::uint64_t sync_flags, std::uint64_t timeout_ns)
+    : ring_shift_(program.ring_shift) {
   arguments_.call = {.sync_flags = reinterpret_cast<SyncFlags*>(sync_flags),
+                     .addend = program.addend,
                      .timeout_ns = timeout_ns,
-                     .number = call};
+                     .number = program.call};
 }
 
 bool Relay::add(const SliceCopies& slice) {

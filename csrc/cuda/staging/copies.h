@@ -17,11 +17,14 @@ namespace accl::cuda {
 // become one, and others a batch where CUDA allows it. No copy may depend on another.
 void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured);
 
+// In their place, for the copies that come in to a call with an addend.
+void enqueue_folds(const Device& device, const Program& program, std::span<const Copy> copies,
+                   CUstream stream);
+
 // All of a call's copies, for one kernel.
 class Relay {
  public:
-  Relay(std::uint64_t sync_flags, std::uint64_t ring_shift, std::uint32_t call,
-        std::uint64_t timeout_ns);
+  Relay(const Program& program, std::uint64_t sync_flags, std::uint64_t timeout_ns);
 
   // False if the call has turned out to be too large for it.
   bool add(const SliceCopies& slice);

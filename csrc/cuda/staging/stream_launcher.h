@@ -13,6 +13,7 @@
 
 #include "cuda/driver/facts.h"
 #include "cuda/kernels/cut_kernel.h"
+#include "cuda/kernels/mailbox_kernel.h"
 #include "cuda/kernels/packet_kernel.h"
 #include "cuda/kernels/stage_kernel.h"
 #include "cuda/staging/peer_memory.h"
@@ -56,8 +57,9 @@ struct SliceCopies {
   std::optional<Launch> out_kernel;  // Only for the copy engines' way.
 };
 
-// The stream's side of one call. It goes one of five ways:
+// The stream's side of one call. It goes one of six ways:
 //
+//   mailbox        one launch of the mailbox kernel, for small sends and receives
 //   packets        one launch of the packet kernel, which may run several small calls
 //   alone          one launch of the plan kernel, which does not wait for the CPU
 //   relay          one block with all the copies in its arguments, for a small call
@@ -80,10 +82,13 @@ struct Program {
   std::uint32_t depth = 2;
   std::function<void(std::uint32_t slice, SliceCopies&)> fill;  // Null rules out the relay.
   std::uint64_t ring_shift = 0;
+  Addend addend{};
   std::vector<Upload> uploads;
   std::optional<CutArguments> cut;  // Runs after those.
-  // If either is set, one kernel is the whole call, and `fill` is not used.
-  PacketArguments* packets = nullptr;  // The launcher fills in as much as for a Launch.
+  // If any of these is set, one kernel is the whole call, and `fill` is not used.
+  // The launcher fills in as much as for a Launch.
+  MailboxArguments* mailbox = nullptr;
+  PacketArguments* packets = nullptr;
   unsigned packet_blocks = 1;
   std::optional<Launch> alone;
   // The stage kernel's blocks for each direction. With none, the call is for the copy engines.
@@ -97,7 +102,7 @@ struct Program {
   Overlap overlap = Overlap::kFree;
   std::chrono::milliseconds timeout{};
 
-  bool needs_cpu() const { return packets == nullptr && !alone; }
+  bool needs_cpu() const { return mailbox == nullptr && packets == nullptr && !alone; }
 };
 
 // Host memory that kernels can reach, until this is destroyed. That may wait for running kernels.

@@ -4,8 +4,26 @@
 
 namespace accl::runtime {
 
+cuda::Mailbox& ShmSegment::mailbox(int peer, bool sends) const {
+  const std::size_t ranks = neighbours_.size();
+  const std::size_t from = members_.topology().local_index(sends ? members_.rank() : peer);
+  const std::size_t to = members_.topology().local_index(sends ? peer : members_.rank());
+  const std::size_t index = (from * (ranks - 1)) + (to > from ? to - 1 : to);
+  return mapping_->at<cuda::Mailbox>(first_mailbox(ranks) + (index * cuda::kMailboxBytes));
+}
+
+void ShmSegment::set_health(std::uint64_t health) const {
+  for (const int peer : members_.local_ranks()) {
+    if (!has_mailbox(peer)) continue;
+    std::atomic_ref(mailbox(peer, true).sender.health) = health;
+    std::atomic_ref(mailbox(peer, false).receiver.health) = health;
+  }
+}
+
 void ShmSegment::mark_failed() const {
-  if (is_mapped()) header(members_.rank()).failed = true;
+  if (!is_mapped()) return;
+  header(members_.rank()).failed = true;
+  set_health(cuda::kGroupHasFailed);
 }
 
 bool ShmSegment::neighbour_failed() const {

@@ -3,9 +3,11 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 
 #include "base/mapping.h"
 #include "base/numbers.h"
+#include "cuda/kernels/mailbox_kernel.h"
 #include "cuda/staging/peer_memory.h"
 #include "plan/plan.h"
 #include "runtime/core/call.h"
@@ -14,7 +16,8 @@
 #include "transport/shm/shm_link.h"
 
 // A group's shared memory on one host: for each rank, the words that only it writes, and the small
-// slots that alone guarantee the group's progress.
+// slots that alone guarantee the group's progress. Behind those lie the mailboxes of CUDA
+// transfers, which take no memory until they are used.
 namespace accl::runtime {
 
 // How far a rank has come: a call's number, and a count of its slices. It only grows, and must
@@ -108,15 +111,21 @@ class ShmSegment {
   static constexpr std::uint32_t kSlots = 4;
   static constexpr std::size_t kSlotBytes = 248 * kKiB;
 
-  static std::size_t bytes_for(std::size_t ranks) { return ranks * kRankBytes; }
+  static std::size_t bytes_for(std::size_t ranks) {
+    if (!have_mailboxes(ranks)) return ranks * kRankBytes;
+    return first_mailbox(ranks) + (ranks * (ranks - 1) * cuda::kMailboxBytes);
+  }
 
   ShmSegment(const Membership& members, const transport::Arena& arena)
       : members_(members), arena_(arena) {}
 
   // For start-up. The neighbours are by local index, and null for this rank.
   Neighbours& neighbours() { return neighbours_; }
-  void map(const Fd& memory) { mapping_.emplace(memory, bytes_for(neighbours_.size())); }
-  bool is_mapped() const { return mapping_.has_value(); }
+  void map(const Fd& memory) {
+    mapping_ = std::make_shared<Mapping>(memory, bytes_for(neighbours_.size()));
+  }
+  bool is_mapped() const { return mapping_ != nullptr; }
+  const std::shared_ptr<const Mapping>& mapping() const { return mapping_; }
 
   const Membership& members() const { return members_; }
   RankFlags& flags(int rank, MemoryType memory) const {
@@ -134,6 +143,14 @@ class ShmSegment {
   const transport::Arena& arena(int rank) const {
     return rank == members_.rank() ? arena_ : neighbour(rank)->arena;
   }
+
+  // This one takes any rank of the group.
+  bool has_mailbox(int peer) const {
+    return have_mailboxes(neighbours_.size()) && peer != members_.rank() && members_.is_local(peer);
+  }
+  cuda::Mailbox& mailbox(int peer, bool sends) const;
+  // Tells this rank's mailbox kernels.
+  void set_health(std::uint64_t health) const;
 
   // The pinned slots of the group's channel, one ring after another. The channel owns them.
   void set_device_rings(std::span<std::byte> rings) { device_rings_ = rings; }
@@ -170,6 +187,10 @@ class ShmSegment {
   static constexpr std::size_t kRankBytes = kHeaderBytes + (kSlots * kSlotBytes);
   static_assert(sizeof(Header) <= kHeaderBytes && kRankBytes < kMiB);
 
+  static bool have_mailboxes(std::size_t ranks) { return ranks > 1 && ranks <= cuda::kMostPeers; }
+  static std::size_t first_mailbox(std::size_t ranks) {
+    return round_up(ranks * kRankBytes, cuda::kMailboxBytes);
+  }
   std::size_t offset_of(int rank) const {
     return members_.topology().local_index(rank) * kRankBytes;
   }
@@ -178,7 +199,7 @@ class ShmSegment {
   const Membership& members_;
   const transport::Arena& arena_;
   Neighbours neighbours_;
-  std::optional<Mapping> mapping_;
+  std::shared_ptr<const Mapping> mapping_;
   std::span<std::byte> device_rings_;
 };
 

@@ -45,6 +45,12 @@ std::uint64_t Channel::pin_packets(cuda::StreamLauncher& launcher) {
   return packet_pin_->address();
 }
 
+std::uint64_t Channel::pin_part(cuda::StreamLauncher& launcher,
+                                std::shared_ptr<const Mapping> whole, std::span<std::byte> part) {
+  whole_ = std::move(whole);
+  return part_pins_.emplace_back(launcher.pin(part))->address();
+}
+
 std::uint64_t Channel::pin_report(cuda::StreamLauncher& launcher, std::size_t bytes) {
   if (!report_pin_) {
     bytes = round_up(bytes, kLargestPage);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "base/mapping.h"
 #include "runtime/device/device_queue.h"
@@ -46,6 +47,9 @@ class Channel {
   // The same for the memory in which the cut kernel reports, which keeps its first size.
   std::uint64_t pin_report(cuda::StreamLauncher& launcher, std::size_t bytes);
   std::span<std::byte> report() const { return report_->bytes(); }
+  // Pins a part of other memory, and keeps that mapped. Returns where kernels find the part.
+  std::uint64_t pin_part(cuda::StreamLauncher& launcher, std::shared_ptr<const Mapping> whole,
+                         std::span<std::byte> part);
 
   std::size_t gpu_memory_bytes() const { return gpu_memory ? gpu_memory->exported().bytes : 0; }
 
@@ -53,7 +57,7 @@ class Channel {
   std::unique_ptr<cuda::PeerMemory> gpu_memory;  // Null without peer access.
   std::atomic<bool> may_be_written{false};  // That memory, by a neighbour in a failed transfer.
   bool is_pushed_to = false;                // By neighbours' kernels, in collectives.
-  bool has_calls = true;                    // If not, it is there only for that memory.
+  bool has_calls = true;                    // If not, it is there only to own memory.
 
   // These are for transfers.
   std::pair<int, std::uint64_t> last_stream;  // Its device and id.
@@ -70,6 +74,8 @@ class Channel {
   std::unique_ptr<cuda::Pin> packet_pin_;
   std::optional<Mapping> report_;
   std::unique_ptr<cuda::Pin> report_pin_;
+  std::shared_ptr<const Mapping> whole_;
+  std::vector<std::unique_ptr<cuda::Pin>> part_pins_;
   std::unique_ptr<cuda::CallSequence> sequence_;
   DeviceQueue queue_;
   std::uint32_t eager_ = 0;

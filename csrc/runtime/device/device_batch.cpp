@@ -21,7 +21,8 @@ constexpr std::size_t kListBytes = 512 * kKiB;
 // Moves each direction's transfers a piece at a time, apart from all other directions. It lists
 // to the stage kernel whichever copies are ready, so a late peer holds up no other.
 //
-// A piece is a message between pinned cells. For a large transfer inside a host, the sender first
+// A piece is a message between pinned cells. A small transfer inside a host is instead a record in
+// a mailbox, which an empty message follows. For a large one there, the sender first
 // makes an offer, and the receiver answers with a route. Between linked GPUs, the sender's kernel
 // then writes pieces into the receiver's GPU cells: an empty message says that one is there, and a
 // receipt frees it.
@@ -83,8 +84,8 @@ class DeviceBatch final : public Batch {
 
  private:
   // The last two lead into the receiver's GPU: to the group's channel, or else to a landing.
-  enum class Route : std::uint8_t { kHost, kGroupCells, kLanding };
-  static bool is_on_gpu(Route route) { return route != Route::kHost; }
+  enum class Route : std::uint8_t { kHost, kMailbox, kGroupCells, kLanding };
+  static bool is_on_gpu(Route route) { return route >= Route::kGroupCells; }
 
   struct Piece {
     const Transfer* transfer;
@@ -93,6 +94,7 @@ class DeviceBatch final : public Batch {
     std::optional<std::uint32_t> list;  // That has its copy.
     Request message;
     Request receipt;
+    cuda::MailRecord record{};
   };
 
   // The transfers of one direction.
@@ -101,6 +103,7 @@ class DeviceBatch final : public Batch {
     bool sends;
     std::uint64_t turn;
     std::size_t ring_offset;
+    std::optional<MailboxView> mailbox;
     std::deque<const Transfer*> transfers;  // That have pieces still to be cut.
     std::size_t cut_bytes = 0;              // Of the first.
     std::size_t cells_used = 0;
@@ -147,6 +150,8 @@ class DeviceBatch final : public Batch {
       const std::size_t offset = flows_.size() * cells_ * piece_bytes_;
       by_direction[direction] =
           &flows_.emplace_back(Flow{direction.first, direction.second, turn, offset});
+      if (context_.segment.has_mailbox(direction.first))
+        flows_.back().mailbox.emplace(context_.segment, direction);
     }
     for (const Transfer& transfer : batch_->transfers) {
       by_direction[{transfer.peer, sends(transfer)}]->transfers.push_back(&transfer);
@@ -154,18 +159,20 @@ class DeviceBatch final : public Batch {
   }
 
   bool has_turn(const Flow& flow) const {
-    return state_.ended[{flow.peer, flow.sends}] >= flow.turn;
+    return state_.ended[{flow.peer, flow.sends}] >= flow.turn &&
+           (!flow.mailbox || flow.mailbox->turn() >= flow.turn);
   }
 
-  // With the last list, which spares the kernel a round trip. A send that may still fail holds it.
+  // With the last list, which spares the kernel a round trip. A send that may still fail holds it,
+  // and so does a receive from a mailbox, whose position the stream's next kernel may read.
   void end_lists() const {
     bool may_go_on = true;
     for (const Flow& flow : flows_) {
       const bool is_listed = flow.transfers.empty() && flow.pieces.back().list;
       if (flow.sends && !is_listed) return;
-      may_go_on &= is_listed && std::ranges::all_of(flow.pieces, [&](const Piece& one) {
-                     return is_done(one.message);
-                   });
+      may_go_on &=
+          is_listed && (flow.sends || flow.route != Route::kMailbox) &&
+          std::ranges::all_of(flow.pieces, [&](const Piece& one) { return is_done(one.message); });
     }
     pipe->end_out();
     if (may_go_on) pipe->end_in();
@@ -178,12 +185,17 @@ class DeviceBatch final : public Batch {
       if (!(flow.sends ? advance_send(flow, piece) : advance_receive(flow, piece))) break;
     }
     while (!flow.pieces.empty() && is_over(flow, flow.pieces.front())) {
+      const Piece& piece = flow.pieces.front();
+      if (!flow.sends && flow.route == Route::kMailbox)
+        flow.mailbox->close(piece.record, *piece.transfer);
       flow.pieces.pop_front();
       moved_ = true;
     }
     while (!flow.transfers.empty() && choose_route(flow) && cut_piece(flow)) moved_ = true;
     if (!flow.pieces.empty() || !flow.transfers.empty()) return false;
-    if (!batch_->is_captured) ++state_.ended[{flow.peer, flow.sends}];
+    if (batch_->is_captured) return true;
+    ++state_.ended[{flow.peer, flow.sends}];
+    if (flow.mailbox) flow.mailbox->set_turn(flow.turn + 1);
     return true;
   }
 
@@ -192,9 +204,10 @@ class DeviceBatch final : public Batch {
     const Transfer& transfer = *flow.transfers.front();
     if (flow.cut_bytes != 0) return true;
     const bool negotiates = DeviceTransfers::is_negotiated(context_.members, transfer);
-    if ((negotiates || is_on_gpu(flow.route)) && !flow.pieces.empty()) return false;
+    const Route plain = state_.mailboxes.carry(transfer) ? Route::kMailbox : Route::kHost;
+    if ((negotiates || flow.route != plain) && !flow.pieces.empty()) return false;
     if (negotiates && !negotiate(flow, transfer)) return false;
-    flow.route = negotiates ? flow.answer : Route::kHost;
+    flow.route = negotiates ? flow.answer : plain;
     flow.offer = flow.reply = {};
     return true;
   }
@@ -250,10 +263,32 @@ class DeviceBatch final : public Batch {
     return {reinterpret_cast<std::byte*>(base + layout.transfers() + (cell * bytes)), bytes};
   }
 
-  // Returns whether there was a cell for it.
+  // These two return whether there was room for it.
+  bool cut_record(Flow& flow) {
+    const Transfer& transfer = *flow.transfers.front();
+    const std::size_t bytes = transfer.buffer.bytes();
+    const std::optional<cuda::MailRecord> record =
+        flow.mailbox->next(flow.pieces.empty() ? nullptr : &flow.pieces.back().record, bytes);
+    if (!record) {
+      flow.offer = held_request(transfer);
+      return false;
+    }
+    auto* mail = reinterpret_cast<std::byte*>(batch_->mailboxes.at({flow.peer, flow.sends}) +
+                                              record->offset + cuda::kStampBytes);
+    auto* data = static_cast<std::byte*>(transfer.buffer.data);
+    Piece& piece = flow.pieces.emplace_back(
+        Piece{.transfer = &transfer,
+              .copy = {Way::kOnDevice, flow.sends ? mail : data, flow.sends ? data : mail, bytes},
+              .record = *record});
+    if (!flow.sends) post(piece.message, transfer, {});
+    flow.transfers.pop_front();
+    return true;
+  }
+
   bool cut_piece(Flow& flow) {
     const bool on_gpu = is_on_gpu(flow.route);
     if (flow.pieces.size() == (on_gpu ? kGpuCells : cells_)) return false;
+    if (flow.route == Route::kMailbox) return cut_record(flow);
     const Transfer& transfer = *flow.transfers.front();
     const std::size_t offset = flow.ring_offset + (flow.cells_used++ % cells_ * piece_bytes_);
     std::span<std::byte> cell =
@@ -298,6 +333,10 @@ class DeviceBatch final : public Batch {
   bool advance_send(const Flow& flow, Piece& piece) {
     if (!copy(out_, piece) || piece.message.state != Request::State::kIdle)
       return piece.list.has_value();
+    if (flow.route == Route::kMailbox) {
+      flow.mailbox->close(piece.record, *piece.transfer);
+      ++state_.followed_records[flow.peer];
+    }
     post(piece.message, *piece.transfer, piece.payload);
     if (is_on_gpu(flow.route)) answer(flow, piece.receipt, kReceiptTag, {});
     return moved_ = true;
@@ -331,7 +370,7 @@ class DeviceBatch final : public Batch {
 }  // namespace
 
 bool DeviceTransfers::is_negotiated(const Membership& members, const Transfer& transfer) {
-  return transfer.buffer.bytes() > 128 * kKiB && transfer.peer != members.rank() &&
+  return transfer.buffer.bytes() > cuda::kMostMailBytes && transfer.peer != members.rank() &&
          members.is_local(transfer.peer);
 }
 

@@ -4,20 +4,22 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/device/mailboxes.h"
 #include "runtime/device/transfer_links.h"
 
 namespace accl::runtime {
 
-// One peer, and whether it is sent to.
-using Direction = std::pair<int, bool>;
-
 // What a group's CUDA transfers share.
 struct TransferState {
-  explicit TransferState(const ShmSegment& segment) : links(segment) {}
+  explicit TransferState(const ShmSegment& segment) : mailboxes(segment), links(segment) {}
 
   // How many uncaptured batches have used each direction. A batch waits for those before it.
   std::map<Direction, std::uint64_t> enqueued;  // By callers, under the channels' mutex.
   std::map<Direction, std::uint64_t> ended;     // By the engine.
+
+  Mailboxes mailboxes;
+  // By the engine: how many of the records for each peer a message has followed.
+  std::map<int, std::uint64_t> followed_records;
 
   // The next two are fixed once this is set.
   std::atomic<bool> is_attached{false};
@@ -36,7 +38,8 @@ struct DeviceTransfers {
   static bool is_negotiated(const Membership& members, const Transfer& transfer);
 
   std::vector<Transfer> transfers;
-  std::map<Direction, std::uint64_t> turns;  // Of TransferState::ended.
+  std::map<Direction, std::uint64_t> turns;      // Of TransferState::ended.
+  std::map<Direction, std::uint64_t> mailboxes;  // Where kernels find those that it uses.
   bool is_captured = false;
   std::chrono::milliseconds timeout{};
   std::shared_ptr<TransferState> state;
@@ -46,5 +49,9 @@ struct DeviceTransfers {
 
 std::unique_ptr<Operation> start_device_transfers(ExecContext& context,
                                                   std::shared_ptr<const DeviceTransfers> batch);
+// The same for a batch that the mailbox kernel runs.
+std::unique_ptr<Operation> follow_mailbox_kernel(ExecContext& context,
+                                                 std::shared_ptr<const DeviceTransfers> batch,
+                                                 cuda::KernelLog log);
 
 }  // namespace accl::runtime

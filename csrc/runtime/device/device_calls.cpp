@@ -224,6 +224,7 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
   const plan::Slicing& slicing = layout.slicing();
   program.slices = slicing.slices;
   program.depth = slicing.depth;
+  program.addend = layout.addend();
   // Only the stage kernel takes copies that are listed after the stream has reached the call.
   if (!call.counted) {
     program.fill = [&layout](std::uint32_t slice, cuda::SliceCopies& list) {

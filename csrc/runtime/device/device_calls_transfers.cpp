@@ -33,33 +33,43 @@ Work DeviceCalls::run(std::vector<Transfer> transfers, std::chrono::milliseconds
                         .is_captured = launcher.is_capturing(stream),
                         .timeout = timeout,
                         .state = transfers_});
+    Mailboxes& mailboxes = transfers_->mailboxes;
     std::size_t bytes = 0;
     for (const Transfer& transfer : batch->transfers) {
       const Direction direction(transfer.peer, sends(transfer));
       batch->turns[direction] = transfers_->enqueued[direction];
       bytes += transfer.buffer.bytes();
+      if (mailboxes.carry(transfer))
+        batch->mailboxes[direction] = mailboxes.pin(channels_, direction);
       if (!transfers_->is_attached && DeviceTransfers::is_negotiated(members_, transfer))
         transfers_->links.prepare(channels_, placement_, device, transfer.peer, sends(transfer));
     }
     const std::shared_ptr<Channel> channel = channel_for(*batch, device, launcher, stream);
     batch->ring = channel->ring();
     if (channel->last_stream.first == device) batch->direct_ring = channel->direct_ring;
-    const bool is_on_nvlink =
-        kernels_ ? !kernels_->access().is_on_pcie : transfers_->links.has_nvlink();
-    const unsigned wanted = is_on_nvlink && channels_.is_early(*channel) ? cuda::kMostStageBlocks
-                                                                         : kPcieStageBlocks / 2;
-    cuda::Program program{.slices = cuda::kStop,
-                          .ring_shift = channel->pin_ring(launcher),
-                          .stage_blocks = stage_blocks_for(bytes, wanted),
-                          .captured = batch->is_captured,
-                          .timeout = timeout};
+    cuda::Program program{.captured = batch->is_captured, .timeout = timeout};
+    DeviceJob job;
+    if (mailboxes.fit_one_kernel(batch->transfers, batch->turns.size())) {
+      program.mailbox =
+          &mailboxes.arguments_for(batch->transfers, batch->turns, *channel, batch->is_captured);
+      job.start = [&context = context_, batch, log = cuda::KernelLog(channel->flags())](
+                      std::size_t /*part*/) { return follow_mailbox_kernel(context, batch, log); };
+    } else {
+      const bool is_on_nvlink =
+          kernels_ ? !kernels_->access().is_on_pcie : transfers_->links.has_nvlink();
+      const unsigned wanted = is_on_nvlink && channels_.is_early(*channel) ? cuda::kMostStageBlocks
+                                                                           : kPcieStageBlocks / 2;
+      program.slices = cuda::kStop;
+      program.ring_shift = channel->pin_ring(launcher);
+      program.stage_blocks = stage_blocks_for(bytes, wanted);
+      job.start = [&context = context_, batch](std::size_t /*part*/) {
+        return start_device_transfers(context, batch);
+      };
+    }
     for (const auto& [direction, turn] : batch->turns) {
       if (!batch->is_captured) transfers_->enqueued[direction] = turn + 1;
     }
-    return enqueue(channel, stream, program,
-                   {.start = [&context = context_, batch](std::size_t /*part*/) {
-                     return start_device_transfers(context, batch);
-                   }});
+    return enqueue(channel, stream, program, std::move(job));
   });
 }
 

@@ -74,8 +74,10 @@ void DeviceQueue::end_with_error(const DeviceJob& job) {
     context.status.note_lost_call(MemoryType::kDevice);
     job.completion->finish(context.status, context.status.error());
   }
-  // Only a group's own channel runs kernels that read it.
-  if (!context.status.holds_streams()) cuda::store_flag(flags_.aborted, 1);
+  if (context.status.holds_streams()) return;
+  // Only a group's own channel runs kernels that read this flag.
+  cuda::store_flag(flags_.aborted, 1);
+  context.segment.set_health(cuda::kGroupIsGivenUp);
 }
 
 void DeviceQueue::fail(const CallQueue& calls) {

@@ -65,6 +65,12 @@ transport::Request request_for(const ExecContext& context, const Transfer& trans
   return request;
 }
 
+transport::Request Batch::held_request(const Transfer& transfer) const {
+  Request request = request_for(context_, transfer);
+  request.state = Request::State::kPending;
+  return request;
+}
+
 void Batch::post(Request& request, const Transfer& transfer, std::span<std::byte> data) {
   request = request_for(context_, transfer);
   request.data = data;

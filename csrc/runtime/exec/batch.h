@@ -26,6 +26,8 @@ class Batch : public Operation {
 
   virtual void for_each_request(const std::function<void(const Request&)>& visit) const = 0;
 
+  // Stands for a message that cannot be posted until the peer has done something.
+  Request held_request(const Transfer& transfer) const;
   void post(Request& request, const Transfer& transfer, std::span<std::byte> data);
   // Throws if the two sides disagree. `transfer` lets the error say what else would have fitted.
   bool is_done(const Request& request, const Transfer* transfer = nullptr) const;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/narrow.h"
+#include "cuda/kernels/lowering.h"
 #include "plan/cost.h"
 
 namespace accl::runtime {
@@ -195,6 +196,22 @@ std::span<std::byte> Layout::stored(const plan::Ref& ref, std::size_t bytes,
             narrow_bytes(narrow.compression, bytes % chunk);
   }
   return {address(ref, slice), bytes};
+}
+
+cuda::Addend Layout::addend() const {
+  const std::vector<plan::Step>& steps = call_.plan->steps;
+  if (steps.empty() || steps.back().engine != plan::Engine::kToDevice ||
+      steps.back().action != plan::Action::kReduce) {
+    return {};
+  }
+  const auto start_of = [&](const plan::Ref& ref) {
+    return reinterpret_cast<std::uint64_t>(block(ref).data());
+  };
+  const Signature& signature = call_.signature;
+  const cuda::Arithmetic arithmetic = cuda::arithmetic_of(signature.type, signature.op);
+  const int divisor = signature.op == ReduceOp::kAverage ? segment_.members().size() : 1;
+  return {start_of(call_.plan->sources_of(steps.back()).back()) - start_of(steps.back().target),
+          static_cast<std::uint32_t>(divisor), arithmetic.element, arithmetic.fold};
 }
 
 void Layout::list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const {

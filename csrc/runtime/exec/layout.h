@@ -46,6 +46,8 @@ class Layout {
 
   // The plan's device steps for one slice.
   void list_copies(std::uint32_t slice, cuda::SliceCopies& copies) const;
+  // What those that come in must add.
+  cuda::Addend addend() const;
 
  private:
   std::span<std::byte> block(const plan::Ref& ref) const;

@@ -15,7 +15,7 @@
 namespace accl::transport {
 
 // Raised with any change to what ranks send each other, or keep in shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 8;
+inline constexpr std::uint32_t kProtocolVersion = 9;
 
 using PeerId = std::uint64_t;
 inline constexpr PeerId kAnyPeer = 0;
