@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "peer.h"
+
 namespace accl::plugin {
 namespace {
 
@@ -62,9 +64,17 @@ void Receiver::landed(const Envelope& envelope, std::size_t bytes) {
   Arrival& arrival = arrivals_.at(sequence);
   arrival.missing -= bytes;
   if (arrival.missing != 0) return;
+  peer()->link().await_writers(envelope.pack());
   bulk_bytes_ -= arrival.bytes;
   send_note({.kind = FrameKind::kAck, .message = sequence, .amount = posted()});
   advance();
+}
+
+void Receiver::release_buffers() {
+  if (peer() == nullptr) return;
+  for (const auto& [sequence, arrival] : arrivals_) {
+    peer()->link().await_writers(Envelope{number(), sequence, arrival.bytes}.pack());
+  }
 }
 
 void Receiver::on_note(const Frame& frame, std::span<const std::byte> payload) {

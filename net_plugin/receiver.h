@@ -29,7 +29,7 @@ class Receiver final : public Connection {
     std::unique_ptr<std::byte[]> copy;
   };
 
-  void release_buffers() override {}  // The link asks anew for each landing.
+  void release_buffers() override;
   std::uint64_t sequence_of(const Envelope& envelope) const;
   // Null if the message is too large for its receive.
   Arrival* expect(std::uint64_t sequence, std::size_t bytes);

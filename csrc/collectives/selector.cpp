@@ -12,9 +12,6 @@
 namespace accl::collectives {
 namespace {
 
-// A mesh needs connections to every host, which stops paying beyond a few.
-constexpr int kMostMeshMembers = 8;
-
 // The smallest slot, of 248 KiB, still has room for the widest element in each of this many cells.
 constexpr int kMostCells = 248 * 1024 / 16;
 // A kernel's two slots, of 8 MiB, have room for a column of 128 bytes in each of these.
@@ -252,7 +249,7 @@ std::vector<Bid> collect_bids(const Demand& demand, const plan::Topology& topolo
   std::vector<Choice> choices = permitted_choices(demand, topology, block_bytes, policy);
   prefer(choices, [](const Choice& c) { return !c.flat; });
   prefer(choices, [&](const Choice& c) {
-    return c.network != Network::kMesh || topology.host_count() <= kMostMeshMembers;
+    return c.network != Network::kMesh || topology.host_count() <= plan::kMostMeshHosts;
   });
   // Its ranks do not know each other's sizes, so one choice serves them all.
   if (demand.shape.collective == Collective::kAllToAll && topology.is_one_island()) {

@@ -10,6 +10,9 @@
 
 namespace accl::plan {
 
+// A mesh needs connections to every host, which stops paying beyond a few.
+inline constexpr int kMostMeshHosts = 8;
+
 // Which ranks share a host, and so can map each other's slots. Hosts are numbered by their lowest
 // rank, and list their ranks in order.
 class Topology {

@@ -2,7 +2,6 @@
 
 #include <sys/resource.h>
 
-#include <atomic>
 #include <thread>
 
 #include "rank.h"
@@ -18,15 +17,10 @@ SCENARIO(host_touches_gpu_memory) {
 
 // Whether a stream's work ends within `limit` while another stream waits for a value.
 bool passes_waiting_stream(Rank& me, std::chrono::milliseconds limit) {
-  const Pinned pinned(sizeof(std::uint32_t));
   const auto target = reinterpret_cast<CUdeviceptr>(me.array(1).all().data);
   CUstream other = me.new_stream();
   me.await_stream();
-  CUstreamBatchMemOpParams wait{};
-  wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
-  wait.waitValue.value = 1;
-  cuda(cuMemHostGetDevicePointer(&wait.waitValue.address, pinned.bytes().data(), 0));
-  cuda(cuStreamBatchMemOp(me.stream, 1, &wait, 0));
+  const Gate gate(me.stream);
   cuda(cuMemsetD8Async(target, 0, 1, other));
   const auto deadline = std::chrono::steady_clock::now() + limit;
   bool passed = false;
@@ -34,7 +28,7 @@ bool passes_waiting_stream(Rank& me, std::chrono::milliseconds limit) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
     passed = cuStreamQuery(other) == CUDA_SUCCESS;
   }
-  std::atomic_ref(*reinterpret_cast<std::uint32_t*>(pinned.bytes().data())) = 1;
+  gate.open();
   cuda(cuCtxSynchronize());
   return passed;
 }

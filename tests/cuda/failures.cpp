@@ -83,6 +83,36 @@ SCENARIO(killed_sender) {
                [&] { me.comm->receive(data, me.size - 1, 0, me.options()).wait(); });
 }
 
+// The culprit exits as soon as its stream is done, and does not close the group. That fails no
+// transfer whose data has gone through.
+void exchange_and_exit(Rank& me, bool is_in_large_batch) {
+  constexpr std::size_t kCount = 30000;
+  me.join_on_host();
+  const int peer = me.size - 1 - me.rank;
+  std::vector<Transfer> transfers{
+      {Transfer::Direction::kSend, me.array(kCount, values_of(me.rank)).all(), peer}};
+  const Array& large = me.array(4 * kCount);
+  Array& received = me.array(kCount);
+  transfers.push_back({Transfer::Direction::kReceive, received.all(), peer});
+  if (is_in_large_batch && !is_culprit(me)) {
+    transfers.push_back({Transfer::Direction::kSend, large.part(0, 2 * kCount), me.rank});
+    transfers.push_back(
+        {Transfer::Direction::kReceive, large.part(2 * kCount, 2 * kCount), me.rank});
+  }
+  me.await_stream();
+  me.comm->barrier();
+  // The wait lets the culprit's CPU doze off.
+  if (!is_culprit(me)) std::this_thread::sleep_for(700ms);
+  const Work work = me.comm->transfer(transfers, me.options());
+  me.expect_values(received, values_of(peer), "a last exchange");
+  if (is_culprit(me)) std::_Exit(0);
+  work.wait();
+  me.comm.reset();
+}
+
+SCENARIO(exit_after_a_transfer) { exchange_and_exit(me, false); }
+SCENARIO(exit_before_a_large_batch_ends) { exchange_and_exit(me, true); }
+
 // The others send it more than a mailbox holds.
 SCENARIO(killed_receiver) {
   const Buffer data = prepare_failure(me);

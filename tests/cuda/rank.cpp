@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -113,6 +114,19 @@ void Array::expect_values(const Values& values, const std::string& what) const {
     expect(false, "wrong result of ", what, ": element ", i, " of ", buffer_.count, " is ", found,
            ", not ", values(i));
   }
+}
+
+Gate::Gate(CUstream stream) {
+  std::ranges::fill(word_.bytes(), std::byte{0});
+  CUstreamBatchMemOpParams wait{};
+  wait.waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+  wait.waitValue.value = 1;
+  cuda(cuMemHostGetDevicePointer(&wait.waitValue.address, word_.bytes().data(), 0));
+  cuda(cuStreamBatchMemOp(stream, 1, &wait, 0));
+}
+
+void Gate::open() const {
+  std::atomic_ref(*reinterpret_cast<std::uint32_t*>(word_.bytes().data())) = 1;
 }
 
 void make_current(int device) {

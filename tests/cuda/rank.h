@@ -54,6 +54,17 @@ class Pinned {
   std::span<std::byte> bytes_;
 };
 
+// Holds up a stream, and whatever shares its hardware queue, until it is opened.
+class Gate {
+ public:
+  explicit Gate(CUstream stream);
+
+  void open() const;
+
+ private:
+  Pinned word_{sizeof(std::uint32_t)};
+};
+
 // The value of each element, by its index.
 using Values = std::function<std::int32_t(std::size_t)>;
 

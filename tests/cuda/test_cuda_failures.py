@@ -97,6 +97,12 @@ def test_failure_of_a_small_transfer(machine, scenario, last_status):
     run_well(scenario, replace(machine, env={"TEST_PACKETS": "1"}), last_status)
 
 
+@pytest.mark.parametrize("scenario", ["exit_after_a_transfer", "exit_before_a_large_batch_ends"])
+@pytest.mark.parametrize("machine", on("", slow="shared_by_time_sliced_kernels"))
+def test_abrupt_exit_fails_no_finished_transfer(machine, scenario):
+    run_well(scenario, machine)
+
+
 @pytest.mark.parametrize("machine", on("", slow="switch three_without_peers"))
 def test_refused_launch(machine):
     run_well("refused_launch", machine)

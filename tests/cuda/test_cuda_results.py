@@ -142,6 +142,11 @@ def test_mailboxes(machine, scenario):
     run_well(scenario, replace(machine, env={**machine.env, "SIM_CUDA_SMS": "60"}))
 
 
+@pytest.mark.parametrize("machine", on("", slow="shared_by_time_sliced_kernels"))
+def test_receives_after_the_sender_has_left(machine):
+    run_well("receives_after_the_sender_has_left", machine)
+
+
 @pytest.mark.parametrize("machine", on("", slow="three_without_peers shared_by_processes"))
 def test_late_peer_of_a_batch(machine):
     run_well("late_peer_of_a_batch", machine)

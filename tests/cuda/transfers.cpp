@@ -164,6 +164,32 @@ SCENARIO(small_transfers_in_graphs) {
   me.comm->synchronize();
 }
 
+// Rank 0 has closed the group before rank 1's first receive begins, and its second waits for that.
+SCENARIO(receives_after_the_sender_has_left) {
+  me.join();  // Loading the kernels would wait for the gate.
+  constexpr std::size_t kCount = 20001;
+  const std::array arrays{&me.array(kCount, values_of(me.rank, 0)),
+                          &me.array(kCount, values_of(me.rank, 1))};
+  CUstream other = me.new_stream();
+  me.await_stream();
+  me.comm->barrier();
+  if (me.rank == 0) {
+    for (const Array* array : arrays) me.comm->send(array->all(), 1, 0, me.options());
+    me.comm->close();
+    return me.comm.reset();
+  }
+  const Gate gate(me.stream);
+  me.comm->receive(arrays[0]->all(), 0, 0, me.options());
+  me.comm->receive(arrays[1]->all(), 0, 0, {.stream = other});
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  gate.open();
+  me.comm->synchronize();
+  for (const int message : {0, 1})
+    me.expect_values(*arrays[message], values_of(0, message),
+                     "a message from a rank that has left");
+  me.comm.reset();
+}
+
 // Rank 0 sends to ranks 1 and 2 in one batch, and then receives from both. Rank 2 takes part only
 // once rank 1 is done.
 SCENARIO(late_peer_of_a_batch) {

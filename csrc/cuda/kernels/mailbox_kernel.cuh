@@ -20,11 +20,11 @@ class MailboxKeeper {
   __device__ void begin() {
     if (flow_.awaited_turn != 0)
       await([&] { return load_acquire(own_.turn, false) >= flow_.awaited_turn; });
-    const volatile MailboxEnd& own = own_;
-    record_.end = own.position;
-    records_ = own.records;
-    health_ = own.health;
-    if (flow_.sends) read_up_to_ = load_acquire(mailbox_.receiver.position, false);
+    const uint4 progress = load_fresh(reinterpret_cast<std::uint64_t>(&own_));
+    health_ = static_cast<const volatile MailboxEnd&>(own_).health;
+    if (flow_.sends) read_up_to_ = load_acquire(mailbox_.receiver.progress.position, false);
+    record_.end = reinterpret<MailProgress>(progress).position;
+    records_ = reinterpret<MailProgress>(progress).records;
   }
 
   // Returns where the data may now be written or read, or zero after an abort.
@@ -33,7 +33,7 @@ class MailboxKeeper {
     const auto is_ready = [&] {
       // A sender of something else never writes this stamp. The CPU finds out why, and aborts.
       if (!flow_.sends) return load_acquire(stamp(), false) == record_.stamp(transfer.signature);
-      return record_.fits(read_up_to_ = load_acquire(mailbox_.receiver.position, false));
+      return record_.fits(read_up_to_ = load_acquire(mailbox_.receiver.progress.position, false));
     };
     if (health_ != 0 || !flow_.sends || !record_.fits(read_up_to_)) await(is_ready);
     return health_ == 0 ? flow_.mailbox + record_.offset + kStampBytes : 0;
@@ -41,13 +41,8 @@ class MailboxKeeper {
 
   __device__ void close(const MailboxTransfer& transfer) {
     if (flow_.sends) store_release(stamp(), record_.stamp(transfer.signature), false);
-    volatile MailboxEnd& own = own_;
-    own.position = record_.end;
-    own.records = ++records_;
-  }
-
-  __device__ void end() const {
-    if (flow_.next_turn != 0) store_release(own_.turn, flow_.next_turn, false);
+    store_line(reinterpret_cast<std::uint64_t>(&own_),
+               reinterpret<uint4>(MailProgress{record_.end, ++records_}));
   }
 
  private:
@@ -90,7 +85,6 @@ __device__ __forceinline__ void run_flow(const MailboxArguments& arguments, cons
     warps.meet();
     if (warps.thread == 0) keeper.close(transfer);
   }
-  if (warps.thread == 0) keeper.end();
 }
 
 // Each flow has its own warps, so that a late peer holds up no other.

@@ -24,10 +24,15 @@ inline constexpr unsigned kStampBytes = 64;
 inline constexpr std::uint64_t kGroupHasFailed = 1;
 inline constexpr std::uint64_t kGroupIsGivenUp = 2;
 
-// The words that one rank writes.
-struct alignas(128) MailboxEnd {
-  std::uint64_t position;  // Up to which it has written or read. It never goes round.
+// A kernel writes it in one store.
+struct MailProgress {
+  std::uint64_t position;  // Up to which an end has written or read. It never goes round.
   std::uint64_t records;
+};
+
+// The words that one rank writes. The last two are its CPU's.
+struct alignas(128) MailboxEnd {
+  MailProgress progress;
   std::uint64_t turn;  // How many uncaptured batches have ended, with large transfers too.
   alignas(128) std::uint64_t health;
 };
@@ -77,8 +82,7 @@ struct MailboxTransfer {
 // The transfers of one direction.
 struct MailboxFlow {
   std::uint64_t mailbox;
-  std::uint64_t awaited_turn;  // Both are zero if there is none.
-  std::uint64_t next_turn;
+  std::uint64_t awaited_turn;  // Zero if it is known to have come.
   std::uint8_t first;
   std::uint8_t end;
   bool sends;

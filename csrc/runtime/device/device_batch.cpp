@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <list>
+#include <ranges>
 
 #include "runtime/exec/batch.h"
 
@@ -73,13 +74,8 @@ class DeviceBatch final : public Batch {
     return found;
   }
 
-  // A flow that waits its turn has posted nothing.
   std::vector<int> needed() const override {
-    std::vector<int> ranks = Batch::needed();
-    for (const Flow& flow : flows_) {
-      if (!has_turn(flow)) ranks.push_back(flow.peer);
-    }
-    return ranks;
+    return batch_->with_waiting_peers(context_.members, Batch::needed());
   }
 
  private:
@@ -101,9 +97,7 @@ class DeviceBatch final : public Batch {
   struct Flow {
     int peer;
     bool sends;
-    std::uint64_t turn;
     std::size_t ring_offset;
-    std::optional<MailboxView> mailbox;
     std::deque<const Transfer*> transfers;  // That have pieces still to be cut.
     std::size_t cut_bytes = 0;              // Of the first.
     std::size_t cells_used = 0;
@@ -146,21 +140,14 @@ class DeviceBatch final : public Batch {
   void make_flows() {
     cells_ = std::min(kMostCells, batch_->ring.size() / piece_bytes_ / batch_->turns.size());
     std::map<Direction, Flow*> by_direction;
-    for (const auto& [direction, turn] : batch_->turns) {
+    for (const Direction& direction : std::views::keys(batch_->turns)) {
       const std::size_t offset = flows_.size() * cells_ * piece_bytes_;
       by_direction[direction] =
-          &flows_.emplace_back(Flow{direction.first, direction.second, turn, offset});
-      if (context_.segment.has_mailbox(direction.first))
-        flows_.back().mailbox.emplace(context_.segment, direction);
+          &flows_.emplace_back(Flow{direction.first, direction.second, offset});
     }
     for (const Transfer& transfer : batch_->transfers) {
       by_direction[{transfer.peer, sends(transfer)}]->transfers.push_back(&transfer);
     }
-  }
-
-  bool has_turn(const Flow& flow) const {
-    return state_.ended[{flow.peer, flow.sends}] >= flow.turn &&
-           (!flow.mailbox || flow.mailbox->turn() >= flow.turn);
   }
 
   // With the last list, which spares the kernel a round trip. A send that may still fail holds it,
@@ -180,22 +167,18 @@ class DeviceBatch final : public Batch {
 
   // Returns whether the flow has ended.
   bool advance(Flow& flow) {
-    if (flow.pieces.empty() && !has_turn(flow)) return false;
+    if (flow.pieces.empty() && !batch_->has_turn({flow.peer, flow.sends})) return false;
     for (Piece& piece : flow.pieces) {
       if (!(flow.sends ? advance_send(flow, piece) : advance_receive(flow, piece))) break;
     }
     while (!flow.pieces.empty() && is_over(flow, flow.pieces.front())) {
-      const Piece& piece = flow.pieces.front();
-      if (!flow.sends && flow.route == Route::kMailbox)
-        flow.mailbox->close(piece.record, *piece.transfer);
+      if (!flow.sends) close_record(flow, flow.pieces.front());
       flow.pieces.pop_front();
       moved_ = true;
     }
     while (!flow.transfers.empty() && choose_route(flow) && cut_piece(flow)) moved_ = true;
     if (!flow.pieces.empty() || !flow.transfers.empty()) return false;
-    if (batch_->is_captured) return true;
-    ++state_.ended[{flow.peer, flow.sends}];
-    if (flow.mailbox) flow.mailbox->set_turn(flow.turn + 1);
+    batch_->end_turn(context_.segment, {flow.peer, flow.sends});
     return true;
   }
 
@@ -263,12 +246,16 @@ class DeviceBatch final : public Batch {
     return {reinterpret_cast<std::byte*>(base + layout.transfers() + (cell * bytes)), bytes};
   }
 
+  MailboxView mailbox_of(const Flow& flow) const {
+    return {context_.segment, {flow.peer, flow.sends}};
+  }
+
   // These two return whether there was room for it.
   bool cut_record(Flow& flow) {
     const Transfer& transfer = *flow.transfers.front();
     const std::size_t bytes = transfer.buffer.bytes();
     const std::optional<cuda::MailRecord> record =
-        flow.mailbox->next(flow.pieces.empty() ? nullptr : &flow.pieces.back().record, bytes);
+        mailbox_of(flow).next(flow.pieces.empty() ? nullptr : &flow.pieces.back().record, bytes);
     if (!record) {
       flow.offer = held_request(transfer);
       return false;
@@ -329,20 +316,29 @@ class DeviceBatch final : public Batch {
     return false;
   }
 
+  void close_record(const Flow& flow, const Piece& piece) {
+    if (flow.route != Route::kMailbox) return;
+    mailbox_of(flow).close(piece.record, *piece.transfer);
+    ++state_.known_records[{flow.peer, flow.sends}];
+    if (!flow.sends) context_.segment.ring_neighbours();  // The sender may be waiting for room.
+  }
+
   // These two return whether the next piece may go on. Lists end in order, and so messages do.
   bool advance_send(const Flow& flow, Piece& piece) {
     if (!copy(out_, piece) || piece.message.state != Request::State::kIdle)
       return piece.list.has_value();
-    if (flow.route == Route::kMailbox) {
-      flow.mailbox->close(piece.record, *piece.transfer);
-      ++state_.followed_records[flow.peer];
-    }
+    close_record(flow, piece);
     post(piece.message, *piece.transfer, piece.payload);
     if (is_on_gpu(flow.route)) answer(flow, piece.receipt, kReceiptTag, {});
     return moved_ = true;
   }
 
   bool advance_receive(const Flow& flow, Piece& piece) {
+    // A sender may exit as soon as its stream is done, before its CPU has sent the message.
+    if (flow.route == Route::kMailbox && is_stranded(piece.message, flow.peer) &&
+        mailbox_of(flow).holds(piece.record, *piece.transfer)) {
+      do_without(piece.message);
+    }
     if (!is_done(piece.message)) return false;
     if (copy(in_, piece) && is_on_gpu(flow.route) && piece.receipt.state == Request::State::kIdle) {
       answer(flow, piece.receipt, kReceiptTag, {});
@@ -372,6 +368,22 @@ class DeviceBatch final : public Batch {
 bool DeviceTransfers::is_negotiated(const Membership& members, const Transfer& transfer) {
   return transfer.buffer.bytes() > cuda::kMostMailBytes && transfer.peer != members.rank() &&
          members.is_local(transfer.peer);
+}
+
+std::vector<int> DeviceTransfers::with_waiting_peers(const Membership& members,
+                                                     std::vector<int> ranks) const {
+  for (const auto& [peer, is_sent] : std::views::keys(turns)) {
+    // A sender that has left in good order may have left its data in the mailbox.
+    const bool has_left = members.has_departed(peer) && members.departures().at(peer).loss.empty();
+    if (!has_turn({peer, is_sent}) && (is_sent || !has_left)) ranks.push_back(peer);
+  }
+  return ranks;
+}
+
+void DeviceTransfers::end_turn(const ShmSegment& segment, Direction direction) const {
+  if (is_captured) return;
+  const std::uint64_t turn = ++state->ended[direction];
+  if (segment.has_mailbox(direction.first)) MailboxView(segment, direction).set_turn(turn);
 }
 
 std::size_t DeviceTransfers::piece_bytes(int ranks) {

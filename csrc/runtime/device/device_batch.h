@@ -18,8 +18,7 @@ struct TransferState {
   std::map<Direction, std::uint64_t> ended;     // By the engine.
 
   Mailboxes mailboxes;
-  // By the engine: how many of the records for each peer a message has followed.
-  std::map<int, std::uint64_t> followed_records;
+  std::map<Direction, std::uint64_t> known_records;  // Closed ones that the engine has counted.
 
   // The next two are fixed once this is set.
   std::atomic<bool> is_attached{false};
@@ -36,6 +35,15 @@ struct DeviceTransfers {
 
   // Whether its two sides first agree on a route. Smaller ones are as quick through host memory.
   static bool is_negotiated(const Membership& members, const Transfer& transfer);
+
+  // These three are for the engine.
+  bool has_turn(Direction direction) const {
+    return state->ended[direction] >= turns.at(direction);
+  }
+  // Adds the peers of the directions that wait their turn, and so have posted nothing.
+  std::vector<int> with_waiting_peers(const Membership& members, std::vector<int> ranks) const;
+  // Lets the direction's next batch begin.
+  void end_turn(const ShmSegment& segment, Direction direction) const;
 
   std::vector<Transfer> transfers;
   std::map<Direction, std::uint64_t> turns;      // Of TransferState::ended.

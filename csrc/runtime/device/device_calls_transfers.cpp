@@ -7,14 +7,15 @@
 namespace accl::runtime {
 
 // Only one channel can order replays with other calls, so while a graph holds a transfer of the
-// group, all of the group's take that one.
+// group, all of the group's take that one. The CPU may still be following replays when their graph
+// has gone.
 std::shared_ptr<Channel> DeviceCalls::channel_for(const DeviceTransfers& batch, int device,
                                                   cuda::StreamLauncher& launcher, void* stream) {
   if (batch.is_captured && !graph_channel_) {
     graph_channel_ = channels_.for_transfers(context_, device, {}, true);
     graph_channel_->is_reserved = true;
   }
-  if (graph_channel_ && (batch.is_captured || graph_channel_->sequence().has_graphs()))
+  if (graph_channel_ && (batch.is_captured || graph_channel_->queue().has_captured()))
     return graph_channel_;
   constexpr std::size_t kLeastCells = 4;
   const std::size_t wanted =

@@ -24,12 +24,13 @@ std::atomic<std::size_t> calls_in_process;
 
 void DeviceQueue::expect(const DeviceJob& job) {
   ++count_;
-  if (job.completion) ++calls_in_process;
+  ++(job.completion ? calls_in_process : captured_);
 }
 
 bool DeviceQueue::is_process_idle() { return calls_in_process == 0; }
 
 void DeviceQueue::erase(std::uint32_t call) {
+  if (!jobs_.at(call).completion) --captured_;
   jobs_.erase(call);
   --count_;
 }

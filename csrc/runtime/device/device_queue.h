@@ -31,7 +31,7 @@ struct DeviceJob {
 };
 
 // Starts whichever job a stream announces through the sync flags, and resets them when it has
-// ended. It never calls CUDA. Only the engine uses it, but for the first three methods.
+// ended. It never calls CUDA. Only the engine uses it, but for the first four methods.
 class DeviceQueue {
  public:
   explicit DeviceQueue(const cuda::Pipes& pipes)
@@ -43,6 +43,8 @@ class DeviceQueue {
   void expect(const DeviceJob& job);
   // Whether it has no job, and expects none.
   bool empty() const { return count_ == 0; }
+  // Whether a graph holds one, or a replay has yet to end here.
+  bool has_captured() const { return captured_ != 0; }
   // Whether no stream of this process is known to hold a call.
   static bool is_process_idle();
 
@@ -95,6 +97,7 @@ class DeviceQueue {
   };
   std::optional<Hold> hold_;
   std::atomic<std::size_t> count_{0};
+  std::atomic<std::size_t> captured_{0};
 };
 
 }  // namespace accl::runtime

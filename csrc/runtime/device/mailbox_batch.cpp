@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 #include <vector>
 
 #include "runtime/device/device_batch.h"
@@ -18,27 +19,31 @@ class MailboxBatch final : public Batch {
         state_(*batch_->state),
         log_(log) {
     for (const Transfer& transfer : batch_->transfers) {
-      messages_.push_back(held_request(transfer));
+      messages_.push_back(sends(transfer) ? held_request(transfer) : Request());
     }
-    for (const auto& [direction, turn] : batch_->turns) flows_.push_back({direction, turn});
+    for (const Direction& direction : std::views::keys(batch_->turns))
+      flows_.push_back({direction});
   }
 
   bool advance() override {
-    // Read first, so that all that the kernel has written is then seen.
-    has_ended_ = log_.front_has_ended();
     moved_ = false;
     std::erase_if(flows_, [&](Flow& flow) { return advance(flow); });
-    finished = flows_.empty() && has_ended_;
+    finished = flows_.empty() && log_.front_has_ended();
     return moved_ || finished;
   }
 
   Awaited awaited() const override { return first_pending(messages_); }
 
+  std::vector<int> needed() const override {
+    return batch_->with_waiting_peers(context_.members, Batch::needed());
+  }
+
  private:
   struct Flow {
     Direction direction;
-    std::uint64_t turn;
-    std::size_t next = 0;  // Of the batch's transfers. Its own before that have been posted.
+    // Places in the batch. Its transfers before those have been closed, and have been posted.
+    std::size_t next_record = 0;
+    std::size_t next_message = 0;
   };
 
   std::span<const Transfer> transfers() const override { return batch_->transfers; }
@@ -49,37 +54,38 @@ class MailboxBatch final : public Batch {
 
   // Returns whether the flow has ended.
   bool advance(Flow& flow) {
-    if (state_.ended[flow.direction] < flow.turn) return false;
+    if (!batch_->has_turn(flow.direction)) return false;
     const auto [peer, is_sent] = flow.direction;
+    const MailboxView mailbox(context_.segment, flow.direction);
+    const std::uint64_t closed = mailbox.records();
+    std::uint64_t& known = state_.known_records[flow.direction];
     bool is_over = true;
     for (std::size_t index = 0; index < messages_.size(); ++index) {
       const Transfer& transfer = batch_->transfers[index];
       if (transfer.peer != peer || sends(transfer) != is_sent) continue;
-      Request& message = messages_[index];
-      if (index >= flow.next) {
-        if (is_sent && !take_record(flow.direction)) return false;
-        post(message, transfer, {});
-        flow.next = index + 1;
+      if (index >= flow.next_record && known != closed) {
+        ++known;
+        flow.next_record = index + 1;
+        if (!is_sent) context_.segment.ring_neighbours();  // The sender may be waiting for room.
         moved_ = true;
       }
-      // A sender may exit as soon as its stream is done, before its CPU has followed.
-      if (message.state == Request::State::kPending && !is_sent && has_ended_ &&
-          context_.members.has_departed(peer)) {
-        context_.control.messenger().take_back(message);
-        message.state = Request::State::kDone;
+      const bool is_closed = index < flow.next_record;
+      Request& message = messages_[index];
+      // A peer may exit as soon as its stream is done, before either CPU has followed.
+      const bool is_posted = index < flow.next_message;
+      if (is_closed && is_stranded(message, peer) &&
+          (!is_sent || (!is_posted && mailbox.read_records() >= known))) {
+        do_without(message);
+      } else if (!is_posted && !is_done(message) && (is_closed || !is_sent)) {
+        post(message, transfer, {});
+        flow.next_message = index + 1;
+        moved_ = true;
       }
-      is_over &= is_done(message);
+      is_over &= is_done(message) && is_closed;
     }
-    if (is_over && !batch_->is_captured) ++state_.ended[flow.direction];
+    if (is_over) batch_->end_turn(context_.segment, flow.direction);
     moved_ |= is_over;
     return is_over;
-  }
-
-  bool take_record(Direction direction) {
-    std::uint64_t& followed = state_.followed_records[direction.first];
-    if (MailboxView(context_.segment, direction).records() == followed) return false;
-    ++followed;
-    return true;
   }
 
   std::shared_ptr<const DeviceTransfers> batch_;
@@ -87,7 +93,6 @@ class MailboxBatch final : public Batch {
   cuda::KernelLog log_;
   std::vector<Request> messages_;  // One for each transfer.
   std::vector<Flow> flows_;
-  bool has_ended_ = false;
   bool moved_ = false;
 };
 

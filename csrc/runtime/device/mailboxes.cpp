@@ -30,25 +30,32 @@ MailboxView::MailboxView(const ShmSegment& segment, Direction direction)
       own_(sends_ ? mailbox_.sender : mailbox_.receiver) {}
 
 std::uint64_t MailboxView::turn() const { return load_word(own_.turn); }
-std::uint64_t MailboxView::records() const { return load_word(own_.records); }
+std::uint64_t MailboxView::records() const { return load_word(own_.progress.records); }
+std::uint64_t MailboxView::read_records() const {
+  return load_word(mailbox_.receiver.progress.records);
+}
 void MailboxView::set_turn(std::uint64_t turn) const { store_word(own_.turn, turn); }
 
 std::optional<cuda::MailRecord> MailboxView::next(const cuda::MailRecord* open,
                                                   std::size_t bytes) const {
   const auto record =
-      cuda::MailRecord::at(open != nullptr ? open->end : load_word(own_.position), bytes);
-  if (sends_ && !record.fits(load_word(mailbox_.receiver.position))) return {};
+      cuda::MailRecord::at(open != nullptr ? open->end : load_word(own_.progress.position), bytes);
+  if (sends_ && !record.fits(load_word(mailbox_.receiver.progress.position))) return {};
   return record;
 }
 
+std::uint64_t& MailboxView::stamp_of(const cuda::MailRecord& record) const {
+  return *reinterpret_cast<std::uint64_t*>(reinterpret_cast<std::byte*>(&mailbox_) + record.offset);
+}
+
+bool MailboxView::holds(const cuda::MailRecord& record, const Transfer& transfer) const {
+  return load_word(stamp_of(record)) == record.stamp(signature_of(members_, transfer));
+}
+
 void MailboxView::close(const cuda::MailRecord& record, const Transfer& transfer) const {
-  if (sends_) {
-    std::byte* stamp = reinterpret_cast<std::byte*>(&mailbox_) + record.offset;
-    store_word(*reinterpret_cast<std::uint64_t*>(stamp),
-               record.stamp(signature_of(members_, transfer)));
-  }
-  store_word(own_.position, record.end);
-  store_word(own_.records, records() + 1);
+  if (sends_) store_word(stamp_of(record), record.stamp(signature_of(members_, transfer)));
+  store_word(own_.progress.position, record.end);
+  store_word(own_.progress.records, records() + 1);
 }
 
 bool Mailboxes::carry(const Transfer& transfer) const {
@@ -97,7 +104,6 @@ cuda::MailboxArguments& Mailboxes::arguments_for(std::span<const Transfer> trans
     cuda::MailboxFlow& flow = arguments_.flows[arguments_.flow_count++];
     flow = {.mailbox = pinned.address,
             .awaited_turn = has_turn ? 0 : turn,
-            .next_turn = is_captured ? 0 : turn + 1,
             .first = count,
             .sends = direction.second};
     for (const Transfer& transfer : transfers) {

@@ -13,25 +13,29 @@ namespace accl::runtime {
 // One peer, and whether it is sent to.
 using Direction = std::pair<int, bool>;
 
-// The engine's view of one end of a mailbox (cuda/kernels/mailbox_kernel.h).
+// The CPU's view of one end of a mailbox (cuda/kernels/mailbox_kernel.h).
 class MailboxView {
  public:
   MailboxView(const ShmSegment& segment, Direction direction);
 
-  // A kernel may be writing these two.
   std::uint64_t turn() const;
-  std::uint64_t records() const;
+  void set_turn(std::uint64_t turn) const;
+  std::uint64_t records() const;       // That have been closed.
+  std::uint64_t read_records() const;  // By the receiver, whichever end this is.
 
   // The rest is for a batch that the CPU runs, in its turn.
 
   // The record that follows the last that was closed, or else `open`. None while a sender has no
   // room for it.
   std::optional<cuda::MailRecord> next(const cuda::MailRecord* open, std::size_t bytes) const;
+  // Whether the sender has closed it.
+  bool holds(const cuda::MailRecord& record, const Transfer& transfer) const;
   // Once its data has been copied.
   void close(const cuda::MailRecord& record, const Transfer& transfer) const;
-  void set_turn(std::uint64_t turn) const;
 
  private:
+  std::uint64_t& stamp_of(const cuda::MailRecord& record) const;
+
   const Membership& members_;
   cuda::Mailbox& mailbox_;
   bool sends_;

@@ -15,6 +15,10 @@ constexpr int kTallyChannel = -1;
 // A flag compares cyclically, so a signal that no plan had used for 2^31 calls would seem given.
 constexpr std::uint64_t kCallsPerRenewal = 1 << 16;
 
+bool tallies_in_mesh(const plan::Topology& topology) {
+  return topology.host_count() <= plan::kMostMeshHosts;
+}
+
 }  // namespace
 
 std::uint64_t message_tag(const Call& call, std::uint64_t number, std::uint32_t slice, int channel,
@@ -28,7 +32,14 @@ bool passes_tally(const plan::Topology& topology, const Call& call) {
 }
 
 std::vector<int> tally_hosts(const plan::Topology& topology, int host) {
-  std::vector<int> hosts{host < 2 ? 1 - host : (host / 2) - 1};
+  std::vector<int> hosts;
+  if (tallies_in_mesh(topology)) {
+    for (int other = 0; other < topology.host_count(); ++other) {
+      if (other != host) hosts.push_back(other);
+    }
+    return hosts;
+  }
+  hosts.push_back(host < 2 ? 1 - host : (host / 2) - 1);
   for (const int child : {(2 * host) + 2, (2 * host) + 3}) {
     if (child < topology.host_count()) hosts.push_back(child);
   }
@@ -85,6 +96,7 @@ void Agreement::open_edges() {
   const plan::Topology& topology = context_.members.topology();
   const std::vector<int> hosts = tally_hosts(topology, topology.host_of(context_.members.rank()));
   edges_.resize(hosts.size());
+  if (tallies_in_mesh(topology)) above_ = hosts.size();
   for (std::size_t index = 0; index < hosts.size(); ++index) {
     Edge& edge = edges_[index];
     edge.send = edge.receive =
@@ -103,19 +115,19 @@ void Agreement::send(Edge& edge) {
 }
 
 void Agreement::climb() {
-  Edge& parent = edges_.front();
-  const std::span<Edge> children = std::span(edges_).subspan(1);
-  if (stage_ == Stage::kFromBelow && std::ranges::all_of(children, [](const Edge& e) {
-        return e.receive.state == State::kDone;
-      })) {
+  const plan::Topology& topology = context_.members.topology();
+  const std::span<Edge> above = std::span(edges_).first(above_);
+  const std::span<Edge> children = std::span(edges_).subspan(above_);
+  const auto has_come = [](const Edge& edge) { return edge.receive.state == State::kDone; };
+  if (stage_ == Stage::kFromBelow && std::ranges::all_of(children, has_come)) {
     for (const Edge& child : children) total_.add(child.received);
-    send(parent);
+    for (Edge& edge : above) send(edge);
     stage_ = Stage::kFromAbove;
   }
-  if (stage_ == Stage::kFromAbove && parent.receive.state == State::kDone) {
-    // A root hears the other root's half. Any other host hears the whole.
-    if (context_.members.topology().host_of(context_.members.rank()) >= 2) total_ = {};
-    total_.add(parent.received);
+  if (stage_ == Stage::kFromAbove && std::ranges::all_of(above, has_come)) {
+    // Below the tree's roots, a host hears the whole. The others hear what they lack.
+    if (!tallies_in_mesh(topology) && topology.host_of(context_.members.rank()) >= 2) total_ = {};
+    for (const Edge& edge : above) total_.add(edge.received);
     for (Edge& child : children) send(child);
     context_.waits[call_.memory()].settle();
     post(context_.segment.flags(context_.members.rank(), call_.memory()).totals);
@@ -156,7 +168,7 @@ Awaited Agreement::awaited() const {
   if (stage_ == Stage::kReading)
     return {context_.members.local_ranks()[next_local_], nullptr, true};
   if (edges_.empty()) return {context_.members.local_ranks().front(), nullptr, true};
-  for (const Edge& edge : std::span(edges_).subspan(stage_ == Stage::kFromBelow ? 1 : 0)) {
+  for (const Edge& edge : std::span(edges_).subspan(stage_ == Stage::kFromBelow ? above_ : 0)) {
     if (edge.receive.state != State::kDone)
       return {*context_.members.rank_of(edge.send.peer), &edge.receive, true};
   }

@@ -13,15 +13,16 @@ namespace accl::runtime {
 
 // Whether hosts pass a tally for this call, because its own messages do not show enough.
 bool passes_tally(const plan::Topology& topology, const Call& call);
-// A host's neighbours in the tally's tree, its parent first.
+// Those with which a host passes it: all others among a few, or else its parent and its children.
 std::vector<int> tally_hosts(const plan::Topology& topology, int host);
 
 // Finds out whether all ranks are making the same call, and sums their tallies.
 //
 // Inside a host, every rank reads every other's header. Between hosts a message's tag holds the
 // signature, so a message from a different call never matches, and Watchdog explains the stall.
-// Where a plan's own messages do not show enough, the hosts' first ranks pass the tally up and down
-// a binary tree with two roots.
+// Where a plan's own messages do not show enough, the hosts' first ranks pass the tally beside
+// them. A few hosts each tell all the others, which takes no round trip. More pass it up and down a
+// binary tree with two roots.
 class Agreement {
  public:
   // Gives the collective its number.
@@ -66,7 +67,8 @@ class Agreement {
   bool disagrees_ = false;
   int next_local_ = 0;
   Tally total_;
-  std::vector<Edge> edges_;  // To the parent, then to the children.
+  std::vector<Edge> edges_;  // To those above, then to the children.
+  std::size_t above_ = 1;    // Among a few hosts, all count as above.
 };
 
 // The tag of one of a call's messages.

@@ -86,6 +86,11 @@ void Batch::post(Request& request, const Transfer& transfer, std::span<std::byte
   }
 }
 
+void Batch::do_without(Request& request) {
+  context_.control.messenger().take_back(request);
+  request.state = Request::State::kDone;
+}
+
 bool Batch::is_done(const Request& request, const Transfer* transfer) const {
   if (request.state != Request::State::kRefused) return request.state == Request::State::kDone;
   const std::string expected =

@@ -29,6 +29,12 @@ class Batch : public Operation {
   // Stands for a message that cannot be posted until the peer has done something.
   Request held_request(const Transfer& transfer) const;
   void post(Request& request, const Transfer& transfer, std::span<std::byte> data);
+  // Whether its peer has gone before the message was matched.
+  bool is_stranded(const Request& request, int peer) const {
+    return request.state == Request::State::kPending && context_.members.has_departed(peer);
+  }
+  // Ends a receive that has not matched, or a message that was never posted.
+  void do_without(Request& request);
   // Throws if the two sides disagree. `transfer` lets the error say what else would have fitted.
   bool is_done(const Request& request, const Transfer* transfer = nullptr) const;
   int source_of(const Request& request) const;

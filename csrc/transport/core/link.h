@@ -63,7 +63,7 @@ class LinkListener {
   // Any frame but kData, in the order it was posted.
   virtual void on_note(const Frame& frame, std::span<const std::byte> payload) = 0;
   // Where these bytes of a message belong, or null if they are no longer wanted. The answer holds
-  // until the message has landed, or until Link::revoke().
+  // until Link::await_writers(), or in memory that the link may register, until Link::revoke().
   virtual std::byte* landing(std::uint64_t message, std::uint64_t offset, std::size_t bytes) = 0;
   virtual void landed(std::uint64_t message, std::size_t bytes) = 0;
 };
@@ -98,9 +98,12 @@ class Link {
   virtual void withdraw(std::uint64_t message) = 0;
   // The same, for a message that the peer has acknowledged, so that none of it is under way.
   virtual void retire(std::uint64_t message) { withdraw(message); }
-  // For a granted message that is no longer wanted. After this, neither the peer nor another
-  // thread writes to where landing() pointed.
-  virtual void revoke(std::uint64_t /*message*/) {}
+  // Returns once no other thread writes to where landing() pointed. Even a message that has landed
+  // needs this, since a peer can complete it by sending some bytes twice.
+  virtual void await_writers(std::uint64_t /*message*/) {}
+  // For a granted message that is no longer wanted. After this, the peer does not write there
+  // either.
+  virtual void revoke(std::uint64_t message) { await_writers(message); }
   // Tells a link that connects on first use that a message is awaited.
   virtual void expect() = 0;
 

@@ -205,6 +205,7 @@ class Messenger::Peer final : public LinkListener {
     traffic_.received_bytes += bytes;
     landing.request->landed_bytes += bytes;
     if (landing.missing != 0) return;
+    link_->await_writers(message);
     const Clock::time_point now = Clock::now();
     traffic_.granted_bytes += landing.request->data.size();
     traffic_.granted_nanoseconds +=

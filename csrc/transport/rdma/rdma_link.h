@@ -26,6 +26,7 @@ class RdmaLink final : public Link, private LinkListener {
   void write(std::uint64_t message, std::span<const std::byte> data) override;
   void withdraw(std::uint64_t message) override;
   void retire(std::uint64_t message) override;
+  void await_writers(std::uint64_t message) override { tcp_->await_writers(message); }
   void revoke(std::uint64_t message) override;
   void expect() override;
   bool progress(LinkListener& listener) override;

@@ -104,11 +104,7 @@ bool TcpConnection::take_back(LinkListener& listener) {
   return true;
 }
 
-void TcpConnection::check_landing(LinkListener& listener) {
-  if (is_aimed_ && landing(listener).empty()) await_helper();
-}
-
-void TcpConnection::revoke(std::uint64_t message) {
+void TcpConnection::await_writer(std::uint64_t message) {
   if (arriving_.message == message) await_helper();
 }
 

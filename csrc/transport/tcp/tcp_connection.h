@@ -60,8 +60,8 @@ class TcpConnection {
   void start(const Piece& piece, std::optional<codec::Width> width, Clock::time_point now);
   // If a piece of this message is half sent, the rest goes from a copy.
   void withdraw(std::uint64_t message);
-  // As Link::revoke().
-  void revoke(std::uint64_t message);
+  // As Link::await_writers().
+  void await_writer(std::uint64_t message);
   // Whether the kernel has taken everything so far.
   bool idle() const {
     return !is_lent_ && pending_.empty() && piece_.data.empty() &&
@@ -79,9 +79,6 @@ class TcpConnection {
   // Ends the loan if the helper is done, and returns whether it has moved anything. What came after
   // the data is left for receive().
   bool take_back(LinkListener& listener);
-  // A peer that sends some bytes twice can complete a message that a helper is still writing. This
-  // waits for that helper, and so must come before the message's memory is used.
-  void check_landing(LinkListener& listener);
 
   // Since the last call.
   Coding take_coding() { return std::exchange(coding_, {}); }
@@ -106,7 +103,7 @@ class TcpConnection {
   // connection is broken.
   enum class Record : std::uint8_t { kSound, kInDoubt, kEndless };
   Record check_record();
-  // Resets the stream. After this, only withdraw() and the next three may be called.
+  // Resets the stream. After this, only withdraw(), was_closed() and the next three may be called.
   void close();
   bool is_open() const { return socket_ != nullptr; }
   // The bytes of the stream that have been acted on.

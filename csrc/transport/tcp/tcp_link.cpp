@@ -50,8 +50,8 @@ void TcpLink::withdraw(std::uint64_t message) {
   for (TcpConnection& connection : connections_) connection.withdraw(message);
 }
 
-void TcpLink::revoke(std::uint64_t message) {
-  for (TcpConnection& connection : connections_) connection.revoke(message);
+void TcpLink::await_writers(std::uint64_t message) {
+  for (TcpConnection& connection : connections_) connection.await_writer(message);
 }
 
 void TcpLink::lose(std::string what) {
@@ -95,14 +95,7 @@ bool TcpLink::move_bulk(LinkListener& listener) {
     });
   }
   const bool moved = take_back_lent(listener);
-  has_lent_ = false;
-  for (TcpConnection& connection : connections_) {
-    if (!connection.is_lent()) continue;
-    has_lent_ |= guard(connection, [&] {
-      connection.check_landing(listener);
-      return true;
-    });
-  }
+  has_lent_ = std::ranges::any_of(connections_, &TcpConnection::is_lent);
   return moved;
 }
 

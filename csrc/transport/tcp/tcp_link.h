@@ -30,7 +30,7 @@ class TcpLink final : public Link, private TcpConnection::Reader {
     stripes_.write(message, data);
   }
   void withdraw(std::uint64_t message) override;
-  void revoke(std::uint64_t message) override;
+  void await_writers(std::uint64_t message) override;
   void expect() override { wanted_ = needed_ = true; }
   bool progress(LinkListener& listener) override;
   Attention attention() const override;

@@ -146,9 +146,9 @@ void TcpLink::on_greeting(TcpConnection& from, const Frame& frame,
 }
 
 void TcpLink::end(TcpConnection& connection, const std::string& why) {
-  if (connection.was_closed()) reconnector_.on_closed();
   stripes_.forget(connection);
   connection.close();
+  if (connection.was_closed()) reconnector_.on_closed();
   log_.add(frame_of(TcpWord::kEnded, {.tag = connection.is_ours() ? 1U : 0U,
                                       .message = connection.purpose().serial,
                                       .amount = connection.taken()}),
