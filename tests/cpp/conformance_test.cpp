@@ -199,6 +199,30 @@ TEST_CASE_FIXTURE(Pair, "nothing lands in a receive after its group is dropped")
   CHECK(losses() == "");
 }
 
+TEST_CASE("no helper thread touches a message after its group is dropped") {
+  Cluster cluster;
+  Node& a = cluster.add();
+  Node& b = cluster.add();
+  cluster.deliver(a, b, {600 * kKiB});
+  for (std::size_t trial = 0; trial < 20; ++trial) {
+    for (Node* node : {&a, &b}) {
+      ThreadPool& threads = node->network.threads();
+      threads.limit_to(2);
+      while (threads.helpers() < 2)
+        threads.share(3, [](std::size_t) { std::this_thread::sleep_for(milliseconds(1)); });
+    }
+    Message& dropped = cluster.start(a, b, {3 * kMiB});
+    cluster.turn_until([&] { return dropped.received.landed_bytes > trial * 64 * kKiB; });
+    b.messenger.drop(kGroup);
+    std::ranges::fill(dropped.received.data, kBlank);
+    a.messenger.drop(kGroup);
+    std::ranges::fill(dropped.sent.data, std::byte{0});
+    cluster.deliver(a, b, {.bytes = 600 * kKiB, .group = kOtherGroup});
+    CHECK(is_blank(dropped.received.data));
+  }
+  CHECK(cluster.losses() == "");
+}
+
 TEST_CASE_FIXTURE(Pair, "a send whose group is dropped never completes with other bytes") {
   Message& dropped = start_large({3 * kMiB, Place::kHeap, Place::kArena});
   const std::vector<std::byte> truth(dropped.sent.data.begin(), dropped.sent.data.end());

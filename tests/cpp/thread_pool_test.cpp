@@ -41,6 +41,33 @@ TEST_CASE("a thread pool does each part once, with as many helpers as its lowest
   CHECK(spare_cores(1024) == 0);
 }
 
+TEST_CASE("a task runs beside its starter, who does it if no helper is free") {
+  ThreadPool threads;
+  threads.limit_to(1);
+  share_rounds(threads, microseconds(50), {});
+  REQUIRE(threads.helpers() == 1);
+  std::atomic<bool> has_begun = false;
+  std::atomic<bool> may_end = false;
+  ThreadPool::Task held([&] {
+    has_begun = true;
+    while (!may_end) std::this_thread::yield();
+  });
+  threads.start(held);
+  while (!has_begun) std::this_thread::yield();
+
+  std::vector<std::thread::id> runners;
+  ThreadPool::Task task([&] { runners.push_back(std::this_thread::get_id()); });
+  threads.start(task);
+  threads.finish(task);
+  threads.start(task);
+  while (!task.is_done()) threads.help();
+  CHECK(runners == std::vector(2, std::this_thread::get_id()));
+  CHECK(!held.is_done());
+  may_end = true;
+  threads.finish(held);
+  CHECK(held.is_done());
+}
+
 TEST_CASE("a thread pool's helpers rest once the work is light") {
   ThreadPool threads;
   threads.limit_to(2);

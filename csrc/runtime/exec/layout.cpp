@@ -22,10 +22,9 @@ constexpr std::size_t kSegmentChunk = 64 * kKiB;
 // The bytes that move in the fixed time of a slice: its stream operations, or its messages.
 constexpr std::size_t kDeviceSliceCost = 256 * kKiB;
 constexpr std::size_t kRelaySliceCost = 64 * kKiB;
+// More would suit 100 Gbit/s. But on a slow wire, one direction's data could then get so far ahead
+// that it held up the other's acknowledgements.
 constexpr std::size_t kNetworkSliceCost = 32 * kKiB;
-// Two hosts pass no message on, so they lose little by slices that are large enough for a fast
-// wire.
-constexpr std::size_t kPairSliceCost = 256 * kKiB;
 // Among many ranks a slice has many chunks, and each may be a message with a fixed cost of its own.
 constexpr std::size_t kLeastBalancedChunk = 4 * kKiB;
 
@@ -99,8 +98,8 @@ plan::SlotBudget budget_for(const plan::Topology& topology, const Call& call, St
     const bool pinned = staging == Staging::kDeviceRing;
     budget.slot_bytes = round_down(
         (pinned ? call.ring_bytes : Arena::kPoolBytes) / slots_for(call, staging), kPage);
-    const std::size_t cost = topology.host_count() == 2 ? kPairSliceCost : kNetworkSliceCost;
-    budget.wanted_chunk_bytes = pinned ? device_chunk(call) : balanced_chunk(call, cost);
+    budget.wanted_chunk_bytes =
+        pinned ? device_chunk(call) : balanced_chunk(call, kNetworkSliceCost);
   }
   if (call.knobs.slice_bytes != 0) {
     budget.wanted_chunk_bytes = divide_up(call.knobs.slice_bytes, call.plan->chunks);
