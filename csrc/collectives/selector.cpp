@@ -175,6 +175,17 @@ Demand Demand::of(Collective collective, DataType type, ReduceOp op, int root, b
 
 namespace {
 
+bool may_keep_own_block(const Demand& demand, const plan::Topology& topology) {
+  // Among 8 it saves only an eighth of the bytes, and measures no quicker.
+  constexpr int kMostRanks = 4;
+  const plan::Shape& shape = demand.shape;
+  // Beyond two ranks the others' sum is stored first, which would round a narrow float twice.
+  const int most = demand.rounds_each_hop || shape.guard_range ? 2 : kMostRanks;
+  return shape.collective == Collective::kReduceScatter && shape.on_device && !demand.needs_cpu &&
+         !shape.premultiply && topology.host_count() == 1 && topology.size() > 1 &&
+         topology.size() <= most;
+}
+
 // What the call and the settings allow. No rule can reach beyond these.
 std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology& topology,
                                       std::size_t block_bytes, const Policy& policy) {
@@ -194,10 +205,7 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
       std::max<std::size_t>(1, 2 * std::bit_floor(block_bytes)) <= topology.packet_room()) {
     choices.push_back({.inner = Inner::kPackets});
   }
-  // The others' sum is stored before the last addition, which would round a narrow float twice.
-  if (shape.collective == Collective::kReduceScatter && shape.on_device && !crosses &&
-      topology.size() > 1 && !demand.needs_cpu && !shape.premultiply && !policy.deterministic &&
-      ((!demand.rounds_each_hop && !shape.guard_range) || topology.size() == 2)) {
+  if (may_keep_own_block(demand, topology) && !policy.deterministic) {
     for (Choice& choice : choices)
       choice.keeps_own_block = choice.inner == Inner::kHost && !choice.flat;
   }

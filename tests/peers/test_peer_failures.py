@@ -136,6 +136,7 @@ def wait_for_the_dead(me):
     place = Place("cuda")
     work = world(me).all_reduce(place.full(1 << 20, 1), async_op=True)
     failure = failure_of(work.wait)
+    world(me).abort()  # Until then, the failed call blocks its stream.
     place.cupy.cuda.Device().synchronize()
     return failure
 

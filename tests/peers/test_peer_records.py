@@ -43,9 +43,9 @@ def call_and_replay(comm, place):
 @pytest.mark.parametrize(
     ("name", "lone", "stages"),
     [
-        ("2 threads", True, {"kernel"}),
-        ("time-sliced processes", False, {"kernel"}),
-        ("threads without peer access", False, {"copy out", "reduce", "copy in"}),
+        ("2 threads", {SMALL, LARGE}, {"kernel"}),
+        ("time-sliced processes", set(), {"kernel"}),
+        ("threads without peer access", {SMALL}, {"copy out", "reduce", "copy in"}),
     ],
 )
 def test_every_kind_of_cuda_call_is_recorded_and_traced(tmp_path, name, lone, stages):
@@ -61,7 +61,8 @@ def test_every_kind_of_cuda_call_is_recorded_and_traced(tmp_path, name, lone, st
         (2, LARGE, False),
         *((number, SMALL, True) for number in (3, 4, 5)),
     ]
-    assert all(call["state"] == "done" and ("lone_kernel" in call) == lone for call in calls)
+    for call in calls:
+        assert (call["state"], "lone_kernel" in call) == ("done", call["count"] in lone), call
 
     events = files_of(tmp_path, "trace")[0]
     (call,) = spans(events, cat="call", memory="cuda", number=2)

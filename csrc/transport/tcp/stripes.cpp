@@ -14,8 +14,6 @@ namespace {
 // Reading every backlog costs a call each, so a full set is not asked again sooner than this.
 constexpr auto kDealPause = std::chrono::microseconds(100);
 constexpr auto kLagPause = std::chrono::microseconds(250);
-// What each byte of a piece may take to pass through two hosts' kernels, even on an idle wire.
-constexpr auto kTimeInKernels = std::chrono::nanoseconds(1);
 // From one dial to the next: after a connection that worked, and at most.
 constexpr auto kLeastStripePause = std::chrono::milliseconds(10);
 constexpr auto kMostStripePause = std::chrono::seconds(30);
@@ -142,8 +140,7 @@ void Stripes::choose(TcpConnection& notes, Clock::time_point now) {
                       at_rest ? 0 : connection.unacknowledged() + held);
     account(connection);
     const std::uint64_t arrived = estimator.arrived_of(connection.written() + held);
-    const Clock::duration lag = connection.lag(arrived, now) - estimator.round_trip() -
-                                (static_cast<int>(estimator.piece_bytes()) * kTimeInKernels);
+    const Clock::duration lag = connection.lag(arrived, now) - estimator.round_trip();
     // A peer that is slow to read would only get slower.
     has_waited = has_waited || (compressor_.heeds(lag) && !connection.was_held_by_reader());
   }
