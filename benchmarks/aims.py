@@ -42,6 +42,8 @@ AIMS = {
     "tcp": (NEVER_SLOWER, FILLS_THE_WIRE),
     "compression": (Aim(ratio=1.8, size=32 * MIB),),
     "pcie-8": (NEVER_SLOWER, Aim(ratio=2, share=0.95, size=4 * MIB)),
+    "cloud-100": (NEVER_SLOWER, Aim(share=0.7, size=32 * MIB)),
+    "cloud-100-1": (NEVER_SLOWER, Aim(ratio=1.3, size=32 * MIB)),
     "cloud-*": (NEVER_SLOWER, FILLS_THE_WIRE),
     "train-cpu": (Aim(ratio=1.5),),
     "train-gpu": (Aim(ratio=1.3),),

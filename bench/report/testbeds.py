@@ -1,7 +1,7 @@
 """What a report measures: each testbed's flags, and what it needs."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -64,17 +64,35 @@ def _on_gpus(name: str, title: str, ranks: int, flags: str, limit: str) -> Testb
     )
 
 
-def _across_gpu_hosts(name: str, title: str, flags: str, *network: str) -> Testbed:
+def _in_graphs(ranks: int) -> Testbed:
+    testbed = _on_gpus("graph", "with peer access, in a CUDA graph", ranks, "-G 20", "memory")
+    return replace(testbed, sizes=(1024, MIB // 4, 4))
+
+
+def _across_gpu_hosts(name: str, title: str, flags: str, *network: str, each: int = 4) -> Testbed:
     return Testbed(
         name,
-        f"2 hosts of 4 GPU ranks{title}",
+        f"2 hosts of {each} GPU rank{'s' * (each > 1)}{title}",
         "sweep",
-        f"-g 8 {flags}",
+        f"-g {2 * each} {flags}",
         peers=("nccl",),
         needs=("gpu",),
-        cores=8,
+        cores=2 * each,
         network=network,
         limit="wire",
+    )
+
+
+def _training_on_gpus(name: str, flags: str, *network: str) -> Testbed:
+    return Testbed(
+        name,
+        "Training on 2 hosts of 1 GPU rank",
+        "train",
+        f"--np 2 --device cuda {flags}",
+        peers=("nccl", "nccl-tuned", "nccl-plugin"),
+        needs=("gpu", "torch", "transformers"),
+        cores=2,
+        network=network,
     )
 
 
@@ -121,9 +139,12 @@ TESTBEDS = (
     ),
     *(_on_gpus("pcie", "without peer access", n, "--no-peer-access", "pcie") for n in (4, 8)),
     *(_on_gpus("peer", "with peer access", ranks, "", "memory") for ranks in (2, 8)),
+    *map(_in_graphs, (2, 8)),
     *(_on_gpus("registered", "with registered buffers", n, "-R 1", "memory") for n in (2, 8)),
     _across_gpu_hosts("cloud-25", "", _NCCL_THREE_WAYS, "25gbit", "5gbit"),
     _across_gpu_hosts("cloud-10", "", "", "10gbit"),
+    _across_gpu_hosts("cloud-100", "", "", "100gbit"),
+    _across_gpu_hosts("cloud-100-1", "", "", "100gbit", each=1),
     _across_gpu_hosts("cloud-pcie", " without peer access", "--no-peer-access", "25gbit", "5gbit"),
     Testbed(
         "train-cpu",
@@ -135,15 +156,9 @@ TESTBEDS = (
         cores=2,
         network=("2gbit", "500mbit"),
     ),
-    Testbed(
-        "train-gpu",
-        "Training on 2 hosts of 1 GPU rank",
-        "train",
-        "--np 2 --device cuda -n 8",
-        peers=("nccl", "nccl-tuned", "nccl-plugin"),
-        needs=("gpu", "torch", "transformers"),
-        cores=2,
-        network=("25gbit", "5gbit"),
+    _training_on_gpus("train-gpu", "-n 8", "25gbit", "5gbit"),
+    _training_on_gpus(
+        "train-gpu-10", "--model llama-130m --parallel ddp,fsdp2 -w 3 -n 6", "10gbit"
     ),
     *_studies(),
 )
