@@ -88,7 +88,8 @@ def _add_sweeps(
         "-e",
         _short(sizes[-1]),
     ]
-    words += ["-f", str(factor), "--seconds", f"{flags.seconds:g}", "--repeats", str(flags.repeats)]
+    length = [] if "-n" in words else ["--seconds", f"{flags.seconds:g}"]
+    words += ["-f", str(factor), *length, "--repeats", str(flags.repeats)]
     for collective in collectives:
         # No peer but MPI has an all-to-all in place.
         half = "out-of-place" if collective == "all_to_all" else "in-place"

@@ -65,7 +65,7 @@ def _on_gpus(name: str, title: str, ranks: int, flags: str, limit: str) -> Testb
 
 
 def _in_graphs(ranks: int) -> Testbed:
-    testbed = _on_gpus("graph", "with peer access, in a CUDA graph", ranks, "-G 20", "memory")
+    testbed = _on_gpus("graph", "with peer access, in a CUDA graph", ranks, "-G 20 -n 50", "memory")
     return replace(testbed, sizes=(1024, MIB // 4, 4))
 
 
