@@ -2,7 +2,7 @@
 
     python benchmarks/lossless.py make FOLDER      once; it needs transformers
     torchrun ... benchmarks/lossless.py run FOLDER --gbit 10      on two hosts, a rank on each
-    python benchmarks/lossless.py emulate FOLDER 1 10 25          the same on test hosts, as root
+    python benchmarks/lossless.py emulate FOLDER 1 10 25          both, on test hosts, as root
 
 The tensors are distilgpt2's: its weights as bfloat16, and each rank's float32 gradients from a
 batch of its own under bfloat16 autocast. They are sampled evenly from the whole model.
@@ -142,6 +142,8 @@ def main() -> None:
     elif given.step == "run":
         run(given.folder, given.gbit, given.rounds)
     else:
+        if not (given.folder / "gradients1.npy").exists():
+            make(given.folder)
         for gbit in given.gbits:
             emulate(given.folder, gbit, given.rounds)
 
