@@ -1,10 +1,13 @@
 """What a rank's process holds."""
 
+import contextlib
 import ctypes
 import gc
 import re
 from pathlib import Path
 from typing import NamedTuple
+
+MOST_HELPERS = 7
 
 
 class Usage(NamedTuple):
@@ -27,6 +30,15 @@ class _HeapInfo(ctypes.Structure):
     )
 
 
+def _count_threads(process: Path) -> int:
+    """But for one pool's helpers, which start whenever the load first calls for them."""
+    names = []
+    for thread in (process / "task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names.append((thread / "comm").read_bytes())
+    return len(names) - min(names.count(b"accl-helper\n"), MOST_HELPERS)
+
+
 def measure() -> Usage:
     gc.collect()
     mallinfo2 = ctypes.CDLL(None).mallinfo2
@@ -40,7 +52,7 @@ def measure() -> Usage:
         sum(int(end, 16) - int(start, 16) for start, end in mappings) >> 10,
         sum(are_sockets),
         are_sockets.count(False),
-        len(list((process / "task").iterdir())),
+        _count_threads(process),
     )
 
 
