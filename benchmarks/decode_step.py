@@ -132,9 +132,8 @@ class Rank:
             shard.position.fill_(position)
             step()
             errors.append(float((shard.logits - logits).norm() / logits.norm()))
-        error = float(
-            torch.tensor(self.job.exchange(errors)).max()
-        )  # Unlike max(), it keeps a NaN.
+        # Unlike Python's max(), torch's keeps a NaN.
+        error = float(torch.tensor(self.job.exchange(errors)).max())
         self.send({"error": error})
         if not error <= (tolerance := TOLERANCES[self.options.dtype]):
             raise Error(
