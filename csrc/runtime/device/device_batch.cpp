@@ -319,8 +319,7 @@ class DeviceBatch final : public Batch {
   void close_record(const Flow& flow, const Piece& piece) {
     if (flow.route != Route::kMailbox) return;
     mailbox_of(flow).close(piece.record, *piece.transfer);
-    ++state_.known_records[{flow.peer, flow.sends}];
-    if (!flow.sends) context_.segment.ring_neighbours();  // The sender may be waiting for room.
+    batch_->count_record(context_.segment, {flow.peer, flow.sends});
   }
 
   // These two return whether the next piece may go on. Lists end in order, and so messages do.
@@ -378,6 +377,11 @@ std::vector<int> DeviceTransfers::with_waiting_peers(const Membership& members,
     if (!has_turn({peer, is_sent}) && (is_sent || !has_left)) ranks.push_back(peer);
   }
   return ranks;
+}
+
+void DeviceTransfers::count_record(const ShmSegment& segment, Direction direction) const {
+  ++state->known_records[direction];
+  if (!direction.second) segment.ring_neighbours();  // The sender may be waiting for room.
 }
 
 void DeviceTransfers::end_turn(const ShmSegment& segment, Direction direction) const {

@@ -36,12 +36,14 @@ struct DeviceTransfers {
   // Whether its two sides first agree on a route. Smaller ones are as quick through host memory.
   static bool is_negotiated(const Membership& members, const Transfer& transfer);
 
-  // These three are for the engine.
+  // These four are for the engine.
   bool has_turn(Direction direction) const {
     return state->ended[direction] >= turns.at(direction);
   }
   // Adds the peers of the directions that wait their turn, and so have posted nothing.
   std::vector<int> with_waiting_peers(const Membership& members, std::vector<int> ranks) const;
+  // Once a mailbox's record has been closed at this end.
+  void count_record(const ShmSegment& segment, Direction direction) const;
   // Lets the direction's next batch begin.
   void end_turn(const ShmSegment& segment, Direction direction) const;
 

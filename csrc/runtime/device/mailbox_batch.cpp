@@ -58,15 +58,14 @@ class MailboxBatch final : public Batch {
     const auto [peer, is_sent] = flow.direction;
     const MailboxView mailbox(context_.segment, flow.direction);
     const std::uint64_t closed = mailbox.records();
-    std::uint64_t& known = state_.known_records[flow.direction];
+    const std::uint64_t& known = state_.known_records[flow.direction];
     bool is_over = true;
     for (std::size_t index = 0; index < messages_.size(); ++index) {
       const Transfer& transfer = batch_->transfers[index];
       if (transfer.peer != peer || sends(transfer) != is_sent) continue;
       if (index >= flow.next_record && known != closed) {
-        ++known;
+        batch_->count_record(context_.segment, flow.direction);
         flow.next_record = index + 1;
-        if (!is_sent) context_.segment.ring_neighbours();  // The sender may be waiting for room.
         moved_ = true;
       }
       const bool is_closed = index < flow.next_record;
