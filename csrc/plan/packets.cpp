@@ -26,4 +26,13 @@ std::size_t packet_room(const Topology& topology, bool is_large) {
   return std::min(most, round_down(((ring_bytes / 2) - kPacketHeaderBytes) / 2, kPacketTileBytes));
 }
 
+std::size_t packet_room_for_pairs(const Topology& topology) {
+  if (are_packets_on_gpus(topology)) return std::min(64 * kKiB, topology.packet_room());
+  // All pairs poll one memory, so staging is quicker from about this much in all.
+  constexpr std::size_t kMostInAll = 96 * kKiB;
+  const std::size_t ranks = topology.size();
+  const std::size_t share = round_up(kMostInAll / (ranks * (ranks - 1)), kPacketTileBytes);
+  return std::min({16 * kKiB, share, topology.packet_room()});
+}
+
 }  // namespace accl::plan

@@ -28,5 +28,7 @@ std::size_t packet_ring_bytes(const Topology& topology, bool is_large);
 
 // The most that a block of one call may hold.
 std::size_t packet_room(const Topology& topology, bool is_large);
+// The same for an all_to_all, whose pairs decide for themselves. The topology has its room.
+std::size_t packet_room_for_pairs(const Topology& topology);
 
 }  // namespace accl::plan

@@ -312,6 +312,23 @@ SCENARIO(mismatch_in_a_fused_launch) {
   expect_recovery(me);
 }
 
+// The culprit sends rank 0 more than it expects, so only its own blocks are not all short.
+SCENARIO(mismatch_of_a_short_block) {
+  prepare_failure(me);
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  for (int peer = 0; peer < me.size; ++peer) {
+    inputs.push_back(me.array(is_culprit(me) && peer == 0 ? 50001 : 10, values_of(peer)).all());
+    outputs.push_back(me.array(10).all());
+  }
+  me.await_stream();
+  me.comm->barrier();
+  expect_error(ErrorCode::kMismatch, "all_to_all",
+               [&] { me.comm->all_to_all(inputs, outputs, me.options()).wait(); });
+  if (me.rank == 0) expect(stays_blocked(me), "the stream has run past a failed call");
+  expect_recovery(me);
+}
+
 SCENARIO(refused_launch) {
   const Buffer data = prepare_failure(me);
   const auto call = [&] { me.comm->all_reduce(data, data, {}, me.options()).wait(); };

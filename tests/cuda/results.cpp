@@ -94,6 +94,38 @@ SCENARIO(uneven_blocks) {
   }
 }
 
+// Most pairs' blocks go in packets. In most calls some ranks also have long ones, so that their
+// CPUs run their end. It goes round the rings several times, with other calls in between.
+SCENARIO(short_and_long_blocks) {
+  me.join();
+  const auto run = [&](int round, bool is_replayed) {
+    const auto count_of = [&](int from, int to) -> std::size_t {
+      if (from == round % (me.size + 1) && to == round / 2 % me.size) return 9001 + (round * 997);
+      return 67U * ((5 * from) + to + round) % 7 * 61;
+    };
+    std::vector<Array*> received;
+    std::vector<Buffer> inputs;
+    std::vector<Buffer> outputs;
+    for (int peer = 0; peer < me.size; ++peer) {
+      inputs.push_back(me.array(count_of(me.rank, peer), values_of(me.rank + round, peer)).all());
+      outputs.push_back(received.emplace_back(&me.array(count_of(peer, me.rank)))->all());
+    }
+    const auto enqueue = [&] { me.comm->all_to_all(inputs, outputs, me.options()); };
+    std::optional<Graph> graph;
+    if (is_replayed) {
+      graph.emplace(me.stream, enqueue);
+      for (int replay = 0; replay < 3; ++replay) graph->replay(me.stream);
+    } else {
+      enqueue();
+    }
+    std::array calls{CheckedCall(me, {.count = 101})};
+    run_and_check(me, calls, round);
+    for (int peer = 0; peer < me.size; ++peer)
+      me.expect_values(*received[peer], values_of(peer + round, me.rank), text("round ", round));
+  };
+  for (int round = 0; round < 70; ++round) run(round, round % 16 == 5);
+}
+
 // The counts change between replays. In the second round one rank gets all the rows.
 SCENARIO(counted_blocks) {
   me.join();

@@ -78,6 +78,11 @@ def test_failure_of_a_call_in_packets(machine, scenario):
     assert "uses direct, in packets" in log
 
 
+@pytest.mark.parametrize("machine", on("", slow="switch three_without_peers"))
+def test_mismatch_of_a_short_block(machine):
+    run_well("mismatch_of_a_short_block", machine)
+
+
 @pytest.mark.parametrize("machine", on("", slow="one_visible_gpu one_queue_without_peers"))
 def test_rank_killed_among_packets(machine):
     machine = replace(machine, env={**machine.env, "TEST_PACKETS": "1"})

@@ -96,6 +96,13 @@ def test_uneven_blocks(machine):
 
 
 @pytest.mark.parametrize(
+    "machine", on("three_without_peers", slow="shared_by_staging_threads shared_by_threads")
+)
+def test_short_and_long_blocks(machine):
+    run_well("short_and_long_blocks", machine)
+
+
+@pytest.mark.parametrize(
     "machine", on_all("switch", slow=f"{EACH_PATH} shared_by_time_sliced_kernels", never=UNPACED)
 )
 def test_counted_blocks(machine):

@@ -47,9 +47,9 @@ def test_the_same_plans_run_on_host_memory(in_layout, name):
 
 
 def cross_the_limits_of_the_relay(comm, place):
-    """One kernel copies up to 8 MiB each way. Beyond that, a slice's blocks go as one rectangle."""
+    """One block copies a small call, several a larger one, and copy engines the largest."""
     for seed, call in enumerate(cases.CALLS):
-        for count in (33_001, 690_001, 1_100_003, 2_200_001) if call is not cases.shift else ():
+        for count in (9_001, 33_001, 690_001, 4_200_001) if call is not cases.shift else ():
             call(cases.Trial(comm, place, seed, count, "float32", "sum"))
     cases.all_reduce(cases.Trial(comm, place, 0, 3_000_001, "int8", "max"))
 

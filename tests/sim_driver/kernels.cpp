@@ -57,8 +57,6 @@ inline unsigned atomicInc(unsigned* word, unsigned limit) {
 #define ACCL_CUDA_PRIMITIVES_CUH
 namespace accl::cuda {
 
-constexpr unsigned kWarp = 32;
-
 // Every spin has a bound, and so comes here.
 inline std::uint64_t now_ns() {
   sim::spin();
@@ -116,11 +114,11 @@ constexpr Kernel describe(std::string_view name, void (*)(Arguments)) {
 }
 
 #define SIM_KERNEL(name) describe<accl::cuda::name>(#name, accl::cuda::name)
-constexpr std::array kListed{
-    SIM_KERNEL(accl_plan),       SIM_KERNEL(accl_store),        SIM_KERNEL(accl_relay),
-    SIM_KERNEL(accl_long_relay), SIM_KERNEL(accl_stage),        SIM_KERNEL(accl_stage_plan),
-    SIM_KERNEL(accl_packets),    SIM_KERNEL(accl_long_packets), SIM_KERNEL(accl_cut),
-    SIM_KERNEL(accl_fold),       SIM_KERNEL(accl_mailbox)};
+constexpr std::array kListed{SIM_KERNEL(accl_plan),         SIM_KERNEL(accl_store),
+                             SIM_KERNEL(accl_relay),        SIM_KERNEL(accl_stage),
+                             SIM_KERNEL(accl_stage_plan),   SIM_KERNEL(accl_packets),
+                             SIM_KERNEL(accl_long_packets), SIM_KERNEL(accl_cut),
+                             SIM_KERNEL(accl_fold),         SIM_KERNEL(accl_mailbox)};
 
 }  // namespace
 

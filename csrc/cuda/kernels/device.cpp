@@ -48,7 +48,6 @@ Device open_device(int ordinal) {
                                      {"accl_cut", &device.cut},
                                      {"accl_fold", &device.fold},
                                      {"accl_mailbox", &device.mailbox},
-                                     {"accl_long_relay", &device.long_relay},
                                      {"accl_packets", &device.packets},
                                      {"accl_long_packets", &device.long_packets},
                                      {"accl_plan", &device.plan},

@@ -26,7 +26,6 @@ struct Device {
   CUfunction fold = nullptr;
   CUfunction mailbox = nullptr;
   CUfunction relay = nullptr;
-  CUfunction long_relay = nullptr;
   CUfunction packets = nullptr;
   CUfunction long_packets = nullptr;
   CUfunction plan = nullptr;

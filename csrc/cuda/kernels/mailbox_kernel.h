@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "sync_flags.h"
+
 // What the mailbox kernel and the host agree on.
 //
 // A small transfer within a host goes through a mailbox: a ring in shared memory for each sender
@@ -44,12 +46,6 @@ struct Mailbox {
 };
 
 inline constexpr std::size_t kMailRingBytes = kMailboxBytes - sizeof(Mailbox);
-
-#ifdef __CUDACC__
-#define ACCL_ON_BOTH __host__ __device__
-#else
-#define ACCL_ON_BOTH
-#endif
 
 struct MailRecord {
   // The next from `position` on. One that would cross the ring's end goes to its start.

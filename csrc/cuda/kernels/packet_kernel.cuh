@@ -13,14 +13,14 @@ class PacketTile {
  public:
   // `lists` is null unless the launch is listed.
   __device__ PacketTile(const PacketLaunch& launch, const PacketCall& call,
-                        const PacketLists* lists, const Start& start, unsigned tile)
+                        const PacketLists* lists, RingPosition start, unsigned tile)
       : launch_(launch),
         call_(call),
         lists_(lists),
         offset_(tile * kTileBytes + lane() * kWord),
-        header_(line_at(start, call.first_line)),
-        low_(line_at(start, call.first_line + kHeaderLines + tile * kTileLines + lane())),
-        high_(line_at(start, call.first_line + kHeaderLines + tile * kTileLines + kWarp + lane())),
+        header_(launch.line_at(start, call.first_line)),
+        low_(launch.line_at(start, call.first_line + data_line(tile, lane(), false))),
+        high_(launch.line_at(start, call.first_line + data_line(tile, lane(), true))),
         has_header_(tile == 0 && lane() < launch.ranks && lane() != launch.place) {}
 
   __device__ void send() const {
@@ -32,7 +32,7 @@ class PacketTile {
     uint4 word{};
     if (is_one_for_all && call_.hop.to != 0) word = load(input(launch_.place));
     for (unsigned step = 1; step < launch_.ranks; ++step) {
-      const unsigned peer = wrapped(launch_.place + step);
+      const unsigned peer = launch_.wrapped(launch_.place + step);
       if ((call_.hop.to >> peer & 1) == 0 || !is_inside(input(peer))) continue;
       if (!is_one_for_all) word = load(input(peer));
       write(peer, low_, word.x, word.y);
@@ -44,7 +44,7 @@ class PacketTile {
   template <bool kMayReduce>
   __device__ bool receive() const {
     // Asked for now, so that it arrives beside the data.
-    uint4 header = has_header_ ? load_fresh(inbox(lane()) + header_.offset) : uint4{};
+    uint4 header = has_header_ ? load_fresh(launch_.inbox(lane()) + header_.offset) : uint4{};
     bool sound = true;
     if (!kMayReduce || !call_.hop.reduces) {
       sound = for_each_word([&](unsigned peer, uint4 word) { store(output(peer), word); });
@@ -57,35 +57,18 @@ class PacketTile {
     return poll([&] {
       if (has_come(header, header_) && (header.x | std::uint64_t{header.z} << 32) == expected)
         return true;
-      header = load_fresh(inbox(lane()) + header_.offset);
+      header = load_fresh(launch_.inbox(lane()) + header_.offset);
       return false;
     });
   }
 
  private:
-  struct Line {
-    std::uint32_t offset;
-    std::uint32_t flag;
-  };
-
   static __device__ unsigned lane() { return threadIdx.x % kWarp; }
-  static __device__ bool has_come(uint4 found, Line line) {
+  static __device__ bool has_come(uint4 found, PacketLine line) {
     return found.y == line.flag && found.w == line.flag;
   }
 
-  __device__ Line line_at(const Start& start, std::uint32_t index) const {
-    const bool wraps = start.line + index >= launch_.ring_lines;
-    return {(start.line + index - (wraps ? launch_.ring_lines : 0)) * kLineBytes,
-            (launch_.first_flag + start.lap + wraps) | 1U << 31};
-  }
-  __device__ unsigned wrapped(unsigned place) const {
-    return place >= launch_.ranks ? place - launch_.ranks : place;
-  }
-  __device__ std::uint64_t inbox(unsigned peer) const {
-    return launch_.inboxes +
-           wrapped(peer + launch_.ranks - launch_.place - 1) * launch_.ring_lines * kLineBytes;
-  }
-  __device__ void write(unsigned peer, Line line, unsigned first, unsigned second) const {
+  __device__ void write(unsigned peer, PacketLine line, unsigned first, unsigned second) const {
     store_line(launch_.outboxes[peer] + line.offset, {first, line.flag, second, line.flag});
   }
 
@@ -100,7 +83,7 @@ class PacketTile {
             call_.block_bytes};
   }
   __device__ std::uint64_t header_for(ListedBlock block) const {
-    return call_.signature ^ block.bytes;
+    return packet_header(call_.signature, block.bytes);
   }
 
   __device__ bool is_inside(ListedBlock block) const {
@@ -146,8 +129,8 @@ class PacketTile {
 #pragma unroll
         for (unsigned i = 0; i < kSourcesAtOnce; ++i) {
           if ((missing >> i & 1) == 0) continue;
-          low[i] = load_fresh(inbox(first + i) + low_.offset);
-          high[i] = load_fresh(inbox(first + i) + high_.offset);
+          low[i] = load_fresh(launch_.inbox(first + i) + low_.offset);
+          high[i] = load_fresh(launch_.inbox(first + i) + high_.offset);
         }
 #pragma unroll
         for (unsigned i = 0; i < kSourcesAtOnce; ++i) {
@@ -185,9 +168,9 @@ class PacketTile {
   const PacketCall& call_;
   const PacketLists* lists_;
   std::uint32_t offset_;
-  Line header_;
-  Line low_;
-  Line high_;
+  PacketLine header_;
+  PacketLine low_;
+  PacketLine high_;
   bool has_header_;
 };
 
@@ -203,7 +186,8 @@ __device__ __forceinline__ bool exchange_packets(const PacketLaunch& launch,
     for (unsigned tile = threadIdx.x / kWarp * blocks + blockIdx.x; tile < launch.tiles;
          tile += warps * blocks) {
       while (call + 1 < launch.calls && tile >= calls[call + 1].first_tile) ++call;
-      visit(PacketTile(launch, calls[call], lists, start, tile - calls[call].first_tile));
+      visit(PacketTile(launch, calls[call], lists, {start.line, start.lap},
+                       tile - calls[call].first_tile));
     }
   };
   bool sound = true;
@@ -216,9 +200,9 @@ __device__ __forceinline__ bool exchange_packets(const PacketLaunch& launch,
 
 // For one thread of the last block.
 inline __device__ void move_along_rings(const PacketLaunch& launch, const Start& start) {
-  const bool wraps = start.line + launch.lines >= launch.ring_lines;
-  state_of(launch).line = start.line + launch.lines - (wraps ? launch.ring_lines : 0);
-  if (wraps) state_of(launch).lap = start.lap + 1;
+  const RingPosition next = launch.after({start.line, start.lap}, launch.lines);
+  state_of(launch).line = next.line;
+  if (next.lap != start.lap) state_of(launch).lap = next.lap;
 }
 
 // A block's last warp keeps the log.

@@ -44,7 +44,42 @@ struct PacketCall {
   std::uint8_t divisor;
 };
 
+// The line with the first or the second 8 bytes of a thread's 16, counted from its call's first.
+ACCL_ON_BOTH inline std::uint32_t data_line(unsigned tile, unsigned lane, bool is_second) {
+  return kHeaderLines + (tile * kTileLines) + (is_second ? kWarp : 0) + lane;
+}
+
+ACCL_ON_BOTH inline std::uint64_t packet_header(std::uint64_t signature, std::uint64_t bytes) {
+  return signature ^ bytes;
+}
+
+// It is the same in all of a group's rings.
+struct RingPosition {
+  std::uint32_t line;
+  std::uint32_t lap;
+};
+
+struct PacketLine {
+  std::uint32_t offset;  // In its ring.
+  std::uint32_t flag;
+};
+
 struct PacketLaunch {
+  ACCL_ON_BOTH RingPosition after(RingPosition start, std::uint32_t count) const {
+    const bool wraps = start.line + count >= ring_lines;
+    return {start.line + count - (wraps ? ring_lines : 0), start.lap + (wraps ? 1 : 0)};
+  }
+  ACCL_ON_BOTH PacketLine line_at(RingPosition start, std::uint32_t index) const {
+    const RingPosition at = after(start, index);
+    return {at.line * kLineBytes, (first_flag + at.lap) | 1U << 31};
+  }
+  ACCL_ON_BOTH unsigned wrapped(unsigned peer) const { return peer >= ranks ? peer - ranks : peer; }
+  // The ring that a peer writes.
+  ACCL_ON_BOTH std::uint64_t inbox(unsigned peer) const {
+    const std::uint32_t offset = wrapped(peer + ranks - place - 1) * ring_lines * kLineBytes;
+    return inboxes + offset;
+  }
+
   std::uint64_t sync_flags;
   std::uint64_t state;
   std::uint64_t timeout_ns;
@@ -59,7 +94,6 @@ struct PacketLaunch {
   std::uint8_t ranks;
   bool is_listed;  // Then it has one call, whose blocks are in the lists.
   bool checks_abort;
-  // The ring that the peer at place p writes is the (p - place - 1) % ranks-th from here.
   std::uint64_t inboxes;
   std::uint64_t outboxes[kMostPeers];
 };

@@ -7,8 +7,6 @@
 // The instructions that C++ cannot spell.
 namespace accl::cuda {
 
-constexpr unsigned kWarp = 32;
-
 inline __device__ std::uint64_t now_ns() {
   std::uint64_t time = 0;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -1,6 +1,5 @@
-// The one-kernel path: one block copies a call's input to its slots, waits for the CPU, and copies
-// the result back. It replaces at least six stream operations a slice, each of which costs as much
-// to enqueue.
+// For a small call of one slice: one block copies the input to its slot, waits for the CPU, and
+// copies the result back. Unlike the stage kernel, it need not wait for a list before it starts.
 
 #pragma once
 
@@ -83,50 +82,28 @@ struct CopyWarps {
     copy_or_fold(batch[thread / each], addend, comes_in, thread % each, each);
   }
 
-  __device__ void publish(volatile std::uint32_t& word, std::uint32_t slices) const {
+  __device__ void publish(volatile std::uint32_t& word) const {
     meet();
     if (thread == 0) {
       __threadfence_system();
-      word = slices;
+      word = 1;
     }
   }
 };
 
-__device__ __forceinline__ void relay(const RelayCall& call, const RelayCopy* copies) {
-  volatile SyncFlags& sync_flags = *call.sync_flags;
-  CopyWarps warps{threadIdx.x, kRelayThreads, 0};
-  warps.await(call.timeout_ns, [&] { return sync_flags.holder == 0; });
-  if (threadIdx.x == 0) sync_flags.holder = call.number;
-
-  // With several slices, half of the block copies out while the other half copies in.
-  unsigned batch = 0;
-  unsigned stride = 1;
-  if (call.slices > 1) {
-    constexpr unsigned kHalf = kRelayThreads / 2;
-    batch = threadIdx.x / kHalf;
-    stride = 2;
-    warps = {threadIdx.x % kHalf, kHalf, 1 + batch};
-  }
-  for (; batch < 2 * call.slices; batch += stride) {
-    const bool comes_in = batch % 2 != 0;
-    const std::uint32_t slice = batch / 2;
-    if (comes_in) warps.await(call.timeout_ns, [&] { return sync_flags.may_copy_in > slice; });
-    warps.copy(copies + call.starts[batch], call.starts[batch + 1] - call.starts[batch],
-               call.addend, comes_in);
-    warps.publish(comes_in ? sync_flags.copied_in[0] : sync_flags.copied_out[0], slice + 1);
-  }
-}
-
 }  // namespace
 
 extern "C" __global__ void __launch_bounds__(kRelayThreads)
-    accl_relay(const __grid_constant__ RelayArguments<kFewRelayCopies> arguments) {
-  relay(arguments.call, arguments.copies);
-}
-
-extern "C" __global__ void __launch_bounds__(kRelayThreads)
-    accl_long_relay(const __grid_constant__ RelayArguments<kMostRelayCopies> arguments) {
-  relay(arguments.call, arguments.copies);
+    accl_relay(const __grid_constant__ RelayArguments arguments) {
+  volatile SyncFlags& sync_flags = *arguments.sync_flags;
+  const CopyWarps warps{threadIdx.x, kRelayThreads, 0};
+  warps.await(arguments.timeout_ns, [&] { return sync_flags.holder == 0; });
+  if (threadIdx.x == 0) sync_flags.holder = arguments.call;
+  warps.copy(arguments.copies, arguments.copies_out, arguments.addend, false);
+  warps.publish(sync_flags.copied_out[0]);
+  warps.await(arguments.timeout_ns, [&] { return sync_flags.may_copy_in != 0; });
+  warps.copy(arguments.copies + arguments.copies_out, arguments.copies_in, arguments.addend, true);
+  warps.publish(sync_flags.copied_in[0]);
 }
 
 }  // namespace accl::cuda

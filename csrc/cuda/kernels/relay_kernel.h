@@ -7,11 +7,7 @@
 namespace accl::cuda {
 
 inline constexpr int kRelayThreads = 1024;
-inline constexpr int kMostRelaySlices = 8;
-inline constexpr int kMostRelayBatch = 16;  // Copies of one slice, one way.
-// A launch pays for the size of its arguments, so a call with few copies has a kernel of its own.
-inline constexpr int kFewRelayCopies = 18;
-inline constexpr int kMostRelayCopies = 160;
+inline constexpr unsigned kMostRelayCopies = 16;  // Each way.
 
 struct RelayCopy {
   std::uint64_t target;
@@ -35,20 +31,14 @@ struct FoldArguments {
   Addend addend;
 };
 
-struct RelayCall {
+struct RelayArguments {
   SyncFlags* sync_flags;
   Addend addend;
   std::uint64_t timeout_ns;
-  std::uint32_t number;
-  std::uint32_t slices;  // Each has a slot of its own.
-  // Batch 2s goes out for slice s, and batch 2s + 1 comes in. This is where each starts.
-  std::uint8_t starts[(2 * kMostRelaySlices) + 1];
-};
-
-template <int kCopies>
-struct RelayArguments {
-  RelayCall call;
-  RelayCopy copies[kCopies];
+  std::uint32_t call;
+  std::uint16_t copies_out;
+  std::uint16_t copies_in;
+  RelayCopy copies[2 * kMostRelayCopies];  // Those that go out are first.
 };
 
 }  // namespace accl::cuda

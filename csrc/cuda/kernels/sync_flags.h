@@ -2,9 +2,15 @@
 
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define ACCL_ON_BOTH __host__ __device__
+#else
+#define ACCL_ON_BOTH
+#endif
+
 namespace accl::cuda {
 
-inline constexpr unsigned kWarpThreads = 32;
+inline constexpr unsigned kWarp = 32;
 inline constexpr std::uint32_t kLogEntries = 1024;
 inline constexpr unsigned kMostStageBlocks = 8;  // For each direction.
 // Added to a count of slices, it tells the stage kernel to end after those, and is its answer.

@@ -300,8 +300,8 @@ class DriverSequence final : public CallSequence {
     MailboxArguments& arguments = *program.mailbox;
     complete(arguments);
     arguments.call = program.call;
-    launch(device_->mailbox, 1, (arguments.flow_count * arguments.flow_threads) + kWarpThreads,
-           &arguments, stream);
+    launch(device_->mailbox, 1, (arguments.flow_count * arguments.flow_threads) + kWarp, &arguments,
+           stream);
   }
 
   void launch_packets(const Program& program, CUstream stream) {
@@ -310,7 +310,7 @@ class DriverSequence final : public CallSequence {
     packets.call = program.call;
     const std::size_t warps = divide_up(packets.tiles, program.packet_blocks) + 1;
     launch(packets.calls == 1 && !packets.is_listed ? device_->packets : device_->long_packets,
-           program.packet_blocks, std::min<unsigned>(warps * kWarpThreads, kPacketThreads),
+           program.packet_blocks, std::min<unsigned>(warps * kWarp, kPacketThreads),
            program.packets, stream);
   }
 
@@ -334,14 +334,13 @@ class DriverSequence final : public CallSequence {
     launch(device_->stage_plan, blocks, kStageThreads, &*program.stage_plan, stream);
   }
 
-  // One block may do all the copies if no slice has to wait for a slot.
   bool try_relay(const Program& program, CUstream stream) {
-    if (!program.fill || program.stage_plan || program.slices > program.depth) return false;
-    Relay relay(program, control_.flags_address, timeout_ns());
-    for (std::uint32_t slice = 0; slice < program.slices; ++slice) {
-      if (!relay.add(copies_of(program, slice))) return false;
-    }
-    relay.launch(*device_, stream);
+    if (!program.fill || program.stage_plan || program.slices != 1) return false;
+    std::optional<RelayArguments> arguments = relay_arguments(program, copies_of(program, 0));
+    if (!arguments) return false;
+    arguments->sync_flags = reinterpret_cast<SyncFlags*>(control_.flags_address);
+    arguments->timeout_ns = timeout_ns();
+    launch(device_->relay, 1, kRelayThreads, &*arguments, stream);
     return true;
   }
 

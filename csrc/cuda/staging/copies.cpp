@@ -1,7 +1,9 @@
 #include "cuda/staging/copies.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "base/numbers.h"
@@ -10,9 +12,6 @@ namespace accl::cuda {
 namespace {
 
 using Way = Copy::Way;
-
-// Between GPU buffers, copy engines are much quicker than the kernel.
-constexpr std::size_t kMostRelayBytesOnDevice = 512 * kKiB;
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
 
@@ -129,37 +128,24 @@ void enqueue_folds(const Device& device, const Program& program, std::span<const
   }
 }
 
-Relay::Relay(const Program& program, std::uint64_t sync_flags, std::uint64_t timeout_ns)
-    : ring_shift_(program.ring_shift) {
-  arguments_.call = {.sync_flags = reinterpret_cast<SyncFlags*>(sync_flags),
-                     .addend = program.addend,
-                     .timeout_ns = timeout_ns,
-                     .number = program.call};
-}
-
-bool Relay::add(const SliceCopies& slice) {
-  return ++arguments_.call.slices <= kMostRelaySlices && add(slice.out) && add(slice.in);
-}
-
-bool Relay::add(std::span<const Copy> batch) {
-  std::size_t next = arguments_.call.starts[batches_];
-  if (batch.size() > kMostRelayBatch || next + batch.size() > kMostRelayCopies) return false;
-  for (const Copy& copy : batch) {
-    std::size_t& total = bytes_[static_cast<std::size_t>(copy.way)];
-    total += copy.bytes;
-    if (total > (copy.way == Way::kOnDevice ? kMostRelayBytesOnDevice : kMostRelayBytes)) {
-      return false;
+std::optional<RelayArguments> relay_arguments(const Program& program, const SliceCopies& slice) {
+  // Each way. One block moves only about 8 GB/s across the bus. A copy within the GPU counts less.
+  constexpr std::size_t kMostBytes = 224 * kKiB;
+  RelayArguments arguments{.addend = program.addend,
+                           .call = program.call,
+                           .copies_out = static_cast<std::uint16_t>(slice.out.size()),
+                           .copies_in = static_cast<std::uint16_t>(slice.in.size())};
+  RelayCopy* next = &arguments.copies[0];
+  for (const std::vector<Copy>* batch : {&slice.out, &slice.in}) {
+    if (batch->size() > kMostRelayCopies) return {};
+    std::size_t bytes = 0;
+    for (const Copy& copy : *batch) {
+      bytes += copy.way == Way::kOnDevice ? copy.bytes / 4 : copy.bytes;
+      *next++ = for_kernel(copy, program.ring_shift);
     }
-    arguments_.copies[next++] = for_kernel(copy, ring_shift_);
+    if (bytes > kMostBytes) return {};
   }
-  arguments_.call.starts[++batches_] = static_cast<std::uint8_t>(next);
-  return true;
-}
-
-// The short kernel's arguments are the start of the long one's.
-void Relay::launch(const Device& device, CUstream stream) const {
-  const bool few = arguments_.call.starts[batches_] <= kFewRelayCopies;
-  cuda::launch(few ? device.relay : device.long_relay, 1, kRelayThreads, &arguments_, stream);
+  return arguments;
 }
 
 }  // namespace accl::cuda

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
+#include <optional>
 #include <span>
-#include <utility>
 
 #include "cuda/kernels/device.h"
 #include "cuda/kernels/relay_kernel.h"
@@ -21,22 +18,8 @@ void enqueue_copies(std::span<const Copy> copies, CUstream stream, bool captured
 void enqueue_folds(const Device& device, const Program& program, std::span<const Copy> copies,
                    CUstream stream);
 
-// All of a call's copies, for one kernel.
-class Relay {
- public:
-  Relay(const Program& program, std::uint64_t sync_flags, std::uint64_t timeout_ns);
-
-  // False if the call has turned out to be too large for it.
-  bool add(const SliceCopies& slice);
-  void launch(const Device& device, CUstream stream) const;
-
- private:
-  bool add(std::span<const Copy> batch);
-
-  std::uint64_t ring_shift_;
-  RelayArguments<kMostRelayCopies> arguments_{};
-  std::size_t batches_ = 0;
-  std::array<std::size_t, 3> bytes_{};  // By Copy::Way.
-};
+// For a call whose only slice is `slice`, but for the sync flags and the timeout. None if the stage
+// kernel would be quicker.
+std::optional<RelayArguments> relay_arguments(const Program& program, const SliceCopies& slice);
 
 }  // namespace accl::cuda

@@ -3,18 +3,21 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <type_traits>
 
 #include "base/error.h"
 #include "cuda/staging/stream_launcher.h"
 
 namespace accl::cuda {
 
-// The words of SyncFlags are plain, for the GPU's sake.
-inline std::uint32_t load_flag(std::uint32_t& word) {
+// Words that a kernel shares with the CPU are plain, for the kernel's sake.
+template <typename Word>
+Word load_flag(Word& word) {
   return std::atomic_ref(word).load(std::memory_order_acquire);
 }
 
-inline void store_flag(std::uint32_t& word, std::uint32_t value) {
+template <typename Word>
+void store_flag(Word& word, std::type_identity_t<Word> value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
 }
 

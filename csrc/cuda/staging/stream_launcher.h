@@ -20,10 +20,6 @@
 
 namespace accl::cuda {
 
-// Up to this much each way, one block of a kernel does a call's copies. Above, copy engines do as
-// well, and leave the multiprocessors to others.
-inline constexpr std::size_t kMostRelayBytes = std::size_t{8} << 20;
-
 struct Copy {
   enum class Way : std::uint8_t { kToHost, kToDevice, kOnDevice };
 

@@ -17,6 +17,7 @@
 namespace accl::runtime {
 
 class CountedBlocks;
+class HostPackets;
 
 // Host calls and CUDA calls are numbered apart, because a CUDA call gets its number only when its
 // stream reaches it.
@@ -76,8 +77,9 @@ struct Call {
   Signature signature;
   BlockList input;
   BlockList output;
-  std::size_t block_bytes = 0;             // The longest block, for all_to_all.
-  std::shared_ptr<CountedBlocks> counted;  // Set if only the GPU knows the blocks.
+  std::size_t block_bytes = 0;                 // The longest block, for all_to_all.
+  std::shared_ptr<CountedBlocks> counted;      // Set if only the GPU knows the blocks.
+  std::shared_ptr<const HostPackets> packets;  // Set if the CPU moves its short blocks in those.
   Factor factor = 1;
   bool wraps = false;
   std::shared_ptr<ErrorFeedback> feedback;  // With a value for each element of the input.

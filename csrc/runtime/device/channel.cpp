@@ -41,7 +41,7 @@ std::uint64_t Channel::pin_ring(cuda::StreamLauncher& launcher) {
 }
 
 std::uint64_t Channel::pin_packets(cuda::StreamLauncher& launcher) {
-  if (!packet_pin_) packet_pin_ = launcher.pin(ring_->bytes().subspan(ring_bytes_));
+  if (!packet_pin_) packet_pin_ = launcher.pin(packet_rings());
   return packet_pin_->address();
 }
 

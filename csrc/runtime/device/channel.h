@@ -40,9 +40,11 @@ class Channel {
     ring_bytes_ = bytes;
   }
   std::span<std::byte> ring() const { return ring_->bytes().first(ring_bytes_); }
-  // Pins them the first time. Returns what leads from their addresses to where kernels find them.
+  std::span<std::byte> packet_rings() const { return ring_->bytes().subspan(ring_bytes_); }
+  // Pins the slots the first time. Returns what leads from their addresses to where kernels find
+  // them.
   std::uint64_t pin_ring(cuda::StreamLauncher& launcher);
-  // The same, but returns where kernels find them.
+  // The same for the packets' rings, but returns where kernels find them.
   std::uint64_t pin_packets(cuda::StreamLauncher& launcher);
   // The same for the memory in which the cut kernel reports, which keeps its first size.
   std::uint64_t pin_report(cuda::StreamLauncher& launcher, std::size_t bytes);

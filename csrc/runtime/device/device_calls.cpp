@@ -18,8 +18,8 @@ namespace {
 
 using collectives::Inner;
 
-// A block of the stage kernel moves about this much while it waits for one list.
-constexpr std::size_t kBytesPerStageBlock = 256 * kKiB;
+// A block of the stage kernel has about this much in flight.
+constexpr std::size_t kBytesPerStageBlock = 32 * kKiB;
 // From here a call is long enough to overlap the one before it, and to share its sums.
 constexpr std::size_t kOverlappedFrom = kMiB;
 
@@ -154,7 +154,7 @@ void DeviceCalls::count_call() {
 // earlier calls, up to as long as this one will run.
 bool DeviceCalls::have_all_made_call(std::size_t bytes, std::uint32_t slices) const {
   using std::chrono::microseconds;
-  constexpr std::size_t kLeastBytes = 4 * kMiB;  // Below, a kernel is as quick.
+  constexpr std::size_t kLeastBytes = 16 * kMiB;  // Below, a kernel is quicker.
   constexpr std::size_t kBytesPerMicrosecond = 20'000;
   if (bytes < kLeastBytes || members_.topology().host_count() > 1) return false;
   const Clock::time_point start = Clock::now();
@@ -220,6 +220,7 @@ void DeviceCalls::prepare(DeviceCall& ready, Call& call, const collectives::Dema
     fail_group("set-up for CUDA calls", error);
     throw;
   }
+  if (has_packet_pairs(call)) call.packets = packets_->cpu_end();
   const Layout& layout = ready.layout.emplace(context_.segment, call, Staging::kDeviceRing);
   const plan::Slicing& slicing = layout.slicing();
   program.slices = slicing.slices;
@@ -267,9 +268,7 @@ Work DeviceCalls::run(Call call, const collectives::Demand& demand, const CallOp
           selector_->select(demand, call.uneven() ? 0 : call.block_bytes);
       const bool captured = launcher.is_capturing(stream);
       if (!captured) count_call();
-      const bool has_short_pairs = has_packet_pairs(call) && call.plan->in_kernel &&
-                                   call.block_bytes <= packets_->most_pair_bytes();
-      if (has_short_pairs)
+      if (has_packet_pairs(call) && call.block_bytes <= packets_->most_pair_bytes())
         call.plan = &selector_->plan_for(demand.shape, {.inner = Inner::kPackets});
       if (call.plan->in_packets) {
         is_handed_over = true;

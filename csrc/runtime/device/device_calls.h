@@ -72,9 +72,11 @@ class DeviceCalls {
   void time_ways(const AllGather& all_gather);
   unsigned stage_blocks_for(std::size_t bytes, unsigned wanted) const;
   bool is_only_channel() const;
-  // Whether the call's short blocks would go in packets, which the caller's thread must pick out.
+  // Whether the call's short blocks go in packets, which the caller's thread must pick out. A rule
+  // could make the slots too small for the CPU's end.
   bool has_packet_pairs(const Call& call) const {
-    return call.uneven() && !call.counted && packets_;
+    return call.uneven() && !call.counted && packets_ &&
+           (call.plan->in_kernel || (packets_->cpu_end() && call.knobs == Knobs()));
   }
   bool have_all_made_call(std::size_t bytes, std::uint32_t slices) const;
   std::shared_ptr<Channel> channel_for(const DeviceTransfers& batch, int device,

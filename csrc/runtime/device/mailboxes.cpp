@@ -1,20 +1,14 @@
 #include "runtime/device/mailboxes.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "runtime/exec/label.h"
 
 namespace accl::runtime {
 namespace {
 
-std::uint64_t load_word(std::uint64_t& word) {
-  return std::atomic_ref(word).load(std::memory_order_acquire);
-}
-
-void store_word(std::uint64_t& word, std::uint64_t value) {
-  std::atomic_ref(word).store(value, std::memory_order_release);
-}
+using cuda::load_flag;
+using cuda::store_flag;
 
 std::uint64_t signature_of(const Membership& members, const Transfer& transfer) {
   const transport::Label label = label_of(transfer);
@@ -29,18 +23,18 @@ MailboxView::MailboxView(const ShmSegment& segment, Direction direction)
       sends_(direction.second),
       own_(sends_ ? mailbox_.sender : mailbox_.receiver) {}
 
-std::uint64_t MailboxView::turn() const { return load_word(own_.turn); }
-std::uint64_t MailboxView::records() const { return load_word(own_.progress.records); }
+std::uint64_t MailboxView::turn() const { return load_flag(own_.turn); }
+std::uint64_t MailboxView::records() const { return load_flag(own_.progress.records); }
 std::uint64_t MailboxView::read_records() const {
-  return load_word(mailbox_.receiver.progress.records);
+  return load_flag(mailbox_.receiver.progress.records);
 }
-void MailboxView::set_turn(std::uint64_t turn) const { store_word(own_.turn, turn); }
+void MailboxView::set_turn(std::uint64_t turn) const { store_flag(own_.turn, turn); }
 
 std::optional<cuda::MailRecord> MailboxView::next(const cuda::MailRecord* open,
                                                   std::size_t bytes) const {
   const auto record =
-      cuda::MailRecord::at(open != nullptr ? open->end : load_word(own_.progress.position), bytes);
-  if (sends_ && !record.fits(load_word(mailbox_.receiver.progress.position))) return {};
+      cuda::MailRecord::at(open != nullptr ? open->end : load_flag(own_.progress.position), bytes);
+  if (sends_ && !record.fits(load_flag(mailbox_.receiver.progress.position))) return {};
   return record;
 }
 
@@ -49,13 +43,13 @@ std::uint64_t& MailboxView::stamp_of(const cuda::MailRecord& record) const {
 }
 
 bool MailboxView::holds(const cuda::MailRecord& record, const Transfer& transfer) const {
-  return load_word(stamp_of(record)) == record.stamp(signature_of(members_, transfer));
+  return load_flag(stamp_of(record)) == record.stamp(signature_of(members_, transfer));
 }
 
 void MailboxView::close(const cuda::MailRecord& record, const Transfer& transfer) const {
-  if (sends_) store_word(stamp_of(record), record.stamp(signature_of(members_, transfer)));
-  store_word(own_.progress.position, record.end);
-  store_word(own_.progress.records, records() + 1);
+  if (sends_) store_flag(stamp_of(record), record.stamp(signature_of(members_, transfer)));
+  store_flag(own_.progress.position, record.end);
+  store_flag(own_.progress.records, records() + 1);
 }
 
 bool Mailboxes::carry(const Transfer& transfer) const {
@@ -115,9 +109,8 @@ cuda::MailboxArguments& Mailboxes::arguments_for(std::span<const Transfer> trans
     }
     flow.end = count;
   }
-  const std::size_t most_warps = ((cuda::kMailboxThreads / cuda::kWarpThreads) - 1) / turns.size();
-  arguments_.flow_threads =
-      cuda::kWarpThreads * std::min(divide_up(longest, kBytesPerWarp), most_warps);
+  const std::size_t most_warps = ((cuda::kMailboxThreads / cuda::kWarp) - 1) / turns.size();
+  arguments_.flow_threads = cuda::kWarp * std::min(divide_up(longest, kBytesPerWarp), most_warps);
   return arguments_;
 }
 

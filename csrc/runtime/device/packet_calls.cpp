@@ -25,6 +25,10 @@ std::size_t tiles_for(std::size_t bytes) {
   return std::max<std::size_t>(1, divide_up(bytes, cuda::kTileBytes));
 }
 
+std::size_t lines_for(std::size_t bytes) {
+  return cuda::kHeaderLines + (tiles_for(bytes) * cuda::kTileLines);
+}
+
 }  // namespace
 
 PacketCalls::PacketCalls(const Membership& members, const plan::Topology& topology,
@@ -32,30 +36,43 @@ PacketCalls::PacketCalls(const Membership& members, const plan::Topology& topolo
     : members_(members),
       channel_(*group.channel),
       ring_bytes_(plan::packet_ring_bytes(topology, group.is_large)),
-      room_(topology.packet_room()) {
+      room_(topology.packet_room()),
+      most_pair_bytes_(plan::packet_room_for_pairs(topology)) {
   arguments_.launch = {.state = channel_.flags_address() + offsetof(cuda::SyncFlags, kernel_state),
                        .first_flag = static_cast<std::uint32_t>(hash_of(members.id())),
                        .ring_lines = static_cast<std::uint32_t>(ring_bytes_ / cuda::kLineBytes),
                        .place = static_cast<std::uint8_t>(members.rank()),
                        .ranks = static_cast<std::uint8_t>(members.size())};
+  if (topology.fabrics().empty()) {
+    cuda::PacketLaunch launch = arguments_.launch;
+    launch.state = reinterpret_cast<std::uint64_t>(&channel_.flags().kernel_state);
+    launch.lines = lines_for(most_pair_bytes_);
+    launch.most_bytes = most_pair_bytes_;
+    place_host_rings(launch, listed(channel_.packet_rings()).address);
+    cpu_end_ = std::make_shared<HostPackets>(launch, members.id());
+  }
   if (access == nullptr) return;  // One block needs no atomics, which host memory may lack.
   arguments_.launch.state = access->arguments.state;
   most_blocks_ = access->most_blocks;
-  if (plan::are_packets_on_gpus(topology))
-    place_rings([&](int place) { return *access->bases[place] + access->layout.packets(); });
-}
-
-void PacketCalls::place_rings(const std::function<std::uint64_t(int)>& inboxes_of) {
-  const int ranks = members_.size();
-  const int own = members_.rank();
-  arguments_.launch.inboxes = inboxes_of(own);
-  for (int place = 0; place < ranks; ++place) {
-    arguments_.launch.outboxes[place] =
-        inboxes_of(place) + ((own + ranks - place - 1) % ranks * ring_bytes_);
+  if (plan::are_packets_on_gpus(topology)) {
+    place_rings(arguments_.launch,
+                [&](int place) { return *access->bases[place] + access->layout.packets(); });
   }
 }
 
-std::size_t PacketCalls::most_pair_bytes() const { return std::min(64 * kKiB, room_); }
+void PacketCalls::place_rings(cuda::PacketLaunch& launch,
+                              const std::function<std::uint64_t(int)>& inboxes_of) const {
+  const int ranks = members_.size();
+  const int own = members_.rank();
+  launch.inboxes = inboxes_of(own);
+  for (int place = 0; place < ranks; ++place)
+    launch.outboxes[place] = inboxes_of(place) + ((own + ranks - place - 1) % ranks * ring_bytes_);
+}
+
+void PacketCalls::place_host_rings(cuda::PacketLaunch& launch, std::uint64_t start) const {
+  place_rings(launch,
+              [&](int place) { return start + (ring_bytes_ * place * (members_.size() - 1)); });
+}
 
 const cuda::Hop& PacketCalls::hop_of(const plan::Plan& plan) {
   const auto [entry, is_new] = hops_.try_emplace(&plan);
@@ -73,8 +90,7 @@ PacketCalls::Footprint PacketCalls::footprint_of(const Call& call, const cuda::H
 
 // The same on all ranks, which in an all_to_all do not know each other's sizes.
 std::size_t PacketCalls::lines_of(const Call& call) const {
-  return cuda::kHeaderLines +
-         (tiles_for(call.uneven() ? most_pair_bytes() : call.block_bytes) * cuda::kTileLines);
+  return lines_for(call.uneven() ? most_pair_bytes_ : call.block_bytes);
 }
 
 bool PacketCalls::has_room_for(const Call& call, const plan::Plan& plan) {
@@ -134,10 +150,8 @@ void PacketCalls::finish(cuda::StreamLauncher& launcher, cuda::Program& program)
   // Tiles for a peer that make another block worth the wait for it at the kernel's end.
   constexpr std::size_t kTilesPerBlock = 30;
   footprints_.clear();
-  if (arguments_.launch.inboxes == 0) {
-    const std::uint64_t start = channel_.pin_packets(launcher);
-    place_rings([&](int place) { return start + (ring_bytes_ * place * (members_.size() - 1)); });
-  }
+  if (arguments_.launch.inboxes == 0)
+    place_host_rings(arguments_.launch, channel_.pin_packets(launcher));
   const std::size_t tiles = arguments_.launch.tiles;
   const std::size_t wanted = divide_up(tiles * std::max(2, members_.size() - 1), kTilesPerBlock);
   program.packets = &arguments_;

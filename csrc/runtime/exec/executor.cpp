@@ -5,6 +5,7 @@
 
 #include "runtime/core/counted_blocks.h"
 #include "runtime/exec/compute.h"
+#include "runtime/exec/host_packets.h"
 
 namespace accl::runtime {
 namespace {
@@ -203,6 +204,19 @@ bool Executor::slots_are_sound() const {
   return layout_->staging() == Staging::kSegment || !context_.segment.neighbour_failed();
 }
 
+// They let a peer's kernel end, so they wait until its CPU has announced the call.
+bool Executor::send_packets() const {
+  if (!agreement_->agreed()) return false;
+  const int own = context_.members.rank();
+  for (const int peer : context_.members.local_ranks()) {
+    if (peer == own) continue;
+    call_.packets->send(peer, call_.signature.hash(),
+                        layout_->address({plan::Space::kSlot, own, peer}, 0),
+                        call_.input[peer].size());
+  }
+  return true;
+}
+
 bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) {
   const plan::Batch batch = batch_of(step.engine);
   if (batch == plan::Batch::kFirst) {
@@ -220,12 +234,17 @@ bool Executor::run(const plan::Step& step, std::uint32_t slice, Flight& flight) 
       return true;
     case Action::kSignal:
       if (leader_ != nullptr && !leader_->has_signalled(step.channel)) return false;
+      if (call_.packets && slice == 0 && !send_packets()) return false;
       waits_->settle();
       context_.segment.flags(context_.members.rank(), call_.memory())
           .signals[step.channel]
           .set(number, slice + 1);
       return true;
     case Action::kWait:
+      if (layout_->comes_in_packets(step.peer)) {
+        return call_.packets->receive(
+            step.peer, {layout_->address({plan::Space::kSlot, step.peer, 0}, slice), bytes});
+      }
       return context_.segment.flags(step.peer, call_.memory())
                  .signals[step.channel]
                  .reached(number, slice + 1) &&
@@ -272,6 +291,7 @@ bool Executor::release_to_stream() {
   if (slice == admitted_ || flight_of(slice).step < call_.plan->steps.size()) return false;
   if (slice + 1 == layout_->slicing().slices && !(agreement_->agreed() && slots_are_sound()))
     return false;
+  if (call_.packets && slice == 0) call_.packets->move_along_rings();
   pipe->release_next();
   return true;
 }

@@ -52,6 +52,7 @@ class Executor final : public Operation {
   void free_for_stream(std::uint32_t slice);
   void admit();
   bool run_steps(std::uint32_t slice, bool may_compute);
+  bool send_packets() const;
   bool run(const plan::Step& step, std::uint32_t slice, Flight& flight);
   bool run_traced(const plan::Step& step, std::uint32_t slice, Flight& flight);
   bool release_to_stream();

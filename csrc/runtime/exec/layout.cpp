@@ -8,6 +8,7 @@
 #include "base/narrow.h"
 #include "cuda/kernels/lowering.h"
 #include "plan/cost.h"
+#include "runtime/exec/host_packets.h"
 
 namespace accl::runtime {
 namespace {
@@ -20,13 +21,14 @@ static_assert(Arena::kPoolBytes == kLargeSlots * plan::kPoolSlotBytes);
 // Small enough that a host's ranks pass it through their caches.
 constexpr std::size_t kSegmentChunk = 64 * kKiB;
 // The bytes that move in the fixed time of a slice: its stream operations, or its messages.
-constexpr std::size_t kDeviceSliceCost = 256 * kKiB;
-constexpr std::size_t kRelaySliceCost = 64 * kKiB;
+constexpr std::size_t kCopyEngineSliceCost = 256 * kKiB;
+constexpr std::size_t kKernelSliceCost = 128 * kKiB;
 // More would suit 100 Gbit/s. But on a slow wire, one direction's data could then get so far ahead
 // that it held up the other's acknowledgements.
 constexpr std::size_t kNetworkSliceCost = 32 * kKiB;
 // Among many ranks a slice has many chunks, and each may be a message with a fixed cost of its own.
 constexpr std::size_t kLeastBalancedChunk = 4 * kKiB;
+constexpr std::size_t kLeastPieceOfPair = 32 * kKiB;
 
 bool crosses_hosts(const plan::Topology& topology) { return topology.host_count() > 1; }
 
@@ -40,39 +42,29 @@ std::size_t balanced_slices(const plan::Plan& plan, std::size_t block_bytes,
       std::max(1.0, std::round(std::sqrt(in_slot / static_cast<double>(bytes_per_fixed_cost)))));
 }
 
-std::size_t balanced_chunk(const Call& call, std::size_t bytes_per_fixed_cost) {
+// A kernel copies the shorter calls, and copy engines may copy the longer. A longer block never has
+// fewer slices, so in an all_to_all a rank's longest gives it enough for all.
+std::size_t device_slices(const plan::Plan& plan, std::size_t block_bytes) {
+  return std::max(
+      std::min<std::size_t>(balanced_slices(plan, block_bytes, kKernelSliceCost), kLargeSlots),
+      balanced_slices(plan, block_bytes, kCopyEngineSliceCost));
+}
+
+std::size_t chunk_for(const Call& call, std::size_t slices) {
   if (call.uneven()) return Arena::kBytes;
   const std::size_t whole = divide_up(call.block_bytes, call.plan->chunks);
-  return std::max(
-      {std::size_t{1}, std::min(whole, kLeastBalancedChunk),
-       divide_up(whole, balanced_slices(*call.plan, call.block_bytes, bytes_per_fixed_cost))});
+  return std::max({std::size_t{1}, std::min(whole, kLeastBalancedChunk), divide_up(whole, slices)});
 }
 
 // The ranks of an all_to_all know only their own pairs' sizes, so its cells are as large as can be.
 // For copies to and from the GPU to overlap all the same, each pair cuts its block by itself.
-bool cuts_by_pair(const plan::Topology& topology, const Call& call, Staging staging) {
-  return call.uneven() && staging == Staging::kDeviceRing && !crosses_hosts(topology) &&
-         call.knobs.slice_bytes == 0;
+bool cuts_by_pair(const Call& call, Staging staging) {
+  return call.uneven() && staging == Staging::kDeviceRing && call.knobs.slice_bytes == 0;
 }
 
-// A longer block never has fewer, so a rank's longest gives it enough for all.
 std::size_t slices_of_pair(const plan::Plan& plan, std::size_t bytes, std::size_t cell_bytes) {
-  const std::size_t for_relay =
-      std::min<std::size_t>(balanced_slices(plan, bytes, kRelaySliceCost), kLargeSlots);
-  return std::max(
-      {for_relay, balanced_slices(plan, bytes, kDeviceSliceCost), divide_up(bytes, cell_bytes)});
-}
-
-// A slice costs less where one kernel copies them all, which it can while each has a slot.
-std::size_t device_chunk(const Call& call) {
-  const plan::Plan& plan = *call.plan;
-  const std::size_t for_copy_engines = balanced_chunk(call, kDeviceSliceCost);
-  if (call.uneven() || plan.has_kernel_steps ||
-      call.block_bytes / plan.chunks * plan.cells > cuda::kMostRelayBytes) {
-    return for_copy_engines;
-  }
-  return std::max(balanced_chunk(call, kRelaySliceCost),
-                  divide_up(call.block_bytes, plan.chunks * std::size_t{kLargeSlots}));
+  return std::max({std::size_t{1}, std::min(device_slices(plan, bytes), bytes / kLeastPieceOfPair),
+                   divide_up(bytes, cell_bytes)});
 }
 
 std::uint32_t depth_for(const Call& call, Staging staging) {
@@ -99,7 +91,8 @@ plan::SlotBudget budget_for(const plan::Topology& topology, const Call& call, St
     budget.slot_bytes = round_down(
         (pinned ? call.ring_bytes : Arena::kPoolBytes) / slots_for(call, staging), kPage);
     budget.wanted_chunk_bytes =
-        pinned ? device_chunk(call) : balanced_chunk(call, kNetworkSliceCost);
+        chunk_for(call, pinned ? device_slices(*call.plan, call.block_bytes)
+                               : balanced_slices(*call.plan, call.block_bytes, kNetworkSliceCost));
   }
   if (call.knobs.slice_bytes != 0) {
     budget.wanted_chunk_bytes = divide_up(call.knobs.slice_bytes, call.plan->chunks);
@@ -112,7 +105,7 @@ plan::SlotBudget budget_for(const plan::Topology& topology, const Call& call, St
 plan::Slicing slicing_of(const plan::Topology& topology, const Call& call, Staging staging) {
   plan::Slicing slicing =
       plan::cut(*call.plan, call.block_bytes, call.uneven(), budget_for(topology, call, staging));
-  if (cuts_by_pair(topology, call, staging)) {
+  if (cuts_by_pair(call, staging)) {
     slicing.slices = slices_of_pair(*call.plan, call.block_bytes, slicing.chunk_bytes);
   } else if (staging == Staging::kDeviceRing && !call.uneven() && call.knobs == Knobs() &&
              slicing.slices > slicing.depth) {
@@ -153,7 +146,7 @@ Layout::Layout(const ShmSegment& segment, const Call& call, Staging staging,
       first_slot_(first_slot),
       slicing_(slicing_of(segment.members().topology(), call, staging)),
       slots_(slots_for(call, staging)),
-      cuts_by_pair_(cuts_by_pair(segment.members().topology(), call, staging)) {}
+      cuts_by_pair_(cuts_by_pair(call, staging)) {}
 
 std::span<std::byte> Layout::block(const plan::Ref& ref) const {
   return (ref.space == plan::Space::kInput ? call_.input : call_.output)[ref.index];
@@ -168,7 +161,17 @@ plan::Slice Layout::range_in(const plan::Ref& ref, std::uint32_t slice) const {
   return {slice * piece, piece};
 }
 
+bool Layout::comes_in_packets(int peer) const {
+  return call_.packets && peer != segment_.members().rank() &&
+         call_.packets->carry(call_.output[peer].size());
+}
+
 std::byte* Layout::address(const plan::Ref& ref, std::uint32_t slice) const {
+  // A block that comes in packets is unpacked into the cell that this rank's own block leaves free.
+  if (ref.space == plan::Space::kSlot && comes_in_packets(ref.index)) {
+    const int own = segment_.members().rank();
+    return address({plan::Space::kSlot, own, own}, 0) + (ref.index * call_.packets->most_bytes());
+  }
   const plan::Slice range = range_in(ref, slice);
   std::size_t within = ref.chunk * range.chunk_bytes;
   if (const plan::NarrowCells& narrow = call_.plan->narrow; narrow.hold(ref)) {
@@ -211,7 +214,9 @@ cuda::Addend Layout::addend() const {
   };
   const Signature& signature = call_.signature;
   const cuda::Arithmetic arithmetic = cuda::arithmetic_of(signature.type, signature.op);
-  const int divisor = signature.op == ReduceOp::kAverage ? segment_.members().size() : 1;
+  const double divisor = signature.op == ReduceOp::kAverage
+                             ? divisor_of(steps.back().division, segment_.members().size())
+                             : 1;
   return {start_of(call_.plan->sources_of(steps.back()).back()) - start_of(steps.back().target),
           static_cast<std::uint32_t>(divisor), arithmetic.element, arithmetic.fold};
 }

@@ -38,6 +38,7 @@ class Layout {
   std::size_t slot_offset(std::uint32_t slice) const {
     return (first_slot_ + slice) % slots_ * slicing_.slot_bytes;
   }
+  bool comes_in_packets(int peer) const;
   std::byte* address(const plan::Ref& ref, std::uint32_t slice) const;
   std::size_t length(const plan::Extent& extent, std::uint32_t slice) const;
 
