@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 file(STRINGS VERSION accl_version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS VERSION)
 project(accl VERSION ${accl_version} LANGUAGES CXX)
 
 option(ACCL_BUILD_PYTHON "Build the Python modules (setup.py turns this on)" OFF)

@@ -137,7 +137,7 @@ TESTBEDS = (
         collectives=("all_reduce", "reduce_scatter"),
         types=("float",),
     ),
-    *(_on_gpus("pcie", "without peer access", n, "--no-peer-access", "pcie") for n in (4, 8)),
+    *(_on_gpus("pcie", "without peer access", n, "--no-peer-access", "pcie") for n in (2, 4, 8)),
     *(_on_gpus("peer", "with peer access", ranks, "", "memory") for ranks in (2, 8)),
     *map(_in_graphs, (2, 8)),
     *(_on_gpus("registered", "with registered buffers", n, "-R 1", "memory") for n in (2, 8)),

@@ -33,8 +33,8 @@ struct Choice {
   // Spend bandwidth to save rounds: do not divide the work among ranks.
   bool one_shot = false;
   Inner inner = Inner::kHost;
-  // For CPU-Reduce's reduce_scatter on one host: a rank's own block stays on its GPU, which adds it
-  // to the sum of the others.
+  // For CPU-Reduce on one host: a rank's GPU adds its own block to the sum of the others. It serves
+  // reduce_scatter, and a one-shot all_reduce of two ranks.
   bool keeps_own_block = false;
 
   auto operator<=>(const Choice&) const = default;
@@ -67,6 +67,8 @@ plan::Load packet_load(const plan::Shape& shape, const plan::Topology& topology)
 
 // An all_reduce inside one host in which every rank sums everything.
 plan::Plan one_shot_plan(const plan::Shape& shape, int ranks, int rank);
+// The same for two GPUs, each of which adds its own input as the other's comes in.
+plan::Plan swap_plan(const plan::Shape& shape, int rank);
 
 // An all_reduce or a reduce_scatter in one host's memory, in which ranks add to each share in turn.
 // It is chosen as a ring that is not flat.

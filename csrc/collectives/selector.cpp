@@ -125,8 +125,9 @@ plan::Load load_of(const Choice& choice, const plan::Shape& shape, const plan::T
   if (adds_in_turn(choice, topology)) return in_turn_load(shape, topology.size());
   if (is_exchange(shape.collective)) return exchange_load(shape, topology);
   if (is_local_one_shot(choice, shape, topology)) {
+    const double summed = topology.size() + (shape.on_device ? 1.0 : 1.5);
     return {.signals = 1,
-            .memory_volume = topology.size() + (shape.on_device ? 1.0 : 1.5),
+            .memory_volume = choice.keeps_own_block ? 0 : summed,
             .pcie_volume = shape.on_device ? 1.0 : 0.0,
             .staged = shape.on_device};
   }
@@ -181,9 +182,10 @@ bool may_keep_own_block(const Demand& demand, const plan::Topology& topology) {
   const plan::Shape& shape = demand.shape;
   // Beyond two ranks the others' sum is stored first, which would round a narrow float twice.
   const int most = demand.rounds_each_hop || shape.guard_range ? 2 : kMostRanks;
-  return shape.collective == Collective::kReduceScatter && shape.on_device && !demand.needs_cpu &&
-         !shape.premultiply && topology.host_count() == 1 && topology.size() > 1 &&
-         topology.size() <= most;
+  const bool is_served = shape.collective == Collective::kReduceScatter ||
+                         (shape.collective == Collective::kAllReduce && topology.size() == 2);
+  return is_served && shape.on_device && !demand.needs_cpu && !shape.premultiply &&
+         topology.host_count() == 1 && topology.size() > 1 && topology.size() <= most;
 }
 
 // What the call and the settings allow. No rule can reach beyond these.
@@ -206,8 +208,10 @@ std::vector<Choice> permitted_choices(const Demand& demand, const plan::Topology
     choices.push_back({.inner = Inner::kPackets});
   }
   if (may_keep_own_block(demand, topology) && !policy.deterministic) {
-    for (Choice& choice : choices)
-      choice.keeps_own_block = choice.inner == Inner::kHost && !choice.flat;
+    for (Choice& choice : choices) {
+      choice.keeps_own_block = choice.inner == Inner::kHost && !choice.flat &&
+                               choice.one_shot == (shape.collective == Collective::kAllReduce);
+    }
   }
   if (!demand.rounds_each_hop && can_add_in_turn(shape, topology)) {
     choices.push_back({.network = Network::kRing});
@@ -306,8 +310,10 @@ plan::Plan write_plan(const plan::Shape& shape, const plan::Topology& topology, 
   }
   if (adds_in_turn(choice, topology)) return in_turn_plan(shape, topology.size(), rank);
   if (is_exchange(shape.collective)) return exchange_plan(shape, topology, rank);
-  if (is_local_one_shot(choice, shape, topology))
-    return one_shot_plan(shape, topology.size(), rank);
+  if (is_local_one_shot(choice, shape, topology)) {
+    return choice.keeps_own_block ? swap_plan(shape, rank)
+                                  : one_shot_plan(shape, topology.size(), rank);
+  }
   return hybrid_plan(shape, topology, rank, choice);
 }
 

@@ -260,6 +260,15 @@ SCENARIO(own_block_of_every_type) {
   check_types_and_ops(me, true);
 }
 
+SCENARIO(swapped_inputs) {
+  me.join();
+  me.comm->set_rules({{.on_device = true, .algorithm = "cpu_reduce+one_shot"}});
+  check_types_and_ops(me, false);
+  std::array calls{CheckedCall(me, {.count = 300007, .in_place = true}),
+                   CheckedCall(me, {.count = 300007, .misalignment = 1})};
+  run_and_check(me, calls);
+}
+
 // The output is the very block that stays on the GPU. With many slices the relay cannot run it.
 SCENARIO(own_block_in_place) {
   me.join();

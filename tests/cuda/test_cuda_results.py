@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from cuda_jobs import Machine, processes, run_well
+from cuda_jobs import Machine, processes, run_well, threads
 from cuda_machines import MACHINES, on, on_all
 
 EVERY = " ".join(name for name, machine in MACHINES.items() if not machine.real)
@@ -119,6 +119,12 @@ def test_types_and_ops(machine, way):
 @pytest.mark.parametrize("machine", on("", slow="pcie_pair shared_by_threads"))
 def test_own_block_of_every_type(machine):
     run_well("own_block_of_every_type", machine)
+
+
+@pytest.mark.parametrize("machine", on("", slow="shared_by_staging_threads shared_by_processes"))
+def test_two_gpus_swap_their_inputs(machine):
+    pair = threads(0, 0) if len(machine.processes) == 1 else processes(0, 0)
+    assert "one shot" in run_well("swapped_inputs", replace(machine, processes=pair))
 
 
 @pytest.mark.parametrize(

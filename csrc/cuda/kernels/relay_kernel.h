@@ -15,8 +15,8 @@ struct RelayCopy {
   std::uint64_t bytes;
 };
 
-// A reduce_scatter's own block stays on the GPU. Each copy that comes in then folds in what lies
-// `shift` beyond its target.
+// Where the GPU adds a rank's own block, each copy that comes in folds in what lies `shift` beyond
+// its target.
 struct Addend {
   std::uint64_t shift;
   std::uint32_t divisor;  // Zero if the call has none.
