@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from accl import __version__
 from accl._exit_status import exit_status
 
 # Each of these modules has `add_parser(subparsers)`, which adds its parser and calls
@@ -31,6 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="accl", description="Collective communication for training on CPUs and GPUs."
     )
+    parser.add_argument("--version", action="version", version=f"accl {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in SUBCOMMANDS:
         importlib.import_module(f"{__name__}.{module}").add_parser(subparsers)

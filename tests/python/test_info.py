@@ -13,6 +13,10 @@ def run_accl(*arguments, **settings):
     return subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True)
 
 
+def test_the_version_needs_no_command():
+    assert run_accl("--version").stdout == f"accl {(ROOT / 'VERSION').read_text()}"
+
+
 def test_info_shows_the_version_and_every_setting():
     text = run_accl("info", ACCL_TIMEOUT="12").stdout
     assert text.startswith(f"ACCL {(ROOT / 'VERSION').read_text().strip()}\n")
