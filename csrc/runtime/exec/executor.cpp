@@ -180,6 +180,8 @@ void Executor::admit() {
   waits_->settle();
   if (observer_ != nullptr) observer_->admitted(call_.memory(), slice);
   if (on_device_) free_for_stream(slice);
+  // The short slices of a GPU's all_to_all are already spread over a connection for each pair.
+  const bool is_bulk = layout_->slicing().slices >= kBulkSlices && !(on_device_ && call_.uneven());
   for (const plan::Step& step : call_.plan->steps) {
     if (step.engine != plan::Engine::kNetwork) continue;
     const std::size_t bytes = layout_->length(step.extent, slice);
@@ -190,7 +192,7 @@ void Executor::admit() {
                                  message_tag(call_, number, slice, step.channel, bytes)));
     request.data =
         layout_->stored(sends ? call_.plan->sources_of(step)[0] : step.target, bytes, slice);
-    request.in_bulk = layout_->slicing().slices >= kBulkSlices && request.data.size() >= kBulkBytes;
+    request.in_bulk = is_bulk && request.data.size() >= kBulkBytes;
     // Marks a receive, until the list has stopped growing.
     if (!sends) request.state = State::kPending;
   }

@@ -9,6 +9,7 @@
 #include "cuda/kernels/lowering.h"
 #include "plan/cost.h"
 #include "runtime/exec/host_packets.h"
+#include "transport/core/link.h"
 
 namespace accl::runtime {
 namespace {
@@ -28,7 +29,8 @@ constexpr std::size_t kKernelSliceCost = 128 * kKiB;
 constexpr std::size_t kNetworkSliceCost = 32 * kKiB;
 // Among many ranks a slice has many chunks, and each may be a message with a fixed cost of its own.
 constexpr std::size_t kLeastBalancedChunk = 4 * kKiB;
-constexpr std::size_t kLeastPieceOfPair = 32 * kKiB;
+// The longest message that needs no grant, which would wait behind the data going the other way.
+constexpr std::size_t kPieceOfPair = transport::kMostNoteBytes;
 
 bool crosses_hosts(const plan::Topology& topology) { return topology.host_count() > 1; }
 
@@ -63,7 +65,8 @@ bool cuts_by_pair(const Call& call, Staging staging) {
 }
 
 std::size_t slices_of_pair(const plan::Plan& plan, std::size_t bytes, std::size_t cell_bytes) {
-  return std::max({std::size_t{1}, std::min(device_slices(plan, bytes), bytes / kLeastPieceOfPair),
+  return std::max({std::size_t{1},
+                   std::min(device_slices(plan, bytes), divide_up(bytes, kPieceOfPair)),
                    divide_up(bytes, cell_bytes)});
 }
 
