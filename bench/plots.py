@@ -133,7 +133,10 @@ def mark_sizes(panel: Any, sizes: Sequence[int]) -> None:
 
 
 def add_legend(figure: Any, panels: Iterable[Any]) -> None:
-    """One for all those panels."""
+    """One for all those panels, in as many columns as fit."""
     lines = {line.get_label(): line for panel in panels for line in panel.get_lines()}
-    columns = 2 if any(len(label) > 20 for label in lines) else 5
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=columns)
+    for columns in range(5, 0, -1):
+        legend = figure.legend(lines.values(), lines, loc="outside lower center", ncols=columns)
+        if columns == 1 or legend.get_window_extent().width <= figure.bbox.width:
+            return
+        legend.remove()
