@@ -140,7 +140,10 @@ class Machine {
         subject_.reject(event, "adds terms that are not premultiplied or divided alike");
       }
       total.ranks.insert(total.ranks.end(), term.ranks.begin(), term.ranks.end());
-      total.order.append("+").append(term.order);
+      // A GPU that adds its own block to another gets the same bits in either order.
+      const bool commutes = subject_.step(event).engine == Engine::kToDevice && sources.size() == 2;
+      total.order = commutes && term.order < total.order ? term.order + '+' + total.order
+                                                         : total.order + '+' + term.order;
     }
     if (sources.size() > 1) total.order = '(' + total.order + ')';
     std::ranges::sort(total.ranks);

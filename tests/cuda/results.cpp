@@ -260,10 +260,32 @@ SCENARIO(own_block_of_every_type) {
   check_types_and_ops(me, true);
 }
 
+// Every pair of values whose order could show in a result: zeros, infinities and unlike NaNs.
+void check_order_does_not_show(Rank& me) {
+  constexpr std::array<std::uint32_t, 7> kBits{0,          0x80000000, 0x3f800000, 0x7f800000,
+                                               0xff800000, 0x7fc00001, 0xffc00002};
+  std::vector<std::uint32_t> own;
+  for (const std::uint32_t first : kBits)
+    for (const std::uint32_t second : kBits) own.push_back(me.rank == 0 ? first : second);
+  Array& array = me.array(own.size(), DataType::kFloat32);
+  for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin, ReduceOp::kMax}) {
+    std::vector<std::uint32_t> expected = own;
+    const Buffer on_host{expected.data(), expected.size(), DataType::kFloat32};
+    me.comm->all_reduce(on_host, on_host, {op}).wait();
+    array.write(std::as_bytes(std::span(own)), me.stream);
+    me.comm->all_reduce(array.all(), array.all(), {op}, me.options());
+    array.fetch(me.stream);
+    me.await_stream();
+    expect(std::ranges::equal(array.fetched(), std::as_bytes(std::span(expected))),
+           "wrong bits from ", name_of(op));
+  }
+}
+
 SCENARIO(swapped_inputs) {
   me.join();
   me.comm->set_rules({{.on_device = true, .algorithm = "cpu_reduce+one_shot"}});
   check_types_and_ops(me, false);
+  check_order_does_not_show(me);
   std::array calls{CheckedCall(me, {.count = 300007, .in_place = true}),
                    CheckedCall(me, {.count = 300007, .misalignment = 1})};
   run_and_check(me, calls);
