@@ -30,7 +30,9 @@ SUBCOMMANDS = (
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="accl", description="Collective communication for training on CPUs and GPUs."
+        prog="accl",
+        description="Collective communication for training on CPUs and GPUs.",
+        allow_abbrev=False,  # Or an argument of `accl run`'s job could be read as one of ours.
     )
     parser.add_argument("--version", action="version", version=f"accl {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
