@@ -2,8 +2,8 @@
 
 import itertools
 import os
-import resource
 import time
+from pathlib import Path
 from typing import Any
 
 from accl import _core
@@ -21,11 +21,16 @@ def timed(*question: Any) -> tuple[dict[str, Any], float]:
     return answer, time.process_time() - start
 
 
+def peak_kib() -> int:
+    """Not getrusage's, which starts at the peak of the process that ran this script."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def plan_a_large_job() -> None:
     machine = "v1;assumed" + ";gpu=,-1,18," * 8
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_kib()
     answer, seconds = timed("all_reduce", GIB, "float32", machine, 8, 2048, True)
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    grown = peak_kib() - before
     print(f"16,384 ranks, {answer['bids'][0]['description']}:")
     print(f"  {seconds * 1e3:.1f} ms and {grown / 1024:.1f} MiB for one host's 8 plans")
 
