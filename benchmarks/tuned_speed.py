@@ -60,7 +60,8 @@ def compare(probe, case, tuned, seconds):
     random.Random(2).shuffle(points)
     points.sort(key=lambda rule: rule.algorithm.startswith("flat"))  # In case time runs out.
     until, screened = probe.now + seconds * 0.5, {}
-    for rule in itertools.takewhile(lambda _: probe.now < until, points):
+    # Earlier cases may have used up all the time.
+    for rule in itertools.takewhile(lambda _: probe.now < until or not screened, points):
         screened[rule] = probe.time(case, [rule], calls, int(one_call < 0.004))
     field = sorted(screened, key=screened.get)[:12]
     for keep, share in ((3, 0.1), (1, 0.05)):
