@@ -17,8 +17,8 @@ CARRIES = f"ACCL {accl.__version__} carries this job: "
 UNUSED = "accl: warning: this job did not use ACCL on this host: "
 ON_THE_DROP_IN = """
 import ctypes, accl
-nccl, comms = ctypes.CDLL("libnccl.so.2"), (ctypes.c_void_p * 2)()
-assert not accl.in_use() and nccl.ncclCommInitAll(comms, 2, None) == 0 and accl.in_use()
+nccl, comms = ctypes.CDLL("libnccl.so.2"), (ctypes.c_void_p * 8)()
+assert not accl.in_use() and nccl.ncclCommInitAll(comms, 8, None) == 0 and accl.in_use()
 """
 
 
@@ -39,10 +39,11 @@ def test_a_job_that_does_says_only_that(between):
     assert complete(*RUN, *between, *USES).stderr == f"{CARRIES}1 rank\n"
 
 
-def test_the_drop_in_says_so_too():
+def test_the_drop_in_says_so_too_whichever_thread_is_ready_first():
     job = [sys.executable, "-c", ON_THE_DROP_IN]
-    result = complete(*RUN, "--via", "libnccl", *job, CUDA_VISIBLE_DEVICES="")
-    assert result.stderr == f"{CARRIES}2 ranks on 1 host, over shared memory\n"
+    for _ in range(5):
+        result = complete(*RUN, "--via", "libnccl", *job, CUDA_VISIBLE_DEVICES="")
+        assert result.stderr == f"{CARRIES}8 ranks on 1 host, over shared memory\n"
 
 
 def test_nothing_is_said_unasked_or_without_a_log():
