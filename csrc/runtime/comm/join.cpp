@@ -163,7 +163,7 @@ std::unique_ptr<CommImpl> join(const UniqueId& id, int rank, int size, const Con
     throw;
   }
   // Ranks that are threads of one process get here in any order, and only the first call counts.
-  const bool has_rank_0 = comm->members().info(0).process == comm->members().own_info().process;
+  const bool has_rank_0 = comm->members().is_in_process(0);
   if (config.announces) transport::announce(has_rank_0, [&] { return describe_job(*comm); });
   return comm;
 }

@@ -46,6 +46,7 @@ class Membership {
   std::span<const int> local_ranks() const { return local_ranks_; }
   int local_index() const { return topology_->local_index(rank_); }
   bool is_local(int rank) const { return topology_->host_of(rank) == topology_->host_of(rank_); }
+  bool is_in_process(int rank) const { return infos_[rank].process == own_info().process; }
 
   // Returns whether that is news.
   bool note_departure(int rank, const std::string& loss);

@@ -32,7 +32,7 @@ void find_sharing(const Membership& members, GroupChannel& group) {
   for (int rank = 0; rank < members.size(); ++rank) {
     const std::uint64_t gpu = group.gpus[rank].gpu.id;
     if (gpu == 0) continue;
-    if (members.info(rank).process == members.own_info().process) {
+    if (members.is_in_process(rank)) {
       group.has_threads_on_one_gpu |= !in_process.insert(gpu).second;
     } else {
       group.shares_gpu_with_process |= gpu == group.gpus[members.rank()].gpu.id;

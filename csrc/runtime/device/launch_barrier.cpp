@@ -15,7 +15,7 @@ std::unique_ptr<LaunchBarrier> LaunchBarrier::of(const Membership& members,
   std::size_t own = 0;
   for (int rank = 0; rank < members.size(); ++rank) {
     if (rank == members.rank()) own = siblings;
-    if (members.info(rank).process == members.info(members.rank()).process) ++siblings;
+    if (members.is_in_process(rank)) ++siblings;
   }
   if (siblings == 1) return nullptr;
 

@@ -70,8 +70,8 @@ plan::Wire TransferLinks::wire_to(const cuda::StreamLauncher& launcher, const Pl
                                   int peer) const {
   const RankGpu& own = segment_.landing(members_.rank()).gpu;
   const RankGpu& theirs = segment_.landing(peer).gpu;
-  const bool takes_turns = own.gpu.id == theirs.gpu.id && own.assumed < 0 &&
-                           members_.info(peer).process != members_.own_info().process;
+  const bool takes_turns =
+      own.gpu.id == theirs.gpu.id && own.assumed < 0 && !members_.is_in_process(peer);
   if (takes_turns) return {};
   return within(static_cast<plan::PeerLevel>(std::min(own.peer_level, theirs.peer_level)),
                 wire_between(launcher, placement.machine, own, theirs));
